@@ -1,0 +1,8 @@
+"""Validated settings, in DeepSpeed's schema. Imports no torch."""
+
+from shardwise.config.reader import ConfigSource, read_config
+from shardwise.config.resolve import Config, load_config
+from shardwise.config.schema import Component, Fp16Settings
+from shardwise.config.spelling import did_you_mean
+
+__all__ = ["Component", "Config", "ConfigSource", "Fp16Settings", "did_you_mean", "load_config", "read_config"]

@@ -1,0 +1,157 @@
+"""DeepSpeed's other keys: old spellings, tuning hints that we do not need, and features that we refuse.
+
+To support a refused feature, move its keys from here into `schema.py`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+_ZERO = "zero_optimization."
+
+
+def _keys(prefix: str, names: str) -> list[str]:
+    return [prefix + name for name in names.split()]
+
+
+_STAGE3_HINTS = """
+    prefetch_bucket_size param_persistence_threshold model_persistence_threshold max_live_parameters
+    max_reuse_distance module_granularity_threshold use_all_reduce_for_fetch_params allgather_sequential
+"""
+_OFFLOAD_HINTS = """
+    nvme_path pin_memory buffer_count buffer_size max_in_cpu pipeline_read pipeline_write fast_init ratio
+    cpuadam_cores_perc
+"""
+
+OLD_SPELLINGS = {
+    "bfloat16": "bf16",
+    _ZERO + "stage3_gather_16bit_weights_on_model_save": _ZERO + "gather_16bit_weights_on_model_save",
+    _ZERO + "stage3_gather_fp16_weights_on_model_save": _ZERO + "gather_16bit_weights_on_model_save",
+    "tensor_parallel.tensor_parallel": "tensor_parallel.tp",
+}
+
+# A hint that names a block covers all that is in it.
+HINTS = frozenset(
+    _keys(
+        "",
+        """
+        steps_per_print wall_clock_breakdown memory_breakdown dump_state prescale_gradients gradient_predivide_factor
+        zero_force_ds_cpu_optimizer disable_allgather disable_python_gc vocabulary_size log_level timers aio
+        activation_checkpointing tensorboard wandb comet csv_monitor flops_profiler comms_logger
+        seq_parallel_communication_data_type use_data_before_expert_parallelism optimizer.legacy_fusion
+        torch_autocast.lower_precision_safe_modules
+        """,
+    )
+    + _keys(
+        _ZERO,
+        """
+        contiguous_gradients overlap_comm reduce_scatter reduce_bucket_size allgather_partitions allgather_bucket_size
+        use_multi_rank_bucket_allreduce round_robin_gradients sub_group_size parameter_alignment legacy_stage1
+        memory_efficient_linear ignore_unused_parameters zero_hpz_partition_size leaf_module load_from_fp32_weights
+        elastic_checkpoint compute_grad_norm retain_gpu_grad_partition_until_step cpu_offload_use_pin_memory
+        pipeline_loading_checkpoint override_module_apply log_trace_cache_warnings enable_sanity_checks
+        save_muon_momentum_buffer_in_memory
+        """,
+    )
+    + _keys(_ZERO, _STAGE3_HINTS)
+    + _keys(_ZERO + "stage3_", _STAGE3_HINTS)
+    + _keys(_ZERO + "offload_optimizer.", _OFFLOAD_HINTS)
+    + _keys(_ZERO + "offload_param.", _OFFLOAD_HINTS)
+    + _keys("bf16.", "immediate_grad_update check_grad_overflow")
+    + _keys("checkpoint.", "load_universal tag_validation parallel_write")
+    + _keys(
+        "tensor_parallel.",
+        """
+        dtype tp_overlap_comm vocab_parallel_lm_head vocab_parallel_embedding vocab_parallel_ce_backend
+        partition_config preset_model keep_module_on_host injection_policy_tuple kernel_inject
+        replace_with_kernel_inject tp.tp_grain_size tp.mpu tp.tp_group
+        """,
+    )
+)
+
+
+def _enabled_flags(block: Mapping[str, Any]) -> Iterator[Any]:
+    if "enabled" in block:
+        yield block["enabled"]
+        return
+    for value in block.values():
+        if isinstance(value, Mapping):
+            yield from _enabled_flags(value)
+
+
+def _is_on(value: Any) -> bool:
+    """A block goes by its outermost `enabled` flags. With none, anything that is set in it counts as on."""
+    if isinstance(value, Mapping):
+        return any(map(_is_on, list(_enabled_flags(value)) or value.values()))
+    return value.lower() not in ("", "0", "false", "none", "auto") if isinstance(value, str) else bool(value)
+
+
+def _above_one(value: Any) -> bool:
+    return _is_on(value) and value not in (1, -1, "1")
+
+
+def _has_stages(block: Any) -> bool:
+    return _above_one(block["stages"]) if isinstance(block, Mapping) and "stages" in block else _is_on(block)
+
+
+def _is_given(value: Any) -> bool:
+    return value == {} or _is_on(value)
+
+
+class Refusal(NamedTuple):
+    """A feature that we lack. Its key is an error while `is_on(value)`, and a hint otherwise."""
+
+    feature: str
+    remedy: str = "Remove it."
+    is_on: Callable[[Any], bool] = _is_on
+
+
+_SHARD_INSTEAD = "Remove it; zero_optimization.stage 3 spreads a model's memory over the ranks."
+
+_REFUSED = {
+    Refusal("offloading", _SHARD_INSTEAD): _keys(
+        _ZERO,
+        """
+        offload_optimizer.device offload_param.device cpu_offload cpu_offload_param cpu_offload_params
+        offload_optimizer.super_offload super_offload
+        """,
+    ),
+    Refusal("offloading", _SHARD_INSTEAD, _is_given): _keys(_ZERO, "zenflow reflow"),
+    Refusal("tensor parallelism", _SHARD_INSTEAD, _above_one): _keys("tensor_parallel.", "autotp_size tp.tp_size"),
+    Refusal("pipeline parallelism", _SHARD_INSTEAD, _has_stages): ["pipeline"],
+    Refusal("expert parallelism", _SHARD_INSTEAD): ["expert_parallel"],
+    Refusal("sequence parallelism", "Remove it, or set it to 1.", _above_one): ["sequence_parallel_size"],
+    Refusal("hybrid sharding (MiCS)", _SHARD_INSTEAD, _above_one): [_ZERO + "mics_shard_size"],
+    Refusal("hybrid sharding (MiCS)", _SHARD_INSTEAD): [_ZERO + "mics_hierarchical_params_gather"],
+    Refusal("quantized communication (ZeRO++)"): _keys(
+        _ZERO, "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zeropp_loco_param"
+    ),
+    Refusal("quantization or compression in training (MoQ)"): _keys(
+        "", "quantize_training compression_training eigenvalue weight_quantization"
+    ),
+    Refusal("fp8 training", "Remove it; bf16 and fp16 are supported."): ["quantization"],
+    Refusal("Apex mixed precision", "Use the bf16, fp16 or torch_autocast block instead."): ["amp"],
+    Refusal("16-bit master weights or optimizer state", "Remove it; they are kept in fp32."): [
+        "fp16.fp16_master_weights_and_grads",
+        "bf16.bf16_master_weights_and_grads",
+        "bf16.bf16_optimizer_states",
+    ],
+    Refusal("a dtype for part of the model", "Remove it, and cast that part in Python."): _keys(
+        "data_types.", "buffer_dtype keep_in_fp32_modules"
+    ),
+    Refusal("checkpoints on each host's own disk", "Remove it, and save to shared storage."): [
+        "checkpoint.use_node_local_storage"
+    ],
+    Refusal("a checkpoint service"): ["nebula", "checkpoint.writer"],
+    Refusal("graph compilation", "Remove it, and compile the model's blocks with torch.compile."): [
+        "compile",
+        "graph_harvesting",
+    ],
+    Refusal("the hybrid engine", "Remove it; generate() works on the engine as it is."): ["hybrid_engine"],
+    Refusal("autotuning"): ["autotuning"],
+    Refusal("elastic batch sizes", "Remove it, and set train_batch_size."): ["elasticity"],
+    Refusal("a training curriculum"): ["data_efficiency", "curriculum_learning", "progressive_layer_drop"],
+    Refusal("sparse attention"): ["sparse_attention"],
+    Refusal("sparse gradients", "Remove it, and build embeddings with sparse=False."): ["sparse_gradients"],
+}
+
+REFUSALS = {key: refusal for refusal, keys in _REFUSED.items() for key in keys}

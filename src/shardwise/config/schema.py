@@ -1,0 +1,107 @@
+"""The keys that take effect, with their types and DeepSpeed's defaults."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+HalfType = Literal["fp16", "bf16"]
+
+_DTYPE_NAMES = {
+    "float32": "fp32",
+    "float": "fp32",
+    "float16": "fp16",
+    "half": "fp16",
+    "bfloat16": "bf16",
+    "bfp16": "bf16",
+}
+
+
+def _short_dtype_name(value: object) -> str:
+    name = str(value).lower().removeprefix("torch.")
+    return _DTYPE_NAMES.get(name, name)
+
+
+def _not_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+_Int = Annotated[int, BeforeValidator(_not_bool)]
+_Count = Annotated[_Int, Field(gt=0)]
+_Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
+_Dtype = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(_short_dtype_name)]
+
+
+class _Block(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Fp16Settings(_Block):
+    """The `fp16` block. A `loss_scale` of 0 is dynamic."""
+
+    enabled: bool = False
+    loss_scale: _Amount = 0.0
+    initial_scale_power: Annotated[_Int, Field(ge=0, le=127)] = 16
+    loss_scale_window: _Count = 1000
+    hysteresis: Annotated[_Int, Field(ge=0)] = 2
+    consecutive_hysteresis: bool = False
+    min_loss_scale: _Amount = 1.0
+    auto_cast: bool = False
+
+
+class Component(_Block):
+    """The `optimizer` or the `scheduler` block. Whoever builds it checks the `params`."""
+
+    type: str
+    params: dict[str, Any] = {}
+
+
+class _Bf16(_Block):
+    enabled: bool = False
+
+
+class _Autocast(_Block):
+    enabled: bool = False
+    dtype: Annotated[HalfType, BeforeValidator(_short_dtype_name)] = "bf16"
+
+
+class _DataTypes(_Block):
+    grad_accum_dtype: _Dtype | None = None
+    param_dtype: _Dtype | None = None
+
+
+class _Zero(_Block):
+    stage: Annotated[_Int, Field(ge=0, le=3)] = 0
+    gather_16bit_weights_on_model_save: bool = False
+
+
+class Settings(_Block):
+    train_batch_size: _Count | None = None
+    train_micro_batch_size_per_gpu: _Count | None = None
+    gradient_accumulation_steps: _Count | None = None
+    managed_gradient_accumulation: bool = True
+    dataloader_drop_last: bool = False
+    gradient_clipping: _Amount = 1.0
+    gradient_allreduce_op: Literal["mean", "sum"] = "mean"
+    communication_data_type: _Dtype | None = None
+    zero_allow_untested_optimizer: bool = False
+    zero_optimization: _Zero = _Zero()
+    fp16: Fp16Settings = Fp16Settings()
+    bf16: _Bf16 = _Bf16()
+    torch_autocast: _Autocast = _Autocast()
+    data_types: _DataTypes = _DataTypes()
+    optimizer: Component | None = None
+    scheduler: Component | None = None
+
+
+def effective_keys(block: type[BaseModel] = Settings, prefix: str = "") -> Iterator[str]:
+    """The dotted name of every key above."""
+    for name, info in block.model_fields.items():
+        if isinstance(info.default, BaseModel):
+            yield from effective_keys(type(info.default), f"{prefix}{name}.")
+        elif Component in get_args(info.annotation):
+            yield from effective_keys(Component, f"{prefix}{name}.")
+        else:
+            yield prefix + name

@@ -1,0 +1,90 @@
+"""Sorts every key of a config: it takes effect, it is a hint, or it is an error."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardwise.config.catalog import HINTS, OLD_SPELLINGS, REFUSALS
+from shardwise.config.reader import Document
+from shardwise.config.schema import effective_keys
+from shardwise.config.spelling import nearest
+
+_EFFECTIVE = frozenset(effective_keys())
+_LEAVES = _EFFECTIVE | HINTS | REFUSALS.keys()
+_BLOCKS = frozenset(key[:end] for key in _LEAVES for end, letter in enumerate(key) if letter == ".")
+_KNOWN = sorted(_LEAVES | _BLOCKS | OLD_SPELLINGS.keys())
+_COMMENT_STARTS = ("_", "#", "//", "$", "comment")  # how people annotate JSON
+
+
+@dataclass
+class Sifted:
+    values: dict[str, Any] = field(default_factory=dict)  # nested, under today's spellings
+    written: dict[str, str] = field(default_factory=dict)  # dotted key -> how the user spelt it
+    hints: list[str] = field(default_factory=list)
+
+
+def sift(document: Document) -> Sifted:
+    sifted = Sifted()
+    for key, written, value in _leaves(document, document.values):
+        if key in _EFFECTIVE:
+            # A null clipping limit could mean "off" or "the default", so it goes on to be rejected.
+            if not (_is_auto(value) or (value is None and key != "gradient_clipping")):
+                _store(document, sifted, key, written, value)
+        elif key in REFUSALS and REFUSALS[key].is_on(value):
+            feature, remedy, _ = REFUSALS[key]
+            raise document.error(written, f"'{written}' asks for {feature}, which shardwise does not support. {remedy}")
+        elif key in _LEAVES or key.rpartition(".")[2].startswith(_COMMENT_STARTS):
+            sifted.hints.append(written)
+        else:
+            raise document.error(written, f"unknown key '{written}'. {_suggestion(key)}")
+    return sifted
+
+
+def _is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value == "auto"
+
+
+def _leaves(
+    document: Document, block: Mapping[str, Any], prefix: str = "", written_prefix: str = ""
+) -> Iterator[tuple[str, str, Any]]:
+    """Each key that is not a block, as (today's dotted name, the name as written, the value)."""
+    for name, value in block.items():
+        key, written = f"{prefix}{name}", f"{written_prefix}{name}"
+        key = OLD_SPELLINGS.get(key, key)
+        if key not in _BLOCKS:
+            yield key, written, value
+        elif isinstance(value, Mapping):
+            yield from _leaves(document, value, f"{key}.", f"{written}.")
+        elif key == "zero_optimization" and isinstance(value, bool):
+            yield f"{key}.stage", written, int(value)
+        elif value is not None and not _is_auto(value):
+            inner = next(leaf for leaf in (*effective_keys(), *REFUSALS) if leaf.startswith(f"{key}."))
+            example = inner.removeprefix(f"{key}.")
+            raise document.error(written, f"'{written}' must be a block such as {{\"{example}\": ...}}, not {value!r}.")
+
+
+def _store(document: Document, sifted: Sifted, key: str, written: str, value: Any) -> None:
+    *path, name = key.split(".")
+    block = sifted.values
+    for step in path:
+        block = block.setdefault(step, {})
+    if name in block and block[name] != value:
+        raise document.error(written, f"'{written}' contradicts '{sifted.written[key]}', the same setting. Keep one.")
+    block[name], sifted.written[key] = value, written
+
+
+def _suggestion(key: str) -> str:
+    """Looks for the same name in another block, then for a near name in this block, then for a near name anywhere."""
+    block, _, name = key.rpartition(".")
+    anywhere = {known.rpartition(".")[2]: known for known in _KNOWN}
+    siblings = {known.rpartition(".")[2]: known for known in _KNOWN if known.rpartition(".")[0] == block}
+    places = [known for known in _KNOWN if known.rpartition(".")[2] == name]
+    if len(places) == 1:
+        return f"Did you mean '{places[0]}'?"
+    if match := nearest(name, siblings):
+        return f"Did you mean '{siblings[match]}'?"
+    if block in ("optimizer", "scheduler"):
+        return f"Did you mean '{block}.params.{name}'?"
+    if match := nearest(name, anywhere):
+        return f"Did you mean '{anywhere[match]}'?"
+    return "Remove it, or start its name with '_' to keep it as a note."
