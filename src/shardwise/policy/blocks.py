@@ -1,0 +1,108 @@
+"""Finds a model's blocks: by a given policy, by a registered one, or by the model's structure."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from shardwise.errors import ConfigError
+from shardwise.policy.declaration import Policy
+from shardwise.policy.registry import policy_for
+
+_LISTS = (nn.ModuleList, nn.Sequential)
+
+
+def find_blocks(model: nn.Module, policy: Policy | None = None) -> dict[str, nn.Module]:
+    """Qualified name -> block, in module order. Each block has parameters, is callable and lies in no other.
+
+    A module that the model uses in several places is listed once, under its first name.
+    """
+    if policy is None:
+        return _named(model, _outermost(list(_discover(model, _size(model)))))
+    if not isinstance(policy, Policy):
+        raise ConfigError(f"The policy must be a shardwise.Policy, such as Policy(blocks='layers.*'), not {policy!r}.")
+    found = [block for pattern in policy.patterns for block in _declared(model, pattern)]
+    blocks, outermost = _named(model, found), _named(model, _outermost(found))
+    if nested := [name for name in blocks if name not in outermost]:
+        raise ConfigError(f"The policy's block '{nested[0]}' lies inside another of its blocks. Name only one of them.")
+    return blocks
+
+
+def _size(module: nn.Module) -> int:
+    return sum(param.numel() for param in module.parameters())
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
+def _named(model: nn.Module, blocks: Iterable[nn.Module]) -> dict[str, nn.Module]:
+    wanted = set(map(id, blocks))
+    return {name: module for name, module in model.named_modules() if id(module) in wanted}
+
+
+def _outermost(blocks: Sequence[nn.Module]) -> list[nn.Module]:
+    inner = {id(module) for block in blocks for module in block.modules() if module is not block}
+    return [block for block in blocks if id(block) not in inner]
+
+
+def _match(module: nn.Module, pattern: str) -> list[nn.Module]:
+    """The modules with parameters that `pattern` names, starting at `module`."""
+    level = [module]
+    for part in pattern.split("."):
+        level = [child for parent in level for name, child in parent.named_children() if fnmatchcase(name, part)]
+    return list(filter(_has_parameters, level))
+
+
+def _search(module: nn.Module, pattern: str) -> list[nn.Module]:
+    return _match(module, pattern) or [block for child in module.children() for block in _search(child, pattern)]
+
+
+def _declared(model: nn.Module, pattern: str) -> list[nn.Module]:
+    blocks = _search(model, pattern)
+    if not blocks:
+        lists = dict.fromkeys(f"{name.rpartition('.')[0]}.*".lstrip(".") for name in find_blocks(model))
+        advice = f"Try {' or '.join(map(repr, list(lists)[:4]))}." if lists else "See model.named_modules()."
+        raise ConfigError(
+            f"The policy's pattern '{pattern}' matches no module with parameters in {type(model).__name__}. {advice}"
+        )
+    for block in blocks:
+        if not _has_forward(block):
+            raise ConfigError(
+                f"The policy's pattern '{pattern}' matches a {type(block).__name__}, which is never called. "
+                f"Name the modules in it: '{pattern}.*'."
+            )
+    return blocks
+
+
+def _registered(module: nn.Module) -> list[nn.Module]:
+    """A task head or a wrapper shows its backbone's config too; only the backbone has the blocks right below it."""
+    policy = policy_for(module)
+    blocks = [block for pattern in policy.patterns for block in _match(module, pattern)] if policy else []
+    return list(filter(_has_forward, blocks))
+
+
+def _discover(module: nn.Module, model_size: int) -> Iterator[nn.Module]:
+    """The blocks below a module that is not one itself."""
+    if blocks := _registered(module):
+        yield from blocks
+        return
+    for child in module.children():
+        yield from _list_item(child, model_size) if isinstance(module, _LISTS) else _discover(child, model_size)
+
+
+def _list_item(module: nn.Module, model_size: int) -> Iterator[nn.Module]:
+    """An item of a list is a block, unless it is never called, or is a whole model or most of one."""
+    if not _has_parameters(module):
+        return
+    if not _has_forward(module):
+        for child in module.children():
+            yield from _list_item(child, model_size)
+    elif 2 * _size(module) > model_size or any(map(_registered, module.modules())):
+        yield from list(_discover(module, model_size)) or [module]
+    else:
+        yield module
