@@ -1,0 +1,90 @@
+"""A linear layer that keeps no copy of its weight for backward.
+
+Under autocast, torch's own keeps the weight's 16-bit cast alive until backward. This one saves the weight that it was
+given, which stage 3 can free and gather again, and casts it anew in backward.
+"""
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+class _Linear(torch.autograd.Function):
+    """Computes in the dtype of the input. Made of differentiable operations, so it has every derivative."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # Casting here keeps the copy out of autocast's cache, where it would live until the autocast block ends.
+        return functional.linear(input, weight.to(input.dtype), bias)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor | None], output: Tensor) -> None:
+        input, weight, bias = inputs
+        needs_input, needs_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(input if needs_weight else None, weight if needs_input else None)
+        ctx.save_for_forward(input, weight)
+        ctx.weight_shape, ctx.bias_shape = weight.shape, None if bias is None else bias.shape
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        input, weight = ctx.saved_tensors
+        needs_input, needs_weight, needs_bias = ctx.needs_input_grad
+        grad_input = grad_weight = grad_bias = None
+        # `grad` has the forward's dtype, so the forward's autocast setting holds wherever backward is called.
+        with _without_autocast(grad):
+            if needs_input:
+                grad_input = grad @ weight.to(grad.dtype).conj()
+            if needs_weight:
+                grad_weight = _rows(grad).T @ _rows(input).conj()
+            if needs_bias:
+                grad_bias = grad.sum_to_size(ctx.bias_shape)
+        return grad_input, grad_weight, grad_bias
+
+    @staticmethod
+    def jvp(ctx: Any, d_input: Tensor, d_weight: Tensor, d_bias: Tensor | None) -> Tensor:
+        input, weight = ctx.saved_tensors
+        through_input = functional.linear(d_input, weight.to(input.dtype), d_bias)
+        return through_input + functional.linear(input, d_weight.to(input.dtype))
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])  # -1 is ambiguous for an empty tensor
+
+
+def _without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    return nullcontext() if _autocast_dtype(tensor) is None else torch.autocast(tensor.device.type, enabled=False)
+
+
+def _autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """What autocast would cast this operand of a matrix product to, or None if it would leave it."""
+    device = tensor.device.type
+    enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if enabled and eligible else None
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    return tensor.to(_autocast_dtype(tensor) or tensor.dtype)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, keeping no gathered or cast weight alive for backward."""
+    if weight.dim() == 1:
+        return linear(input, weight.unsqueeze(0), None if bias is None else bias.unsqueeze(-1)).squeeze(-1)
+    input, bias = _autocast(input), None if bias is None else _autocast(bias)
+    if input.dtype != (_autocast_dtype(weight) or weight.dtype):
+        return functional.linear(input, weight, bias)  # torch words the error
+    return _Linear.apply(input, weight, bias)
+
+
+class Linear(torch.nn.Linear):
+    """`torch.nn.Linear`, computed by `shardwise.nn.linear`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
