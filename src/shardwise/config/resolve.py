@@ -46,7 +46,7 @@ def load_config(source: ConfigSource, data_size: int) -> Config:
     sifted = sift(document)
     settings = _validate(document, sifted)
     micro, steps = _batch_sizes(document, settings, data_size)
-    if "optimizer" in sifted.values and "max_grad_norm" in sifted.values["optimizer"].get("params", {}):
+    if settings.optimizer is not None and "max_grad_norm" in settings.optimizer.params:
         key = "optimizer.params.max_grad_norm"
         raise document.error(key, f"'{key}' does not clip. Set the top-level 'gradient_clipping' instead.")
     return Config(

@@ -1,5 +1,6 @@
 """The keys that take effect, with their types and DeepSpeed's defaults."""
 
+import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, get_args
 
@@ -28,6 +29,19 @@ def _not_bool(value: object) -> object:
     return value
 
 
+def _from_text(value: Any) -> Any:
+    """Numbers and switches that arrive as text, as YAML's `1e-3` and Hjson's `True` do."""
+    if isinstance(value, list):
+        return [_from_text(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    try:
+        parsed = json.loads(value.lower())
+    except ValueError:
+        return value
+    return parsed if isinstance(parsed, int | float) else value
+
+
 _Int = Annotated[int, BeforeValidator(_not_bool)]
 _Count = Annotated[_Int, Field(gt=0)]
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
@@ -35,7 +49,7 @@ _Dtype = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(_short_dtype
 
 
 class _Block(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
 
 
 class Fp16Settings(_Block):
@@ -55,7 +69,7 @@ class Component(_Block):
     """The `optimizer` or the `scheduler` block. Whoever builds it checks the `params`."""
 
     type: str
-    params: dict[str, Any] = {}
+    params: dict[str, Annotated[Any, BeforeValidator(_from_text)]] = {}
 
 
 class _Bf16(_Block):

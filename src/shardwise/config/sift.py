@@ -84,7 +84,7 @@ def _suggestion(key: str) -> str:
     if match := nearest(name, siblings):
         return f"Did you mean '{siblings[match]}'?"
     if block in ("optimizer", "scheduler"):
-        return f"Did you mean '{block}.params.{name}'?"
+        return f"Arguments go under '{block}.params'."
     if match := nearest(name, anywhere):
         return f"Did you mean '{anywhere[match]}'?"
     return "Remove it, or start its name with '_' to keep it as a note."

@@ -20,6 +20,8 @@ def construct(block: str, make: Callable[..., T], subject: object, params: Mappi
             raise ConfigError(
                 f"'{block}.params.{name}' is \"auto\", which only the Hugging Face Trainer fills in. Give a value."
             )
+        if kind := _wanted_kind(accepted[name].default, value):
+            raise ConfigError(f"'{block}.params.{name}' is {value!r}. It should be {kind}.")
     for name, parameter in accepted.items():
         if parameter.default is parameter.empty and name not in params:
             raise ConfigError(f"{make.__name__} needs '{block}.params.{name}'. Add it to the config.")
@@ -28,3 +30,12 @@ def construct(block: str, make: Callable[..., T], subject: object, params: Mappi
     except (TypeError, ValueError, IndexError, RuntimeError) as error:
         cause = str(error).rstrip(".")
         raise ConfigError(f"Cannot build {make.__name__} from '{block}.params' {dict(params)}: {cause}.") from error
+
+
+def _wanted_kind(default: object, value: object) -> str | None:
+    """What a value should have been, going by the default. Constructors take any text for a true switch."""
+    if isinstance(default, bool):
+        return None if value in (True, False) else "true or false"
+    if isinstance(default, int | float) and isinstance(value, str | bool):
+        return "a number"
+    return None

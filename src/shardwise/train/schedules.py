@@ -183,8 +183,6 @@ class OneCycle(Schedule):
             cycle_second_step_size = cycle_first_step_size
         if cycle_second_stair_count is None:
             cycle_second_stair_count = cycle_first_stair_count
-        if not isinstance(cycle_momentum, bool):
-            raise ConfigError(f"'cycle_momentum' is {cycle_momentum!r}, but should be true or false")
         self._lows = _per_group("cycle_min_lr", cycle_min_lr, optimizer)
         self._highs = _per_group("cycle_max_lr", cycle_max_lr, optimizer)
         self._low_betas = _per_group("cycle_min_mom", cycle_min_mom, optimizer)
