@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 
 class _Linear(torch.autograd.Function):
-    """Computes in the dtype of the input. Made of differentiable operations, so it has every derivative."""
+    """The product of two matrices in the dtype of the input. Its backward is itself differentiable."""
 
     generate_vmap_rule = True
 
@@ -28,8 +29,7 @@ class _Linear(torch.autograd.Function):
         input, weight, bias = inputs
         needs_input, needs_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(input if needs_weight else None, weight if needs_input else None)
-        ctx.save_for_forward(input, weight)
-        ctx.weight_shape, ctx.bias_shape = weight.shape, None if bias is None else bias.shape
+        ctx.bias_shape = None if bias is None else bias.shape
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
@@ -41,20 +41,10 @@ class _Linear(torch.autograd.Function):
             if needs_input:
                 grad_input = grad @ weight.to(grad.dtype).conj()
             if needs_weight:
-                grad_weight = _rows(grad).T @ _rows(input).conj()
+                grad_weight = grad.T @ input.conj()
             if needs_bias:
                 grad_bias = grad.sum_to_size(ctx.bias_shape)
         return grad_input, grad_weight, grad_bias
-
-    @staticmethod
-    def jvp(ctx: Any, d_input: Tensor, d_weight: Tensor, d_bias: Tensor | None) -> Tensor:
-        input, weight = ctx.saved_tensors
-        through_input = functional.linear(d_input, weight.to(input.dtype), d_bias)
-        return through_input + functional.linear(input, d_weight.to(input.dtype))
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])  # -1 is ambiguous for an empty tensor
 
 
 def _without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
@@ -73,14 +63,22 @@ def _autocast(tensor: Tensor) -> Tensor:
     return tensor.to(_autocast_dtype(tensor) or tensor.dtype)
 
 
+def _is_usual(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """A matrix and a vector that fit the input. torch handles the rest, and words the errors."""
+    same_dtype = (_autocast_dtype(input) or input.dtype) == (_autocast_dtype(weight) or weight.dtype)
+    return same_dtype and input.dim() > 0 and weight.dim() == 2 and (bias is None or bias.dim() <= 1)
+
+
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, keeping no gathered or cast weight alive for backward."""
-    if weight.dim() == 1:
-        return linear(input, weight.unsqueeze(0), None if bias is None else bias.unsqueeze(-1)).squeeze(-1)
-    input, bias = _autocast(input), None if bias is None else _autocast(bias)
-    if input.dtype != (_autocast_dtype(weight) or weight.dtype):
-        return functional.linear(input, weight, bias)  # torch words the error
-    return _Linear.apply(input, weight, bias)
+    # Forward mode runs on torch's own: nested, it takes a custom function's second derivative for zero.
+    if forward_ad._current_level >= 0 or not _is_usual(input, weight, bias):
+        return functional.linear(input, weight, bias)
+    # Reshaped out here, because a view made inside a custom function cannot be changed in place.
+    batch = input.shape[:-1]
+    rows = _autocast(input).reshape(math.prod(batch), input.shape[-1])
+    output = _Linear.apply(rows, weight, None if bias is None else _autocast(bias))
+    return output.view(*batch, weight.shape[0])
 
 
 class Linear(torch.nn.Linear):
