@@ -1,0 +1,9 @@
+"""Reading and writing boxes of tensors in files, and finding those files."""
+
+from shardwise.storage.folder import WeightFiles
+from shardwise.storage.hub import resolve_folder
+from shardwise.storage.jsonfile import read_json
+from shardwise.storage.safetensors import SafetensorsReader, SafetensorsWriter
+from shardwise.storage.tensorfile import TensorSpec
+
+__all__ = ["SafetensorsReader", "SafetensorsWriter", "TensorSpec", "WeightFiles", "read_json", "resolve_folder"]

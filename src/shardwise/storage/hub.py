@@ -1,0 +1,67 @@
+"""From a model's name to a local folder."""
+
+import glob
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from shardwise.errors import ModelError
+from shardwise.storage.folder import FORMATS, find_weights, read_index
+
+_SMALL_FILES = (
+    "*config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "chat_template.*",
+    "*.model",
+    "*.tiktoken",
+)
+
+
+def resolve_folder(name_or_path: str | os.PathLike[str], weights: bool = True) -> Path:
+    """A local folder as it is, or a hub model's config, tokenizer and (if `weights`) weights in one format."""
+    name = os.fspath(name_or_path)
+    path = Path(os.path.expanduser(name))
+    if name and os.path.isdir(path):
+        return path
+    if os.path.isfile(path):
+        raise ModelError(f"{path} is a file. Name the model's folder, or a hub id such as HuggingFaceTB/SmolLM2-135M.")
+    if not name or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise ModelError(f"There is no model folder {name!r}. Check the path, or give a hub id (owner/name).")
+    if not weights:
+        return _download(name, _SMALL_FILES)
+    for names in FORMATS:
+        folder = _download(name, (*_SMALL_FILES, *names))
+        if (found := find_weights(folder)) is not None:
+            if found.suffix == ".json":
+                _download(name, sorted(map(glob.escape, set(read_index(found).values()))), subfolders=True)
+            return folder
+    raise ModelError(
+        f"Found no safetensors or pytorch_model.bin weights for {name}. "
+        "Choose a model that has PyTorch weights; if you are offline, connect once to download them."
+    )
+
+
+def _download(name: str, patterns: Iterable[str], subfolders: bool = False) -> Path:
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    try:
+        ignored = None if subfolders else ["*/*"]
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=ignored))
+    except errors.GatedRepoError as error:
+        raise ModelError(f"{name} is gated. Accept its terms on the hub, then run `hf auth login`.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ModelError(
+            f"{name!r} is neither a folder nor a model on the Hugging Face hub. "
+            "Check the spelling; for a private model, run `hf auth login`."
+        ) from error
+    except Exception as error:  # the HTTP client's own errors come through, and they share no base with the hub's
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ModelError(
+            f"{name!r} is not a folder, and could not be fetched from the Hugging Face hub ({cause}). "
+            "Check the spelling and the connection, or give a local folder."
+        ) from error

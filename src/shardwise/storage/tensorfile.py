@@ -1,0 +1,147 @@
+"""Reading boxes of tensors that lie uncompressed in a file.
+
+Reads are `pread` calls and not a memory map, so no page of the file counts as this process's memory.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+
+from shardwise.errors import ModelError, UsageError
+from shardwise.layout import Box, Shape
+
+SCRATCH_BYTES = 4 << 20  # bounds the extra memory of a read that converts dtype, device or strides
+
+
+class TensorSpec(NamedTuple):
+    """All there is to know about a tensor but its values."""
+
+    shape: Shape
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    """Where a tensor lies: the byte at which it starts, and its strides in elements."""
+
+    offset: int
+    strides: Shape
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, not a copy."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+class TensorFile:
+    """An open file. A format's subclass fills in `specs` and `_extents`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.specs: dict[str, TensorSpec] = {}
+        self._extents: dict[str, Extent] = {}
+        try:
+            self._file = path.open("rb", buffering=0)
+        except OSError as error:
+            raise ModelError(f"Cannot open {path}: {error.strerror}. Restore the file or download it again.") from error
+        try:
+            self._index(os.fstat(self._file.fileno()).st_size)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def read(self, name: str) -> torch.Tensor:
+        """A whole tensor, on the CPU."""
+        shape, dtype = self.specs[name]
+        out = torch.empty(shape, dtype=dtype, device="cpu")
+        self.read_into(name, Box.whole(shape), out)
+        return out
+
+    def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
+        """`out[...] = tensor[box.slices]`, for an `out` of any dtype, device and strides."""
+        (shape, dtype), extent = self.specs[name], self._extents[name]
+        inside = len(shape) == len(box.start) and Box.whole(shape).meet(box) == box
+        if tuple(out.shape) != box.shape or (box.numel and not inside):
+            raise UsageError(f"Cannot read {box} of {name}, of shape {shape}, into a shape of {tuple(out.shape)}.")
+        if box.numel == 0:
+            return
+        first = extent.offset + dtype.itemsize * sum(map(int.__mul__, box.start, extent.strides))
+        # Go through the dimensions in the file's order, so that a transposed tensor is read in long runs too.
+        order = sorted(range(len(shape)), key=lambda dim: -extent.strides[dim])
+        strides = tuple(extent.strides[dim] for dim in order)
+        out = out.detach().permute(order)
+        if out.is_cpu and out.dtype == dtype and out.is_contiguous():
+            self._read_runs(first, strides, out)
+            return
+        for skipped, part in _parts(out, strides, max(1, SCRATCH_BYTES // dtype.itemsize)):
+            scratch = torch.empty(part.shape, dtype=dtype, device="cpu")
+            self._read_runs(first + skipped * dtype.itemsize, strides, scratch)
+            part.copy_(scratch)
+
+    def _index(self, size: int) -> None:
+        raise NotImplementedError
+
+    def _damaged(self, cause: str) -> ModelError:
+        with self.path.open("rb") as file:
+            if file.read(23) == b"version https://git-lfs":
+                return ModelError(f"{self.path} is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
+        return ModelError(f"{self.path} is damaged: {cause}. Download or write it again.")
+
+    def _read_runs(self, first: int, strides: Shape, out: torch.Tensor) -> None:
+        """Fill a contiguous tensor with one read for each stretch that is contiguous in the file as well."""
+        outer, run = out.ndim, 1
+        while outer and (strides[outer - 1] == run or out.shape[outer - 1] == 1):
+            outer -= 1
+            run *= out.shape[outer]
+        starts = np.array([first], dtype=np.int64)
+        for size, stride in zip(out.shape[:outer], strides, strict=False):
+            starts = np.add.outer(starts, np.arange(size) * stride * out.itemsize).ravel()
+        memory, length = bytes_of(out), run * out.itemsize
+        for index, start in enumerate(starts.tolist()):
+            self._read_exactly(start, memory[index * length : (index + 1) * length])
+
+    def _read_exactly(self, offset: int, memory: memoryview) -> None:
+        while len(memory):
+            try:
+                count = os.preadv(self._file.fileno(), [memory[: 1 << 30]], offset)
+            except OSError as error:
+                raise ModelError(f"Cannot read {self.path}: {error.strerror}. Check the disk it is on.") from error
+            if count == 0:
+                raise self._damaged(f"it is truncated before byte {offset + len(memory)}")
+            offset, memory = offset + count, memory[count:]
+
+
+def _parts(out: torch.Tensor, strides: Shape, limit: int, dim: int = 0) -> Iterator[tuple[int, torch.Tensor]]:
+    """Views of at most `limit` elements that tile `out`, each with how many elements later it starts in the file."""
+    if out.numel() <= limit:
+        yield 0, out
+        return
+    step = max(1, limit // (out.numel() // out.shape[dim]))
+    for index, slab in enumerate(out.split(step, dim)):
+        for skipped, part in _parts(slab, strides, limit, dim + 1):
+            yield index * step * strides[dim] + skipped, part
