@@ -1,0 +1,109 @@
+"""The values that a model's own initialization gives its meta tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.errors import ModelError
+from shardwise.materialize.conversion import is_transformers_model
+from shardwise.materialize.history import Step, View, is_dense_meta, steps_behind
+from shardwise.materialize.on_device import OnDevice
+from shardwise.materialize.replay import allocates_only, replay, seeds_for
+from shardwise.materialize.report import listing
+from shardwise.materialize.slots import Slot, slots_of
+
+
+class InitialValues:
+    """Holds no tensor of the model's, so it does not matter what becomes of them."""
+
+    def __init__(self, model: nn.Module, slots: Sequence[Slot], needed: Sequence[Slot], seed: int) -> None:
+        views = {slot.names[0]: View.of(slot.tensor) for slot in slots if is_dense_meta(slot.tensor)}
+        for slot in needed:
+            if slot.tensor.grad_fn is not None and steps_behind(views[slot.names[0]]) is None:
+                views[slot.names[0]] = _zeros_like(slot.tensor)  # a hook derives it before each forward: weight_norm
+        unknown = [slot for slot in slots if slot.names[0] in views and steps_behind(views[slot.names[0]]) is None]
+        if set(unknown).intersection(needed):
+            late = _run_transformers_init(model)
+            views |= {slot.names[0]: late[name] for slot in unknown for name in slot.names[::-1] if name in late}
+        self._views = views
+        self._plans = {name: steps for name, view in views.items() if (steps := steps_behind(view)) is not None}
+        self._seeds = seeds_for(self._plans, seed)
+        self._check(needed)
+
+    def value(self, name: str, blank: float = 0.0) -> torch.Tensor:
+        try:
+            return replay(self._views[name], self._plans[name], self._seeds, blank)
+        except (RuntimeError, IndexError, ValueError) as error:  # meta checks shapes, but not values or CPU support
+            raise ModelError(f"The initialization of {name} failed: {error}. Fix it, or pass weights=.") from error
+
+    def _check(self, needed: Sequence[Slot]) -> None:
+        if unknown := [slot.names[0] for slot in needed if slot.names[0] not in self._plans]:
+            raise ModelError(
+                f"The values of {listing(unknown)} are unknown: they were made on the meta device while nothing was "
+                "recording. Build the model under shardwise.OnDevice(dtype) instead of torch.device('meta'), in this "
+                "process, or pass weights= that hold them."
+            )
+        if unset := [slot.names[0] for slot in needed if slot.is_parameter and self._is_unset(slot.names[0])]:
+            raise ModelError(
+                f"The model allocates {listing(unset)} without initializing all of the values. "
+                "Call a torch.nn.init function on each in the constructor, or pass weights=."
+            )
+
+    def _is_unset(self, name: str) -> bool:
+        steps: list[Step] = self._plans[name]
+        if not any(map(allocates_only, steps)):
+            return False
+        return len(steps) == 1 or bool(self.value(name, blank=math.nan).isnan().any())
+
+
+def _zeros_like(tensor: torch.Tensor) -> View:
+    with OnDevice(None):
+        return View.of(torch.zeros(tensor.shape, dtype=tensor.dtype))
+
+
+def _run_transformers_init(model: nn.Module) -> dict[str, View]:
+    """Record `_init_weights` for a model that was built on meta without `OnDevice`, and leave the model as it was."""
+    roots = [module for module in model.modules() if is_transformers_model(module)]
+    if not roots:
+        return {}
+    borrowed = {
+        f"{prefix}.{name}" if prefix else name
+        for prefix, module in model.named_modules()
+        for name in getattr(module, "all_tied_weights_keys", ())
+    }
+    with _stand_ins(model), OnDevice(None):
+        for root in reversed(roots):  # inner models first, as in a real build
+            initialize: Any = root.initialize_weights
+            initialize()
+        slots = [slot for slot in slots_of(model) if is_dense_meta(slot.tensor)]
+        return {name: View.of(slot.tensor) for slot in slots for name in slot.names if name not in borrowed}
+
+
+@contextmanager
+def _stand_ins(model: nn.Module) -> Iterator[None]:
+    """Fresh meta tensors throughout. They are untied, because a real build ties after it has initialized."""
+    saved = [(module, dict(vars(module))) for module in model.modules()]
+    try:
+        for module, _ in saved:
+            held = vars(module)
+            held.pop("_is_hf_initialized", None)
+            held["_buffers"] = {name: _stand_in(buffer) for name, buffer in module._buffers.items()}
+            held["_parameters"] = {name: _stand_in(parameter) for name, parameter in module._parameters.items()}
+        yield
+    finally:
+        for module, before in saved:
+            vars(module).clear()
+            vars(module).update(before)
+
+
+def _stand_in(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    if tensor is None:
+        return None
+    meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(meta, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else meta

@@ -1,0 +1,65 @@
+"""Which differences between a model and its weights are harmless, and which are errors."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+from shardwise.materialize.conversion import is_transformers_model
+from shardwise.storage import read_json
+
+# Masks, positions and frequencies that older versions of transformers saved, and that models now compute.
+_STALE = r"(^|\.)(position_ids|inv_freq|masked_bias|(attn|attention)\.(bias|causal_mask))$"
+_COUNTER = r"(^|\.)num_batches_tracked$"  # absent from old files, and `load_state_dict` accepts that
+_POOLER = r"(^|\.)pooler\."  # inside the backbone, but only some tasks have it
+
+
+class Tolerance:
+    """A plain module must match its weights exactly. A transformers model may differ from them in its task head."""
+
+    def __init__(self, model: Any, folder: Path, loaded: Collection[str]) -> None:
+        self._has_heads = is_transformers_model(model)
+        self._ignored_missing, self._ignored_surplus = [_COUNTER], [_COUNTER]
+        if not self._has_heads:
+            return
+        self._ignored_missing += [*(model._keys_to_ignore_on_load_missing or ())]
+        self._ignored_missing += [f"^{re.escape(name)}$" for name in model._keys_to_ignore_on_save or ()]
+        self._ignored_surplus += [_STALE, *(model._keys_to_ignore_on_load_unexpected or ())]
+        base = model.base_model
+        self._prefix = "" if base is model else f"{model.base_model_prefix}."
+        self._backbone_tops = {model.base_model_prefix, *base._modules, *base._parameters, *base._buffers}
+        self._modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+        self._loaded_modules = {_owner(name) for name in loaded}
+        config = folder / "config.json"
+        saved_as = read_json(config).get("architectures") if config.is_file() else None
+        self._same_task = isinstance(saved_as, list) and type(model).__name__ in saved_as
+
+    def ignores_missing(self, name: str) -> bool:
+        return _matches(self._ignored_missing, name)
+
+    def ignores_surplus(self, name: str) -> bool:
+        return _matches(self._ignored_surplus, name)
+
+    def is_new_head(self, name: str) -> bool:
+        if not self._has_heads or self._same_task or (_owner(name) and _owner(name) in self._loaded_modules):
+            return False
+        return not name.startswith(self._prefix) or _matches([_POOLER], name)
+
+    def is_unused_head(self, name: str) -> bool:
+        if not self._has_heads or (_owner(name) and _owner(name) in self._modules):
+            return False
+        top = name.partition(".")[0]
+        if top in self._backbone_tops:
+            return _matches([_POOLER], name)
+        # BERT's file says that it is a masked language model, yet has the next-sentence head beside that one.
+        return not self._same_task or top in self._modules
+
+
+def _owner(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _matches(patterns: Iterable[str], name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns)

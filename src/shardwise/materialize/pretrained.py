@@ -1,0 +1,148 @@
+"""A model's tensors as its weight files hold them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.errors import ModelError
+from shardwise.layout import Box
+from shardwise.materialize.conversion import Conversion, is_transformers_model, loading_conversions
+from shardwise.materialize.mismatch import Tolerance
+from shardwise.materialize.mosaic import Mosaic
+from shardwise.materialize.report import listing
+from shardwise.materialize.slots import Slot
+from shardwise.storage import TensorSpec, WeightFiles, read_json
+
+_SAMPLE = 64  # the side of the corners in which two stored copies of a tied tensor are compared
+
+
+class Pretrained:
+    """Opening matches the files to the model and raises on any difference that matters."""
+
+    def __init__(self, model: nn.Module, slots: Sequence[Slot], path: Path) -> None:
+        self._files = WeightFiles(path)
+        self._specs: dict[str, TensorSpec] = {}
+        self._origins: dict[str, Mosaic | Conversion] = {}
+        self._converted: dict[str, torch.Tensor] = {}  # the outputs of the last conversion that had to be computed
+        try:
+            saved = [name for slot in slots for name in slot.saved_names]
+            conversions, self.transforms = loading_conversions(model, self._files.specs, saved)
+            for conversion in conversions:
+                self._add(conversion)
+            found = {slot: [name for name in slot.saved_names if name in self._specs] for slot in slots}
+            self._stored_as = {slot.names[0]: names[0] for slot, names in found.items() if names}
+            self.notice = self._compare(model, found)
+            self._check_ties(found)
+        except BaseException:
+            self.close()
+            raise
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored_as
+
+    def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
+        self._read_into(self._stored_as[name], box, out)
+
+    def close(self) -> None:
+        self._converted = {}
+        self._files.close()
+
+    def adopt_generation_config(self, model: Any) -> None:
+        """Take the stop tokens and sampling settings that come with the weights, unless the user has set others."""
+        path = self._files.path.parent / "generation_config.json"
+        if not (is_transformers_model(model) and model.can_generate() and path.is_file()):
+            return
+        kind = type(model.generation_config)
+        if model.generation_config == kind.from_model_config(model.config):
+            try:
+                model.generation_config = kind.from_dict(read_json(path))
+            except (TypeError, ValueError) as error:
+                raise ModelError(f"{path} is not a valid generation config: {error}. Fix or delete it.") from error
+
+    def warn(self) -> None:
+        if self.notice:
+            warnings.warn(self.notice, stacklevel=3)
+
+    def _read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
+        origin = self._origins[name]
+        if isinstance(origin, Mosaic):
+            origin.read_into(self._files, box, out)
+            return
+        if name not in self._converted:
+            self._converted.clear()
+            self._converted = origin.run(self._files.read)
+        out.copy_(self._converted[name][box.slices])
+
+    def _add(self, conversion: Conversion) -> None:
+        stored = self._files.specs
+        try:
+            specs = conversion.output_specs(stored)
+        except Exception as error:  # a converter is transformers' code, and fails as it likes
+            raise ModelError(
+                f"Cannot make {conversion.target} from {listing(list(conversion.inputs))} in {self._files.path}: "
+                f"{error}. Some of these are missing or misshapen; check that the config belongs to the weights."
+            ) from error
+        try:
+            mosaics = conversion.run(lambda key: Mosaic.stored(key, stored[key].shape))
+        except (AttributeError, TypeError):  # it does more than stack, join and split
+            mosaics = {}
+        for name, spec in specs.items():
+            if name in self._specs:
+                raise ModelError(f"{self._files.path} holds {name} twice, under different names. Remove one of them.")
+            self._specs[name] = spec
+            self._origins[name] = mosaics[name] if isinstance(mosaics.get(name), Mosaic) else conversion
+
+    def _compare(self, model: nn.Module, found: dict[Slot, list[str]]) -> str:
+        """Raise on what is wrong. Returns what is merely worth knowing."""
+        tolerance = Tolerance(model, self._files.path.parent, [n for slot in found if found[slot] for n in slot.names])
+        absent = [slot.saved_names for slot, names in found.items() if slot.saved_names and not names]
+        missing = [names[0] for names in absent if not all(map(tolerance.ignores_missing, names))]
+        known = {name for slot in found for name in slot.names}  # with buffers that the model no longer saves
+        surplus = [name for name in self._specs if name not in known and not tolerance.ignores_surplus(name)]
+        misshapen, quantized = [], []
+        for slot, names in found.items():
+            for name in names:
+                (shape, dtype), wanted = self._specs[name], tuple(slot.tensor.shape)
+                if shape != wanted:
+                    misshapen.append(f"{name} ({list(shape)} in the file, {list(wanted)} in the model)")
+                elif slot.is_parameter and slot.tensor.is_floating_point() and not dtype.is_floating_point:
+                    quantized.append(f"{name} ({dtype})")
+        new, unused = list(filter(tolerance.is_new_head, missing)), list(filter(tolerance.is_unused_head, surplus))
+        faults = {
+            "Missing from the weights": [name for name in missing if name not in new],
+            "Not in the model": [name for name in surplus if name not in unused],
+            "Of another shape": misshapen,
+            "Not floating-point": quantized,
+        }
+        title = f"{self._files.path} and {type(model).__name__}"
+        if any(faults.values()):
+            raise ModelError(f"{title} do not match. {_sentences(faults)} Build the model from these weights' config.")
+        heads = _sentences({"Newly initialized, and in need of training": new, "Not used": unused})
+        return f"{title} differ in their heads. {heads}" if heads else ""
+
+    def _check_ties(self, found: dict[Slot, list[str]]) -> None:
+        """Loading one of two different matrices would silently make another model."""
+        for slot, names in found.items():
+            if len(names) < 2:
+                continue
+            shape = tuple(slot.tensor.shape)
+            first = Box.whole(min(size, _SAMPLE) for size in shape)
+            for box in first, Box(tuple(map(int.__sub__, shape, first.stop)), shape):
+                corners = torch.empty(len(names), *box.shape, dtype=self._specs[names[0]].dtype, device="cpu")
+                for name, corner in zip(names, corners, strict=True):
+                    self._read_into(name, box, corner)
+                if not ((corners == corners[0]) | corners.isnan()).all():
+                    raise ModelError(
+                        f"The model ties {listing(names)}, but they differ in {self._files.path}. "
+                        "Untie them, for example with tie_word_embeddings=False in the model's config."
+                    )
+
+
+def _sentences(groups: dict[str, list[str]]) -> str:
+    return " ".join(f"{label}: {listing(names)}." for label, names in groups.items() if names)

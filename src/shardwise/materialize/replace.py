@@ -1,0 +1,54 @@
+"""Giving a model's own tensor objects real data."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from shardwise.errors import UsageError
+from shardwise.layout import Box, Piece
+from shardwise.materialize.replay import unobserved
+from shardwise.materialize.slots import slots_of
+from shardwise.materialize.watch import unwatch
+
+if TYPE_CHECKING:
+    from shardwise.materialize.source import Source
+
+
+def replace_data(param: torch.Tensor, data: torch.Tensor) -> None:
+    """Make this very object hold `data`, so that its class, attributes, hooks and everything that refers to it stay."""
+    unwatch(param)
+    with unobserved():
+        if param.shape != data.shape:
+            raise UsageError(f"A tensor of shape {tuple(param.shape)} cannot hold data of shape {tuple(data.shape)}.")
+        if param.is_leaf and (param.dtype, param.device) != (data.dtype, data.device):
+            param.grad = None
+        if param.is_leaf and torch._has_compatible_shallow_copy_type(param, data):
+            param.data = data
+            return
+        # `torch.utils.swap_tensors` would also swap the attributes, and refuses while a view or a weak reference lives.
+        holder = torch.Tensor._make_subclass(torch.Tensor, data, param.requires_grad and param.is_leaf)
+        torch._C._swap_tensor_impl(param, holder)
+        # The object still has its hooks, but autograd learns of them only when they are assigned.
+        for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            if (hooks := getattr(param, name)) is not None:
+                setattr(param, name, hooks)
+
+
+def materialize_buffers(model: nn.Module, source: Source, device: torch.device | str) -> None:
+    """Give every buffer, and every plain tensor attribute that is on meta, its value on `device`."""
+    buffers = {id(buffer) for buffer in model.buffers()}
+    with unobserved():
+        for slot in slots_of(model):
+            tensor, name = slot.tensor, slot.names[0]
+            if slot.is_parameter or not (id(tensor) in buffers or tensor.is_meta):
+                continue
+            if source.provides(name):
+                value, whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=device), Box.whole(tensor.shape)
+                source.fill(name, [Piece(whole, whole)], value)
+            else:
+                value = tensor.to(device)
+            if value is not tensor:
+                replace_data(tensor, value)

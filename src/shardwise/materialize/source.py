@@ -1,0 +1,89 @@
+"""Where each of a model's tensors gets its values: from weight files, or from the model's own initialization."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.errors import ConfigError, ModelError, UsageError
+from shardwise.layout import Piece
+from shardwise.materialize.initial import InitialValues
+from shardwise.materialize.pretrained import Pretrained
+from shardwise.materialize.replay import unobserved
+from shardwise.materialize.report import listing
+from shardwise.materialize.slots import slots_of
+from shardwise.materialize.watch import unwatch
+from shardwise.storage import resolve_folder
+
+
+class Source:
+    """Fills any boxes of any tensor, in any order, and gives the same values whatever the boxes. No collectives."""
+
+    def __init__(self, stored: Pretrained | None, initial: InitialValues, provided: set[str]) -> None:
+        self._stored, self._provided = stored, provided
+        self._initial: InitialValues | None = initial
+        # What the load took of transformers' conversion mapping, so that an export can take the same way back.
+        self.transforms: list[Any] | None = None if stored is None else stored.transforms
+
+    def provides(self, name: str) -> bool:
+        """False for a tensor that has real values already and is not in the weights."""
+        return name in self._provided
+
+    def fill(self, name: str, pieces: Sequence[Piece], out: torch.Tensor) -> None:
+        """`out[piece.local.slices] = tensor[piece.logical.slices]` for each piece, in the dtype and device of `out`."""
+        if self._initial is None:
+            raise UsageError(f"Cannot fill {name}: the source is closed.")
+        if name not in self._provided:
+            raise UsageError(f"The source has no values for {name}. Ask `provides` first.")
+        with unobserved():
+            out = out.detach()
+            if self._stored is not None and name in self._stored:
+                for piece in pieces:
+                    self._stored.read_into(name, piece.logical, out[piece.local.slices])
+            elif pieces:
+                value = self._initial.value(name)
+                for piece in pieces:
+                    out[piece.local.slices].copy_(value[piece.logical.slices])
+
+    def close(self) -> None:
+        if self._stored is not None:
+            self._stored.close()
+        self._stored = self._initial = None
+
+
+def open_source(model: nn.Module, weights: str | os.PathLike[str] | None, seed: int) -> Source:
+    """Check that every tensor of the model, still as it was built, can be given its right value.
+
+    `weights` is a hub id, a folder or a weights file. With None, meta tensors get the model's own initialization.
+    """
+    if weights is not None and not isinstance(weights, str | os.PathLike):
+        raise ConfigError(f"weights= takes a hub id or a folder, not a {type(weights).__name__}.")
+    slots = slots_of(model)
+    if lazy := [slot.names[0] for slot in slots if nn.parameter.is_lazy(slot.tensor)]:
+        raise ModelError(f"The shapes of {listing(lazy)} are not known yet. Give the lazy layers their input sizes.")
+    for slot in slots:
+        unwatch(slot.tensor)
+    with unobserved():
+        stored = None if weights is None else Pretrained(model, slots, _locate(weights))
+        loaded = {slot.names[0] for slot in slots if stored is not None and slot.names[0] in stored}
+        needed = [slot for slot in slots if slot.tensor.is_meta and slot.names[0] not in loaded]
+    try:
+        initial = InitialValues(model, slots, needed, seed)
+        if stored is not None:
+            stored.adopt_generation_config(model)
+            stored.warn()
+    except BaseException:
+        if stored is not None:
+            stored.close()
+        raise
+    return Source(stored, initial, loaded | {slot.names[0] for slot in needed})
+
+
+def _locate(weights: str | os.PathLike[str]) -> Path:
+    path = os.path.expanduser(weights)
+    return Path(path) if os.path.isfile(path) else resolve_folder(weights)
