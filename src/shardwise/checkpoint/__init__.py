@@ -1,0 +1,1 @@
+"""Saving, loading, importing and exporting."""

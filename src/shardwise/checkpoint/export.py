@@ -1,0 +1,200 @@
+"""Writing a model as a Hugging Face folder, one tensor at a time."""
+
+from __future__ import annotations
+
+import copy
+import json
+import math
+import os
+import re
+import shutil
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.errors import ConfigError, ModelError
+from shardwise.materialize import Source
+from shardwise.materialize.conversion import Conversion, is_transformers_model, saving_conversions
+from shardwise.materialize.slots import slots_of
+from shardwise.storage import SafetensorsWriter, TensorSpec
+from shardwise.storage.folder import SAFETENSORS, SAFETENSORS_INDEX
+from shardwise.storage.safetensors import writing
+
+_STAGING = ".export-in-progress"
+_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
+
+
+@dataclass
+class _Shard:
+    conversions: list[Conversion] = field(default_factory=list)
+    specs: dict[str, TensorSpec] = field(default_factory=dict)
+    nbytes: int = 0
+
+
+def export_model(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    fetch: Callable[[str], torch.Tensor],
+    *,
+    writer: bool,
+    dtype: torch.dtype | None = None,
+    max_shard_bytes: int = 5_000_000_000,
+    source: Source | None = None,
+) -> None:
+    """Write safetensors and, for a transformers model, its configs. An earlier export stays until this one is whole.
+
+    `fetch(name)` gives a whole tensor and is collective. Every rank calls it with the same names in the same order,
+    even after the `writer` rank has failed; that rank alone raises, at the end.
+    """
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise ConfigError(f"An export needs a floating dtype such as torch.bfloat16, not {dtype!r}.")
+    if max_shard_bytes < 1:
+        raise ConfigError(f"max_shard_bytes must be positive, not {max_shard_bytes}.")
+    specs, first_names = _saved_tensors(model, dtype)
+    shards = _plan(saving_conversions(model, specs, source.transforms if source else None), specs, max_shard_bytes)
+    pending = deque(name for shard in shards for conversion in shard.conversions for name in conversion.inputs)
+
+    def fetch_next(name: str) -> torch.Tensor:
+        try:
+            pending.popleft()
+            tensor = fetch(first_names[name])
+        except BaseException:
+            pending.clear()  # the collective itself is broken, so nobody is waiting
+            raise
+        return tensor.to(specs[name].dtype)
+
+    try:
+        if writer:
+            _write(model, Path(folder), shards, fetch_next, _main_dtype(model, dtype))
+    except Exception:
+        _drain(pending, fetch_next)
+        raise
+    _drain(pending, fetch_next)
+
+
+def _drain(pending: deque[str], fetch_next: Callable[[str], torch.Tensor]) -> None:
+    while pending:
+        fetch_next(pending[0])
+
+
+def _saved_tensors(model: Any, dtype: torch.dtype | None) -> tuple[dict[str, TensorSpec], dict[str, str]]:
+    """What goes into the files, and for each name the first name of its tensor."""
+    restored: set[str] = set()  # by from_pretrained; `load_state_dict` wants every name of a tie
+    dropped: set[str] = set()
+    if is_transformers_model(model):
+        restored = set(model.get_expanded_tied_weights_keys(all_submodels=True))
+        dropped = set(model._keys_to_ignore_on_save or ())
+    specs, first_names = {}, {}
+    for slot in slots_of(model):
+        for name in [name for name in slot.saved_names if name not in restored] or slot.saved_names[:1]:
+            if name not in dropped:
+                own = slot.tensor.dtype
+                cast = dtype if dtype is not None and slot.is_parameter and own.is_floating_point else own
+                specs[name], first_names[name] = TensorSpec(tuple(slot.tensor.shape), cast), slot.saved_names[0]
+    return specs, first_names
+
+
+def _main_dtype(model: nn.Module, dtype: torch.dtype | None) -> torch.dtype:
+    counts: Counter[torch.dtype] = Counter()
+    for parameter in model.parameters():
+        if parameter.dtype.is_floating_point:
+            counts[parameter.dtype] += math.prod(parameter.shape)
+    return dtype or max(counts, key=counts.__getitem__, default=torch.float32)
+
+
+def _plan(conversions: list[Conversion], specs: dict[str, TensorSpec], max_bytes: int) -> list[_Shard]:
+    shards = [_Shard()]
+    for conversion in conversions:
+        outputs = conversion.output_specs(specs)
+        nbytes = sum(spec.nbytes for spec in outputs.values())
+        if shards[-1].specs and shards[-1].nbytes + nbytes > max_bytes:
+            shards.append(_Shard())
+        shards[-1].conversions.append(conversion)
+        shards[-1].specs |= outputs
+        shards[-1].nbytes += nbytes
+    return shards
+
+
+def _write(
+    model: nn.Module, folder: Path, shards: list[_Shard], fetch: Callable[[str], torch.Tensor], dtype: torch.dtype
+) -> None:
+    staging = folder / _STAGING
+    files = dict(zip(_file_names(len(shards)), shards, strict=True))
+    try:
+        with writing(folder):
+            shutil.rmtree(staging, ignore_errors=True)  # left by a killed export
+            staging.mkdir(parents=True)
+            if is_transformers_model(model):
+                _write_configs(model, staging, dtype)
+            if len(files) > 1:
+                _write_index(staging / SAFETENSORS_INDEX, files)
+        for name, shard in files.items():
+            with SafetensorsWriter(staging / name, shard.specs, {"format": "pt"}) as file:
+                for conversion in shard.conversions:
+                    outputs = conversion.run(fetch)
+                    while outputs:
+                        file.write(*outputs.popitem())
+        with writing(folder):
+            _publish(staging, folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _file_names(count: int) -> Iterator[str]:
+    if count == 1:
+        return iter([SAFETENSORS])
+    return (f"model-{index:05d}-of-{count:05d}.safetensors" for index in range(1, count + 1))
+
+
+def _write_index(path: Path, files: dict[str, _Shard]) -> None:
+    weight_map = {name: file for file, shard in files.items() for name in shard.specs}
+    index = {"metadata": {"total_size": sum(shard.nbytes for shard in files.values())}, "weight_map": weight_map}
+    path.write_text(json.dumps(index, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def _write_configs(model: Any, folder: Path, dtype: torch.dtype) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    for part in (config, *(getattr(config, key, None) for key in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
+    if model.is_remote_code():
+        from transformers.dynamic_module_utils import custom_object_save
+
+        custom_object_save(model, folder, config=config)
+    try:
+        config.save_pretrained(folder)
+    except ValueError as error:
+        raise ModelError(f"Transformers refuses to save the model's config: {error}") from error
+    if model.can_generate():
+        # Not `save_pretrained`, which refuses settings that many published models have and that load well.
+        model.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
+
+
+def _publish(staging: Path, folder: Path) -> None:
+    """Only renames are left. The file that readers start from goes first and comes last, so none sees a mixture."""
+    new = sorted(staging.iterdir(), key=lambda path: path.name in (SAFETENSORS, SAFETENSORS_INDEX))
+    names = {path.name for path in new}
+    for path in new:
+        _sync(path)
+    stale = [path.name for path in folder.iterdir() if _WEIGHT_FILE.fullmatch(path.name) and path.name not in names]
+    if "config.json" in names and "generation_config.json" not in names:
+        stale.append("generation_config.json")
+    for name in (SAFETENSORS_INDEX, *stale):
+        (folder / name).unlink(missing_ok=True)
+    for path in new:
+        path.replace(folder / path.name)
+    _sync(folder)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
