@@ -1,0 +1,1 @@
+"""Ready-made jobs for causal language models: fine-tune and evaluate."""

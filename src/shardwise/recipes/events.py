@@ -1,0 +1,43 @@
+"""What a job tells its caller while it runs."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: str
+    done: int = 0
+    total: int | None = None
+    loss: float | None = None
+    tokens_per_second: float | None = None
+    peak_memory_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+
+
+Event = Progress | Note
+Report = Callable[[Event], None]
+
+
+class Stage:
+    """Counts small pieces of work, and reports a few times a second."""
+
+    def __init__(self, name: str, total: int, report: Report) -> None:
+        self._name, self._total, self._report = name, total, report
+        self._done, self._reported_at = 0, time.monotonic()
+        report(Progress(name, 0, total))
+
+    def advance(self, amount: int) -> None:
+        self._done += amount
+        if (now := time.monotonic()) - self._reported_at > 0.1:
+            self._reported_at = now
+            self._report(Progress(self._name, self._done, self._total))
+
+
+def ignore(event: Event) -> None:
+    """The `Report` of a rank that shows nothing."""
