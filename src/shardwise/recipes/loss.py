@@ -1,0 +1,134 @@
+"""Cross-entropy through a language model's head, a chunk of tokens at a time, so that the logits never exist whole."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from shardwise.errors import UsageError
+
+# Logits in a chunk: enough for the matrix products to run at full speed.
+CPU_CHUNK_LOGITS = 1 << 24
+GPU_CHUNK_LOGITS = 1 << 27
+
+_Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of hidden, weight and bias
+
+
+@dataclass(frozen=True)
+class LogitRule:
+    """What a model does to its head's output: keep the first `width` logits, multiply by `scale`, soft-cap at `cap`."""
+
+    width: int
+    scale: float = 1.0
+    cap: float | None = None
+
+    def apply_(self, raw: Tensor) -> Tensor:
+        logits = raw[..., : self.width]
+        if self.cap is not None:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+
+def chunk_tokens(width: int, device: torch.device) -> int:
+    return max(1, (CPU_CHUNK_LOGITS if device.type == "cpu" else GPU_CHUNK_LOGITS) // width)
+
+
+def head_cross_entropy(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, factor: float = 1.0
+) -> Tensor:
+    """`factor` times the summed loss, in fp32. `hidden` is [tokens, features] and `weight` [vocabulary, features]."""
+    device = hidden.device.type
+    if torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    hidden = hidden.to(weight.dtype)
+    return _HeadCrossEntropy.apply(hidden, weight, bias, targets, rule, factor, torch.is_grad_enabled())
+
+
+class _HeadCrossEntropy(torch.autograd.Function):
+    """Takes the gradients while each chunk's logits are at hand, which spares a fourth matrix product.
+
+    Not so in fp16, where they would underflow without the loss scale: that only arrives in the backward pass.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        rule: LogitRule,
+        factor: float,
+        grad_enabled: bool,
+    ) -> Tensor:
+        ctx.deferred = weight.dtype == torch.float16
+        if ctx.deferred:
+            ctx.save_for_backward(hidden, weight, bias, targets)
+            ctx.rule, ctx.factor = rule, factor
+        wanted = ctx.needs_input_grad[:3] if grad_enabled and not ctx.deferred else (False, False, False)
+        loss, ctx.gradients = _sweep(hidden, weight, bias, targets, rule, factor, wanted)
+        return loss * factor
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.deferred:
+            hidden, weight, bias, targets = ctx.saved_tensors
+            wanted = ctx.needs_input_grad[:3]
+            _, gradients = _sweep(hidden, weight, bias, targets, ctx.rule, upstream * ctx.factor, wanted)
+        elif ctx.gradients is None:
+            raise UsageError("the chunked loss gives its gradients away in one backward pass. Compute it again.")
+        else:
+            # Handed over, not kept, so that autograd can accumulate into them in place.
+            gradients, ctx.gradients = ctx.gradients, None
+            for gradient in gradients:
+                if gradient is not None:
+                    gradient.mul_(upstream)
+        return (*gradients, None, None, None, None)
+
+
+def _sweep(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    rule: LogitRule,
+    factor: Tensor | float,
+    wanted: tuple[bool, ...],
+) -> tuple[Tensor, _Gradients]:
+    """The summed loss, and `factor` times the `wanted` gradients."""
+    tokens, width = len(hidden), rule.width
+    chunks = max(1, -(-tokens // chunk_tokens(width, hidden.device)))
+    size = max(1, -(-tokens // chunks))
+    grad_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
+    grad_weight = hidden.new_empty(weight.shape) if wanted[1] else None
+    grad_bias = hidden.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None
+    if grad_weight is not None:
+        grad_weight[width if tokens else 0 :].zero_()  # the first chunk overwrites the rest
+    loss = hidden.new_zeros((), dtype=torch.float32)
+    buffer = hidden.new_empty(size, width)
+    with torch.autocast(hidden.device.type, enabled=False):
+        for start in range(0, tokens, size):
+            inputs, labels = hidden[start : start + size], targets[start : start + size, None]
+            raw = torch.mm(inputs, weight[:width].T, out=buffer[: len(inputs)])
+            logits = rule.apply_((raw if bias is None else raw.add_(bias[:width])).float())
+            slope = None if rule.cap is None or not any(wanted) else logits.div(rule.cap).square_().neg_().add_(1)
+            picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, labels)
+            total = logits.exp_().sum(1, keepdim=True)
+            loss += (total.log() - picked).sum()
+            if not any(wanted):
+                continue
+            grad = logits.scatter_add_(1, labels, -total).mul_(factor * rule.scale / total)
+            if slope is not None:
+                grad.mul_(slope)
+            if grad_bias is not None:
+                grad_bias[:width] += grad.sum(0)
+            raw.copy_(grad)  # in fp32 these are one tensor, and nothing moves
+            if grad_hidden is not None:
+                torch.mm(raw, weight[:width], out=grad_hidden[start : start + size])
+            if grad_weight is not None:
+                grad_weight[:width].addmm_(raw.T, inputs, beta=1 if start else 0)
+    return loss, (grad_hidden, grad_weight, None if grad_bias is None else grad_bias.to(hidden.dtype))
