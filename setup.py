@@ -1,0 +1,17 @@
+"""Builds the native library. It uses neither Python's headers nor torch's, and the install goes on without it."""
+
+from glob import glob
+
+from setuptools import Extension, setup
+
+native = Extension(
+    "shardwise.kernels._native",
+    sources=sorted(glob("src/shardwise/kernels/csrc/*.c")),
+    depends=sorted(glob("src/shardwise/kernels/csrc/*.h")),
+    # No fused multiply-add, so that every instruction set rounds alike.
+    extra_compile_args=["-std=gnu11", "-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"],
+    libraries=["m"],
+    py_limited_api=True,
+    optional=True,
+)
+setup(ext_modules=[native], options={"bdist_wheel": {"py_limited_api": "cp311"}})

@@ -1,0 +1,146 @@
+"""Keeps the ranks' collectives matched, even when their models take different paths.
+
+Before any data moves, each rank announces what it wants next as one integer, on the host. The least wish wins, every
+rank carries it out, and those that wanted something else announce again. Wishes are numbered in the order in which a
+step makes them, so the rank that lags is served first. Three kinds exist:
+
+- A *service*, gathering or reducing one unit, needs only one rank to want it. The others take part with their shards,
+  or with the gradient that they have so far.
+- A *pause* ends a pass. A rank leaves it when no other rank is still in that pass, and serves them meanwhile.
+- A *meeting* is an explicit collective call. All ranks must be at the same one, or all raise.
+"""
+
+from __future__ import annotations
+
+import json
+import weakref
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any, Protocol
+
+import torch
+
+from shardwise import errors
+from shardwise.comm.transport import Transport
+from shardwise.errors import RankError, ShardwiseError
+
+_KIND = 1 << 40
+
+
+class Pause(IntEnum):
+    AFTER_FORWARD = 2 * _KIND
+    AFTER_BACKWARD = 4 * _KIND
+    AFTER_GENERATE = 5 * _KIND
+
+
+_FAILED, _FORWARD, _BACKWARD, _MEETING = 0, _KIND, 3 * _KIND, 6 * _KIND
+
+
+class Services(Protocol):
+    """What an engine does for its units when any rank asks."""
+
+    def serve_gather(self, unit: int) -> None: ...
+
+    def serve_reduce(self, unit: int) -> None: ...
+
+
+class Lockstep:
+    def __init__(self, host: Transport) -> None:
+        self._host = host
+        self._services: weakref.WeakValueDictionary[int, Services] = weakref.WeakValueDictionary()
+        self._next_number = 0
+
+    def register(self, services: Services, units: int) -> int:
+        """Collective. Numbers an engine's units, and returns the first number."""
+        self.meet("initialize")
+        _, first = self._host.extremes(self._next_number)
+        self._next_number = first + units
+        self._services.update(dict.fromkeys(range(first, first + units), services))
+        return first
+
+    def gather(self, unit: int, in_backward: bool) -> None:
+        self._pursue(_BACKWARD + _KIND - 2 * unit - 2 if in_backward else _FORWARD + unit)
+
+    def reduce(self, unit: int) -> None:
+        self._pursue(_BACKWARD + _KIND - 2 * unit - 1)
+
+    def pause(self, pause: Pause) -> None:
+        self._pursue(pause)
+
+    def meet(self, label: str) -> None:
+        """Returns when every rank is at the collective call that `label` names."""
+        self._pursue(_MEETING + zlib.crc32(label.encode(errors="replace")), label)
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's JSON value. The ranks must have met."""
+        text = json.dumps(value).encode()
+        _, longest = self._host.extremes(len(text))
+        stacked = self._host.stack(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8))
+        return [json.loads(row.tobytes()) for row in stacked.numpy()]
+
+    @contextmanager
+    def together(self, label: str) -> Iterator[None]:
+        """An exception that any rank raises in this block is raised on all of them, as a `ShardwiseError`."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, RankError) or getattr(error, "raised_on_all_ranks", False):
+                raise
+            self._host.extremes(_FAILED)
+            shared = self._shared_failure(error, label)
+            if shared is error:
+                raise
+            raise shared from error
+        self.meet(label)
+
+    def _pursue(self, wish: int, label: str = "") -> None:
+        while True:
+            least, greatest = self._host.extremes(wish)
+            if least == _FAILED:
+                raise self._shared_failure(None, label)
+            if least >= _MEETING and least != greatest:
+                raise self._mismatch(label)
+            self._serve(least)
+            if least == wish:
+                return
+
+    def _serve(self, wish: int) -> None:
+        kind, detail = wish - wish % _KIND, wish % _KIND
+        if kind not in (_FORWARD, _BACKWARD):
+            return
+        unit = detail if kind == _FORWARD else (_KIND - 1 - detail) // 2
+        services = self._services.get(unit)
+        if services is None:
+            raise RankError("Another rank still uses an engine that this rank has deleted. Keep it on all ranks.")
+        if kind == _BACKWARD and detail % 2:
+            services.serve_reduce(unit)
+        else:
+            services.serve_gather(unit)
+
+    def _mismatch(self, label: str) -> RankError:
+        first_rank_at = {other: rank for rank, other in reversed(list(enumerate(self.share(label))))}
+        places = ", ".join(f"rank {rank} is in {other}" for other, rank in sorted(first_rank_at.items(), key=_by_rank))
+        return RankError(f"The ranks made different calls: {places}. Make the same calls on every rank, in one order.")
+
+    def _shared_failure(self, error: Exception | None, label: str) -> ShardwiseError:
+        if error is None:
+            report = None
+        elif isinstance(error, ShardwiseError):
+            report = [type(error).__name__, str(error)]
+        else:
+            report = [ShardwiseError.__name__, f"{label} failed with {type(error).__name__}: {error}"]
+        reports = self.share(report)
+        rank, (kind, message) = next((rank, report) for rank, report in enumerate(reports) if report)
+        everywhere = all(other == [kind, message] for other in reports)
+        if everywhere and isinstance(error, ShardwiseError):
+            shared = error
+        else:
+            shared = getattr(errors, kind, ShardwiseError)(message if everywhere else f"On rank {rank}: {message}")
+        shared.raised_on_all_ranks = True  # type: ignore[attr-defined]
+        return shared
+
+
+def _by_rank(place: tuple[str, int]) -> int:
+    return place[1]

@@ -1,0 +1,117 @@
+"""The ranks of a job as a grid with named axes, and the transport along each axis."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardwise.comm.lockstep import Lockstep
+from shardwise.comm.peers import Peers
+from shardwise.comm.process_group import Packed, PointToPoint
+from shardwise.comm.shared_memory import SharedMemory
+from shardwise.comm.transport import Alone, ReduceOp, Transport
+from shardwise.comm.world import choose_device, init_distributed, launcher_number, timeout_seconds
+from shardwise.errors import ConfigError
+from shardwise.layout import Coord
+
+_HOST = torch.device("cpu")
+_job_numbers = itertools.count()
+
+
+class _Job:
+    """What all meshes over one default process group share. Its groups are its own, apart from the user's."""
+
+    def __init__(self, group: Any, use_shared_memory: bool) -> None:
+        self.group, self.use_shared_memory = group, use_shared_memory
+        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self.device = choose_device()
+        self.meshes: dict[int, Mesh] = {}
+        if self.size > 1:
+            store = dist.PrefixStore(f"shardwise/{next(_job_numbers)}", dist.distributed_c10d._get_default_store())
+            self._peers = Peers(store, self.rank, self.size, timeout_seconds())
+        self.lockstep = Lockstep(self.connect([range(self.size)], _HOST))
+        self.everyone = self.connect([range(self.size)], self.device)
+
+    def connect(self, groups: Sequence[range], device: torch.device) -> Transport:
+        """Collective. A transport for the one of `groups` that holds this rank."""
+        ranks = next(group for group in groups if self.rank in group)
+        if len(ranks) == 1:
+            return Alone()
+        backend, timeout = "nccl" if device.type == "cuda" else "gloo", timedelta(seconds=self._peers.timeout)
+        with self._peers.watching():
+            group, _ = dist.new_subgroups_by_enumeration([list(group) for group in groups], timeout, backend)
+        if backend == "nccl":
+            return Packed(group, self._peers, device)
+        network = PointToPoint(group, self._peers, device)
+        wanted_by_all, _ = network.extremes(self.use_shared_memory)
+        return (wanted_by_all and SharedMemory.connect(ranks, self._peers, network)) or network
+
+
+class Mesh:
+    """`data_size` x `tensor_size` ranks. The ranks of a tensor-parallel group are adjacent.
+
+    The methods here are collective over all ranks, and check that every rank makes the same call. A caller of the
+    `data` and `tensor` transports must first settle that through `lockstep`.
+    """
+
+    def __init__(self, job: _Job, tensor_size: int) -> None:
+        if tensor_size < 1 or job.size % tensor_size:
+            raise ConfigError(f"Tensor-parallel size {tensor_size} does not divide {job.size} rank(s). Use a divisor.")
+        self.rank, self.world_size, self.device = job.rank, job.size, job.device
+        self.local_rank = launcher_number("LOCAL_RANK", job.device.index or 0)
+        self.data_size, self.tensor_size = job.size // tensor_size, tensor_size
+        self.coord = Coord(*divmod(job.rank, tensor_size))
+        self.lockstep, self.everyone = job.lockstep, job.everyone
+        data_groups = [range(first, job.size, tensor_size) for first in range(tensor_size)]
+        tensor_groups = [range(first, first + tensor_size) for first in range(0, job.size, tensor_size)]
+        self.data = job.everyone if tensor_size == 1 else job.connect(data_groups, job.device)
+        self.tensor = job.connect(tensor_groups, job.device)
+
+    def sync(self, label: str) -> None:
+        self.lockstep.meet(label)
+
+    def together(self, label: str) -> AbstractContextManager[None]:
+        """An exception that any rank raises in this block is raised on all of them, as a `ShardwiseError`."""
+        return self.lockstep.together(label)
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, in rank order."""
+        self.sync("share")
+        return self.lockstep.share(value)
+
+    def all_reduce(self, tensor: torch.Tensor, op: ReduceOp = "sum") -> torch.Tensor:
+        self.sync(f"all_reduce ({op} of {tensor.numel()} {tensor.dtype})")
+        moved = tensor.detach().to(self.device).contiguous()
+        self.everyone.all_reduce(moved, op)
+        tensor.detach().copy_(moved)
+        return tensor
+
+    def broadcast(self, tensor: torch.Tensor, source: int, label: str) -> None:
+        """Overwrites a contiguous tensor on `device` with rank `source`'s."""
+        self.sync(f"{label} (a broadcast of {tensor.nbytes} bytes from rank {source})")
+        self.everyone.broadcast(tensor, source)
+
+
+_job: _Job | None = None
+
+
+def get_mesh(tensor_size: int = 1) -> Mesh:
+    """The mesh over the default process group. Collective the first time."""
+    global _job
+    init_distributed()
+    group = dist.group.WORLD if dist.is_initialized() else None
+    transport = os.environ.get("SHARDWISE_TRANSPORT") or "auto"
+    if transport not in ("auto", "torch"):
+        raise ConfigError(f"SHARDWISE_TRANSPORT is {transport!r}. Use auto, or torch to switch shared memory off.")
+    if _job is None or _job.group is not group or _job.use_shared_memory != (transport == "auto"):
+        _job = _Job(group, transport == "auto")
+    if tensor_size not in _job.meshes:
+        _job.meshes[tensor_size] = Mesh(_job, tensor_size)
+    return _job.meshes[tensor_size]

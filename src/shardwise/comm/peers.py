@@ -1,0 +1,131 @@
+"""Finds out which rank a failed wait was lost to, and why."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from shardwise.errors import RankError
+
+_ROLL_CALL_SECONDS = 2.0
+_WITNESS = "-"  # the note of a rank that only saw another one fail
+
+
+def _host_identity() -> str:
+    """Equal for processes that see each other's process ids."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return socket.gethostname()
+
+
+def _name_ranks(ranks: Sequence[int]) -> str:
+    return ", ".join(f"rank {rank}" for rank in ranks[:8]) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
+
+
+class Peers:
+    """The other processes of the job. Ranks leave notes in the job's store, which works when collectives do not."""
+
+    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
+        self.rank, self.size, self.timeout = rank, size, timeout
+        self._store = store
+        self._broken: str | None = None
+        self._host = _host_identity()
+        store.set(f"process/{rank}", json.dumps([self._host, os.getpid()]))
+        self._processes = [json.loads(entry) for entry in store.multi_get([f"process/{r}" for r in range(size)])]
+        self._outer_excepthook = sys.excepthook
+        sys.excepthook = self._report_uncaught
+
+    def pid(self, rank: int) -> int:
+        return self._processes[rank][1]
+
+    def on_this_host(self, ranks: Sequence[int]) -> bool:
+        return all(self._processes[rank][0] == self._host for rank in ranks)
+
+    def has_ended(self, rank: int) -> bool:
+        """False also where this host cannot tell."""
+        if not self.on_this_host([rank]) or not os.path.exists("/proc/self/stat"):
+            return False
+        try:
+            state = Path(f"/proc/{self.pid(rank)}/stat").read_bytes().rpartition(b")")[2].split()[0]
+        except OSError:
+            return True
+        return state in (b"Z", b"X")
+
+    @property
+    def broken(self) -> bool:
+        return self._broken is not None
+
+    def mark_broken(self, message: str) -> None:
+        self._broken = message
+
+    def check_unbroken(self) -> None:
+        if self._broken is not None:
+            raise RankError(self._broken)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Turns a failure of the process group into an error that names the rank."""
+        self.check_unbroken()
+        try:
+            yield
+        except RuntimeError as error:
+            raise self.lost(timed_out="timed out" in str(error).lower(), detail=str(error)) from error
+
+    def lost(self, late: int | None = None, timed_out: bool = False, detail: str = "") -> RankError:
+        """The error for a wait that cannot end. Every later collective call raises it again."""
+        notes: dict[int, str] = {}
+        # The store may have died with the rank that served it, and must not hold this one up.
+        roll_call = threading.Thread(target=self._call_roll, args=(notes,), daemon=True)
+        roll_call.start()
+        roll_call.join(_ROLL_CALL_SECONDS + 1)
+        notes = dict(notes)
+        silent = [rank for rank in range(self.size) if rank != self.rank and rank not in notes]
+        if causes := [f"rank {rank} raised {note}" for rank, note in sorted(notes.items()) if note != _WITNESS]:
+            message = f"The job cannot go on: {causes[0]}"
+        elif ended := [rank for rank in silent if self.has_ended(rank)]:
+            message = (
+                f"The job cannot go on: {_name_ranks(ended)} exited or was killed while rank {self.rank} waited for "
+                "it. See that rank's output; if there is none, the system may have run out of memory."
+            )
+        elif timed_out or late is not None:
+            message = (
+                f"Rank {self.rank} waited {self.timeout:g} s for {_name_ranks(silent or [late or 0])}. Every rank must "
+                "make the same calls on an engine, and at stage 3 reading a weight is such a call. If that rank is "
+                "only slow, raise SHARDWISE_TIMEOUT (in seconds)."
+            )
+        else:
+            message = f"Rank {self.rank} lost its connection, and {_name_ranks(silent) or 'the network'} does not "
+            message += f"answer. See the output there. ({detail})"
+        self.mark_broken(message)
+        return RankError(message)
+
+    def _call_roll(self, notes: dict[int, str]) -> None:
+        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        with suppress(RuntimeError):
+            self._store.set(f"note/{self.rank}", _WITNESS)
+            while time.monotonic() < deadline:
+                ended = [rank for rank in range(self.size) if self.has_ended(rank)]
+                for rank in range(self.size):
+                    if rank not in notes and self._store.check([f"note/{rank}"]):
+                        notes[rank] = self._store.get(f"note/{rank}").decode()
+                if ended or len(notes) == self.size or set(notes.values()) != {_WITNESS}:
+                    return
+                time.sleep(0.05)
+
+    def _report_uncaught(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if not self.broken:
+            self.mark_broken(f"Rank {self.rank} is exiting after {kind.__name__}.")
+            with suppress(RuntimeError):
+                self._store.set(f"note/{self.rank}", f"{kind.__name__}: {error}"[:2000].encode(errors="replace"))
+                self._store.check([f"note/{self.rank}"])  # `set` does not wait for the store to have it
+        self._outer_excepthook(kind, error, trace)

@@ -1,0 +1,99 @@
+"""One Adam or AdamW update in a single pass, with unscaling, clipping and the 16-bit copy folded in."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from shardwise.kernels import native
+
+
+class AdamRule(NamedTuple):
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    decoupled: bool
+    step: int  # counted from 1
+
+
+class AdamShard(NamedTuple):
+    weight: torch.Tensor
+    grad: torch.Tensor
+    mean: torch.Tensor
+    variance: torch.Tensor
+    working: torch.Tensor | None = None  # receives the new weights in a 16-bit dtype
+
+
+def adam_step(shards: Sequence[AdamShard], rule: AdamRule, grad_scale: float) -> None:
+    """Updates the shards in place, from their gradients times `grad_scale`. The gradients may be overwritten."""
+    library = native.library()
+    if library is None or not all(map(_is_plain, shards)):
+        adam_step_twin(shards, rule, grad_scale)
+        return
+    settings = native.AdamSettings(
+        grad_scale=grad_scale,
+        l2=0.0 if rule.decoupled else rule.weight_decay,
+        keep=1 - rule.lr * rule.weight_decay if rule.decoupled else 1.0,
+        gain1=1 - rule.beta1,
+        beta2=rule.beta2,
+        gain2=1 - rule.beta2,
+        step_size=rule.lr / (1 - rule.beta1**rule.step),
+        root_correction=math.sqrt(1 - rule.beta2**rule.step),
+        eps=rule.eps,
+    )
+    threads = torch.get_num_threads()
+    for weight, grad, mean, variance, working in shards:
+        library.sw_adam(
+            ctypes.byref(settings),
+            weight.data_ptr(),
+            grad.data_ptr(),
+            mean.data_ptr(),
+            variance.data_ptr(),
+            None if working is None else working.data_ptr(),
+            native.DTYPE_CODES[weight.dtype if working is None else working.dtype],
+            weight.numel(),
+            threads,
+        )
+
+
+def adam_step_twin(shards: Sequence[AdamShard], rule: AdamRule, grad_scale: float) -> None:
+    """The same through torch's fused operator, which is also the path on a GPU."""
+    shards = [shard for shard in shards if shard.weight.numel()]
+    if not shards:
+        return
+    weights, grads, means, variances, _ = map(list, zip(*shards, strict=True))
+    if grad_scale != 1:
+        torch._foreach_mul_(grads, grad_scale)
+    step = torch.full((), rule.step, dtype=torch.float32, device=weights[0].device)
+    update = torch._fused_adamw_ if rule.decoupled else torch._fused_adam_
+    update(
+        weights,
+        grads,
+        means,
+        variances,
+        [],
+        [step] * len(shards),
+        lr=rule.lr,
+        beta1=rule.beta1,
+        beta2=rule.beta2,
+        weight_decay=rule.weight_decay,
+        eps=rule.eps,
+        amsgrad=False,
+        maximize=False,
+    )
+    for shard in shards:
+        if shard.working is not None:
+            shard.working.copy_(shard.weight)
+
+
+def _is_plain(shard: AdamShard) -> bool:
+    numel, working = shard.weight.numel(), shard.working
+    if working is not None and not any(native.is_plain(working, half, numel) for half in (torch.bfloat16, torch.half)):
+        return False
+    return all(native.is_plain(tensor, torch.float32, numel) for tensor in shard[:4] if tensor is not None)

@@ -1,0 +1,37 @@
+// What the files of the native library share. Python mirrors these structs in native.py.
+#pragma once
+
+#include <stdint.h>
+#include <string.h>
+
+#define ABI_VERSION 1
+#define MAX_RANKS 64
+
+enum dtype { F32, BF16, F16, F64 };
+
+static inline int64_t dtype_size(int dtype) { return dtype == F64 ? 8 : dtype == F32 ? 4 : 2; }
+static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
+
+// The caller folds the bias corrections, the clipping and the loss scale into these.
+struct adam {
+    float grad_scale;
+    float l2;    // weight decay added to the gradient
+    float keep;  // what decoupled weight decay leaves of a weight
+    float gain1; // 1 - beta1
+    float beta2;
+    float gain2; // 1 - beta2
+    float step_size;
+    float root_correction;
+    float eps;
+};
+
+// The hot loops, compiled once for each instruction set.
+struct loops {
+    void (*adam)(const struct adam *, float *weight, const float *grad, float *mean, float *variance,
+                 uint16_t *working, int working_dtype, int64_t count);
+    double (*sum_squares)(const float *, int64_t count);
+    void (*sum)(const void *const *terms, int term_count, int dtype, void *out, int64_t count, double scale,
+                int accumulate);
+};
+
+extern const struct loops *sw_loops;

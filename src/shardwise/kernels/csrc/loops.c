@@ -1,0 +1,100 @@
+// The hot loops in plain C, and the choice of the instruction set that they run with.
+#include <math.h>
+
+#include "halves.h"
+
+enum { TILE = 1024, LANES = 16 }; // a tile of floats stays in the first-level cache between passes
+
+INLINE void adam_loop(const struct adam *settings, float *restrict weight, const float *restrict grad,
+                      float *restrict mean, float *restrict variance, uint16_t *restrict working, int working_dtype,
+                      int64_t count) {
+    const struct adam s = *settings;
+    for (int64_t start = 0; start < count; start += TILE) {
+        int64_t stop = min64(count, start + TILE);
+        for (int64_t i = start; i < stop; i++) {
+            float g = grad[i] * s.grad_scale + s.l2 * weight[i];
+            float m = mean[i] + s.gain1 * (g - mean[i]);
+            float v = variance[i] * s.beta2 + s.gain2 * g * g;
+            mean[i] = m;
+            variance[i] = v;
+            weight[i] = weight[i] * s.keep - s.step_size * m / (sqrtf(v) / s.root_correction + s.eps);
+        }
+        if (working_dtype == BF16)
+            for (int64_t i = start; i < stop; i++) working[i] = to_bf16(weight[i]);
+        if (working_dtype == F16)
+            for (int64_t i = start; i < stop; i++) working[i] = to_f16(weight[i]);
+    }
+}
+
+INLINE double sum_squares_loop(const float *restrict values, int64_t count) {
+    double lanes[LANES] = {0}, total = 0;
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        for (int lane = 0; lane < LANES; lane++) lanes[lane] += (double)values[i + lane] * values[i + lane];
+    for (; i < count; i++) total += (double)values[i] * values[i];
+    for (int lane = 0; lane < LANES; lane++) total += lanes[lane];
+    return total;
+}
+
+#define SAME(value) (value)
+#define SUM_TILES(wide, narrow, widen)                                                       \
+    for (int64_t start = 0; start < count; start += TILE) {                                  \
+        int64_t size = min64(TILE, count - start);                                           \
+        wide total[TILE], factor = scale, *restrict target = (wide *)out + start;            \
+        const narrow *restrict term = (const narrow *)terms[0] + start;                      \
+        for (int64_t i = 0; i < size; i++) total[i] = widen(term[i]);                        \
+        for (int k = 1; k < term_count; k++) {                                               \
+            term = (const narrow *)terms[k] + start;                                         \
+            for (int64_t i = 0; i < size; i++) total[i] += widen(term[i]);                   \
+        }                                                                                    \
+        if (accumulate)                                                                      \
+            for (int64_t i = 0; i < size; i++) target[i] += total[i] * factor;               \
+        else                                                                                 \
+            for (int64_t i = 0; i < size; i++) target[i] = total[i] * factor;                \
+    }
+
+// `out` holds doubles for F64 terms, and floats for the others.
+INLINE void sum_loop(const void *const *terms, int term_count, int dtype, void *out, int64_t count, double scale,
+                     int accumulate) {
+    if (dtype == F32) SUM_TILES(float, float, SAME)
+    if (dtype == BF16) SUM_TILES(float, uint16_t, from_bf16)
+    if (dtype == F16) SUM_TILES(float, uint16_t, from_f16)
+    if (dtype == F64) SUM_TILES(double, double, SAME)
+}
+
+#define COMPILE_LOOPS(name, target)                                                                                 \
+    target static void name##_adam(const struct adam *settings, float *weight, const float *grad, float *mean,     \
+                                   float *variance, uint16_t *working, int working_dtype, int64_t count) {         \
+        adam_loop(settings, weight, grad, mean, variance, working, working_dtype, count);                          \
+    }                                                                                                              \
+    target static double name##_sum_squares(const float *values, int64_t count) {                                  \
+        return sum_squares_loop(values, count);                                                                    \
+    }                                                                                                              \
+    target static void name##_sum(const void *const *terms, int term_count, int dtype, void *out, int64_t count,   \
+                                  double scale, int accumulate) {                                                  \
+        sum_loop(terms, term_count, dtype, out, count, scale, accumulate);                                         \
+    }                                                                                                              \
+    static const struct loops name = {name##_adam, name##_sum_squares, name##_sum};
+
+COMPILE_LOOPS(portable, )
+#ifdef __x86_64__
+COMPILE_LOOPS(avx2, __attribute__((target("avx2"))))
+COMPILE_LOOPS(avx512, __attribute__((target("avx512f,avx512bw,avx512vl"))))
+#endif
+
+const struct loops *sw_loops = &portable;
+
+int sw_abi_version(void) { return ABI_VERSION; }
+
+// Returns 0, and changes nothing, if this processor lacks the instruction set.
+int sw_select(const char *name) {
+    const struct loops *chosen = strcmp(name, "portable") == 0 ? &portable : NULL;
+#ifdef __x86_64__
+    if (strcmp(name, "avx2") == 0 && __builtin_cpu_supports("avx2")) chosen = &avx2;
+    if (strcmp(name, "avx512") == 0 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512vl"))
+        chosen = &avx512;
+#endif
+    if (chosen) sw_loops = chosen;
+    return chosen != NULL;
+}

@@ -1,0 +1,152 @@
+"""The few buffers into which stage 3 gathers its units.
+
+A buffer is overwritten only when no tensor refers to it, so a view that the model or autograd still holds never changes
+under them. Until then it keeps its unit, which spares the next gather of that unit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from shardwise.comm import Mesh
+from shardwise.comm.buffers import Buffer, Spec, carve, packed_size
+from shardwise.comm.transport import Work
+from shardwise.train.slots import Slot, Unit
+
+_SPARES = 3  # of one size: the unit in use, the next one, and one that autograd has yet to let go
+
+
+def _specs(unit: Unit) -> list[Spec]:
+    return [(slot.shape, slot.dtype) for slot in unit.slots]
+
+
+class Gathered(Buffer):
+    unit: Unit
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        super().__init__(size, device)
+        self.wholes: dict[Slot, torch.Tensor] = {}
+        self.current = False  # whether it holds what the shards hold
+        self._versions: list[int] = []
+        self._work: Work | None = None
+
+    def start(self, unit: Unit, mesh: Mesh) -> None:
+        self.unit, self.current = unit, True
+        self.wholes = dict(zip(unit.slots, carve(self.memory, _specs(unit)), strict=True))
+        self._work = mesh.data.all_gather([slot.gather_into(self.wholes[slot], slot.working) for slot in unit.slots])
+
+    def wait(self) -> None:
+        if self._work is not None:
+            self._work.wait()
+            self._work = None
+            self._versions = [whole._version for whole in self.wholes.values()]
+
+    @property
+    def lent(self) -> bool:
+        return self._work is not None or self.borrowers > len(self.wholes)
+
+    def take_edits(self) -> list[tuple[Slot, torch.Tensor]]:
+        """The weights that were changed in place since the last call."""
+        if self._work is not None:
+            return []
+        seen, self._versions = self._versions, [whole._version for whole in self.wholes.values()]
+        return [item for item, old, new in zip(self.wholes.items(), seen, self._versions, strict=True) if old != new]
+
+
+class GatherCache:
+    def __init__(self, units: Sequence[Unit], mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._size_for: dict[Unit, int] = {}
+        size = 0
+        for needed, unit in sorted(((packed_size(_specs(unit)), unit) for unit in units), key=lambda pair: -pair[0]):
+            size = needed if 2 * needed <= size or not size else size  # units of about one size share their buffers
+            self._size_for[unit] = size
+        self._buffers: dict[int, Gathered] = {}  # by the address of their storage, the least recently used first
+        self._history: tuple[Unit | None, Unit | None] = (None, None)
+        self._in_backward = False
+        self._successors: dict[tuple[bool, Unit | None, Unit | None], Unit | None] = {}
+        self._in_use: Gathered | None = None
+        self._prefetched: Gathered | None = None
+
+    def __iter__(self) -> Iterator[Gathered]:
+        return iter(self._buffers.values())
+
+    def holding(self, storage_address: int) -> Gathered | None:
+        return self._buffers.get(storage_address)
+
+    def get(self, unit: Unit, in_backward: bool, in_pass: bool = True) -> Gathered:
+        """The unit, gathered. Within a pass, the gather of the unit that followed it last time starts too."""
+        if self._in_use is not None and self._in_use.unit is unit and self._in_use.current:
+            return self._in_use
+        self._in_use = None
+        gathered = self._in_use = self._find(unit) or self._request(unit, in_backward)
+        gathered.wait()
+        self._buffers[gathered.storage._cdata] = self._buffers.pop(gathered.storage._cdata)
+        if in_pass and self._mesh.data.overlaps:
+            self._prefetch_after(unit, in_backward)
+        return gathered
+
+    def serve(self, unit: Unit) -> None:
+        """This rank's part in a gather that some rank asked for."""
+        self.keep_edits()
+        for gathered in self:
+            if gathered is not self._prefetched:
+                gathered.wait()
+        size = self._size_for[unit]
+        free = next((gathered for gathered in self._idle() if len(gathered.memory) == size), None)
+        target = free or Gathered(size, self._mesh.device)
+        target.start(unit, self._mesh)
+        self._buffers.pop(target.storage._cdata, None)
+        self._buffers[target.storage._cdata] = target
+
+    def end_pass(self) -> None:
+        self._successors[self._in_backward, *self._history] = None
+        self._history, self._in_use, self._prefetched = (None, None), None, None
+        self.keep_edits()
+        for gathered in self:
+            gathered.wait()
+
+    def keep_edits(self) -> None:
+        """Carries in-place edits of gathered weights over to the shards."""
+        for slot, whole in [edit for gathered in self for edit in gathered.take_edits()]:
+            for gathered in self:
+                if gathered.unit is slot.unit:
+                    gathered.wait()  # a gather in flight reads the shard
+                    gathered.current = False
+            slot.adopt(whole)
+
+    def expire(self) -> None:
+        """Call this before the shards change."""
+        self.end_pass()
+        spares = dict.fromkeys(self._size_for.values(), _SPARES)
+        for gathered in self:
+            gathered.current = False
+        for gathered in list(self._idle()):
+            spares[len(gathered.memory)] -= 1
+            if spares[len(gathered.memory)] < 0:
+                del self._buffers[gathered.storage._cdata]
+
+    def _idle(self) -> Iterator[Gathered]:
+        return (each for each in self if each is not self._in_use and each is not self._prefetched and not each.lent)
+
+    def _find(self, unit: Unit) -> Gathered | None:
+        return next((each for each in reversed(self._buffers.values()) if each.unit is unit and each.current), None)
+
+    def _request(self, unit: Unit, in_backward: bool) -> Gathered:
+        self._mesh.lockstep.gather(unit.number, in_backward)
+        gathered = self._find(unit)
+        assert gathered is not None
+        return gathered
+
+    def _prefetch_after(self, unit: Unit, in_backward: bool) -> None:
+        if in_backward != self._in_backward:
+            self._history, self._in_backward = (None, None), in_backward
+        # Two units of history, because a tied weight comes up twice, with different successors.
+        self._successors[in_backward, *self._history] = unit
+        self._history = (self._history[1], unit)
+        upcoming = self._successors.get((in_backward, *self._history))
+        self._prefetched = None
+        if upcoming is not None:
+            self._prefetched = self._find(upcoming) or self._request(upcoming, in_backward)

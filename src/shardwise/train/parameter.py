@@ -1,0 +1,169 @@
+"""What a stage-3 parameter is while it is sharded: the whole tensor to every reader, gathered when one looks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from shardwise.errors import UsageError
+from shardwise.train.slots import Slot
+
+LINK = "_shardwise"
+_Tensor: Any = torch.Tensor
+
+
+class Gatherer(Protocol):
+    listing_state: bool
+
+    def is_pinned(self, slot: Slot) -> bool: ...
+
+    def weight(self, slot: Slot, differentiable: bool) -> torch.Tensor: ...
+
+    def saving(self) -> AbstractContextManager[None]: ...
+
+
+def _attributes(owner: Any, names: str) -> list[Any]:
+    return [getattr(owner, name) for name in names.split()]
+
+
+# These need no values, so they run on the placeholder, with no communication.
+_NEED_NO_VALUES = {
+    *_attributes(_Tensor, "size dim ndimension numel nelement element_size get_device is_inference"),
+    *_attributes(_Tensor, "is_floating_point is_complex is_signed is_conj is_neg __len__ __hash__ __dir__"),
+    *_attributes(_Tensor, "requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook"),
+    *_attributes(_Tensor, "new_empty new_zeros new_ones new_full new_tensor"),
+    *_attributes(torch, "numel is_floating_point is_complex _has_compatible_shallow_copy_type"),
+    *_attributes(torch, "empty_like zeros_like ones_like full_like rand_like randn_like"),
+}
+_VALUE_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
+_NEED_AN_ADDRESS = set(_attributes(_Tensor, "data_ptr storage untyped_storage _typed_storage share_memory_"))
+_DIFFERENTIATE = {torch.autograd.grad, torch.autograd.backward}
+
+
+class GatheredWeight(torch.Tensor):
+    """A whole weight, for a while. Unlike a plain tensor's, edits through its `.data` can be noticed."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+            raise UsageError(
+                "A sharded weight cannot change its shape, dtype or device. Change the model before initialize, and "
+                "choose the precision in the config."
+            )
+        self.detach().copy_(values.detach())
+
+
+class ShardedParameter(nn.Parameter):
+    """Its own storage is one NaN, expanded to the whole shape."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        accessed = getattr(getattr(func, "__self__", None), "__name__", "") if name in _ACCESSORS else None
+        if func in _NEED_NO_VALUES or (accessed is not None and accessed not in _VALUE_PROPERTIES):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if func in _DIFFERENTIATE:
+            return _differentiate(func, args, kwargs)
+        first = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, ShardedParameter))
+        slot, gatherer = _link(first)
+        if func is _Tensor.detach and gatherer.listing_state:
+            return _stand_in(first)
+        if func in _NEED_AN_ADDRESS and not gatherer.is_pinned(slot):
+            raise _cannot_save(slot)
+        if accessed == "data":
+            weight = gatherer.weight(slot, differentiable=False)
+            return weight.data if name == "__get__" else setattr(weight, "data", args[1])
+        args, kwargs = tree_map_only(ShardedParameter, _whole, (args, kwargs))
+        with gatherer.saving():
+            result = func(*args, **kwargs)
+        in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+        return first if in_place and isinstance(result, GatheredWeight) else result
+
+    def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
+        return self._on_meta().is_contiguous(*args, **kwargs)
+
+    def stride(self, *args: Any, **kwargs: Any) -> Any:
+        return self._on_meta().stride(*args, **kwargs)
+
+    def _on_meta(self) -> torch.Tensor:
+        return torch.empty(self.shape, device="meta")
+
+    def __repr__(self, **_: Any) -> str:
+        return f"ShardedParameter({_link(self)[0].name}, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.detach(), spec) if spec else repr(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return memo.setdefault(id(self), nn.Parameter(self.data.clone(), self.requires_grad))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        slot, gatherer = _link(self)
+        if not gatherer.is_pinned(slot):
+            raise _cannot_save(slot)
+        return nn.Parameter(self.data, self.requires_grad).__reduce_ex__(protocol)
+
+
+_ACCESSORS = ("__get__", "__set__", "__delete__")
+
+
+def shard_parameter(slot: Slot, gatherer: Gatherer) -> None:
+    slot.param.__dict__[LINK] = slot, gatherer
+    slot.param.__class__ = _sharded_class(type(slot.param))
+
+
+@functools.cache
+def _sharded_class(original: type) -> Any:
+    return ShardedParameter if original is nn.Parameter else type(original.__name__, (ShardedParameter, original), {})
+
+
+def _link(param: torch.Tensor) -> tuple[Slot, Gatherer]:
+    return param.__dict__[LINK]
+
+
+def _whole(param: ShardedParameter) -> torch.Tensor:
+    slot, gatherer = _link(param)
+    return gatherer.weight(slot, differentiable=param is slot.param)
+
+
+def _stand_in(param: ShardedParameter) -> torch.Tensor:
+    """An entry of `state_dict()`: detached, and gathered only if someone reads it."""
+    with torch._C.DisableTorchFunctionSubclass():
+        entry = torch.Tensor._make_subclass(ShardedParameter, param.detach(), False)
+    entry.__dict__[LINK] = _link(param)
+    return entry
+
+
+def _differentiate(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Names parameters by their place in the graph, since gathering must stay on during the backward pass."""
+
+    def edge(param: ShardedParameter) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return torch.autograd.graph.get_gradient_edge(param)
+
+    with_edges, options = tree_map_only(ShardedParameter, edge, (args, kwargs))
+    if not options.pop("materialize_grads", False):
+        return func(*with_edges, **options)
+    grads = func(*with_edges, **{**options, "allow_unused": True})
+    return tuple(torch.zeros_like(like) if grad is None else grad for grad, like in zip(grads, args[1], strict=True))
+
+
+def _cannot_save(slot: Slot) -> UsageError:
+    return UsageError(
+        f"{slot.name} is sharded over the ranks, so it has no memory of its own to save or point to. Call "
+        "engine.export(folder) on every rank, or work inside `with shardwise.zero.GatheredParameters(...)`."
+    )

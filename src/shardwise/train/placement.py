@@ -1,0 +1,101 @@
+"""Gives a model, built on meta or for real, its storage on this rank."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.comm import Mesh
+from shardwise.comm.buffers import allocate, zeros_back_to_back
+from shardwise.errors import ModelError
+from shardwise.kernels import wide_dtype
+from shardwise.materialize import materialize_buffers, replace_data
+from shardwise.train.slots import Slot, Unit
+
+_ROTARY_TABLE = re.compile(r"freq|rope|rotary", re.IGNORECASE)
+
+
+def check_placeable(model: nn.Module) -> None:
+    first_at: dict[tuple[torch.device, int], str] = {}
+    for name, param in model.named_parameters():
+        if nn.parameter.is_lazy(param):
+            raise ModelError(f"{name} has no shape yet. Run one batch through the lazy module before initialize.")
+        if param.layout != torch.strided or type(param).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise ModelError(f"{name} is a {type(param).__name__} ({param.layout}). Only dense tensors can be sharded.")
+        if not param.is_meta and param.numel():
+            first = first_at.setdefault((param.device, param.data_ptr()), name)
+            if first != name:
+                raise ModelError(
+                    f"{name} and {first} are two parameters over the same memory, and sharding would part them. "
+                    "Tie them by assigning one Parameter to both modules."
+                )
+
+
+@torch.no_grad()
+def place_parameters(units: Sequence[Unit], trained: Collection[Slot], source: Any, mesh: Mesh, stage: int) -> None:
+    """Fills what this rank keeps. Below stage 3 the other ranks' rows are still to be gathered."""
+    for unit in units:
+        if stage == 3:
+            shards = zeros_back_to_back([(slot.kept_shape, slot.dtype) for slot in unit.slots], mesh.device)
+            for slot, shard in zip(unit.slots, shards, strict=True):
+                slot.working = shard
+        masters = _allocate_masters([slot for slot in unit.slots if slot in trained], mesh.device)
+        for slot in unit.slots:
+            given = None
+            if not source.provides(slot.name):
+                given = slot.param.detach().to(mesh.device).contiguous()
+                mesh.broadcast(given, 0, f"initialize of {slot.name}")
+            if stage == 3:
+                data = torch.full((), _poison(slot.dtype), dtype=slot.dtype, device=mesh.device).expand(slot.shape)
+            elif given is not None and given.dtype == slot.dtype:
+                data = given
+            else:
+                data = allocate(slot.numel * slot.dtype.itemsize, mesh.device).view(slot.dtype).view(slot.shape).data
+            slot.param.grad = None
+            replace_data(slot.param, data)
+            if stage < 3:
+                slot.working = slot.kept_of(slot.param.data)
+            if slot in trained:
+                slot.master = masters.get(slot, slot.working)
+            if given is None:
+                shard = slot.precise.view(slot.layout.shard_shape(slot.coord))
+                source.fill(slot.name, slot.layout.pieces(slot.coord), shard)
+            else:
+                slot.precise.copy_(slot.kept_of(given))
+            slot.working.copy_(slot.precise)
+
+
+def add_masters(slots: Sequence[Slot], device: torch.device) -> None:
+    """For weights that were frozen when they were placed."""
+    masters = _allocate_masters(slots, device)
+    for slot in slots:
+        slot.master = masters[slot].copy_(slot.working) if slot in masters else slot.working
+
+
+def _allocate_masters(slots: Sequence[Slot], device: torch.device) -> dict[Slot, torch.Tensor]:
+    narrow = [slot for slot in slots if slot.needs_separate_master]
+    masters = zeros_back_to_back([(slot.kept_shape, wide_dtype(slot.dtype)) for slot in narrow], device)
+    return dict(zip(narrow, masters, strict=True))
+
+
+def _poison(dtype: torch.dtype) -> float:
+    """What code that gets past the gathering reads, so that it cannot pass for a weight."""
+    return torch.nan if dtype.is_floating_point or dtype.is_complex else 0
+
+
+@torch.no_grad()
+def place_buffers(model: nn.Module, source: Any, dtype: torch.dtype | None, mesh: Mesh) -> None:
+    """Every rank starts with rank 0's buffers. Those of a model that is being cast go along, but for rotary tables."""
+    materialize_buffers(model, source, mesh.device)
+    for name, buffer in model.named_buffers():
+        if dtype is not None and buffer.is_floating_point() and not _ROTARY_TABLE.search(name):
+            buffer.data = buffer.data.to(dtype)
+        if not source.provides(name) and mesh.world_size > 1:
+            values = buffer.contiguous()
+            mesh.broadcast(values, 0, f"initialize of {name}")
+            if values is not buffer:
+                buffer.data = values

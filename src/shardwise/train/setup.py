@@ -1,0 +1,146 @@
+"""`initialize`: checks everything that can be checked, and only then takes the model apart."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise.comm import Mesh, get_mesh, init_distributed
+from shardwise.config import Config, ConfigSource, load_config
+from shardwise.errors import ConfigError, UsageError
+from shardwise.materialize import open_source
+from shardwise.policy import Policy, find_blocks
+from shardwise.train.elementwise import check_shardable
+from shardwise.train.engine import HALF_DTYPES, Engine, logger, make_loader
+from shardwise.train.loader import Loader
+from shardwise.train.optimizers import build_optimizer
+from shardwise.train.placement import check_placeable, place_buffers, place_parameters
+from shardwise.train.schedules import build_scheduler
+from shardwise.train.sharding import Sharding, owner_of
+from shardwise.train.slots import Slot, make_units
+from shardwise.train.update import optimized_slots
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | Callable[[Any], Optimizer] | None = None,
+    model_parameters: Iterable[Any] | None = None,
+    training_data: Any = None,
+    lr_scheduler: Any = None,
+    distributed_port: int = 29500,
+    mpu: None = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    config: ConfigSource | None = None,
+    mesh_param: None = None,
+    config_params: ConfigSource | None = None,
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    policy: Policy | None = None,
+) -> tuple[Engine, Optimizer | None, Loader | None, Any]:
+    """Shards `model` in place, and returns (engine, optimizer, loader, scheduler), with None for what is absent.
+
+    The positional arguments are DeepSpeed's. `weights`, a hub id or a folder, is streamed into the shards. Without it,
+    tensors on the meta device are initialized from `seed`, and real ones take rank 0's values.
+    """
+    init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
+    mesh = get_mesh()
+    with mesh.together("initialize"):
+        if not isinstance(model, nn.Module) or isinstance(model, Engine):
+            raise ConfigError(f"initialize needs model=, a torch.nn.Module, not {type(model).__name__}.")
+        if mpu is not None or mesh_param is not None:
+            raise ConfigError("mpu and mesh_param are not supported: all ranks are data-parallel. Leave them out.")
+        settings = load_config(_one_config(args, config, config_params), mesh.data_size)
+        earlier = _earlier_engines(model)
+        check_placeable(model)
+        blocks, dtype = find_blocks(model, policy), HALF_DTYPES[settings.precision]
+        units = make_units(model, blocks, dtype, mesh, settings.stage)
+        slots = {id(slot.param): slot for unit in units for slot in unit.slots}
+        optimizer = _make_optimizer(optimizer, model.parameters() if model_parameters is None else model_parameters, settings)
+        trained = []
+        if optimizer is not None:
+            check_shardable(optimizer, settings.stage > 0 and mesh.data_size > 1, settings.allow_untested_optimizer)
+            trained = [slot for _, slot in optimized_slots(optimizer, slots) if slot.param.requires_grad]
+        scheduler = _make_scheduler(lr_scheduler, optimizer, settings)
+        loader = None if training_data is None else make_loader(training_data, settings, mesh, collate_fn)
+
+        with closing(open_source(model, weights, seed)) as source:
+            _check_ranks_agree(mesh, settings, list(slots.values()), trained, source, seed)
+            for sharding in earlier:
+                sharding.release()
+            place_buffers(model, source, dtype, mesh)
+            place_parameters(units, set(trained), source, mesh, settings.stage)
+        sharding = Sharding(model, blocks, units, mesh, settings)
+        sharding.optimizer = optimizer
+        engine = Engine(model, sharding, settings, scheduler, source)
+    if settings.hints and mesh.rank == 0:
+        logger.warning("These tuning hints in the config are not needed, and change nothing: %s.", ", ".join(settings.hints))
+    return engine, optimizer, loader, scheduler
+
+
+def _one_config(args: Any, config: ConfigSource | None, config_params: ConfigSource | None) -> ConfigSource:
+    sources = (config, config_params, getattr(args, "deepspeed_config", None))
+    given = [source for source in sources if source is not None]
+    if len(given) != 1:
+        raise ConfigError(
+            f"initialize got {len(given)} configs. Give one: as config=, config_params= or args.deepspeed_config."
+        )
+    return given[0]
+
+
+def _earlier_engines(model: nn.Module) -> set[Sharding]:
+    """A new engine takes a model over from an old one, as when a notebook's cell runs again."""
+    earlier = {sharding for param in model.parameters() if (sharding := owner_of(param)) is not None}
+    if any(sharding.stage3 is not None for sharding in earlier):
+        raise UsageError("This model is already sharded by a stage-3 engine. Use that engine, or build the model anew.")
+    return earlier
+
+
+def _make_optimizer(given: Any, parameters: Iterable[Any], settings: Config) -> Optimizer | None:
+    if given is None:
+        return None if settings.optimizer is None else build_optimizer(settings.optimizer, list(parameters))
+    made = given(list(parameters)) if callable(given) and not isinstance(given, Optimizer) else given
+    if not isinstance(made, Optimizer):
+        raise ConfigError(f"optimizer= takes a torch optimizer or a function that makes one, not {type(made).__name__}.")
+    return made
+
+
+def _make_scheduler(given: Any, optimizer: Optimizer | None, settings: Config) -> Any:
+    if given is None and settings.scheduler is None:
+        return None
+    if optimizer is None:
+        raise ConfigError("There is a scheduler but no optimizer. Give one, as optimizer= or in the config.")
+    if given is None and settings.scheduler is not None:
+        return build_scheduler(settings.scheduler, optimizer)
+    made = given(optimizer) if callable(given) and (isinstance(given, type) or not hasattr(given, "step")) else given
+    if not hasattr(made, "step") or getattr(made, "optimizer", optimizer) is not optimizer:
+        raise ConfigError(
+            "lr_scheduler= must be a scheduler of the optimizer that the engine uses. With an optimizer from the "
+            "config, pass a function that takes the optimizer and returns the scheduler."
+        )
+    return made
+
+
+def _check_ranks_agree(
+    mesh: Mesh, settings: Config, slots: Sequence[Slot], trained: Sequence[Slot], source: Any, seed: int
+) -> None:
+    facts = {
+        "config": [settings.stage, settings.precision, settings.accumulation_steps, settings.clip_norm, settings.fp16],
+        "model (its parameters' names, shapes or dtypes)": [(s.name, s.shape, s.dtype, s.unit.name) for s in slots],
+        "optimizer or set of frozen parameters": [settings.optimizer, *(slot.name for slot in trained)],
+        "weights= or meta device": [source.provides(slot.name) for slot in slots],
+        "seed": seed,
+    }
+    digests = mesh.share({what: hashlib.sha256(repr(fact).encode()).hexdigest()[:16] for what, fact in facts.items()})
+    for rank, theirs in enumerate(digests):
+        for what, digest in theirs.items():
+            if digest != digests[0][what]:
+                raise ConfigError(f"Rank {rank} has another {what} than rank 0. Give every rank the same.")

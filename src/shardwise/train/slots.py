@@ -1,0 +1,97 @@
+"""What a rank keeps of each parameter, and the units in which parameters move.
+
+A parameter has a *whole* value, which the model computes with, in the compute dtype. A rank's *own* rows are its share
+under ZeRO's cut. The *kept* part is what the rank updates: its own rows, or at stage 0 all of them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+
+from shardwise.comm import Mesh
+from shardwise.comm.transport import Gather
+from shardwise.kernels import wide_dtype
+from shardwise.layout import Layout
+
+
+class Slot:
+    working: torch.Tensor  # the kept part in the compute dtype; below stage 3, a view of the parameter
+    grad: torch.Tensor  # the kept part of the reduced gradient; only a trained slot has one
+
+    def __init__(self, name: str, param: nn.Parameter, unit: Unit, dtype: torch.dtype, mesh: Mesh, stage: int) -> None:
+        self.name, self.param, self.unit, self.dtype = name, param, unit, dtype
+        self.coord = mesh.coord
+        self.layout = Layout(tuple(param.shape), mesh.data_size, sharded=stage > 0)
+        self.shape = self.layout.local_shape(mesh.coord)
+        self.numel = math.prod(self.shape)
+        # A scalar is kept as one row, which also tells its elementwise optimizer state from a step count.
+        self.kept_shape = self.layout.shard_shape(mesh.coord) or (1,)
+        cut, row = replace(self.layout, sharded=True), math.prod(self.shape[1:])
+        self.chunk = cut.rows(mesh.coord._replace(data=0))[1] * row
+        self._own = slice(*(bound * row for bound in cut.rows(mesh.coord)))
+        self.master: torch.Tensor | None = None  # the kept part in fp32, `working` itself if that is; None if frozen
+
+    @property
+    def trained(self) -> bool:
+        return self.master is not None
+
+    @property
+    def precise(self) -> torch.Tensor:
+        return self.working if self.master is None else self.master
+
+    @property
+    def needs_separate_master(self) -> bool:
+        return wide_dtype(self.dtype) != self.dtype
+
+    def kept_of(self, whole: torch.Tensor) -> torch.Tensor:
+        flat = whole.reshape(-1)
+        return (flat[self._own] if self.layout.sharded else flat).view(self.kept_shape)
+
+    def own_of(self, kept: torch.Tensor) -> torch.Tensor:
+        return kept if self.layout.sharded else kept.view(-1)[self._own]
+
+    def gather_into(self, whole: torch.Tensor, kept: torch.Tensor) -> Gather:
+        return Gather(self.own_of(kept), whole, self.chunk)
+
+    @torch.no_grad()
+    def adopt(self, whole: torch.Tensor) -> None:
+        """Takes over a user's edit of the whole value. What it left alone keeps its fp32 precision."""
+        edited = self.kept_of(whole)
+        if self.master is not None and self.master is not self.working:
+            torch.where(self.master.to(self.dtype) == edited, self.master, edited.to(self.master), out=self.master)
+        self.working.copy_(edited)
+
+
+@dataclass(eq=False)
+class Unit:
+    """Parameters that are gathered together, and whose gradients are reduced together."""
+
+    name: str
+    number: int = -1  # the same on every rank, and unique among the job's engines
+    slots: list[Slot] = field(default_factory=list)
+    trained: list[Slot] = field(default_factory=list)
+
+
+def make_units(
+    model: nn.Module, blocks: Mapping[str, nn.Module], dtype: torch.dtype | None, mesh: Mesh, stage: int
+) -> list[Unit]:
+    """One unit for each block, and one for each other module with parameters. A tied weight is its first owner's."""
+    units: dict[str, Unit] = {}
+    for name, param in model.named_parameters():
+        owners = list(enclosing_names(name))
+        home = next((owner for owner in owners if owner in blocks), owners[-1])
+        unit = units.setdefault(home, Unit(home))
+        compute_dtype = dtype if dtype is not None and param.is_floating_point() else param.dtype
+        unit.slots.append(Slot(name, param, unit, compute_dtype, mesh, stage))
+    return list(units.values())
+
+
+def enclosing_names(name: str) -> Iterable[str]:
+    """The names of the modules around `name`, from the model itself inwards."""
+    parts = name.split(".")
+    return (".".join(parts[:length]) for length in range(len(parts)))

@@ -1,0 +1,166 @@
+"""Stage 3: lends each module its whole weights for the length of its call."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.comm import Mesh
+from shardwise.comm.lockstep import Pause
+from shardwise.errors import UsageError
+from shardwise.train.gathered import GatherCache, Gathered
+from shardwise.train.parameter import LINK, GatheredWeight, shard_parameter
+from shardwise.train.saved import SavedWeights
+from shardwise.train.slots import Slot, Unit, enclosing_names
+
+_Binding = tuple[dict[str, Any], str, Slot]  # a module's `_parameters`, a key in it, and what belongs there
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def as_weight(whole: torch.Tensor) -> torch.Tensor:
+    return torch.Tensor._make_subclass(GatheredWeight, whole)
+
+
+class _StandFor(torch.autograd.Function):
+    """Makes a gathered weight stand for its parameter, which so gets its gradient as it does at the other stages."""
+
+    @staticmethod
+    def forward(ctx: Any, param: nn.Parameter, whole: list[torch.Tensor]) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return as_weight(whole[0])
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+        return grad, None
+
+
+def _stand_for_parameter(slot: Slot, whole: torch.Tensor) -> torch.Tensor:
+    return _StandFor.apply(slot.param, [whole])
+
+
+class Stage3:
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Mapping[str, nn.Module],
+        units: Sequence[Unit],
+        mesh: Mesh,
+        on_backward: Callable[[], None],
+    ) -> None:
+        self._mesh, self._on_backward = mesh, on_backward
+        self.cache = GatherCache(units, mesh)
+        self.saved = SavedWeights(self.cache, self._gather)
+        self.pinned: dict[Slot, torch.Tensor] = {}  # whole weights inside `GatheredParameters`
+        self.attach = _stand_for_parameter
+        self.listing_state = False
+        self._calls: list[tuple[nn.Module, ExitStack, BaseException | None]] = []
+        slots = {id(slot.param): slot for unit in units for slot in unit.slots}
+        self._slot_count = len(slots)
+        self._hook(model, blocks, slots)
+        for slot in slots.values():
+            shard_parameter(slot, self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise UsageError("A stage-3 model cannot be copied or pickled. Copy it before initialize, or export it.")
+
+    def is_pinned(self, slot: Slot) -> bool:
+        return slot in self.pinned
+
+    def weight(self, slot: Slot, differentiable: bool) -> torch.Tensor:
+        whole = self.pinned[slot] if slot in self.pinned else self._gather(slot.unit).wholes[slot]
+        if differentiable and torch.is_grad_enabled() and slot.param.requires_grad:
+            weight = self.attach(slot, whole)
+        else:
+            weight = as_weight(whole)
+        weight.__dict__.update(item for item in slot.param.__dict__.items() if item[0] != LINK)
+        return weight
+
+    def saving(self) -> AbstractContextManager[None]:
+        return self.saved.as_references(self._mesh.device.type)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Takes the weights back after an interrupt too, for which torch calls no hook."""
+        depth = len(self._calls)
+        try:
+            yield
+        finally:
+            while len(self._calls) > depth:
+                self._calls.pop()[1].close()
+
+    def pause(self, pause: Pause) -> None:
+        if len(self.pinned) < self._slot_count:  # with every weight pinned, one rank may run the model alone
+            self._mesh.lockstep.pause(pause)
+        self.cache.end_pass()
+
+    def _gather(self, unit: Unit) -> Gathered:
+        backward = in_backward()
+        if backward:
+            self._on_backward()
+        return self.cache.get(unit, backward, in_pass=backward or bool(self._calls))
+
+    def _hook(self, model: nn.Module, blocks: Mapping[str, nn.Module], slots: Mapping[int, Slot]) -> None:
+        """A block is lent all the weights in it. Any other module is lent its own, and nothing in a block is hooked."""
+        for name, module in model.named_modules():
+            if module._parameters:
+                module.register_state_dict_pre_hook(functools.partial(self._mark_listing, True))
+                module.register_state_dict_post_hook(functools.partial(self._mark_listing, False))
+            inside_block = name and any(outer in blocks for outer in enclosing_names(name))
+            if inside_block or next(module.parameters(), None) is None:
+                continue
+            bindings = [
+                (owner._parameters, key, slots[id(param)])
+                for owner in (module.modules() if name in blocks else [module])
+                for key, param in owner._parameters.items()
+                if param is not None
+            ]
+            module.register_forward_pre_hook(functools.partial(self._enter, bindings), prepend=True)
+            module.register_forward_hook(self._leave, always_call=True)
+        if hasattr(model, "generate"):
+            model.generate = self._pausing_after(model.generate)  # type: ignore[arg-type, assignment]
+
+    def _mark_listing(self, listing: bool, *_: Any) -> None:
+        self.listing_state = listing
+
+    @torch.compiler.disable
+    def _enter(self, bindings: Sequence[_Binding], module: nn.Module, _: Any) -> None:
+        undo = ExitStack()
+        self._calls.append((module, undo, sys.exception()))
+        undo.enter_context(self.saving())
+        lent: dict[Slot, torch.Tensor] = {}
+        for parameters, key, slot in bindings:
+            if parameters.get(key) is slot.param:
+                if slot not in lent:
+                    lent[slot] = self.weight(slot, differentiable=True)
+                parameters[key] = lent[slot]
+                undo.callback(parameters.__setitem__, key, slot.param)
+
+    @torch.compiler.disable
+    def _leave(self, module: nn.Module, *_: Any) -> None:
+        if not self._calls or self._calls[-1][0] is not module:
+            return  # an earlier hook raised, and `_enter` never ran
+        _module, undo, exception_at_entry = self._calls.pop()
+        undo.close()
+        if not self._calls and not in_backward() and sys.exception() is exception_at_entry:
+            self.pause(Pause.AFTER_FORWARD)
+
+    def _pausing_after(self, generate: Callable[..., Any]) -> Callable[..., Any]:
+        """A rank whose text ends early must go on lending its shards to the others."""
+
+        @functools.wraps(generate)
+        def generate_in_step(*args: Any, **kwargs: Any) -> Any:
+            with self.running():
+                result = generate(*args, **kwargs)
+            self.pause(Pause.AFTER_GENERATE)
+            return result
+
+        return generate_in_step

@@ -1,0 +1,130 @@
+"""Runs the optimizer on this rank's shards.
+
+The optimizer stays the user's: its groups list the model's parameters, and `state[p]` holds this rank's part of the
+state. Only for the length of its own `step` do the master shards take the parameters' places.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import optim
+
+from shardwise.comm.buffers import zeros_back_to_back
+from shardwise.errors import ConfigError, UsageError
+from shardwise.kernels import AdamRule, AdamShard, adam_step, wide_dtype
+from shardwise.train.slots import Slot
+
+_SCALAR_STATE = ("step", "mu_product", "eta", "mu")
+
+
+def optimized_slots(optimizer: optim.Optimizer, slots: Mapping[int, Slot]) -> Iterator[tuple[dict[str, Any], Slot]]:
+    for number, group in enumerate(optimizer.param_groups):
+        for param in group["params"]:
+            if id(param) not in slots:
+                raise ConfigError(
+                    f"Group {number} of the optimizer has a tensor of shape {tuple(param.shape)} that is no parameter "
+                    "of the model. Make the optimizer after the last change to the model, and before initialize."
+                )
+            yield group, slots[id(param)]
+
+
+class Updater:
+    def __init__(self, optimizer: optim.Optimizer, slots: Mapping[int, Slot]) -> None:
+        self._optimizer, self._slots = optimizer, slots
+        self._stepping = False
+        for group, slot in optimized_slots(optimizer, slots):
+            self._shard_existing_state(slot, group)
+        self.guard = optimizer.register_step_pre_hook(self._refuse_direct_step)
+
+    def step(self, slots: Sequence[Slot], grad_scale: float) -> None:
+        """Updates these slots alone, so that a parameter with no gradient is neither decayed nor counted."""
+        if self._is_plain_adam() and not any(slot.dtype.is_complex for slot in slots):
+            self._step_fused(slots, grad_scale)
+            return
+        with self._on_masters():
+            for slot in slots:
+                slot.precise.grad = slot.grad.mul_(grad_scale) if grad_scale != 1 else slot.grad
+            self._optimizer.step()
+        for slot in slots:
+            slot.precise.grad = None
+            slot.working.copy_(slot.precise)
+
+    def _is_plain_adam(self) -> bool:
+        optimizer = self._optimizer
+        hooked = len(optimizer._optimizer_step_pre_hooks) > 1 or optimizer._optimizer_step_post_hooks
+        options = ("amsgrad", "maximize", "differentiable", "capturable")
+        unusual = any(group.get(option) for group in optimizer.param_groups for option in options)
+        return type(optimizer) in (optim.Adam, optim.AdamW) and not hooked and not unusual
+
+    def _step_fused(self, slots: Sequence[Slot], grad_scale: float) -> None:
+        states, chosen = self._optimizer.state, set(slots)
+        self._add_moments([slot for slot in slots if not states.get(slot.param)])
+        batches: dict[tuple[AdamRule, torch.dtype], list[AdamShard]] = defaultdict(list)
+        for group, slot in optimized_slots(self._optimizer, self._slots):
+            if slot not in chosen:
+                continue
+            state = states[slot.param]
+            state["step"] = state["step"].cpu() + 1
+            rule = AdamRule(
+                *map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"])),  # type: ignore[arg-type]
+                decoupled=group["decoupled_weight_decay"],  # type: ignore[misc]
+                step=int(state["step"]),
+            )
+            working = slot.working if slot.needs_separate_master else None
+            shard = AdamShard(slot.precise, slot.grad, state["exp_avg"], state["exp_avg_sq"], working)
+            batches[rule, slot.precise.dtype].append(shard)
+        for (rule, _), shards in batches.items():
+            adam_step(shards, rule, grad_scale)
+        self._optimizer._opt_called = True  # type: ignore[attr-defined]  # or torch's schedulers warn
+
+    def _add_moments(self, slots: Sequence[Slot]) -> None:
+        if not slots:
+            return
+        specs = [(slot.kept_shape, slot.precise.dtype) for slot in slots for _ in range(2)]
+        moments = iter(zeros_back_to_back(specs, slots[0].working.device))
+        for slot in slots:
+            step = torch.zeros((), dtype=torch.float32, device="cpu")
+            self._optimizer.state[slot.param] = {"step": step, "exp_avg": next(moments), "exp_avg_sq": next(moments)}
+
+    @contextmanager
+    def _on_masters(self) -> Iterator[None]:
+        optimizer = self._optimizer
+        states, listed = optimizer.state, [group["params"] for group in optimizer.param_groups]
+        masters = {param: self._slots[id(param)].precise for params in listed for param in params}
+        optimizer.state = defaultdict(dict, {masters.get(key, key): state for key, state in states.items()})
+        for group, params in zip(optimizer.param_groups, listed, strict=True):
+            group["params"] = [masters[param] for param in params]
+        self._stepping = True
+        try:
+            yield
+        finally:
+            self._stepping = False
+            params_by_master = {master: param for param, master in masters.items()}
+            states.update({params_by_master.get(key, key): state for key, state in optimizer.state.items()})
+            optimizer.state = states
+            for group, params in zip(optimizer.param_groups, listed, strict=True):
+                group["params"] = params
+
+    def _shard_existing_state(self, slot: Slot, group: dict[str, Any]) -> None:
+        """An optimizer may have been stepped before, and Adagrad fills its state as it is constructed."""
+        state = self._optimizer.state.get(slot.param, {})
+        for key, value in state.items():
+            if not isinstance(value, torch.Tensor) or tuple(value.shape) != slot.shape:
+                continue
+            if not slot.shape and key in _SCALAR_STATE:
+                continue
+            dtype = wide_dtype(value.dtype) if value.is_floating_point() else value.dtype
+            if value.is_meta:
+                start = group.get("initial_accumulator_value", 0)
+                state[key] = torch.full(slot.kept_shape, start, dtype=dtype, device=slot.working.device)
+            else:
+                state[key] = slot.kept_of(value).to(slot.working.device, dtype, copy=True)
+
+    def _refuse_direct_step(self, *_: Any) -> None:
+        if not self._stepping:
+            raise UsageError("The engine holds this optimizer's gradients. Call engine.step(), not optimizer.step().")

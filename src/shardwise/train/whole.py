@@ -1,0 +1,116 @@
+"""Reading and writing whole tensors, whatever part of them a rank keeps. All of it is collective."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from shardwise.errors import ConfigError, UsageError
+from shardwise.kernels import wide_dtype
+from shardwise.train.sharding import Sharding, owner_of
+from shardwise.train.slots import Slot
+
+
+def locate(param: torch.Tensor) -> tuple[Sharding, Slot]:
+    sharding = owner_of(param)
+    if sharding is None:
+        raise UsageError("This tensor is no parameter of an engine. Pass one of engine.module.parameters().")
+    return sharding, sharding.slots[id(param)]
+
+
+def assemble(sharding: Sharding, slot: Slot, kept: torch.Tensor) -> torch.Tensor:
+    """A new tensor, made of each rank's own rows of `kept`."""
+    with torch.inference_mode(False):
+        whole = kept.new_empty(slot.shape)
+    sharding.all_gather([slot], lambda slot: slot.gather_into(whole, kept.contiguous()))
+    return whole
+
+
+def read_weight(sharding: Sharding, slot: Slot) -> torch.Tensor:
+    """In the most precise dtype in which it is kept."""
+    sharding.keep_edits()
+    return assemble(sharding, slot, slot.precise)
+
+
+def write_weight(sharding: Sharding, slot: Slot, value: torch.Tensor) -> None:
+    _check_value(sharding, slot, value)
+    with sharding.changing([slot]):
+        slot.working.copy_(slot.precise.copy_(slot.kept_of(value)))
+
+
+def read_grad(sharding: Sharding, slot: Slot) -> torch.Tensor | None:
+    sharding.gradients.finish(f"reading the gradient of {slot.name}")
+    _, present = sharding.gradients.survey([slot])
+    if not present:
+        return None
+    return assemble(sharding, slot, slot.grad).div_(sharding.loss_scale)
+
+
+def write_grad(sharding: Sharding, slot: Slot, value: torch.Tensor) -> None:
+    if not slot.trained:
+        raise UsageError(f"{slot.name} is frozen or not in the optimizer, so it has no gradient to set.")
+    sharding.gradients.finish(f"setting the gradient of {slot.name}")
+    _check_value(sharding, slot, value)
+    sharding.gradients.overwrite(slot, value.detach().to(wide_dtype(value.dtype)) * sharding.loss_scale)
+
+
+def read_state(sharding: Sharding, slot: Slot, key: str) -> torch.Tensor | None:
+    state = _state(sharding, slot, key)
+    if state is None:
+        return None
+    return assemble(sharding, slot, state) if _is_elementwise(slot, state) else state.clone()
+
+
+def write_state(sharding: Sharding, slot: Slot, key: str, value: torch.Tensor) -> None:
+    state = _state(sharding, slot, key)
+    if state is None:
+        raise UsageError(f"The optimizer has no state for {slot.name} until a step has updated it. Step first.")
+    if _is_elementwise(slot, state):
+        _check_value(sharding, slot, value)
+        value = slot.kept_of(value)
+    state.copy_(value.detach())
+
+
+@contextmanager
+def gathered(sharding: Sharding, slots: Sequence[Slot], modifier_rank: int | None) -> Iterator[None]:
+    """Whole weights that one rank can use alone. At the end, those of `modifier_rank` become every rank's."""
+    mesh = sharding.mesh
+    if modifier_rank is not None and not 0 <= modifier_rank < mesh.world_size:
+        raise ConfigError(f"modifier_rank is {modifier_rank}, but the ranks are 0 to {mesh.world_size - 1}.")
+    sharding.keep_edits()
+    pinned = {} if sharding.stage3 is None else sharding.stage3.pinned
+    added = [slot for slot in slots if sharding.stage3 is not None and slot not in pinned]
+    pinned.update({slot: assemble(sharding, slot, slot.working) for slot in added})
+    try:
+        yield
+        if modifier_rank is not None:
+            wholes = [pinned[slot] if slot in pinned else slot.param.data for slot in slots]
+            for slot, whole in zip(slots, wholes, strict=True):
+                mesh.broadcast(whole, modifier_rank, f"leaving GatheredParameters of {slot.name}")
+            with sharding.changing(slots):
+                for slot, whole in zip(slots, wholes, strict=True):
+                    slot.adopt(whole)
+    finally:
+        for slot in added:
+            del pinned[slot]
+
+
+def _state(sharding: Sharding, slot: Slot, key: str) -> torch.Tensor | None:
+    state = {} if sharding.optimizer is None else sharding.optimizer.state.get(slot.param)
+    if not state:
+        return None
+    if key not in state:
+        raise ConfigError(f"The optimizer keeps no {key!r} for {slot.name}. It keeps: {', '.join(state)}.")
+    return None if state[key] is None else torch.as_tensor(state[key])
+
+
+def _is_elementwise(slot: Slot, state: torch.Tensor) -> bool:
+    return tuple(state.shape) == slot.kept_shape
+
+
+def _check_value(sharding: Sharding, slot: Slot, value: torch.Tensor) -> None:
+    with sharding.mesh.together(f"setting {slot.name}"):
+        if tuple(value.shape) != slot.layout.shape:
+            raise ConfigError(f"{slot.name} has the shape {slot.layout.shape}, but the value has {tuple(value.shape)}.")

@@ -1,0 +1,62 @@
+"""Puts a worker on one of the transports under test."""
+
+import os
+
+from shardwise.comm import mesh as mesh_module
+from shardwise.comm.process_group import Packed
+from shardwise.comm.transport import Transport, Work, as_bytes
+
+_jobs = {}
+
+
+class Deferred(Transport):
+    """As lazy as the contract allows: a missing `wait` reads NaN, and an input reused too early is sent changed."""
+
+    name = "deferred"
+    overlaps = True
+
+    def __init__(self, inner):
+        super().__init__(inner.rank, inner.size)
+        self.inner = inner
+
+    def all_gather(self, items):
+        for shard, whole, chunk in items:
+            flat, width = as_bytes(whole), chunk * whole.itemsize
+            own = flat[self.rank * width : (self.rank + 1) * width]
+            flat[: self.rank * width].fill_(255)
+            flat[(self.rank + 1) * width :].fill_(255)
+            if own.data_ptr() != shard.data_ptr():
+                own.fill_(255)
+        return Work(lambda: self.inner.all_gather(items).wait())
+
+    def reduce_scatter(self, items, scale):
+        before = [item.shard.clone() for item in items]
+        for item in items:
+            as_bytes(item.shard).fill_(255)
+
+        def finish():
+            for item, values in zip(items, before, strict=True):
+                if item.accumulate:
+                    item.shard.copy_(values)
+            self.inner.reduce_scatter(items, scale).wait()
+
+        return Work(finish)
+
+    def all_reduce(self, tensor, op="sum"):
+        self.inner.all_reduce(tensor, op)
+
+    def broadcast(self, tensor, source):
+        self.inner.broadcast(tensor, source)
+
+
+def use_transport(name):
+    os.environ["SHARDWISE_TRANSPORT"] = "torch" if name in ("gloo", "packed") else "auto"
+    mesh_module._job = _jobs.get(name)
+    mesh = mesh_module.get_mesh()
+    if name in _jobs:
+        return
+    _jobs[name] = mesh_module._job
+    if name == "deferred":
+        mesh.data = Deferred(mesh.data)
+    if name == "packed" and mesh.world_size > 1:
+        mesh.data = Packed(mesh.data._group, mesh.data._peers, mesh.device)
