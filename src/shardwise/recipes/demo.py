@@ -1,0 +1,44 @@
+"""A short fine-tune that needs no file from the user."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from shardwise.errors import DataError
+from shardwise.recipes.events import Note, Report
+from shardwise.recipes.requests import Job, TrainRequest
+from shardwise.recipes.settings import Flags
+
+
+@dataclass(frozen=True)
+class DemoRequest:
+    model: str = "HuggingFaceTB/SmolLM2-135M"
+    steps: int = 20
+
+    def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
+        report(Note(f"Fine-tuning {self.model} on the Python language reference."))
+        data = scratch / "python-reference.txt"
+        data.write_text(_python_reference(), encoding="utf-8")
+        request = TrainRequest(
+            self.model,
+            data,
+            scratch / "run",
+            Flags(stage=3, batch_size=6),
+            self.steps,
+            seq_len=128,
+            sample_prompt='The "while" statement',
+        )
+        return partial(_run, request.prepare(ranks, scratch, report))
+
+
+def _run(job: Job, report: Report) -> dict[str, Any]:
+    return job(report) | {"model": None}  # its folder goes with the scratch files
+
+
+def _python_reference() -> str:
+    try:
+        from pydoc_data.topics import topics
+    except ImportError as error:
+        raise DataError("this Python comes without pydoc_data. Run `shardwise train` on a file of yours.") from error
+    return "\n".join(dict.fromkeys(topics.values()))

@@ -1,0 +1,85 @@
+"""A model's perplexity on a data file, and its KL divergence from another model."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.comm import get_mesh
+from shardwise.recipes.encoding import Marked
+from shardwise.recipes.events import Progress, Report
+from shardwise.recipes.language_model import LanguageModel
+from shardwise.recipes.loss import chunk_tokens
+from shardwise.recipes.metrics import peak_memory
+from shardwise.recipes.packing import TokenFile, count_targets
+from shardwise.recipes.pretrained import Pretrained
+from shardwise.recipes.settings import MICRO_BATCH_TOKENS, Precision
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    """A checked request, ready for every rank to run."""
+
+    model: Pretrained
+    against: Pretrained | None
+    tokens: TokenFile
+    precision: Precision
+
+    def __call__(self, report: Report) -> dict[str, Any]:
+        mesh = get_mesh()
+        report(Progress("Loading the model"))
+        model, reference = self._load(self.model), self._load(self.against) if self.against else None
+        rows = self.tokens.open()
+        size = mesh.data_size * max(1, MICRO_BATCH_TOKENS // self.tokens.seq_len)
+        sums, tokens, began = torch.zeros(2, dtype=torch.float64), 0, time.perf_counter()
+        report(Progress("Evaluating", 0, self.tokens.targets))
+        for start in range(0, len(rows), size):
+            batch = rows[start : start + size]
+            own = score(model, reference, batch[mesh.coord.data :: mesh.data_size])
+            scores, peaks = zip(*mesh.share([own.tolist(), peak_memory(mesh.device)]), strict=True)
+            sums += torch.tensor(scores, dtype=torch.float64).sum(0) * mesh.data_size / mesh.world_size
+            tokens += count_targets(batch)
+            speed = tokens / (time.perf_counter() - began)
+            report(Progress("Evaluating", tokens, self.tokens.targets, float(sums[0]) / tokens, speed, max(peaks)))
+        loss, kl = sums / tokens
+        return {
+            "perplexity": float(loss.exp()),
+            "kl": float(kl) if reference else None,
+            "loss": float(loss),
+            "tokens": tokens,
+            "tokens_per_second": speed,
+            "peak_memory_bytes": max(peaks),
+        }
+
+    def _load(self, model: Pretrained) -> LanguageModel:
+        config: dict[str, Any] = {
+            "train_micro_batch_size_per_gpu": 1,
+            "zero_optimization": {"stage": 3 if get_mesh().data_size > 1 else 0},
+        }
+        if self.precision != "fp32":
+            config[self.precision] = {"enabled": True}
+        engine = model.engine(config)
+        engine.module.eval()
+        return LanguageModel(engine.module, engine, engine.device)
+
+
+@torch.no_grad()
+def score(model: LanguageModel, reference: LanguageModel | None, rows: Marked) -> Tensor:
+    """Over the targets of `rows`, the sums of the cross-entropy and of KL(reference || model)."""
+    batch = model.batch(rows)
+    sums = torch.zeros(2, device=batch.targets.device)
+    if reference is None:
+        sums[0] = model.loss(batch)
+        return sums
+    size = chunk_tokens(2 * model.rule.width, sums.device)
+    # One of the two may have a padded vocabulary.
+    width = min(model.rule.width, reference.rule.width)
+    parts = (model.hidden(batch), reference.hidden(reference.batch(rows)), batch.targets)
+    for hidden, reference_hidden, targets in zip(*(part.split(size) for part in parts), strict=True):
+        logits = model.logits(hidden)
+        sums[0] += torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+        log_q, log_p = logits[:, :width].log_softmax(1), reference.logits(reference_hidden)[:, :width].log_softmax(1)
+        sums[1] += log_q.neg_().add_(log_p).mul_(log_p.exp_()).sum()
+    return sums

@@ -1,0 +1,115 @@
+"""What a user asks for, checked and turned into a job before any rank starts.
+
+The quick checks come first, and torch is imported only once they pass.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from shardwise.errors import ConfigError, ModelError
+from shardwise.recipes.documents import check_data
+from shardwise.recipes.events import Note, Progress, Report
+from shardwise.recipes.settings import Flags, Precision, resolve_settings
+
+TRAIN_SEQ_LEN = 256
+EVAL_SEQ_LEN = 1024
+
+Job = Callable[[Report], dict[str, Any]]
+
+
+class Request(Protocol):
+    def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
+        """Runs once on each host. The job may read what this leaves in `scratch`."""
+
+
+@dataclass(frozen=True)
+class TrainRequest:
+    model: str
+    data: Path
+    out: Path
+    flags: Flags
+    steps: int | None = None
+    seq_len: int | None = None
+    seed: int = 0
+    activation_checkpointing: bool = False
+    sample_prompt: str | None = None
+
+    def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
+        settings = resolve_settings(self.flags, ranks, self.seq_len or TRAIN_SEQ_LEN, self.steps)
+        _check_out(self.out)
+        report(Progress("Checking the data"))
+        size = check_data(self.data)
+        report(Progress("Finding the model"))
+        from shardwise.recipes.finetune import Finetune, check_optimizer
+        from shardwise.recipes.packing import write_token_file
+        from shardwise.recipes.pretrained import Pretrained
+
+        check_optimizer(settings)
+        model = Pretrained.find(self.model)
+        seq_len = model.seq_len(self.seq_len, TRAIN_SEQ_LEN)
+        tokens = write_token_file(self.data, size, model.tokenizer(), seq_len, scratch / "tokens", report)
+        model.check_tokens(tokens)
+        steps = self.steps or -(-tokens.rows // settings.batch_size)
+        settings = resolve_settings(self.flags, ranks, seq_len, steps)
+        report(
+            Note(
+                f"{steps:,} steps of {settings.batch_size} x {seq_len} tokens, "
+                f"{steps * settings.batch_size / tokens.rows:.2g} passes over the data's {tokens.targets:,}; "
+                f"ZeRO stage {settings.stage} on {ranks} rank{'s' * (ranks > 1)}."
+            )
+        )
+        return Finetune(
+            model, tokens, settings, self.out, steps, self.seed, self.activation_checkpointing, self.sample_prompt
+        )
+
+
+@dataclass(frozen=True)
+class EvalRequest:
+    model: str
+    data: Path
+    against: str | None = None
+    max_tokens: int | None = None
+    seq_len: int | None = None
+    precision: Precision = "fp32"
+
+    def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
+        report(Progress("Checking the data"))
+        size = check_data(self.data)
+        report(Progress("Finding the model"))
+        from shardwise.recipes.evaluate import Evaluate
+        from shardwise.recipes.packing import write_token_file
+        from shardwise.recipes.pretrained import Pretrained
+
+        model = Pretrained.find(self.model)
+        against = None if self.against is None else Pretrained.find(self.against)
+        models, tokenizer = [model, against] if against else [model], model.tokenizer()
+        if against and not _same_ids(tokenizer, against.tokenizer()):
+            raise ModelError(
+                f"{self.model} and {self.against} have different vocabularies, so KL between them means nothing. "
+                "Compare two models that share a tokenizer."
+            )
+        seq_len = min(each.seq_len(self.seq_len, EVAL_SEQ_LEN) for each in models)
+        tokens = write_token_file(self.data, size, tokenizer, seq_len, scratch / "tokens", report, self.max_tokens)
+        for each in models:
+            each.check_tokens(tokens)
+        return Evaluate(model, against, tokens, self.precision)
+
+
+def _check_out(out: Path) -> None:
+    if os.path.lexists(out / "model"):
+        raise ConfigError(f"{out / 'model'} exists, and training would replace it. Remove it or choose another --out.")
+    nearest = next(path for path in (out.absolute(), *out.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise ConfigError(f"cannot write to {out}: {nearest} is not a folder. Choose another --out.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise ConfigError(f"cannot write to {out}: no permission for {nearest}. Choose another --out.")
+
+
+def _same_ids(first: Any, second: Any) -> bool:
+    """Whether the ordinary tokens agree. A chat model often adds or renames special ones."""
+    special = {*first.added_tokens_decoder, *second.added_tokens_decoder}
+    ours, theirs = ({k: i for k, i in each.get_vocab().items() if i not in special} for each in (first, second))
+    return ours == theirs

@@ -1,0 +1,178 @@
+"""One engine config out of a command's flags, the user's config file and the defaults."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from shardwise.config import load_config, read_config
+from shardwise.errors import ConfigError
+
+Precision = Literal["fp32", "bf16", "fp16"]
+
+DEFAULT_STAGE = 3
+DEFAULT_BATCH_SIZE = 8
+DEFAULT_LR = 1e-4
+MICRO_BATCH_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Flags:
+    """None: not given."""
+
+    config: Path | None = None
+    stage: int | None = None
+    batch_size: int | None = None
+    micro_batch_size: int | None = None
+    lr: float | None = None
+    precision: Precision | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The engine's batch, micro-batch x accumulation x ranks, is `batch_size` rounded up; spare slots stay empty."""
+
+    config: dict[str, Any]
+    batch_size: int
+    micro_batch_size: int
+    accumulation_steps: int
+    stage: int
+    default_schedule: bool  # the file describes neither an optimizer nor a scheduler
+
+
+def resolve_settings(flags: Flags, ranks: int, seq_len: int, steps: int | None) -> Settings:
+    """`steps` may be None while the data is unread: the config is then good for checking only."""
+    merge = _Merge(flags.config)
+    if flags.lr is not None and not 0 < flags.lr < math.inf:
+        raise ConfigError(f"--lr must be a positive number, not {flags.lr}. Try {DEFAULT_LR}.")
+    if isinstance(merge.config.get("zero_optimization"), bool):
+        merge.config["zero_optimization"] = {"stage": int(merge.config["zero_optimization"])}
+    merge.settle("zero_optimization.stage", DEFAULT_STAGE, "--stage", flags.stage)
+    unscheduled = not {"optimizer", "scheduler"} & merge.config.keys()
+    _settle_precision(merge, flags.precision)
+    _settle_optimizer(merge, flags.lr, steps or 1 << 30)
+    batch, micro, accumulation = _settle_batch(merge, flags, ranks, seq_len)
+    merge.config |= {
+        "train_batch_size": micro * accumulation * ranks,
+        "train_micro_batch_size_per_gpu": micro,
+        "gradient_accumulation_steps": accumulation,
+    }
+    try:
+        config = load_config(merge.config, ranks)
+    except ConfigError as error:
+        raise merge.locate(error, ranks) from None
+    if not config.managed_accumulation:
+        raise ConfigError(f"{flags.config}: managed_gradient_accumulation is for loops of your own. Remove the key.")
+    return Settings(merge.config, batch, micro, accumulation, config.stage, unscheduled)
+
+
+def warmup_steps(steps: int) -> int:
+    return min(100, steps // 10)
+
+
+def default_schedule(step: int, steps: int) -> float:
+    """The share of the learning rate at `step`: a linear warm-up, then a cosine down to a tenth."""
+    warmup = warmup_steps(steps)
+    if step < warmup:
+        return (step + 1) / (warmup + 1)
+    return 0.55 + 0.45 * math.cos(math.pi * min(1.0, (step - warmup) / max(1, steps - 1 - warmup)))
+
+
+class _Merge:
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self.config: dict[str, Any] = _without_auto(read_config(path)) if path else {}
+
+    def get(self, key: str) -> Any:
+        value: Any = self.config
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
+    def settle(self, key: str, default: Any, flag: str = "", given: Any = None) -> Any:
+        """Set `key` from the file, or else the flag, or else the default."""
+        found = self.get(key)
+        if found is not None and given is not None and found != given:
+            raise self.contradiction(f"{flag} {given}", f"{key} = {found!r}")
+        value = found if found is not None else given if given is not None else default
+        *sections, name = key.split(".")
+        section = self.config
+        for step in sections:
+            section = section.setdefault(step, {})
+            if not isinstance(section, dict):
+                raise ConfigError(f"{self.path}: {step} must be an object, in braces, not {section!r}.")
+        section[name] = value
+        return value
+
+    def locate(self, error: ConfigError, ranks: int) -> ConfigError:
+        """The merged config's error, with its line if the file alone has the same fault."""
+        if self.path is None:
+            return error
+        cause = str(error).removeprefix("Config: ")
+        try:
+            load_config(self.path, ranks)
+        except ConfigError as own:
+            if str(own).endswith(cause):
+                return own
+        return ConfigError(f"{self.path}: {cause}")
+
+    def contradiction(self, flag: str, setting: str) -> ConfigError:
+        return ConfigError(f"{flag} contradicts {setting} in {self.path}. Drop the flag or change the file.")
+
+
+def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
+    """Configs made for the transformers Trainer say "auto" where the command line decides."""
+    given = {k: v for k, v in section.items() if v != "auto" and (v is not None or k == "gradient_clipping")}
+    return {k: _without_auto(v) if isinstance(v, dict) else v for k, v in given.items()}
+
+
+def _settle_precision(merge: _Merge, precision: Precision | None) -> None:
+    if precision is None:
+        return
+    for section, kind in (("fp16", "fp16"), ("bf16", "bf16"), ("bfloat16", "bf16")):
+        enabled = merge.get(f"{section}.enabled")
+        if enabled is not None and bool(enabled) != (kind == precision):
+            raise merge.contradiction(f"--precision {precision}", f"{section}.enabled = {str(enabled).lower()}")
+    if precision != "fp32":
+        merge.settle(
+            "bfloat16.enabled" if precision == "bf16" and "bfloat16" in merge.config else f"{precision}.enabled", True
+        )
+
+
+def _settle_optimizer(merge: _Merge, lr_flag: float | None, steps: int) -> None:
+    if "optimizer" not in merge.config:
+        merge.settle("optimizer.params.weight_decay", 0.0)
+    merge.settle("optimizer.type", "AdamW")
+    lr = merge.settle("optimizer.params.lr", DEFAULT_LR, "--lr", lr_flag)
+    scheduler = merge.get("scheduler.type")
+    if scheduler in ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR"):
+        merge.settle("scheduler.params.warmup_num_steps", max(2, warmup_steps(steps)))
+        if scheduler != "WarmupLR":
+            merge.settle("scheduler.params.total_num_steps", steps)
+        if scheduler != "WarmupCosineLR":
+            merge.settle("scheduler.params.warmup_max_lr", lr, "--lr", lr_flag)
+    elif scheduler is not None and lr_flag is not None:
+        raise merge.contradiction(f"--lr {lr_flag}", f"the {scheduler} scheduler, which sets the rate itself,")
+
+
+def _settle_batch(merge: _Merge, flags: Flags, ranks: int, seq_len: int) -> tuple[int, int, int]:
+    for key in ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"):
+        if (value := merge.get(key)) is not None and (type(value) is not int or value < 1):
+            raise ConfigError(f"{merge.path}: {key} must be a whole number of 1 or more, not {value!r}.")
+    batch = merge.settle("train_batch_size", None, "--batch-size", flags.batch_size)
+    file_micro = merge.get("train_micro_batch_size_per_gpu")
+    micro = merge.settle("train_micro_batch_size_per_gpu", None, "--micro-batch-size", flags.micro_batch_size)
+    accumulation = merge.get("gradient_accumulation_steps")
+    if batch is None:
+        # As in DeepSpeed, a file's micro-batch with no global batch beside it implies one.
+        implied = micro and (accumulation or file_micro)
+        batch = micro * (accumulation or 1) * ranks if implied else DEFAULT_BATCH_SIZE
+    share = -(-batch // ranks)
+    if micro and accumulation and -(-share // micro) != accumulation:
+        where = "--batch-size" if flags.batch_size else "train_batch_size"
+        raise ConfigError(
+            f"{where} {batch} contradicts {merge.path}: a micro-batch of {micro} x {accumulation} accumulation steps "
+            f"x {ranks} ranks makes {micro * accumulation * ranks}. Leave one of the three out."
+        )
+    accumulation = accumulation or -(-share // (micro or max(1, MICRO_BATCH_TOKENS // seq_len)))
+    return batch, micro or -(-share // accumulation), accumulation

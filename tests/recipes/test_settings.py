@@ -1,0 +1,91 @@
+import json
+
+import pytest
+
+from shardwise.errors import ConfigError
+from shardwise.recipes.settings import Flags, default_schedule, resolve_settings
+
+TOTAL, MICRO, TURNS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+
+
+@pytest.fixture
+def resolve(tmp_path):
+    def resolve(config=None, ranks=2, **flags):
+        (tmp_path / "ds.json").write_text(json.dumps(config, indent=1))
+        return resolve_settings(Flags(tmp_path / "ds.json" if config else None, **flags), ranks, 256, 50)
+
+    return resolve
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "expected"),
+    [
+        (None, {}, (8, 4, 1)),
+        (None, {"ranks": 1}, (8, 4, 2)),
+        (None, {"batch_size": 1}, (1, 1, 1)),
+        (None, {"batch_size": 9}, (9, 3, 2)),
+        (None, {"micro_batch_size": 1}, (8, 1, 4)),
+        ({MICRO: 3}, {}, (6, 3, 1)),
+        ({MICRO: 3, TURNS: 2}, {"batch_size": 12}, (12, 3, 2)),
+        ({TOTAL: 7, TURNS: 2}, {}, (7, 2, 2)),
+        ({TOTAL: "auto", MICRO: "auto", TURNS: "auto"}, {"batch_size": 4}, (4, 2, 1)),
+    ],
+)
+def test_batch_sizes(resolve, config, flags, expected):
+    settings = resolve(config, **flags)
+    assert (settings.batch_size, settings.micro_batch_size, settings.accumulation_steps) == expected
+
+
+def test_flags_fill_in_what_a_trainer_config_leaves_to_them(resolve):
+    config = {
+        "bf16": {"enabled": "auto"},
+        "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
+        "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": "auto", "total_num_steps": "auto"}},
+        "zero_optimization": {"stage": 2},
+    }
+    settings = resolve(config, lr=0.5, precision="bf16", stage=2)
+    assert settings.config["bf16"] == {"enabled": True}
+    assert settings.config["optimizer"]["params"] == {"lr": 0.5}
+    assert settings.config["scheduler"]["params"] == {
+        "warmup_max_lr": 0.5,
+        "total_num_steps": 50,
+        "warmup_num_steps": 5,
+    }
+    assert (settings.stage, settings.default_schedule) == (2, False)
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        ({"zero_optimization": {"stage": 2}}, {"stage": 0}),
+        ({TOTAL: 4}, {"batch_size": 8}),
+        ({MICRO: 2}, {"micro_batch_size": 1}),
+        ({MICRO: 2, TURNS: 2}, {"batch_size": 4}),
+        ({"optimizer": {"type": "SGD", "params": {"lr": 0.1}}}, {"lr": 0.2}),
+        ({"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.1}}}, {"lr": 0.2}),
+        ({"scheduler": {"type": "OneCycle"}}, {"lr": 0.2}),
+        ({"fp16": {"enabled": True}}, {"precision": "fp32"}),
+        ({"bf16": {"enabled": False}}, {"precision": "bf16"}),
+    ],
+)
+def test_a_flag_that_contradicts_the_file_is_refused(resolve, config, flags):
+    flag = "--" + next(iter(flags)).replace("_", "-")
+    with pytest.raises(ConfigError, match=f"{flag} .* contradicts .*ds.json"):
+        resolve(config, **flags)
+
+
+def test_a_fault_in_the_file_keeps_its_line(resolve):
+    with pytest.raises(ConfigError, match=r"ds\.json, line 3: unknown key 'zero_optimization\.stag'"):
+        resolve({"zero_optimization": {"stag": 2}})
+
+
+@pytest.mark.parametrize("lr", [0.0, -1.0, float("nan"), float("inf")])
+def test_a_rate_that_cannot_train_is_refused(resolve, lr):
+    with pytest.raises(ConfigError, match="--lr"):
+        resolve(lr=lr)
+
+
+def test_the_default_schedule_warms_up_and_ends_at_a_tenth():
+    shares = [default_schedule(step, 21) for step in (0, 1, 2, 11, 20)]
+    assert shares == pytest.approx([1 / 3, 2 / 3, 1, 0.55, 0.1])
+    assert default_schedule(0, 1) == 1
