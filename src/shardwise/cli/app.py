@@ -1,0 +1,41 @@
+"""The list of commands."""
+
+from typing import Annotated
+
+import typer
+
+from shardwise import __version__
+from shardwise.cli.demo import demo
+from shardwise.cli.evaluate import evaluate
+from shardwise.cli.train import train
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # plain help is quicker to print, and keeps an example on one line
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+app.command("demo")(demo)
+app.command("train")(train)
+app.command("eval")(evaluate)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"shardwise {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def shardwise(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Sharded training for ordinary PyTorch models.
+
+    \b
+    Example:
+      shardwise train HuggingFaceTB/SmolLM2-135M --data notes.txt --out run --ranks 2 --steps 20
+    """

@@ -1,0 +1,38 @@
+"""shardwise eval"""
+
+from typing import Annotated, Any
+
+import typer
+
+from shardwise.cli.options import Data, Json, Model, Precision, Ranks
+
+
+def evaluate(
+    model: Model,
+    data: Data,
+    against: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Also measure KL from this model, on the same tokenizer.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Score only the file's first N tokens.")
+    ] = None,
+    seq_len: Annotated[int | None, typer.Option(metavar="L", min=1, help="Tokens in a row. Default: 1024.")] = None,
+    ranks: Ranks = None,
+    precision: Annotated[Precision, typer.Option(help="Of the forward pass.")] = Precision.fp32,
+    as_json: Json = False,
+) -> None:
+    """Measure a model's perplexity, and its KL divergence from another.
+
+    \b
+    Example:
+      shardwise eval run/model --data held-out.txt --against HuggingFaceTB/SmolLM2-135M --max-tokens 4096
+    """
+    from shardwise.cli.execute import execute
+    from shardwise.recipes.requests import EvalRequest
+
+    execute(EvalRequest(model, data, against, max_tokens, seq_len, precision.value), ranks, as_json, _summarize)
+
+
+def _summarize(result: dict[str, Any]) -> str:
+    text = f"Perplexity {result['perplexity']:,.3f} on {result['tokens']:,} tokens."
+    return text if result["kl"] is None else f"{text}\nKL {result['kl']:.4g} nats a token."

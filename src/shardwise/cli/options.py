@@ -1,0 +1,23 @@
+"""The arguments and flags that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class Precision(StrEnum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face hub id or folder.")]
+Data = Annotated[
+    Path, typer.Option(metavar="FILE", help='Plain text, or JSON Lines with "text" or chat "messages" on each line.')
+]
+Ranks = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="Processes to start on this machine. Default: 1, or torchrun's.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object on the last line.")]

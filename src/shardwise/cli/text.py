@@ -1,0 +1,29 @@
+"""Values as text that is safe to print."""
+
+import json
+import math
+import re
+from typing import Any
+
+# Control characters drive the terminal, direction overrides reorder a line, and lone surrogates cannot be encoded.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """File names, data and model output may hold anything: show escapes instead of obeying them."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def gigabytes(count: int) -> str:
+    return f"{count / 1e9:.2f} GB"
+
+
+def json_line(result: dict[str, Any]) -> str:
+    """Strict JSON in ASCII, with null for NaN and infinity."""
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, list):
+            return [finite(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps({key: finite(value) for key, value in result.items()}, allow_nan=False)

@@ -1,0 +1,67 @@
+"""shardwise train"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from shardwise.cli.options import Data, Json, Model, Precision, Ranks
+from shardwise.cli.text import gigabytes
+
+
+def train(
+    model: Model,
+    data: Data,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets the metrics, and the model in DIR/model.")],
+    ranks: Ranks = None,
+    stage: Annotated[int | None, typer.Option(metavar="S", min=0, max=3, help="ZeRO stage. Default: 3.")] = None,
+    steps: Annotated[
+        int | None, typer.Option(metavar="K", min=1, help="Optimizer steps. Default: one pass over the data.")
+    ] = None,
+    seq_len: Annotated[int | None, typer.Option(metavar="L", min=1, help="Tokens in a row. Default: 256.")] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(metavar="B", min=1, help="Rows in a step, over all ranks. Default: 8.")
+    ] = None,
+    micro_batch_size: Annotated[
+        int | None,
+        typer.Option(metavar="M", min=1, help="Most rows that a rank runs at once. Default: 1,024 tokens' worth."),
+    ] = None,
+    lr: Annotated[float | None, typer.Option(metavar="RATE", help="Peak learning rate. Default: 1e-4.")] = None,
+    precision: Annotated[
+        Precision | None, typer.Option(help="Of the forward and backward pass. Default: fp32.")
+    ] = None,
+    activation_checkpointing: Annotated[
+        bool, typer.Option("--activation-checkpointing", help="Recompute each block in backward, to save memory.")
+    ] = False,
+    seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**32 - 1, help="For the data order and dropout.")] = 0,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A config in DeepSpeed's schema. Flags must agree with it.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Fine-tune a causal language model on a data file.
+
+    \b
+    Example:
+      shardwise train HuggingFaceTB/SmolLM2-135M --data notes.txt --out run --ranks 2 --stage 3 --steps 20
+    """
+    from shardwise.cli.execute import execute
+    from shardwise.recipes.requests import TrainRequest
+    from shardwise.recipes.settings import Flags
+
+    flags = Flags(config, stage, batch_size, micro_batch_size, lr, precision.value if precision else None)
+    request = TrainRequest(model, data, out, flags, steps, seq_len, seed, activation_checkpointing)
+    execute(request, ranks, as_json, summarize)
+
+
+def summarize(result: dict[str, Any]) -> str:
+    losses, skipped = result["losses"], result["skipped_steps"]
+    lines = [
+        f"Loss {losses[0]:.3f} -> {losses[-1]:.3f} in {len(losses):,} steps, at {result['tokens_per_second']:,.0f} "
+        f"tokens/s and at most {gigabytes(result['peak_memory_bytes'])} a rank."
+    ]
+    if skipped:
+        lines.append(f"{skipped:,} of the steps were skipped, as their gradients were not finite.")
+    if result["model"]:
+        lines.append(f"The model is in {result['model']}")
+    return "\n".join(lines)

@@ -1,0 +1,38 @@
+"""A command whose ranks meet and then do as they are told: python -m tests.cli.jobs FOLDER ACTION"""
+
+import os
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass
+class Meet:
+    folder: Path
+    action: str
+
+    def prepare(self, ranks, scratch, report):
+        return self
+
+    def __call__(self, report):
+        from shardwise.comm import get_mesh
+
+        mesh = get_mesh()
+        pids = mesh.share(os.getpid())
+        if mesh.rank == 0:
+            (self.folder / "pids.part").write_text(" ".join(map(str, pids)))
+            (self.folder / "pids.part").rename(self.folder / "pids")
+        mesh.sync("ready")
+        if self.action == "raise" and mesh.rank == 1:
+            raise ZeroDivisionError("[red]no\x1b[2J luck")
+        while True:
+            mesh.sync("busy")
+            time.sleep(0.05)
+
+
+if __name__ == "__main__":
+    from shardwise.cli.execute import execute
+    from tests.cli import jobs
+
+    execute(jobs.Meet(Path(sys.argv[1]), sys.argv[2]), 2, False, str)

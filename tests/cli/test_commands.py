@@ -1,0 +1,139 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+from transformers import AutoTokenizer, T5Config
+from typer.testing import CliRunner
+
+from shardwise.cli import launcher
+from shardwise.cli.app import app
+from tests.recipes.tiny import documents, save_tiny_model, write_records
+
+TRAIN = ["train", "base", "--data", "a.jsonl", "--out", "run", "--steps", "4", "--batch-size", "3", "--lr", "0.01"]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    save_tiny_model(tmp_path / "base")
+    write_records(tmp_path / "a.jsonl", documents(60))
+    return tmp_path
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+def result_of(*arguments):
+    result = invoke(*arguments, "--json")
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def python(*arguments):
+    path = os.pathsep.join(map(os.path.abspath, sys.path))
+    environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=300)
+
+
+def torchrun(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    where = ["--master-addr", "127.0.0.1", "--master-port", str(port)]
+    return python("-m", "torch.distributed.run", "--nproc-per-node", "2", *where, "-m", "shardwise", *arguments)
+
+
+@pytest.mark.parametrize("command", [[], ["train"], ["eval"], ["demo"]], ids=str)
+def test_help_has_an_example(command):
+    assert " ".join(["Example: shardwise", *command]) in " ".join(invoke(*command, "--help").stdout.split())
+
+
+@pytest.mark.parametrize(("arguments", "status"), [(["train", "--help"], 0), (["eval", "m", "--data", "absent"], 2)])
+def test_help_and_plain_mistakes_do_not_wait_for_torch(arguments, status):
+    done = python("-X", "importtime", "-m", "shardwise", *arguments)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == status
+    assert imported & {"typer", "torch", "transformers"} == {"typer"}
+
+
+def test_one_rank_new_ranks_and_torchrun_train_alike(folder):
+    alone = result_of(*TRAIN)
+    assert alone["losses"][-1] < alone["losses"][0] - 0.5
+    assert alone["tokens_per_second"] > 0
+    assert 1e7 < alone["peak_memory_bytes"] < 1e11
+    (folder / "random.py").write_text("raise SystemExit('a file in the working folder was imported')")
+    started = python("-P", "-m", "shardwise", *TRAIN, "--out", "run2", "--ranks", "2", "--json")
+    (folder / "random.py").unlink()
+    for done in (started, torchrun(*TRAIN, "--out", "run3", "--json")):
+        assert done.returncode == 0, done.stderr
+        assert json.loads(done.stdout)["losses"] == pytest.approx(alone["losses"], rel=1e-5)
+        assert done.stderr.count("4/4  loss") == 1
+    base = result_of("eval", "base", "--data", "a.jsonl", "--against", "base")
+    tuned = result_of("eval", "run2/model", "--data", "a.jsonl", "--against", "base")
+    assert tuned["perplexity"] < base["perplexity"]
+    assert tuned["kl"] > base["kl"] == 0
+
+
+def test_a_mistake_under_torchrun_is_told_once(folder):
+    done = torchrun(*TRAIN, "--data", "absent.txt")
+    assert done.returncode != 0
+    assert done.stderr.count("cannot read the data file absent.txt") == 1
+
+
+def write(name, content):
+    return lambda folder: (folder / name).write_text(content)
+
+
+def remove(pattern):
+    return lambda folder: [file.unlink() for file in folder.glob(pattern)]
+
+
+def outgrow_the_embeddings(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder / "base")
+    tokenizer.add_tokens([f"unused{i}" for i in range(20)] + ["every tensor"])
+    tokenizer.save_pretrained(folder / "base")
+
+
+MISTAKES = {
+    "missing model": (None, ["train", "./absent", *TRAIN[2:]], "absent"),
+    "no weights": (remove("base/*.safetensors"), TRAIN, "has no weights"),
+    "no tokenizer": (remove("base/tokenizer*"), TRAIN, "tokenizer"),
+    "broken tokenizer": (write("base/tokenizer.json", "{"), TRAIN, "cannot read the tokenizer"),
+    "foreign tokenizer": (outgrow_the_embeddings, TRAIN, "only 320 embeddings"),
+    "unknown architecture": (write("base/config.json", '{"model_type": "novel"}'), TRAIN, "novel"),
+    "not causal": (lambda folder: T5Config().save_pretrained(folder / "base"), TRAIN, "causal language models"),
+    "too long": (None, [*TRAIN, "--seq-len", "65"], "64 positions"),
+    "malformed data": (write("a.jsonl", '{"text": "a"}\n{"text"'), TRAIN, "a.jsonl, line 2"),
+    "name with markup": (None, [*TRAIN, "--data", "[/b]\x1b[2J:x:"], r"[/b]\x1b[2J:x:"),
+    "misspelt key": (write("c.json", '{\n"zero": 1}'), [*TRAIN, "--config", "c.json"], "c.json, line 2"),
+    "unknown optimizer": (write("c.json", '{"optimizer": {"type": "Adem"}}'), [*TRAIN, "--config", "c.json"], "Adem"),
+    "contradiction": (write("c.json", '{"train_batch_size": 4}'), [*TRAIN, "--config", "c.json"], "contradicts"),
+    "out is a file": (None, [*TRAIN, "--out", "a.jsonl/run"], "not a folder"),
+    "finished run": (lambda folder: (folder / "old/model").mkdir(parents=True), [*TRAIN, "--out", "old"], "exists"),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_is_one_message_before_any_rank_starts(folder, monkeypatch, mistake):
+    spoil, arguments, words = MISTAKES[mistake]
+    if spoil:
+        spoil(folder)
+    monkeypatch.setattr(launcher, "launch", lambda *_: pytest.fail("ranks were started"))
+    result = invoke(*arguments, "--ranks", "2")
+    last = result.stderr.splitlines()[-1]
+    assert (result.exit_code, result.stdout, result.stderr.count("Error: ")) == (2, "", 1)
+    assert last.startswith("Error: ")
+    assert words in last
+    assert not (folder / "run").exists()
+
+
+def test_ranks_must_agree_with_torchrun(folder, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    result = invoke(*TRAIN, "--ranks", "2")
+    assert result.exit_code == 2
+    assert "contradicts the 3 ranks" in result.stderr

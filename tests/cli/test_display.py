@@ -1,0 +1,50 @@
+import io
+import json
+
+import pytest
+from rich.console import Console
+
+from shardwise.cli.display import Display
+from shardwise.cli.text import json_line, printable
+from shardwise.recipes.events import Note, Progress
+
+
+def show(events, terminal):
+    console = Console(file=io.StringIO(), force_terminal=terminal, force_interactive=terminal, width=80, _environ={})
+    with Display(console) as display:
+        for event in events:
+            display(event)
+    return console.file.getvalue()
+
+
+def training(steps):
+    return [Progress("Training", step, steps, 2.5, 1234.0, 1_500_000_000) for step in range(1, steps + 1)]
+
+
+def test_a_terminal_gets_a_bar_with_the_figures_and_its_cursor_back():
+    output = show(training(200)[:53], terminal=True)
+    bar = output[output.rindex("━") :]
+    assert all(part in bar for part in ("53/200", "loss 2.500", "1,234 tokens/s", "1.50 GB", " left"))
+    assert output.rindex("\x1b[?25h") > output.rindex("\x1b[?25l")
+
+
+def test_a_log_gets_a_few_plain_lines():
+    lines = show(training(1000), terminal=False).splitlines()
+    assert len(lines) == 22
+    assert lines[-1] == "  1,000/1,000  loss 2.500  1,234 tokens/s  1.50 GB  0:00:00 left"
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_users_text_stays_text(terminal):
+    output = show([Note("[/bold] :smile: \x1b]0;title\x07 é")] * 2, terminal)
+    assert output.count(r"[/bold] :smile: \x1b]0;title\x07 é") == 1
+
+
+def test_only_what_could_drive_a_terminal_is_escaped():
+    assert printable("a\tb\n語👩\u200d🎨\r\x9b\u202e\udcff") == "a\tb\n語👩\u200d🎨" + r"\r\x9b\u202e\udcff"
+
+
+def test_json_is_strict():
+    line = json_line({"losses": [1.5, float("nan")], "perplexity": float("inf"), "sample": "é\n"})
+    assert json.loads(line) == {"losses": [1.5, None], "perplexity": None, "sample": "é\n"}
+    assert line.isascii()

@@ -1,0 +1,122 @@
+"""Real processes: however a job ends, the user gets one message and nothing is left behind."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from shardwise.cli.launcher import rank_environment
+from shardwise.cli.mailbox import Mailbox
+
+ROOT = Path(__file__).parents[2]
+
+
+def wait_until(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it hangs"
+        time.sleep(0.05)
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Job:
+    def __init__(self, folder, action):
+        self.temporary = folder / "tmp"
+        self.temporary.mkdir()
+        self.launcher = subprocess.Popen(
+            [sys.executable, "-m", "tests.cli.jobs", str(folder), action],
+            cwd=ROOT,
+            env=os.environ | {"TMPDIR": str(self.temporary), "CUDA_VISIBLE_DEVICES": ""},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
+        )
+        self.ranks = []
+
+    def finish(self):
+        """The exit status, and the lines after the ranks' start."""
+        output, _ = self.launcher.communicate(timeout=60)
+        wait_until(lambda: all(map(is_gone, self.ranks)), 30)
+        assert not list(self.temporary.glob("shardwise-job-*"))
+        return self.launcher.returncode, output.partition("Starting 2 ranks\n")[2].splitlines()
+
+
+@pytest.fixture
+def start(tmp_path):
+    jobs = []
+
+    def start(action="wait"):
+        jobs.append(job := Job(tmp_path, action))
+        wait_until(lambda: (tmp_path / "pids").exists() or job.launcher.poll() is not None, 300)
+        for pid in (tmp_path / "pids").read_text().split():
+            with suppress(psutil.NoSuchProcess):
+                job.ranks.append(psutil.Process(int(pid)))
+        return job
+
+    yield start
+    for job in jobs:
+        for process in (job.launcher, *job.ranks):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def test_a_rank_that_raises_is_named_with_its_cause(start):
+    status, (message, where) = start("raise").finish()
+    assert (status, message) == (1, r"Error: rank 1 failed: ZeroDivisionError: [red]no\x1b[2J luck")
+    assert "jobs.py" in Path(where.removeprefix("The traceback is in ")).read_text()
+
+
+def test_a_rank_that_is_killed_is_named(start):
+    job = start()
+    job.ranks[1].kill()
+    status, (message,) = job.finish()
+    assert status == 1
+    assert message.startswith("Error: rank 1 was killed by SIGKILL.")
+
+
+def test_ctrl_c_stops_the_ranks_which_listen_on_loopback_only(start):
+    job = start()
+    sockets = [s for p in (psutil.Process(job.launcher.pid), *job.ranks) for s in p.net_connections()]
+    assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    job.launcher.send_signal(signal.SIGINT)
+    assert job.finish() == (130, ["Stopped by SIGINT."])
+
+
+def test_ranks_do_not_outlive_a_launcher_that_is_killed(start):
+    job = start()
+    job.launcher.kill()
+    assert job.finish() == (-signal.SIGKILL, [])
+
+
+def test_the_cores_are_divided_unless_the_user_has_chosen(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert [rank_environment(0, ranks, 1)["OMP_NUM_THREADS"] for ranks in (2, 3, 9)] == ["4", "2", "1"]
+    monkeypatch.setenv("OMP_NUM_THREADS", "5")
+    assert rank_environment(0, 2, 1)["OMP_NUM_THREADS"] == "5"
+
+
+def test_a_half_written_message_waits_for_its_end(tmp_path):
+    for message in ("one", "two"):
+        Mailbox(tmp_path, 0).send(message)
+    (file,), inbox = tmp_path.iterdir(), Mailbox(tmp_path, 0)
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-1])
+    assert list(inbox.receive()) == ["one"]
+    file.write_bytes(whole)
+    assert list(inbox.receive()) == ["two"]
