@@ -14,7 +14,8 @@ from weakref import WeakSet
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.errors import ConfigError
@@ -91,12 +92,10 @@ class OnDevice:
 
 
 class _Build:
-    """What the two modes share, from entering a thread's outermost block until leaving it."""
-
-    dtype: torch.dtype | None = None
-    on_meta = False
+    """What the modes share, from entering a thread's outermost block until leaving it."""
 
     def __init__(self) -> None:
+        self.dtype: torch.dtype | None = None  # the innermost block's
         self.in_function = False
         self.made: WeakSet[torch.UntypedStorage] = WeakSet()
         self.made_meta = False
@@ -106,21 +105,21 @@ class _Build:
 @contextmanager
 def _block(dtype: torch.dtype | None, device: torch.device) -> Iterator[None]:
     build = getattr(_thread, "build", None)
-    with _modes() if build is None else nullcontext(build) as build:
-        outer = build.dtype, build.on_meta
-        build.dtype, build.on_meta = dtype, device.type == "meta"
+    with _outermost() if build is None else nullcontext(build) as build:
+        outer, build.dtype = build.dtype, dtype
         try:
-            with device:  # torch's own context, so that it nests with those of transformers and of the user
+            # Torch's own context places the rarer factories, and tells `torch.get_default_device()`.
+            with device, _Functions(build, device):
                 yield
         finally:
-            build.dtype, build.on_meta = outer
+            build.dtype = outer
 
 
 @contextmanager
-def _modes() -> Iterator[_Build]:
+def _outermost() -> Iterator[_Build]:
     build = _thread.build = _Build()
     try:
-        with _Functions(build), _Operators(build):
+        with _Operators(build):
             yield build
     finally:
         _thread.build = None
@@ -132,22 +131,24 @@ def _modes() -> Iterator[_Build]:
 
 
 class _Functions(TorchFunctionMode):
-    def __init__(self, build: _Build) -> None:
+    def __init__(self, build: _Build, device: torch.device) -> None:
         super().__init__()
-        self.build = build
+        self.build, self.device = build, device
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        outer, self.build.in_function = self.build.in_function, True
+        if self.build.in_function:  # an inner block has seen to it
+            return func(*args, **(kwargs or {}))
+        self.build.in_function = True
         try:
             if func in _FACTORIES:
                 return self._make(func, args, dict(kwargs or {}))
             return call_recorded(func, args, kwargs or {})
         finally:
-            self.build.in_function = outer
+            self.build.in_function = False
 
     def _make(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
         given = [*args, *kwargs.values()]
-        dtype, device = self.build.dtype, torch.get_default_device()
+        dtype, device = self.build.dtype, self.device
         if kwargs.get("out") is not None:
             dtype, device = None, kwargs["out"].device
         elif next(callers()).f_globals is vars(nn.init):  # scratch space for filling a tensor that is real
@@ -179,7 +180,8 @@ class _Functions(TorchFunctionMode):
         data = args[0] if args else kwargs.pop("obj" if func is torch.asarray else "data")
         if isinstance(data, torch.Tensor):
             return func(data, *args[1:], **kwargs)
-        if self.build.on_meta and isinstance(data, list) and not data and (model := _asking_whether_to_initialize()):
+        is_probe = self.device.type == "meta" and isinstance(data, list) and not data
+        if is_probe and (model := _asking_whether_to_initialize()) is not None:
             self.build.initialized.append(model)
             return torch.empty(0, device="cpu")
         device, requires_grad = kwargs.pop("device", None), kwargs.pop("requires_grad", False)
@@ -189,7 +191,7 @@ class _Functions(TorchFunctionMode):
         has_dtype = len(args) > 1 or kwargs.get("dtype") is not None or hasattr(data, "shape")
         if made.is_floating_point() and not has_dtype and self.build.dtype not in (None, made.dtype):
             made = func(data, **{**kwargs, "dtype": self.build.dtype}, device="cpu")
-        return made.to(torch.get_default_device() if device is None else device).requires_grad_(bool(requires_grad))
+        return made.to(self.device if device is None else device).requires_grad_(bool(requires_grad))
 
 
 def _asking_whether_to_initialize() -> nn.Module | None:
@@ -198,7 +200,7 @@ def _asking_whether_to_initialize() -> nn.Module | None:
     It skips `_init_weights` on meta. Told "cpu", it runs it when a real build does, before any edit of the user's.
     """
     for frame in callers():
-        if frame.f_code.co_name == "init_weights" and frame.f_globals["__name__"] == "transformers.modeling_utils":
+        if frame.f_code.co_name == "init_weights" and frame.f_globals.get("__name__") == "transformers.modeling_utils":
             return frame.f_locals["self"]
     return None
 
@@ -230,7 +232,8 @@ class _Operators(Recorder):
         if self.build.dtype is not None and dtype in (None, torch.get_default_dtype()):
             dtype = self.build.dtype
         if device is None or device.type == "cpu":
-            device = torch.get_default_device()
+            contexts = [mode for mode in _get_current_function_mode_stack() if isinstance(mode, DeviceContext)]
+            device = contexts[-1].device if contexts else device
         return {"dtype": dtype, "device": device}
 
 

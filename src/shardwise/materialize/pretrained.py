@@ -89,7 +89,8 @@ class Pretrained:
                 f"{error}. Some of these are missing or misshapen; check that the config belongs to the weights."
             ) from error
         try:
-            mosaics = conversion.run(lambda key: Mosaic.stored(key, stored[key].shape))
+            with torch._C._EnableTorchFunction():
+                mosaics = conversion.run(lambda key: Mosaic.stored(key, stored[key].shape))
         except (AttributeError, TypeError):  # it does more than stack, join and split
             mosaics = {}
         for name, spec in specs.items():

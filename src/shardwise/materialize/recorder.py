@@ -125,10 +125,10 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def callers() -> Iterator[FrameType]:
-    """The nearest frames outside this package."""
+    """The nearest frames that are not modes passing a call on."""
     frame, left = inspect.currentframe(), 4
     while frame is not None and left:
-        if frame.f_globals.get("__package__") != __package__:
+        if frame.f_globals.get("__package__") != __package__ and frame.f_code.co_name != "__torch_function__":
             yield frame
             left -= 1
         frame = frame.f_back
@@ -188,9 +188,8 @@ def _record(
     changed = [View.of(tensor) for tensor in written]
     replaces = {view.history for view in results.values()}
     replaces |= {view.history for view in changed if view in ignored and view.covers_storage}
-    step = Step(
-        function, *tree_map(frozen, (args, kwargs)), reads, results, replaces, torch.get_default_dtype(), random
-    )
+    kept_args, kept_kwargs = tree_map(frozen, (args, kwargs))
+    step = Step(function, kept_args, kept_kwargs, reads, results, replaces, torch.get_default_dtype(), random)
     for generator in tree_leaves((args, kwargs)):
         if isinstance(generator, torch.Generator) and generator.device.type == "cpu":
             step.draws, step.generator_state = False, generator.get_state()

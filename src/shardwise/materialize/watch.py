@@ -44,7 +44,7 @@ def unwatch(tensor: torch.Tensor) -> None:
 
 
 def _watch(value: Any) -> None:
-    kind = type(value)
+    kind: Any = type(value)
     plain = kind is torch.Tensor or getattr(kind, "__torch_function__", None) is torch._C._disabled_torch_function_impl
     if plain and is_recorded(value):
         value.__class__ = _watching(kind)
