@@ -110,6 +110,12 @@ def test_a_wrong_weight_is_an_error_that_names_it(tmp_path, edit, message):
         open_source(on_meta("llama", tie_word_embeddings=False), tmp_path, 0)
 
 
+def test_a_head_is_told_from_a_backbone_that_has_no_prefix(tmp_path):
+    saved(tmp_path, "t5")
+    with pytest.warns(UserWarning, match=r"training: qa_outputs\.weight, qa_outputs\.bias\.$"):
+        open_source(on_meta("t5", "T5ForQuestionAnswering"), tmp_path, 0).close()
+
+
 def test_another_task_does_not_excuse_the_backbone(tmp_path):
     saved(tmp_path, "t5", "T5EncoderModel")
     with pytest.raises(ModelError, match=r"Missing from the weights: decoder\.block\.0"):

@@ -217,12 +217,15 @@ def test_edits_after_the_block_are_kept():
     assert model.eye.weight.tag == "kept"
 
 
-def test_resizing_a_vocabulary_after_the_block():
+def test_a_vocabulary_can_be_resized_in_a_later_block_but_not_outside_one():
     def grown(model):
         model.resize_token_embeddings(80, mean_resizing=False)
         return model
 
-    model = materialize(grown(on_meta(lambda: tiny("llama"))))
+    with pytest.raises(ModelError, match=r"values of model\.embed_tokens\.weight are unknown"):
+        open_source(grown(on_meta(lambda: tiny("llama"))), None, 0)
+    model = on_meta(lambda: tiny("llama"))
+    model = materialize(on_meta(lambda: grown(model)))
     assert_same_distributions(model, normal_build(lambda: grown(tiny("llama"))))
     assert model.lm_head.weight is model.model.embed_tokens.weight
 
@@ -250,6 +253,41 @@ def test_unrecorded_tensors_are_refused_by_name():
         open_source(model, None, 0)
     with pytest.raises(ModelError, match="values of weight, bias are unknown"):
         open_source(pickle.loads(pickle.dumps(on_meta(lambda: nn.Linear(2, 2)))), None, 0)
+
+
+class Adapter(nn.Sequential):
+    pass
+
+
+def test_transformers_init_is_not_applied_to_layers_that_were_added_later():
+    recorded = on_meta(lambda: tiny("llama"))
+    recorded.model.added = nn.Linear(2, 2, bias=False).to("meta")
+    with torch.device("meta"):
+        unrecorded = tiny("llama")
+        unrecorded.model.added = Adapter(nn.Linear(2, 2, bias=False))
+    for model in recorded, unrecorded:
+        with pytest.raises(ModelError, match=r"values of model\.added(\.0)?\.weight are unknown"):
+            open_source(model, None, 0)
+
+
+def test_recording_goes_on_after_a_refusal():
+    model = on_meta(lambda: nn.ParameterList([torch.empty(2)]))
+    with pytest.raises(ModelError, match="allocates 0 without"):
+        open_source(model, None, 0)
+    model[0].data.fill_(3)
+    assert materialize(model)[0].tolist() == [3, 3]
+
+
+def test_parameters_over_one_memory_and_sparse_tensors_are_refused_by_name():
+    model = on_meta(lambda: nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 2)))
+    model[1].weight = nn.Parameter(model[0].weight.detach().t())
+    with pytest.raises(ModelError, match=r"0\.weight and 1\.weight are two parameters over the same memory"):
+        open_source(model, None, 0)
+    with OnDevice(torch.float32):
+        model = nn.Module()
+        model.register_buffer("edges", torch.eye(3).to_sparse())
+    with pytest.raises(ModelError, match="Create edges with device='cpu'"):
+        open_source(model, None, 0)
 
 
 def test_uninitialized_parameters_are_refused_by_name():

@@ -94,7 +94,7 @@ SMALL = {"config.json", "tokenizer.json"}
 def test_one_weight_format_is_downloaded(tmp_path, monkeypatch, offered, weights, taken):
     downloaded = set()
 
-    def download(name, allow_patterns, ignore_patterns):
+    def download(name, allow_patterns, ignore_patterns, **_):
         for file in offered | SMALL | {"onnx/config.json", "tf_model.h5"}:
             allowed, ignored = (
                 any(fnmatch.fnmatch(file, p) for p in ps or ()) for ps in (allow_patterns, ignore_patterns)

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,17 @@ def test_only_the_box_is_read_and_the_file_is_not_mapped(files, monkeypatch, ind
         file.read_into("cube", Box((0, 2, 0), (2, 3, 7)), torch.empty(2, 1, 7, dtype=torch.float16))
         assert str(files[index]) not in Path("/proc/self/maps").read_text()
     assert counts == [2 * 6 * 7 * 4, 7 * 4, 7 * 4]
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_an_archive_that_was_zipped_anew_reads_the_same(tmp_path, compression):
+    torch.save(TENSORS, tmp_path / "old.bin")
+    with zipfile.ZipFile(tmp_path / "old.bin") as old, zipfile.ZipFile(tmp_path / "new.bin", "w", compression) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    for path in tmp_path.iterdir():
+        with WeightFiles(path) as file:
+            torch.testing.assert_close({name: file.read(name) for name in TENSORS}, TENSORS, rtol=0, atol=0)
 
 
 def test_a_box_outside_the_tensor_is_refused(files):

@@ -73,7 +73,8 @@ def is_dense_meta(value: object) -> bool:
 
 
 def is_recorded(value: Any) -> bool:
-    return is_dense_meta(value) and value.untyped_storage() in _HISTORIES
+    history = _HISTORIES.get(value.untyped_storage()) if is_dense_meta(value) else None
+    return history is not None and bool(history.steps)
 
 
 def steps_behind(*views: View) -> list[Step] | None:

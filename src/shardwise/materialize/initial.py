@@ -12,11 +12,11 @@ from torch import nn
 
 from shardwise.errors import ModelError
 from shardwise.materialize.conversion import is_transformers_model
-from shardwise.materialize.history import Step, View, is_dense_meta, steps_behind
+from shardwise.materialize.history import Step, View, is_dense_meta, is_recorded, steps_behind
 from shardwise.materialize.on_device import OnDevice
 from shardwise.materialize.replay import allocates_only, replay, seeds_for
 from shardwise.materialize.report import listing
-from shardwise.materialize.slots import Slot, slots_of
+from shardwise.materialize.slots import Slot
 
 
 class InitialValues:
@@ -25,7 +25,7 @@ class InitialValues:
     def __init__(self, model: nn.Module, slots: Sequence[Slot], needed: Sequence[Slot], seed: int) -> None:
         views = {slot.names[0]: View.of(slot.tensor) for slot in slots if is_dense_meta(slot.tensor)}
         for slot in needed:
-            if slot.tensor.grad_fn is not None and steps_behind(views[slot.names[0]]) is None:
+            if slot.tensor.grad_fn is not None and not is_recorded(slot.tensor):
                 views[slot.names[0]] = _zeros_like(slot.tensor)  # a hook derives it before each forward: weight_norm
         unknown = [slot for slot in slots if slot.names[0] in views and steps_behind(views[slot.names[0]]) is None]
         if set(unknown).intersection(needed):
@@ -43,11 +43,13 @@ class InitialValues:
             raise ModelError(f"The initialization of {name} failed: {error}. Fix it, or pass weights=.") from error
 
     def _check(self, needed: Sequence[Slot]) -> None:
+        if sparse := [slot.names[0] for slot in needed if slot.tensor.layout != torch.strided]:
+            raise ModelError(f"Sparse tensors cannot be replayed. Create {listing(sparse)} with device='cpu'.")
         if unknown := [slot.names[0] for slot in needed if slot.names[0] not in self._plans]:
             raise ModelError(
-                f"The values of {listing(unknown)} are unknown: they were made on the meta device while nothing was "
-                "recording. Build the model under shardwise.OnDevice(dtype) instead of torch.device('meta'), in this "
-                "process, or pass weights= that hold them."
+                f"The values of {listing(unknown)} are unknown: they reached the meta device unrecorded. "
+                "Build the whole model, with any adapters, in this process and under shardwise.OnDevice(dtype) "
+                "instead of torch.device('meta'); or pass weights= that hold them."
             )
         if unset := [slot.names[0] for slot in needed if slot.is_parameter and self._is_unset(slot.names[0])]:
             raise ModelError(
@@ -69,20 +71,41 @@ def _zeros_like(tensor: torch.Tensor) -> View:
 
 def _run_transformers_init(model: nn.Module) -> dict[str, View]:
     """Record `_init_weights` for a model that was built on meta without `OnDevice`, and leave the model as it was."""
-    roots = [module for module in model.modules() if is_transformers_model(module)]
+    roots: dict[str, Any] = {
+        prefix: module
+        for prefix, module in model.named_modules()
+        if is_transformers_model(module) and not any(map(is_recorded, module.parameters()))
+    }
     if not roots:
         return {}
-    borrowed = {
-        f"{prefix}.{name}" if prefix else name
-        for prefix, module in model.named_modules()
-        for name in getattr(module, "all_tied_weights_keys", ())
-    }
+    borrowed = {_join(prefix, name) for prefix, root in roots.items() for name in root.all_tied_weights_keys}
     with _stand_ins(model), OnDevice(None):
-        for root in reversed(roots):  # inner models first, as in a real build
-            initialize: Any = root.initialize_weights
-            initialize()
-        slots = [slot for slot in slots_of(model) if is_dense_meta(slot.tensor)]
-        return {name: View.of(slot.tensor) for slot in slots for name in slot.names if name not in borrowed}
+        for root in reversed(roots.values()):  # inner models first, as in a real build
+            root.initialize_weights()
+        return {
+            name: View.of(tensor)
+            for prefix, root in roots.items()
+            for name, tensor in _own_tensors(root, prefix, {"torch", "transformers", _package(root)})
+            if name not in borrowed
+        }
+
+
+def _own_tensors(module: nn.Module, prefix: str, packages: set[str]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Layers from other packages came later and have their own initialization: half of a LoRA adapter is zero."""
+    if _package(module) in packages:
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and is_dense_meta(tensor):
+                yield _join(prefix, name), tensor
+        for name, child in module.named_children():
+            yield from _own_tensors(child, _join(prefix, name), packages)
+
+
+def _package(module: nn.Module) -> str:
+    return type(module).__module__.partition(".")[0]
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
 
 
 @contextmanager

@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from shardwise.materialize.conversion import is_transformers_model
 from shardwise.storage import read_json
 
@@ -28,7 +30,12 @@ class Tolerance:
         self._ignored_missing += [f"^{re.escape(name)}$" for name in model._keys_to_ignore_on_save or ()]
         self._ignored_surplus += [_STALE, *(model._keys_to_ignore_on_load_unexpected or ())]
         base = model.base_model
-        self._prefix = "" if base is model else f"{model.base_model_prefix}."
+        # Where the backbone is not a module of its own, as in T5, the heads are the linear layers at the top.
+        tops = dict([*model.named_children(), *model.named_parameters(recurse=False), *model.named_buffers("", False)])
+        if base is model:
+            self._heads = {name for name, top in tops.items() if isinstance(top, nn.Linear)}
+        else:
+            self._heads = {name for name, top in tops.items() if top is not base}
         self._backbone_tops = {model.base_model_prefix, *base._modules, *base._parameters, *base._buffers}
         self._modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
         self._loaded_modules = {_owner(name) for name in loaded}
@@ -45,7 +52,7 @@ class Tolerance:
     def is_new_head(self, name: str) -> bool:
         if not self._has_heads or self._same_task or (_owner(name) and _owner(name) in self._loaded_modules):
             return False
-        return not name.startswith(self._prefix) or _matches([_POOLER], name)
+        return name.partition(".")[0] in self._heads or _matches([_POOLER], name)
 
     def is_unused_head(self, name: str) -> bool:
         if not self._has_heads or (_owner(name) and _owner(name) in self._modules):

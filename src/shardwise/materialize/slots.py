@@ -23,7 +23,7 @@ class Slot:
 
 def attribute_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Tensors that a module holds without registering them, alone or in lists, tuples and dictionaries."""
-    pending = [(name, value) for name, value in vars(module).items() if name not in _MODULE_INTERNALS]
+    pending = [(name, value) for name, value in vars(module).copy().items() if name not in _MODULE_INTERNALS]
     seen = set()
     for name, value in pending:
         if issubclass(type(value), torch.Tensor):

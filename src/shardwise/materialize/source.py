@@ -12,12 +12,12 @@ from torch import nn
 
 from shardwise.errors import ConfigError, ModelError, UsageError
 from shardwise.layout import Piece
+from shardwise.materialize.history import is_dense_meta
 from shardwise.materialize.initial import InitialValues
 from shardwise.materialize.pretrained import Pretrained
 from shardwise.materialize.replay import unobserved
 from shardwise.materialize.report import listing
-from shardwise.materialize.slots import slots_of
-from shardwise.materialize.watch import unwatch
+from shardwise.materialize.slots import Slot, slots_of
 from shardwise.storage import resolve_folder
 
 
@@ -64,16 +64,14 @@ def open_source(model: nn.Module, weights: str | os.PathLike[str] | None, seed: 
     if weights is not None and not isinstance(weights, str | os.PathLike):
         raise ConfigError(f"weights= takes a hub id or a folder, not a {type(weights).__name__}.")
     slots = slots_of(model)
-    if lazy := [slot.names[0] for slot in slots if nn.parameter.is_lazy(slot.tensor)]:
-        raise ModelError(f"The shapes of {listing(lazy)} are not known yet. Give the lazy layers their input sizes.")
-    for slot in slots:
-        unwatch(slot.tensor)
     with unobserved():
+        _check_structure(slots)
         stored = None if weights is None else Pretrained(model, slots, _locate(weights))
         loaded = {slot.names[0] for slot in slots if stored is not None and slot.names[0] in stored}
         needed = [slot for slot in slots if slot.tensor.is_meta and slot.names[0] not in loaded]
     try:
-        initial = InitialValues(model, slots, needed, seed)
+        with torch._C.DisableTorchFunctionSubclass():
+            initial = InitialValues(model, slots, needed, seed)
         if stored is not None:
             stored.adopt_generation_config(model)
             stored.warn()
@@ -82,6 +80,20 @@ def open_source(model: nn.Module, weights: str | os.PathLike[str] | None, seed: 
             stored.close()
         raise
     return Source(stored, initial, loaded | {slot.names[0] for slot in needed})
+
+
+def _check_structure(slots: Sequence[Slot]) -> None:
+    if lazy := [slot.names[0] for slot in slots if nn.parameter.is_lazy(slot.tensor)]:
+        raise ModelError(f"The shapes of {listing(lazy)} are not known yet. Give the lazy layers their input sizes.")
+    first_at: dict[object, Slot] = {}
+    for slot in slots:
+        if slot.is_parameter and is_dense_meta(slot.tensor) and slot.tensor.numel():
+            first = first_at.setdefault((slot.tensor.untyped_storage(), slot.tensor.storage_offset()), slot)
+            if first is not slot:
+                raise ModelError(
+                    f"{first.names[0]} and {slot.names[0]} are two parameters over the same memory, which filling "
+                    "them would part. Tie them by assigning one Parameter to both modules, or clone one."
+                )
 
 
 def _locate(weights: str | os.PathLike[str]) -> Path:

@@ -4,6 +4,7 @@ import glob
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from shardwise.errors import ModelError
 from shardwise.storage.folder import FORMATS, find_weights, read_index
@@ -48,10 +49,17 @@ def resolve_folder(name_or_path: str | os.PathLike[str], weights: bool = True) -
 def _download(name: str, patterns: Iterable[str], subfolders: bool = False) -> Path:
     import huggingface_hub
     from huggingface_hub import errors
+    from huggingface_hub.utils import tqdm
 
+    class LateProgress(tqdm):
+        """Stays away when everything is cached, which every rank finds out for itself."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **{**kwargs, "delay": 2})
+
+    wanted: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": None if subfolders else ["*/*"]}
     try:
-        ignored = None if subfolders else ["*/*"]
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=ignored))
+        return Path(huggingface_hub.snapshot_download(name, tqdm_class=LateProgress, **wanted))
     except errors.GatedRepoError as error:
         raise ModelError(f"{name} is gated. Accept its terms on the hub, then run `hf auth login`.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:

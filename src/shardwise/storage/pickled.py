@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import struct
 import zipfile
 from collections.abc import Mapping
 
@@ -12,19 +13,23 @@ from shardwise.errors import ModelError
 from shardwise.layout import Box
 from shardwise.storage.tensorfile import Extent, TensorFile, TensorSpec
 
+_ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the two fields between it and the content
+
 
 class PickledReader(TensorFile):
     """Loads the pickle onto the meta device, to learn where each tensor lies, and then reads like any other file."""
 
     def _index(self, size: int) -> None:
         self._loaded: Mapping[str, torch.Tensor] = {}
-        tensors = self._load("meta") if self._is_plain_archive() else {}
-        offsets = {name: getattr(t.untyped_storage(), "_checkpoint_offset", None) for name, t in tensors.items()}
-        if tensors and None not in offsets.values():
+        records = self._records()
+        tensors = self._load("meta") if records else {}
+        offsets = {name: getattr(t.untyped_storage(), "_checkpoint_offset", -1) for name, t in tensors.items()}
+        # Torch works the offsets out from its own way of zipping, so they count only if the archive confirms them.
+        if tensors and all(offsets[name] in records or not tensor.numel() for name, tensor in tensors.items()):
             for name, tensor in tensors.items():
-                start = (offsets[name] or 0) + int(tensor.storage_offset()) * tensor.itemsize
+                start = offsets[name] + int(tensor.storage_offset()) * tensor.itemsize
                 self._extents[name] = Extent(start, tensor.stride())
-        else:  # the format from before PyTorch 1.6 has no index, so it can only be read whole
+        else:  # zipped anew, or in the format from before PyTorch 1.6, which has no index
             tensors = self._loaded = self._load("cpu")
         self.specs = {name: TensorSpec(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
 
@@ -38,12 +43,16 @@ class PickledReader(TensorFile):
         self._loaded = {}
         super().close()
 
-    def _is_plain_archive(self) -> bool:
+    def _records(self) -> set[int]:
+        """The bytes at which the archive's uncompressed members start."""
         try:
             with zipfile.ZipFile(self.path) as archive:
-                return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
+                headers = [
+                    item.header_offset for item in archive.infolist() if item.compress_type == zipfile.ZIP_STORED
+                ]
         except zipfile.BadZipFile:
-            return False
+            return set()
+        return {at + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(self._bytes(at, _ZIP_HEADER.size))) for at in headers}
 
     def _load(self, device: str) -> Mapping[str, torch.Tensor]:
         try:

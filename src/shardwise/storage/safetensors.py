@@ -81,11 +81,6 @@ class SafetensorsReader(TensorFile):
         self.specs[name], self._extents[name] = spec, Extent(base + start, dense_strides(shape))
         return base + start, base + stop, name
 
-    def _bytes(self, offset: int, count: int) -> bytearray:
-        content = bytearray(count)
-        self._read_exactly(offset, memoryview(content))
-        return content
-
 
 class SafetensorsWriter:
     """Writes the announced tensors one at a time, in any order.

@@ -125,6 +125,11 @@ class TensorFile:
         for index, start in enumerate(starts.tolist()):
             self._read_exactly(start, memory[index * length : (index + 1) * length])
 
+    def _bytes(self, offset: int, count: int) -> bytearray:
+        content = bytearray(count)
+        self._read_exactly(offset, memoryview(content))
+        return content
+
     def _read_exactly(self, offset: int, memory: memoryview) -> None:
         while len(memory):
             try:
