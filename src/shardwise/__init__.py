@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from shardwise.errors import ConfigError, DataError, ModelError, RankError, ShardwiseError, UsageError
+from shardwise.errors import CheckpointError, ConfigError, DataError, ModelError, RankError, ShardwiseError, UsageError
 
 if TYPE_CHECKING:
     from shardwise import nn, utils, zero
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "CheckpointError",
     "ConfigError",
     "DataError",
     "Engine",

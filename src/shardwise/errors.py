@@ -13,6 +13,10 @@ class ModelError(ShardwiseError):
     """A model or its weights cannot be found, read, built or written."""
 
 
+class CheckpointError(ShardwiseError):
+    """A checkpoint cannot be written, is missing or damaged, or belongs to another model."""
+
+
 class DataError(ShardwiseError):
     """A data file is missing, empty or malformed."""
 

@@ -1,0 +1,174 @@
+"""What an opened checkpoint holds, whatever its format. It knows no engine, model or process group.
+
+Readers implement `Checkpoint`; the engine's loader and the offline commands consume it. Two functions go with it:
+
+- `opening.open_checkpoint(folder, tag=None) -> Checkpoint` opens ours or DeepSpeed's. For the latter it asks
+  `deepspeed.is_deepspeed_checkpoint(folder, tag) -> bool` and calls `deepspeed.open_deepspeed(folder, tag)`.
+- `rewrite.write_checkpoint(source, folder, tag) -> Path` writes any `Checkpoint` in our format, in one process and
+  with a few tensors in memory.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+import torch
+
+from shardwise.errors import CheckpointError
+from shardwise.layout import Box, Piece, Shape
+
+Kind = Literal["weight", "buffer", "state"]
+
+
+class Key(NamedTuple):
+    """A logical tensor. Of tied names only one has a key; `RunState.ties` leads to it."""
+
+    kind: Kind
+    name: str  # as in the model's `state_dict()`
+    state: str = ""  # for elementwise optimizer state, its key, such as "exp_avg"
+
+    def __str__(self) -> str:
+        return f"{self.state} of {self.name}" if self.state else self.name
+
+
+class Stored(NamedTuple):
+    """A logical tensor as the checkpoint has it."""
+
+    shape: Shape
+    dtype: torch.dtype
+    flat: bool = False  # stored as one row of elements; only the model knows the real shape
+    vocabulary: bool = False  # the last rows are padding or lack it, so a model may have more or fewer
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def fits(self, shape: Shape) -> bool:
+        """Whether it can fill a model's tensor of this shape."""
+        if self.flat:
+            return math.prod(shape) == math.prod(self.shape)
+        if self.vocabulary and shape and self.shape:
+            return shape[1:] == self.shape[1:]
+        return shape == self.shape
+
+
+@dataclass
+class Group:
+    """One of the optimizer's parameter groups."""
+
+    members: list[str]
+    options: dict[str, Any]  # as in `param_groups`, less "params"; "lr" is that of the next update
+
+
+@dataclass
+class RankState:
+    """What can differ from rank to rank."""
+
+    random: dict[str, Any] = field(default_factory=dict)  # by generator: "torch", "cuda", "python", "numpy"
+    client_state: dict[str, Any] | None = None  # None: the same as `RunState.client_state`
+    buffers: dict[str, torch.Tensor] = field(default_factory=dict)  # only those that differ from the stored ones
+
+
+@dataclass
+class ExportStep:
+    """Some of the model's tensors, and the keys that they become in a Hugging Face file."""
+
+    inputs: list[str]  # names in the model; a tied one is found through `RunState.ties`
+    outputs: list[str]
+    converter: dict[str, Any] | None = None  # None: one tensor, renamed at most. Else see `huggingface.run_step`
+
+
+@dataclass
+class HuggingFaceModel:
+    """Enough to write a Hugging Face folder without the model."""
+
+    config: dict[str, Any]  # the content of config.json
+    generation_config: dict[str, Any] | None = None
+    export: list[ExportStep] = field(default_factory=list)  # what no step names stays out of the files
+
+
+@dataclass
+class RunState:
+    """All but the logical tensors. What a format lacks stays empty or None."""
+
+    ties: dict[str, str] = field(default_factory=dict)  # another name of a weight or buffer: the name in its key
+    frozen: list[str] = field(default_factory=list)  # weights that were not trained, whether stored or not
+    excluded: list[str] = field(default_factory=list)  # those of them that `exclude_frozen_parameters` left out
+    global_steps: int = 0
+    global_samples: int = 0
+    skipped_steps: int = 0
+    micro_steps: int | None = None
+    optimizer: str | None = None  # the class's own name, such as "AdamW"
+    groups: list[Group] = field(default_factory=list)
+    scalars: dict[str, dict[str, Any]] = field(default_factory=dict)  # by weight, state such as {"step": 3}
+    scheduler: dict[str, Any] | None = None  # its `state_dict()`
+    scheduler_class: str | None = None
+    loss_scale: dict[str, Any] | None = None  # "scale", "patience", "clean_steps"
+    data: dict[str, Any] | None = None  # the loader's `state_dict()`
+    client_state: dict[str, Any] = field(default_factory=dict)  # rank 0's
+    ranks: Sequence[RankState] = ()  # by rank; a reader may fetch each on demand
+    huggingface: HuggingFaceModel | None = None
+    # How the run was laid out. For people to read: a load does not depend on it.
+    data_size: int | None = None
+    tensor_size: int | None = None
+    stage: int | None = None
+    precision: str | None = None  # "fp32", "bf16" or "fp16"
+
+
+class Checkpoint(ABC):
+    """An opened checkpoint. Every method raises `CheckpointError`, naming the file, for what is missing or damaged."""
+
+    path: Path  # the tag's folder
+    format: str  # for people to read, such as "shardwise 1"
+    tensors: dict[Key, Stored]  # weights in the model's order
+    run: RunState
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def read(self, key: Key, shape: Shape | None = None) -> torch.Tensor:
+        """A whole tensor on the CPU, in its stored dtype, and in its stored shape unless the model's is given."""
+        stored = self.tensors[key]
+        whole = Box.whole(stored.shape if shape is None else shape)
+        out = torch.empty(whole.shape, dtype=stored.dtype, device="cpu")
+        self.read_into(key, [Piece(whole, whole)], out, whole.shape)
+        return out
+
+    def read_into(self, key: Key, pieces: Iterable[Piece], out: torch.Tensor, shape: Shape | None = None) -> None:
+        """`out[piece.local.slices] = tensor[piece.logical.slices]`, for an `out` of any dtype and device.
+
+        `shape` is the tensor's shape in the model. Rows of a vocabulary that the checkpoint lacks become zero.
+        """
+        stored = self.tensors[key]
+        shape = stored.shape if shape is None else shape
+        if not stored.fits(shape):
+            raise CheckpointError(f"{key} has the shape {stored.shape} in {self.path}, which cannot fill {shape}.")
+        held, out = Box.whole(shape if stored.flat else stored.shape), out.detach()
+        for piece in pieces:
+            box = held.meet(piece.logical)
+            if box != piece.logical:
+                out[piece.local.slices].zero_()
+            if box is not None:
+                self.read_box(key, held.shape, box, out[box.carried(piece.logical, piece.local).slices])
+
+    @abstractmethod
+    def read_box(self, key: Key, shape: Shape, box: Box, out: torch.Tensor) -> None:
+        """`out[...] = tensor.view(shape)[box.slices]`, for an `out` of any dtype, device and strides.
+
+        The box is inside `shape` and not empty. `shape` is the stored one unless the tensor is flat.
+        """
+
+    @abstractmethod
+    def verify(self, progress: Callable[[int, int], None] | None = None) -> None:
+        """Reads and checks every byte that the format lets us check. `progress` gets (bytes done, bytes in all)."""
+
+    @abstractmethod
+    def close(self) -> None: ...
