@@ -61,6 +61,7 @@ def test_help_and_plain_mistakes_do_not_wait_for_torch(arguments, status):
 
 
 def test_one_rank_new_ranks_and_torchrun_train_alike(folder):
+    (folder / "run/model/.left-by-a-killed-export").mkdir(parents=True)
     alone = result_of(*TRAIN)
     assert alone["losses"][-1] < alone["losses"][0] - 0.5
     assert alone["tokens_per_second"] > 0
@@ -113,7 +114,7 @@ MISTAKES = {
     "unknown optimizer": (write("c.json", '{"optimizer": {"type": "Adem"}}'), [*TRAIN, "--config", "c.json"], "Adem"),
     "contradiction": (write("c.json", '{"train_batch_size": 4}'), [*TRAIN, "--config", "c.json"], "contradicts"),
     "out is a file": (None, [*TRAIN, "--out", "a.jsonl/run"], "not a folder"),
-    "finished run": (lambda folder: (folder / "old/model").mkdir(parents=True), [*TRAIN, "--out", "old"], "exists"),
+    "finished run": (lambda folder: save_tiny_model(folder / "old/model"), [*TRAIN, "--out", "old"], "exists"),
 }
 
 

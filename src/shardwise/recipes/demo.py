@@ -10,14 +10,17 @@ from shardwise.recipes.events import Note, Report
 from shardwise.recipes.requests import Job, TrainRequest
 from shardwise.recipes.settings import Flags
 
+# Few enough that a short run reads them several times, so that the sample shows what it has learnt.
+_TOPICS = ("if", "while", "for", "try", "with", "break", "continue", "pass", "return")
+
 
 @dataclass(frozen=True)
 class DemoRequest:
     model: str = "HuggingFaceTB/SmolLM2-135M"
-    steps: int = 20
+    steps: int = 16
 
     def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
-        report(Note(f"Fine-tuning {self.model} on the Python language reference."))
+        report(Note(f"Fine-tuning {self.model} on the Python reference's pages about statements."))
         data = scratch / "python-reference.txt"
         data.write_text(_python_reference(), encoding="utf-8")
         request = TrainRequest(
@@ -41,4 +44,4 @@ def _python_reference() -> str:
         from pydoc_data.topics import topics
     except ImportError as error:
         raise DataError("this Python comes without pydoc_data. Run `shardwise train` on a file of yours.") from error
-    return "\n".join(dict.fromkeys(topics.values()))
+    return "\n".join(topics[name] for name in _TOPICS if name in topics)

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -20,11 +20,9 @@ from shardwise.recipes.metrics import MetricsLog, peak_memory
 from shardwise.recipes.packing import TokenFile, count_targets
 from shardwise.recipes.pretrained import Pretrained
 from shardwise.recipes.settings import Settings, default_schedule
+from shardwise.train import Engine
 from shardwise.train.optimizers import build_optimizer
 from shardwise.train.schedules import build_scheduler
-
-if TYPE_CHECKING:
-    from shardwise.train import Engine
 
 _SAMPLE_TOKENS = 40
 
@@ -60,7 +58,7 @@ class Finetune:
             "model": str(self.out / "model"),
         }
 
-    def _build_engine(self) -> "Engine":
+    def _build_engine(self) -> Engine:
         schedule = partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda k: default_schedule(k, self.steps))
         engine = self.model.engine(
             self.settings.config,
@@ -72,7 +70,7 @@ class Finetune:
         torch.manual_seed(self.seed + get_mesh().coord.data)  # dropout differs between the ranks' rows
         return engine
 
-    def _train(self, engine: "Engine", report: Report) -> dict[str, Any]:
+    def _train(self, engine: Engine, report: Report) -> dict[str, Any]:
         mesh = get_mesh()
         model = LanguageModel(engine.module, engine, engine.device)
         if not model.packs:
@@ -111,7 +109,7 @@ class Finetune:
         except OSError as error:
             raise ConfigError(f"cannot write to {self.out}: {error.strerror}. Choose another --out.") from error
 
-    def _sample(self, engine: "Engine", prompt: str) -> str:
+    def _sample(self, engine: Engine, prompt: str) -> str:
         tokenizer = self.model.tokenizer()
         inputs = tokenizer(prompt, return_tensors="pt").to(engine.device)
         engine.module.eval()
@@ -134,7 +132,7 @@ def check_optimizer(settings: Settings) -> None:
             build_scheduler(config.scheduler, optimizer)
 
 
-def train_step(engine: "Engine", model: LanguageModel, rows: Marked, settings: Settings) -> float:
+def train_step(engine: Engine, model: LanguageModel, rows: Marked, settings: Settings) -> float:
     """One update from the global batch `rows`. The ranks' results average to its mean loss."""
     mesh, turns = get_mesh(), settings.accumulation_steps
     own = rows[mesh.coord.data :: mesh.data_size]

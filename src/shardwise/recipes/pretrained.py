@@ -3,18 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import transformers
 
-import shardwise as sw
 from shardwise.errors import ConfigError, ModelError
+from shardwise.materialize import OnDevice
 from shardwise.recipes.packing import TokenFile
 from shardwise.storage import WeightFiles, resolve_folder
-
-if TYPE_CHECKING:
-    from shardwise.train import Engine
+from shardwise.train import Engine, initialize
 
 
 @dataclass(frozen=True)
@@ -61,9 +59,9 @@ class Pretrained:
                 "Save the model with its own tokenizer, or resize its embeddings."
             )
 
-    def engine(self, config: dict[str, Any], activation_checkpointing: bool = False, **options: Any) -> "Engine":
+    def engine(self, config: dict[str, Any], activation_checkpointing: bool = False, **options: Any) -> Engine:
         """Build on the meta device and stream the weights into this rank's shards. Collective."""
-        with sw.OnDevice(dtype=torch.float32):
+        with OnDevice(dtype=torch.float32):
             model = transformers.AutoModelForCausalLM.from_config(
                 self.config(), dtype=torch.float32, trust_remote_code=False
             )
@@ -73,7 +71,7 @@ class Pretrained:
             if not model.supports_gradient_checkpointing:
                 raise ConfigError(f"{type(model).__name__} cannot recompute. Drop --activation-checkpointing.")
             model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-        return sw.initialize(model=model, config=config, weights=self.folder, **options)[0]
+        return initialize(model=model, config=config, weights=self.folder, **options)[0]
 
     def _read(self, what: str, load: Callable[..., Any]) -> Any:
         try:

@@ -57,10 +57,12 @@ class TrainRequest:
         report(
             Note(
                 f"{steps:,} steps of {settings.batch_size} x {seq_len} tokens, "
-                f"{steps * settings.batch_size / tokens.rows:.2g} passes over the data's {tokens.targets:,}; "
+                f"{steps * settings.batch_size / tokens.rows:,.2f} passes over the data's {tokens.targets:,} tokens; "
                 f"ZeRO stage {settings.stage} on {ranks} rank{'s' * (ranks > 1)}."
             )
         )
+        if settings.batch_size < ranks:
+            report(Note(f"Only {settings.batch_size} of the {ranks} ranks get a row. Raise --batch-size to use all."))
         return Finetune(
             model, tokens, settings, self.out, steps, self.seed, self.activation_checkpointing, self.sample_prompt
         )
@@ -99,13 +101,14 @@ class EvalRequest:
 
 
 def _check_out(out: Path) -> None:
-    if os.path.lexists(out / "model"):
-        raise ConfigError(f"{out / 'model'} exists, and training would replace it. Remove it or choose another --out.")
-    nearest = next(path for path in (out.absolute(), *out.absolute().parents) if os.path.lexists(path))
+    model = out / "model"
+    nearest = next(path for path in (model.absolute(), *model.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir():
         raise ConfigError(f"cannot write to {out}: {nearest} is not a folder. Choose another --out.")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise ConfigError(f"cannot write to {out}: no permission for {nearest}. Choose another --out.")
+    if any(model.glob("[!.]*")):  # an export that was cut short leaves hidden files only
+        raise ConfigError(f"{model} exists, and training would replace it. Remove it or choose another --out.")
 
 
 def _same_ids(first: Any, second: Any) -> bool:
