@@ -101,5 +101,5 @@ def test_results_do_not_depend_on_the_thread_count():
 def test_a_misspelt_switch_is_refused(monkeypatch):
     monkeypatch.setenv("SHARDWISE_KERNELS", "avx3")
     native.library.cache_clear()
-    with pytest.raises(ConfigError, match="avx3.*avx2"):
+    with pytest.raises(ConfigError, match=r"avx3.*avx2"):
         native.library()

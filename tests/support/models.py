@@ -23,7 +23,8 @@ def llama(**changes):
 
 
 def mixtral():
-    return _transformer("MixtralForCausalLM", "MixtralConfig", **_LLAMA, num_hidden_layers=2, num_local_experts=13)
+    settings = {**_LLAMA, "intermediate_size": 12, "num_hidden_layers": 2, "num_local_experts": 13}
+    return _transformer("MixtralForCausalLM", "MixtralConfig", **settings)
 
 
 def gpt2(dropout=0.0):

@@ -63,7 +63,9 @@ def test_adam_with_an_option_that_the_fused_step_lacks():
 def test_the_mixtral_case_has_an_expert_that_only_some_ranks_use(world):
     run, chosen = make_run("mixtral"), []
     model = models.seeded(run.make_model)
-    model.model.layers[0].mlp.gate.register_forward_hook(lambda _, __, out: chosen.append(set(out[2].flatten().tolist())))
+    model.model.layers[0].mlp.gate.register_forward_hook(
+        lambda _, __, out: chosen.append(set(out[2].flatten().tolist()))
+    )
     for rank in range(2):
         model(**rows_of(run.batches[0], rank, world * run.accumulation))
     assert chosen[0] - chosen[1]

@@ -24,7 +24,9 @@ def allocate(size: int, device: torch.device) -> torch.Tensor:
     if device.type == "cpu" and size >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skip = -memory.data_ptr() % mmap.PAGESIZE
         length = (size - skip) // mmap.PAGESIZE * mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(memory.data_ptr() + skip), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(memory.data_ptr() + skip), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE
+        )
     return memory
 
 

@@ -17,7 +17,7 @@ from shardwise.comm.transport import Gather, Reduce, ReduceOp, Transport, Work, 
 from shardwise.kernels import native, wide_dtype
 
 _DONE = -1
-_MAILBOX_BYTES = 256 << 10  # small enough to stay in the cache between a rank's write and its peers' reads
+_MAILBOX_BYTES = 512 << 10  # small enough to stay in the cache between a rank's write and its peers' reads
 _SMALL_BYTES = 16 << 10  # below this, one round with all the data beats two rounds with a share of it
 
 

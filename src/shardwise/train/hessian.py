@@ -15,7 +15,6 @@ from shardwise.errors import UsageError
 from shardwise.kernels import wide_dtype
 from shardwise.train.sharding import Sharding
 from shardwise.train.slots import Slot
-from shardwise.train.stage3 import as_weight
 from shardwise.train.whole import assemble
 
 _VIEWS_AND_CASTS = frozenset(
@@ -34,7 +33,7 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, shard: torch.Tensor, sharding: Sharding, slot: Slot, ready: list[torch.Tensor]) -> Any:
         ctx.sharding, ctx.gathered_slot = sharding, slot
         ctx.set_materialize_grads(False)
-        return as_weight(ready[0]) if ready else assemble(sharding, slot, shard.to(slot.dtype))
+        return ready[0].detach() if ready else assemble(sharding, slot, shard.to(slot.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> Any:
@@ -69,7 +68,7 @@ def hessian_vector_product(
     product = {slot: torch.zeros_like(leaf) for slot, leaf in leaves.items()}
 
     def attach(slot: Slot, whole: torch.Tensor) -> torch.Tensor:
-        return _Gather.apply(leaves[slot], sharding, slot, [whole]) if slot in leaves else as_weight(whole)
+        return _Gather.apply(leaves[slot], sharding, slot, [whole]) if slot in leaves else whole.detach()
 
     def add_to_product(outputs: Any, slots: list[Slot], grads: Any, retain_graph: bool) -> None:
         inputs = [leaves[slot] for slot in slots]

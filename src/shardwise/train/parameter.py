@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import CodeType
 from typing import Any, Protocol
 
 import torch
@@ -46,8 +48,8 @@ _NEED_AN_ADDRESS = set(_attributes(_Tensor, "data_ptr storage untyped_storage _t
 _DIFFERENTIATE = {torch.autograd.grad, torch.autograd.backward}
 
 
-class GatheredWeight(torch.Tensor):
-    """A whole weight, for a while. Unlike a plain tensor's, edits through its `.data` can be noticed."""
+class WatchedWeight(torch.Tensor):
+    """A gathered weight whose version counts edits through `.data` too. torch.compile refuses such a subclass."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -57,12 +59,33 @@ class GatheredWeight(torch.Tensor):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
-            raise UsageError(
-                "A sharded weight cannot change its shape, dtype or device. Change the model before initialize, and "
-                "choose the precision in the config."
-            )
-        self.detach().copy_(values.detach())
+        _assign(self, values)
+
+
+@functools.cache
+def mentions_data(module_class: type) -> bool:
+    """Whether the methods that users wrote for this class read an attribute called `data`."""
+    methods = (
+        inspect.unwrap(member)
+        for base in module_class.__mro__
+        if not base.__module__.startswith("torch.")
+        for member in vars(base).values()
+        if inspect.isfunction(member) and member.__name__ not in ("__init__", "reset_parameters")
+    )
+    return any(_mentions_data(method.__code__) for method in methods if inspect.isfunction(method))
+
+
+def _mentions_data(code: CodeType) -> bool:
+    return "data" in code.co_names or any(_mentions_data(inner) for inner in code.co_consts if inspect.iscode(inner))
+
+
+def _assign(weight: torch.Tensor, values: torch.Tensor) -> None:
+    if (values.shape, values.dtype, values.device) != (weight.shape, weight.dtype, weight.device):
+        raise UsageError(
+            "A sharded weight cannot change its shape, dtype or device. Change the model before initialize, and "
+            "choose the precision in the config."
+        )
+    weight.detach().copy_(values.detach())
 
 
 class ShardedParameter(nn.Parameter):
@@ -86,12 +109,12 @@ class ShardedParameter(nn.Parameter):
             raise _cannot_save(slot)
         if accessed == "data":
             weight = gatherer.weight(slot, differentiable=False)
-            return weight.data if name == "__get__" else setattr(weight, "data", args[1])
-        args, kwargs = tree_map_only(ShardedParameter, _whole, (args, kwargs))
+            return weight if name == "__get__" else _assign(weight, args[1])
+        wholes, kwargs = tree_map_only(ShardedParameter, _whole, (args, kwargs))
         with gatherer.saving():
-            result = func(*args, **kwargs)
+            result = func(*wholes, **kwargs)
         in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
-        return first if in_place and isinstance(result, GatheredWeight) else result
+        return args[0] if in_place and args and result is wholes[0] else result
 
     def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
         return self._on_meta().is_contiguous(*args, **kwargs)

@@ -94,7 +94,7 @@ def place_buffers(model: nn.Module, source: Any, dtype: torch.dtype | None, mesh
     for name, buffer in model.named_buffers():
         if dtype is not None and buffer.is_floating_point() and not _ROTARY_TABLE.search(name):
             buffer.data = buffer.data.to(dtype)
-        if not source.provides(name) and mesh.world_size > 1:
+        if mesh.world_size > 1:
             values = buffer.contiguous()
             mesh.broadcast(values, 0, f"initialize of {name}")
             if values is not buffer:

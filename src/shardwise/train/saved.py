@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise.errors import UsageError
 from shardwise.train.gathered import GatherCache, Gathered
-from shardwise.train.parameter import GatheredWeight, ShardedParameter
+from shardwise.train.parameter import ShardedParameter, WatchedWeight
 from shardwise.train.slots import Unit
 
 
@@ -41,7 +41,7 @@ class _Reference(NamedTuple):
 
 def _storage_address(tensor: torch.Tensor) -> int:
     """0 for a tensor that a `_Geometry` cannot describe."""
-    plain = type(tensor) in (torch.Tensor, GatheredWeight) and torch._C._has_storage(tensor)
+    plain = type(tensor) in (torch.Tensor, WatchedWeight) and torch._C._has_storage(tensor)
     if not plain or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
         return 0
     return torch._C._storage_address(tensor)

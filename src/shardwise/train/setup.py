@@ -64,7 +64,9 @@ def initialize(
         blocks, dtype = find_blocks(model, policy), HALF_DTYPES[settings.precision]
         units = make_units(model, blocks, dtype, mesh, settings.stage)
         slots = {id(slot.param): slot for unit in units for slot in unit.slots}
-        optimizer = _make_optimizer(optimizer, model.parameters() if model_parameters is None else model_parameters, settings)
+        optimizer = _make_optimizer(
+            optimizer, model.parameters() if model_parameters is None else model_parameters, settings
+        )
         trained = []
         if optimizer is not None:
             check_shardable(optimizer, settings.stage > 0 and mesh.data_size > 1, settings.allow_untested_optimizer)
@@ -82,7 +84,9 @@ def initialize(
         sharding.optimizer = optimizer
         engine = Engine(model, sharding, settings, scheduler, source)
     if settings.hints and mesh.rank == 0:
-        logger.warning("These tuning hints in the config are not needed, and change nothing: %s.", ", ".join(settings.hints))
+        logger.warning(
+            "These tuning hints in the config are not needed, and change nothing: %s.", ", ".join(settings.hints)
+        )
     return engine, optimizer, loader, scheduler
 
 
@@ -109,7 +113,9 @@ def _make_optimizer(given: Any, parameters: Iterable[Any], settings: Config) -> 
         return None if settings.optimizer is None else build_optimizer(settings.optimizer, list(parameters))
     made = given(list(parameters)) if callable(given) and not isinstance(given, Optimizer) else given
     if not isinstance(made, Optimizer):
-        raise ConfigError(f"optimizer= takes a torch optimizer or a function that makes one, not {type(made).__name__}.")
+        raise ConfigError(
+            f"optimizer= takes a torch optimizer or a function that makes one, not {type(made).__name__}."
+        )
     return made
 
 

@@ -15,7 +15,7 @@ from shardwise.comm import Mesh
 from shardwise.comm.lockstep import Pause
 from shardwise.errors import UsageError
 from shardwise.train.gathered import GatherCache, Gathered
-from shardwise.train.parameter import LINK, GatheredWeight, shard_parameter
+from shardwise.train.parameter import LINK, WatchedWeight, mentions_data, shard_parameter
 from shardwise.train.saved import SavedWeights
 from shardwise.train.slots import Slot, Unit, enclosing_names
 
@@ -26,21 +26,18 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def as_weight(whole: torch.Tensor) -> torch.Tensor:
-    return torch.Tensor._make_subclass(GatheredWeight, whole)
-
-
 class _StandFor(torch.autograd.Function):
     """Makes a gathered weight stand for its parameter, which so gets its gradient as it does at the other stages."""
 
     @staticmethod
     def forward(ctx: Any, param: nn.Parameter, whole: list[torch.Tensor]) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        return as_weight(whole[0])
+        return whole[0].detach()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
-        return grad, None
+        # A linear layer's gradient is a view, and autograd adds a tied weight's other gradient to a view out of place.
+        return grad if grad is None or torch.is_grad_enabled() else grad.detach(), None
 
 
 def _stand_for_parameter(slot: Slot, whole: torch.Tensor) -> torch.Tensor:
@@ -80,7 +77,7 @@ class Stage3:
         if differentiable and torch.is_grad_enabled() and slot.param.requires_grad:
             weight = self.attach(slot, whole)
         else:
-            weight = as_weight(whole)
+            weight = whole.detach()
         weight.__dict__.update(item for item in slot.param.__dict__.items() if item[0] != LINK)
         return weight
 
@@ -117,13 +114,15 @@ class Stage3:
             inside_block = name and any(outer in blocks for outer in enclosing_names(name))
             if inside_block or next(module.parameters(), None) is None:
                 continue
+            owners = list(module.modules()) if name in blocks else [module]
+            watch = any(mentions_data(type(owner)) for owner in owners)
             bindings = [
                 (owner._parameters, key, slots[id(param)])
-                for owner in (module.modules() if name in blocks else [module])
+                for owner in owners
                 for key, param in owner._parameters.items()
                 if param is not None
             ]
-            module.register_forward_pre_hook(functools.partial(self._enter, bindings), prepend=True)
+            module.register_forward_pre_hook(functools.partial(self._enter, bindings, watch), prepend=True)
             module.register_forward_hook(self._leave, always_call=True)
         if hasattr(model, "generate"):
             model.generate = self._pausing_after(model.generate)  # type: ignore[arg-type, assignment]
@@ -132,7 +131,7 @@ class Stage3:
         self.listing_state = listing
 
     @torch.compiler.disable
-    def _enter(self, bindings: Sequence[_Binding], module: nn.Module, _: Any) -> None:
+    def _enter(self, bindings: Sequence[_Binding], watch: bool, module: nn.Module, _: Any) -> None:
         undo = ExitStack()
         self._calls.append((module, undo, sys.exception()))
         undo.enter_context(self.saving())
@@ -141,6 +140,8 @@ class Stage3:
             if parameters.get(key) is slot.param:
                 if slot not in lent:
                     lent[slot] = self.weight(slot, differentiable=True)
+                    if watch:
+                        lent[slot].__class__ = WatchedWeight
                 parameters[key] = lent[slot]
                 undo.callback(parameters.__setitem__, key, slot.param)
 

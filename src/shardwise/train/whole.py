@@ -86,7 +86,7 @@ def gathered(sharding: Sharding, slots: Sequence[Slot], modifier_rank: int | Non
     try:
         yield
         if modifier_rank is not None:
-            wholes = [pinned[slot] if slot in pinned else slot.param.data for slot in slots]
+            wholes = [slot.param.data if sharding.stage3 is None else pinned[slot] for slot in slots]
             for slot, whole in zip(slots, wholes, strict=True):
                 mesh.broadcast(whole, modifier_rank, f"leaving GatheredParameters of {slot.name}")
             with sharding.changing(slots):

@@ -99,17 +99,19 @@ int sw_all_gather(struct channel *channel, const char *shard, char *whole, int64
         if (!channel->published) {
             int64_t length = round_length(channel, channel->rank, total, chunk, stride);
             channel->round++;
-            if (length) memcpy(mailbox(channel, channel->rank), shard + channel->progress, length);
+            if (length) {
+                char *own = whole + channel->rank * chunk;
+                sw_loops->copy(mailbox(channel, channel->rank), shard == own ? NULL : own + channel->progress,
+                               shard + channel->progress, length);
+            }
             publish(channel);
-            if (length && shard != whole + channel->rank * chunk)
-                memcpy(whole + channel->rank * chunk + channel->progress, shard + channel->progress, length);
         }
         int late = await_peers(channel);
         if (late != DONE) return late;
         for (int peer = 0; peer < channel->size; peer++) {
             int64_t length = round_length(channel, peer, total, chunk, stride);
             if (length && peer != channel->rank)
-                memcpy(whole + peer * chunk + channel->progress, mailbox(channel, peer), length);
+                sw_loops->copy(whole + peer * chunk + channel->progress, NULL, mailbox(channel, peer), length);
         }
     }
     channel->progress = 0;
@@ -131,7 +133,7 @@ int sw_reduce_scatter(struct channel *channel, const char *whole, char *shard, i
                 if (!whole)
                     memset(target, 0, bytes);
                 else if (bytes && peer != rank)
-                    memcpy(target, whole + (peer * chunk + channel->progress) * width, bytes);
+                    sw_loops->copy(target, NULL, whole + (peer * chunk + channel->progress) * width, bytes);
             }
             publish(channel);
         }

@@ -36,6 +36,26 @@ INLINE double sum_squares_loop(const float *restrict values, int64_t count) {
     return total;
 }
 
+typedef char half_line __attribute__((vector_size(32), aligned(1), may_alias));
+
+// Reads `source` once for both targets, of which the second may be null. It leaves them in the cache, where a peer or
+// a matrix product reads them next.
+INLINE void copy_loop(char *target, char *second_target, const char *source, int64_t bytes) {
+    int64_t done = 0;
+    for (; done + 64 <= bytes; done += 64) {
+        __builtin_prefetch(source + done + 1024);
+        half_line low = ((const half_line *)(source + done))[0], high = ((const half_line *)(source + done))[1];
+        ((half_line *)(target + done))[0] = low;
+        ((half_line *)(target + done))[1] = high;
+        if (second_target) {
+            ((half_line *)(second_target + done))[0] = low;
+            ((half_line *)(second_target + done))[1] = high;
+        }
+    }
+    memcpy(target + done, source + done, bytes - done);
+    if (second_target) memcpy(second_target + done, source + done, bytes - done);
+}
+
 #define SAME(value) (value)
 #define SUM_TILES(wide, narrow, widen)                                                       \
     for (int64_t start = 0; start < count; start += TILE) {                                  \
@@ -74,7 +94,10 @@ INLINE void sum_loop(const void *const *terms, int term_count, int dtype, void *
                                   double scale, int accumulate) {                                                  \
         sum_loop(terms, term_count, dtype, out, count, scale, accumulate);                                         \
     }                                                                                                              \
-    static const struct loops name = {name##_adam, name##_sum_squares, name##_sum};
+    target static void name##_copy(char *first, char *second, const char *source, int64_t bytes) {                 \
+        copy_loop(first, second, source, bytes);                                                                   \
+    }                                                                                                              \
+    static const struct loops name = {name##_adam, name##_sum_squares, name##_sum, name##_copy};
 
 COMPILE_LOOPS(portable, )
 #ifdef __x86_64__

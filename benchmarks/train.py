@@ -1,0 +1,132 @@
+"""A training step of shardwise beside DeepSpeed and FSDP2: time, peak memory, and the ratios between them.
+
+    python benchmarks/train.py --data wikitext-2-valid.txt --peer-python peers/bin/python
+
+Each round starts every contender anew, in turn. A peer runs with several settings, and is judged in each round by its
+fastest for time and by its leanest for memory.
+"""
+
+import argparse
+import statistics
+import sys
+from pathlib import Path
+
+from harness import describe_machine, print_table, run_job, spread
+
+RANK_SCRIPT = str(Path(__file__).with_name("train_rank.py"))
+SMALL = {"reduce_bucket_size": 2e7, "allgather_bucket_size": 2e7}
+SMALL_3 = {"reduce_bucket_size": 4e6, "stage3_prefetch_bucket_size": 4e6, "stage3_max_live_parameters": 3e7}
+SMALL_3 |= {"stage3_max_reuse_distance": 0, "sub_group_size": 2e7}
+
+
+def ours(stage, **more):
+    return {"library": "shardwise", "zero": {"stage": stage}, **more}
+
+
+def deepspeed(stage, **settings):
+    return {"library": "deepspeed", "zero": {"stage": stage, **settings}}
+
+
+CONTENDERS = {
+    "forward and backward alone": {"library": "compute"},
+    "shardwise 3": ours(3),
+    "shardwise 3, shared memory off": ours(3, environment={"SHARDWISE_TRANSPORT": "torch"}),
+    "FSDP2": {"library": "fsdp2"},
+    "DeepSpeed 3, fast": deepspeed(3),
+    "DeepSpeed 3, lean": deepspeed(3, **SMALL_3),
+    "shardwise 2": ours(2),
+    "DeepSpeed 2": deepspeed(2, **SMALL),
+    "shardwise 1": ours(1),
+    "DeepSpeed 1": deepspeed(1, **SMALL),
+}
+STAGE_3_PEERS = ("FSDP2", "DeepSpeed 3, fast", "DeepSpeed 3, lean")
+# A label, the measure, and the contenders whose best is above and below the line.
+RATIOS = [
+    ("Stage 3, speed against the fastest peer", "seconds", STAGE_3_PEERS, ["shardwise 3"]),
+    ("The same with shared memory off", "seconds", STAGE_3_PEERS, ["shardwise 3, shared memory off"]),
+    ("Stage 3, time against forward and backward alone", "seconds", ["shardwise 3"], ["forward and backward alone"]),
+    ("Stage 3, memory against the leanest peer", "bytes", ["shardwise 3"], STAGE_3_PEERS),
+    ("Stage 2, speed against DeepSpeed", "seconds", ["DeepSpeed 2"], ["shardwise 2"]),
+    ("Stage 2, memory against DeepSpeed", "bytes", ["shardwise 2"], ["DeepSpeed 2"]),
+    ("Stage 1, speed against DeepSpeed", "seconds", ["DeepSpeed 1"], ["shardwise 1"]),
+    ("Stage 1, memory against DeepSpeed", "bytes", ["shardwise 1"], ["DeepSpeed 1"]),
+]
+
+
+def measure(job, options):
+    shared = {key: getattr(options, key) for key in ("model", "data", "tokens", "warm_up", "steps")}
+    python = options.peer_python if job["library"] == "deepspeed" else sys.executable
+    facts = run_job(python, RANK_SCRIPT, shared | job, options.ranks, job.get("environment"))
+    return facts | {"seconds": statistics.median(facts["seconds"]), "bytes": facts["peak_bytes"]}
+
+
+def check_agreement(results):
+    trained = {name: result["losses"] for name, result in results.items() if CONTENDERS[name]["library"] != "compute"}
+    worst = max(max(step) - min(step) for step in zip(*trained.values(), strict=True))
+    if worst > 1e-3:
+        sys.exit(f"The contenders' losses differ by {worst:.2g}, so their times cannot be compared: {trained}")
+    return worst
+
+
+def compare(options):
+    names = [name for name in CONTENDERS if not options.only or any(part in name for part in options.only)]
+    rounds, worst = [], 0.0
+    for number in range(options.rounds):
+        rounds.append({})
+        for name in reversed(names) if number % 2 else names:
+            result = rounds[-1][name] = measure(CONTENDERS[name], options)
+            print(f"round {number + 1}, {name}: {result['seconds']:.2f} s, {result['bytes'] / 1e6:,.0f} MB", flush=True)
+        worst = max(worst, check_agreement(rounds[-1]))
+    print(f"\nThe losses agree within {worst:.1g}.")
+    rows = [(name, *summary([results[name] for results in rounds])) for name in names]
+    print_table(("Contender", "Step, s", "Peak memory of all ranks, MB"), rows)
+
+    def best(results, group, measure):
+        return min(results[name][measure] for name in group if name in results)
+
+    ratios = [
+        (label, spread([best(results, above, measure) / best(results, below, measure) for results in rounds]))
+        for label, measure, above, below in RATIOS
+        if set(above) & set(names) and set(below) & set(names)
+    ]
+    print_table(("Ratio", "Median (least to greatest)"), ratios)
+
+
+def scale(options):
+    """The same architecture at several sizes, with random weights. Depth and vocabulary shrink together."""
+    from transformers import AutoConfig
+
+    config, rows = AutoConfig.from_pretrained(options.model), []
+    for share in (0.1, 0.3, 1.0, 2.0):
+        resize = {key: round(getattr(config, key) * share) for key in ("num_hidden_layers", "vocab_size")}
+        results = [measure(ours(3, resize=resize), options) for _ in range(options.rounds)]
+        millions = results[0]["parameters"] / 1e6
+        per_million = [spread([r["seconds"] * 1e3 / millions for r in results], 1)]
+        per_million.append(spread([r["bytes"] / 1e6 / millions for r in results], 1))
+        rows.append((f"{millions:.0f}M", *summary(results), *per_million))
+    print_table(("Parameters", "Step, s", "Peak memory, MB", "ms per million", "MB per million"), rows)
+
+
+def summary(results):
+    return spread([result["seconds"] for result in results]), spread([result["bytes"] / 1e6 for result in results], 0)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", required=True, help="a text file")
+    parser.add_argument("--peer-python", default=sys.executable, help="an interpreter that has deepspeed")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a model of the Llama family")
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--tokens", type=int, default=128, help="for each rank and step")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--warm-up", type=int, default=2, help="steps before the timed ones")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps in a round; their median counts")
+    parser.add_argument("--only", nargs="+", help="run the contenders whose names contain one of these")
+    parser.add_argument("--scaling", action="store_true", help="time shardwise alone, at several model sizes")
+    options = parser.parse_args()
+    print(f"{options.model}, {options.ranks} ranks, {options.tokens} tokens a rank, {describe_machine()}")
+    (scale if options.scaling else compare)(options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""One rank of one contender of `train.py`. It runs in shardwise's environment or in the peers'."""
+
+import ctypes
+import gc
+import json
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from harness import report
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+ADAMW = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
+CLIPPING = 1.0
+
+
+def engine_config(job):
+    return {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": CLIPPING, "zero_optimization": job["zero"]}
+
+
+def whole_model(job):
+    return AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32).train()
+
+
+def loss_of(model, tokens):
+    return model(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+
+def engine_step(engine):
+    def step(tokens):
+        loss = loss_of(engine, tokens)
+        engine.backward(loss)
+        engine.step()
+        return loss
+
+    return step
+
+
+def build_shardwise(job):
+    import shardwise as sw
+
+    with sw.OnDevice(dtype=torch.float32):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(job["model"], **job.get("resize", {})))
+    config = engine_config(job) | {"optimizer": {"type": "AdamW", "params": ADAMW}}
+    report(parameters=sum(param.numel() for param in model.parameters()))
+    return sw.initialize(model=model, config=config, weights=None if "resize" in job else job["model"])[0]
+
+
+def build_deepspeed(job):
+    import deepspeed
+
+    model, config = whole_model(job), engine_config(job)
+    if job.get("own_optimizer"):
+        config["optimizer"] = {"type": "AdamW", "params": ADAMW}
+    optimizer = None if job.get("own_optimizer") else torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+
+def build_fsdp2(job):
+    from torch.distributed.fsdp import fully_shard
+
+    model, mesh = whole_model(job), dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    for block in model.base_model.layers:
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    return model, torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+
+
+def fsdp2_step(model, optimizer):
+    def step(tokens):
+        loss = loss_of(model, tokens)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), CLIPPING, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def compute_only_step(model):
+    def step(tokens):
+        loss = loss_of(model, tokens)
+        loss.backward()
+        model.zero_grad()
+        return loss
+
+    return step
+
+
+STEPS = {
+    "shardwise": lambda job: engine_step(build_shardwise(job)),
+    "deepspeed": lambda job: engine_step(build_deepspeed(job)),
+    "fsdp2": lambda job: fsdp2_step(*build_fsdp2(job)),
+    "compute": lambda job: compute_only_step(whole_model(job)),
+}
+
+
+def rank_batches(job, steps):
+    needed = steps * dist.get_world_size() * job["tokens"]
+    with open(job["data"], encoding="utf-8") as file:
+        tokens = AutoTokenizer.from_pretrained(job["model"])(file.read(10 * needed)).input_ids
+    batches = torch.tensor(tokens[:needed]).view(steps, -1, 1, job["tokens"])[:, dist.get_rank()]
+    return batches % job["resize"]["vocab_size"] if "resize" in job else batches
+
+
+def main(job):
+    dist.init_process_group("gloo")
+    batches = rank_batches(job, job["warm_up"] + job["steps"] + 1)
+    step = STEPS[job["library"]](job)
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # nobody is charged for what loading left behind
+    losses, seconds = [], []
+    for index, tokens in enumerate(batches, 1):
+        if index == len(batches):
+            report(sampling=True)
+            time.sleep(0.2)
+        dist.barrier()
+        start = time.perf_counter()
+        losses.append(step(tokens).item())
+        dist.barrier()
+        seconds.append(time.perf_counter() - start)
+    report(sampling=False, losses=losses, seconds=seconds[job["warm_up"] : -1])
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

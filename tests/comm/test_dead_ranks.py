@@ -1,0 +1,74 @@
+"""Real processes that die, raise or stall. The others must say so, and leave nothing behind."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from shardwise.kernels import native
+from tests.support import models
+from tests.support.ranks import context, join_world, run_ranks
+from tests.support.training import Run
+
+WORLD, VICTIM = 3, 1
+
+
+def train_until(fault, rank, transport, folder):
+    os.environ |= {"SHARDWISE_TRANSPORT": transport, "SHARDWISE_TIMEOUT": "4" if fault == "stall" else "300"}
+    sys.stderr = (folder / f"{rank}.log").open("w", buffering=1)
+    try:
+        join_world(rank, WORLD, folder)
+        run = Run(models.MLP, models.batches(models.vector_batch))
+        engine = run.engine(3)
+        run.step(engine, 0)
+        if rank == VICTIM:
+            engine.module.layers[2].register_forward_hook(lambda *_: FAULTS[fault]())
+        run.step(engine, 1)
+    except Exception:
+        sys.excepthook(*sys.exc_info())  # as the interpreter does for a script; multiprocessing does not
+        os._exit(1)
+
+
+def complain():
+    raise ValueError("bad batch")
+
+
+FAULTS = {"kill": lambda: os.kill(os.getpid(), signal.SIGKILL), "raise": complain, "stall": lambda: time.sleep(600)}
+MESSAGES = {
+    "kill": "rank 1 exited or was killed",
+    "raise": "rank 1 raised ValueError: bad batch",
+    "stall": "waited 4 s for rank 1",
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("transport", ["auto", "torch"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_other_ranks_name_the_rank_and_the_cause(fault, transport, tmp_path):
+    ranks = [context.Process(target=train_until, args=(fault, rank, transport, tmp_path)) for rank in range(WORLD)]
+    try:
+        for process in ranks:
+            process.start()
+        for rank in set(range(WORLD)) - {VICTIM}:
+            ranks[rank].join(90)  # far below the time-out, unless the victim only stalls
+            assert ranks[rank].exitcode == 1
+            last_line = (tmp_path / f"{rank}.log").read_text().strip().splitlines()[-1]
+            assert "RankError" in last_line
+            assert MESSAGES[fault] in last_line
+    finally:
+        for process in ranks:
+            process.kill()
+            process.join()
+
+
+def shared_mappings():
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return {line.split(maxsplit=5)[5] for line in lines if " rw-s " in line and "shardwise" in line}
+
+
+@pytest.mark.skipif(not hasattr(native.library(), "sw_all_gather"), reason="needs the native library, on Linux")
+def test_the_segments_have_no_name_that_could_outlive_the_job():
+    assert run_ranks(2, shared_mappings) == [{"/memfd:shardwise (deleted)"}] * 2
