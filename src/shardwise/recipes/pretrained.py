@@ -70,7 +70,7 @@ class Pretrained:
         if activation_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise ConfigError(f"{type(model).__name__} cannot recompute. Drop --activation-checkpointing.")
-            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+            model.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
         return initialize(model=model, config=config, weights=self.folder, **options)[0]
 
     def _read(self, what: str, load: Callable[..., Any]) -> Any:

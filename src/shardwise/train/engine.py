@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from shardwise.train.loss_scale import LossScaler
 from shardwise.train.sharding import Sharding
 from shardwise.train.slots import Slot
 from shardwise.train.update import Updater, optimized_slots
-from shardwise.train.whole import read_weight
+from shardwise.train.whole import read_weight, save_state_dict
 
 HALF_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, None: None}
 logger = logging.getLogger("shardwise")
@@ -122,6 +123,20 @@ class Engine(nn.Module):
                 return (self.module.get_buffer(name) if slot is None else read_weight(self._sharding, slot)).cpu()
 
             export_model(self.module, folder, fetch, writer=self.global_rank == 0, dtype=dtype, source=self._source)
+
+    def save_16bit_model(
+        self,
+        save_dir: str | os.PathLike[str],
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Writes one ordinary state dict, in the compute dtype. At stage 3 the config must allow gathering it."""
+        if self._settings.stage == 3 and not self._settings.gather_16bit_on_save:
+            logger.warning("Nothing was saved: set stage3_gather_16bit_weights_on_model_save, or call export.")
+            return False
+        with self._mesh.together("save_16bit_model"):
+            save_state_dict(self.module, self._sharding, Path(save_dir, save_filename), exclude_frozen_parameters)
+        return True
 
     def deepspeed_io(
         self, dataset: Any, batch_size: int | None = None, *, collate_fn: Callable[[list[Any]], Any] | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
@@ -71,6 +72,28 @@ def write_state(sharding: Sharding, slot: Slot, key: str, value: torch.Tensor) -
         _check_value(sharding, slot, value)
         value = slot.kept_of(value)
     state.copy_(value.detach())
+
+
+def save_state_dict(model: torch.nn.Module, sharding: Sharding, path: Path, skip_frozen: bool) -> None:
+    """Rank 0 collects the whole state dict on the host, and replaces `path` with it."""
+    sharding.keep_edits()
+    state, wholes = {}, {}
+    for name, value in model.state_dict(keep_vars=True).items():
+        slot = sharding.slots.get(id(value))
+        if slot is not None and skip_frozen and not value.requires_grad:
+            continue
+        if slot is not None and slot not in wholes:
+            whole = assemble(sharding, slot, slot.working)
+            wholes[slot] = whole.cpu() if sharding.mesh.rank == 0 else None
+        state[name] = value if slot is None else wholes[slot]
+    if sharding.mesh.rank == 0:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f"{path.name}.partial")
+        try:
+            torch.save(state, partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 @contextmanager

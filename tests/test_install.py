@@ -1,0 +1,60 @@
+"""The package installs and trains with and without a C compiler, and needs no tool at run time."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import models
+from tests.support.training import Run, assert_equal
+
+ROOT = Path(__file__).parents[1]
+SCRIPT = """
+import json, shardwise
+from shardwise.kernels import native
+from tests.test_install import RUN
+
+weights = {name: weight.tolist() for name, weight in RUN.train(3)["weights"].items()}
+print(json.dumps([shardwise.__file__, native.library() is not None, weights]))
+"""
+RUN = Run(models.MLP, models.batches(models.vector_batch), clipping=0.1)
+
+
+@pytest.mark.parametrize("compiler", [True, False], ids=["compiler", "no compiler"])
+def test_install_import_and_train(compiler, tmp_path):
+    if compiler and not shutil.which("cc"):
+        pytest.skip("this machine has no C compiler")
+    checkout, site = tmp_path / "checkout", tmp_path / "site"
+    shutil.copytree(ROOT / "src", checkout / "src", ignore=shutil.ignore_patterns("*.so", "*.egg-info", "__pycache__"))
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, checkout)
+    no_tools = {
+        name: value for name, value in os.environ.items() if name not in ("CC", "CUDA_HOME", "SHARDWISE_KERNELS")
+    }
+    no_tools |= {"PATH": str(tmp_path), "CC": "absent-cc", "CUDA_VISIBLE_DEVICES": ""}
+    install = [
+        "pip",
+        "install",
+        "--quiet",
+        "--no-index",
+        "--no-deps",
+        "--no-build-isolation",
+        "--target",
+        site,
+        checkout,
+    ]
+    subprocess.run([sys.executable, "-m", *install], env=os.environ if compiler else no_tools, check=True)
+
+    no_tools["PYTHONPATH"] = os.pathsep.join(map(str, (site, ROOT)))
+    output = subprocess.run(
+        [sys.executable, "-c", SCRIPT], env=no_tools, cwd=tmp_path, stdout=subprocess.PIPE, check=True
+    )
+    location, has_native, weights = json.loads(output.stdout)
+    assert Path(location).is_relative_to(site)
+    assert has_native == compiler
+    assert_equal({name: torch.tensor(weight) for name, weight in weights.items()}, RUN.reference()["weights"])
