@@ -25,6 +25,14 @@ from shardwise.layout import Box, Piece, Shape
 Kind = Literal["weight", "buffer", "state"]
 
 
+class DamageError(CheckpointError):
+    """A file is not as it was written. Only this error lets automatic resume go on to an older checkpoint."""
+
+    @classmethod
+    def of(cls, path: Path, cause: str) -> DamageError:
+        return cls(f"{path} is damaged: {cause}. Restore the file, or load another tag.")
+
+
 class Key(NamedTuple):
     """A logical tensor. Of tied names only one has a key; `RunState.ties` leads to it."""
 
@@ -99,6 +107,7 @@ class RunState:
     ties: dict[str, str] = field(default_factory=dict)  # another name of a weight or buffer: the name in its key
     frozen: list[str] = field(default_factory=list)  # weights that were not trained, whether stored or not
     excluded: list[str] = field(default_factory=list)  # those of them that `exclude_frozen_parameters` left out
+    extra_state: dict[str, Any] = field(default_factory=dict)  # by module, what its `get_extra_state()` gave
     global_steps: int = 0
     global_samples: int = 0
     skipped_steps: int = 0

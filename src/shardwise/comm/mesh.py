@@ -69,6 +69,7 @@ class Mesh:
         self.data_size, self.tensor_size = job.size // tensor_size, tensor_size
         self.coord = Coord(*divmod(job.rank, tensor_size))
         self.lockstep, self.everyone = job.lockstep, job.everyone
+        self.peers = job._peers if job.size > 1 else None  # its store serves threads, which the collectives do not
         data_groups = [range(first, job.size, tensor_size) for first in range(tensor_size)]
         tensor_groups = [range(first, first + tensor_size) for first in range(0, job.size, tensor_size)]
         self.data = job.everyone if tensor_size == 1 else job.connect(data_groups, job.device)

@@ -37,7 +37,7 @@ class Peers:
 
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
-        self._store = store
+        self.store = store
         self._broken: str | None = None
         self._host = _host_identity()
         store.set(f"process/{rank}", json.dumps([self._host, os.getpid()]))
@@ -112,12 +112,12 @@ class Peers:
     def _call_roll(self, notes: dict[int, str]) -> None:
         deadline = time.monotonic() + _ROLL_CALL_SECONDS
         with suppress(RuntimeError):
-            self._store.set(f"note/{self.rank}", _WITNESS)
+            self.store.set(f"note/{self.rank}", _WITNESS)
             while time.monotonic() < deadline:
                 ended = [rank for rank in range(self.size) if self.has_ended(rank)]
                 for rank in range(self.size):
-                    if rank not in notes and self._store.check([f"note/{rank}"]):
-                        notes[rank] = self._store.get(f"note/{rank}").decode()
+                    if rank not in notes and self.store.check([f"note/{rank}"]):
+                        notes[rank] = self.store.get(f"note/{rank}").decode()
                 if ended or len(notes) == self.size or set(notes.values()) != {_WITNESS}:
                     return
                 time.sleep(0.05)
@@ -126,6 +126,6 @@ class Peers:
         if not self.broken:
             self.mark_broken(f"Rank {self.rank} is exiting after {kind.__name__}.")
             with suppress(RuntimeError):
-                self._store.set(f"note/{self.rank}", f"{kind.__name__}: {error}"[:2000].encode(errors="replace"))
-                self._store.check([f"note/{self.rank}"])  # `set` does not wait for the store to have it
+                self.store.set(f"note/{self.rank}", f"{kind.__name__}: {error}"[:2000].encode(errors="replace"))
+                self.store.check([f"note/{self.rank}"])  # `set` does not wait for the store to have it
         self._outer_excepthook(kind, error, trace)

@@ -17,6 +17,9 @@ from torch.utils._pytree import tree_map_only
 from shardwise.checkpoint.export import export_model
 from shardwise.config import Config
 from shardwise.errors import ConfigError, UsageError
+from shardwise.train.checkpointing import Saver
+from shardwise.train.checkpointing_load import LoadOptions, load
+from shardwise.train.checkpointing_state import Parts
 from shardwise.train.loader import Loader
 from shardwise.train.loss_scale import LossScaler
 from shardwise.train.sharding import Sharding
@@ -46,6 +49,8 @@ class Engine(nn.Module):
         self._forced_boundary: bool | None = None
         self._loss_was_scaled = self._step_applied = self._overflow = self._holding_gradients = False
         self._grad_norm: float | None = None
+        self.training_dataloader: Loader | None = None  # checkpoints keep its place in the data
+        self._saver = Saver(self._mesh, source.transforms)
         self._prepare_gradients()
 
     def __getattr__(self, name: str) -> Any:
@@ -94,6 +99,7 @@ class Engine(nn.Module):
             self._accumulated += 1
         self.micro_steps += 1
         self._prepare_gradients()
+        self._saver.poll()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients accumulated so far. `step` does this itself."""
@@ -112,6 +118,61 @@ class Engine(nn.Module):
         finally:
             self._holding_gradients = outer
             self._prepare_gradients()
+
+    def save_checkpoint(
+        self,
+        save_dir: str | os.PathLike[str],
+        tag: str | int | None = None,
+        client_state: Mapping[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+        *,
+        asynchronous: bool = False,
+        keep_last: int | None = None,
+    ) -> bool:
+        """Writes `save_dir/tag`, which loads on any number of ranks. The tag is by default `global_step<N>`.
+
+        With `asynchronous`, returns once the state is copied. With `keep_last`, then removes all but that many tags.
+        """
+        self._saver.save(
+            self._parts(),
+            save_dir,
+            tag,
+            client_state,
+            latest=save_latest,
+            exclude_frozen=exclude_frozen_parameters,
+            asynchronous=asynchronous,
+            keep_last=keep_last,
+        )
+        return True
+
+    def wait_for_checkpoint(self) -> None:
+        """Returns when the save in the background, if any, is published. Raises its failure."""
+        self._saver.wait()
+
+    def load_checkpoint(
+        self,
+        load_dir: str | os.PathLike[str],
+        tag: str | int | None = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: Callable[..., Any] | None = None,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """Loads ours or DeepSpeed's, saved on any number of ranks, and returns its path and `client_state`.
+
+        With no tag it takes the newest sound checkpoint, or returns (None, None) if nothing was ever saved there.
+        """
+        self._saver.wait(load_dir)
+        options = LoadOptions(
+            load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only, custom_load_fn
+        )
+        loaded = load(self._parts(), load_dir, tag, options)
+        if loaded[0] is not None:
+            self._accumulated, self._loss_was_scaled = 0, False
+            self._prepare_gradients()
+        return loaded
 
     def export(self, folder: str | os.PathLike[str], dtype: torch.dtype | None = None) -> None:
         """Writes a Hugging Face folder from rank 0, gathering one tensor at a time."""
@@ -150,6 +211,7 @@ class Engine(nn.Module):
         if self._updater is not None:
             self._updater.guard.remove()
             self._updater = None
+        self._saver.close()
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the coming `step` will update the weights."""
@@ -203,6 +265,10 @@ class Engine(nn.Module):
     def was_step_applied(self) -> bool:
         """Whether the last `step` changed the weights."""
         return self._step_applied
+
+    def _parts(self) -> Parts:
+        objects = self.module, self._sharding, self, self.lr_scheduler, self._scaler, self.training_dataloader
+        return Parts(*objects, self._settings.precision or "fp32", self._accumulated > 0)
 
     def _require_optimizer(self, call: str) -> None:
         if self._updater is None or self._sharding.released:

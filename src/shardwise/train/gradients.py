@@ -40,6 +40,11 @@ class Gradients:
             unit.trained.append(slot)
             self._hooks.append(slot.param.register_post_accumulate_grad_hook(functools.partial(self._arrive, slot)))
 
+    @property
+    def pending(self) -> bool:
+        """Whether this rank holds gradients that no update has used. If not, the shards are free as scratch memory."""
+        return bool(self._reduced) or any(slot.param.grad is not None for unit in self._units for slot in unit.trained)
+
     def unhook(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()

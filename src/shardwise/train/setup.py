@@ -83,6 +83,7 @@ def initialize(
         sharding = Sharding(model, blocks, units, mesh, settings)
         sharding.optimizer = optimizer
         engine = Engine(model, sharding, settings, scheduler, source)
+        engine.training_dataloader = loader
     if settings.hints and mesh.rank == 0:
         logger.warning(
             "These tuning hints in the config are not needed, and change nothing: %s.", ", ".join(settings.hints)

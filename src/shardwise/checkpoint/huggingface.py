@@ -1,0 +1,69 @@
+"""Records how a transformers model is exported, and does that later without the model."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from shardwise.checkpoint.contents import ExportStep, HuggingFaceModel
+from shardwise.checkpoint.export import _saved_tensors
+from shardwise.checkpoint.matching import logical_name
+from shardwise.errors import CheckpointError
+from shardwise.materialize.conversion import Conversion, saving_conversions
+
+
+def export_steps(model: Any, transforms: Sequence[Any] | None) -> list[ExportStep]:
+    specs = {logical_name(name): spec for name, spec in _saved_tensors(model, None)[0].items()}
+    return [
+        ExportStep(list(conversion.inputs), list(conversion.output_specs(specs)), _describe_converter(conversion))
+        for conversion in saving_conversions(model, specs, transforms)
+    ]
+
+
+def describe_model(model: Any, steps: list[ExportStep]) -> HuggingFaceModel:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    generation = json.loads(model.generation_config.to_json_string(use_diff=True)) if model.can_generate() else None
+    return HuggingFaceModel(json.loads(config.to_json_string(use_diff=True)), generation, steps)
+
+
+def run_step(step: ExportStep, config: dict[str, Any], load: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The step's outputs by key, from `load(name)` of its inputs. Meta tensors give the outputs' shapes."""
+    if step.converter is None:
+        return {step.outputs[0]: load(step.inputs[0])}
+    from transformers import CONFIG_MAPPING, core_model_loading
+
+    recorded, operations = step.converter, []
+    for name, options in recorded["operations"]:
+        cls = vars(core_model_loading).get(name)
+        if not (isinstance(cls, type) and issubclass(cls, core_model_loading.ConversionOps)):
+            raise CheckpointError(
+                f"Exporting {step.inputs[0]} takes the conversion {name}, which this version of transformers lacks. "
+                "Load the checkpoint into an engine, and call engine.export."
+            )
+        operations.append(object.__new__(cls))
+        vars(operations[-1]).update(options)
+    converter = core_model_loading.WeightConverter(list(recorded["sources"]), list(recorded["targets"]), operations)
+    kind = config.get("model_type", "")
+    settings = CONFIG_MAPPING[kind].from_dict(dict(config)) if kind in CONFIG_MAPPING else SimpleNamespace(**config)
+    inputs = dict(zip(step.inputs, recorded["patterns"], strict=True))
+    outputs = Conversion(recorded["target"], converter, SimpleNamespace(config=settings), inputs=inputs).run(load)
+    return dict(zip(step.outputs, outputs.values(), strict=True))
+
+
+def _describe_converter(conversion: Conversion) -> dict[str, Any] | None:
+    converter = conversion.converter
+    if converter is None:
+        return None
+    return {
+        "target": conversion.target,
+        "patterns": list(conversion.inputs.values()),
+        "sources": list(converter._original_source_patterns),
+        "targets": list(converter._original_target_patterns),
+        "operations": [[type(operation).__name__, dict(vars(operation))] for operation in converter.operations],
+    }

@@ -1,0 +1,91 @@
+"""Chooses a checkpoint in a folder, and opens it with the reader of its format."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardwise.checkpoint.contents import Checkpoint, DamageError
+from shardwise.checkpoint.folder import as_folder, as_tag, has_our_files, list_tags, logger, read_latest
+from shardwise.checkpoint.manifest import MANIFEST
+from shardwise.checkpoint.reader import NativeCheckpoint
+from shardwise.errors import CheckpointError
+
+
+class Candidate(NamedTuple):
+    """A checkpoint to try."""
+
+    tag: str | None  # None: the folder itself, or whatever DeepSpeed's own pointers name
+    remark: str = ""  # why `latest` did not lead here
+
+
+def open_checkpoint(folder: str | os.PathLike[str], tag: str | None = None) -> Checkpoint:
+    """Ours or DeepSpeed's, from a run's folder or a tag's own. With no tag, the one that `latest` names.
+
+    This never passes over a damaged checkpoint: only the engine's automatic resume does.
+    """
+    root = as_folder(folder)
+    candidate = next(candidates(root, tag), None)
+    if candidate is None:
+        raise CheckpointError(nothing_to_resume(root))
+    if candidate.remark:
+        logger.warning("%s Taking the newest checkpoint, %s.", candidate.remark, candidate.tag)
+    return open_tag(root, candidate.tag)
+
+
+def candidates(root: Path, tag: object) -> Iterator[Candidate]:
+    """What to try, in order. Lazy, so that a sound `latest` costs no look at the other tags."""
+    if tag is not None:
+        yield Candidate(as_tag(tag))
+        return
+    if os.path.exists(root) and not os.path.isdir(root):
+        raise CheckpointError(f"{root} is a file. Give the folder that the checkpoint was saved into.")
+    if has_our_files(root):
+        yield Candidate(None)
+        return
+    latest, damage = None, None
+    try:
+        latest = read_latest(root)
+    except DamageError as error:
+        damage = error
+    if latest is not None:
+        yield Candidate(latest)
+    others = [name for name, manifest in list_tags(root).items() if manifest is None or manifest.latest]
+    remark = "" if latest is not None else str(damage or f"{root} has no `latest` file.")
+    yield from (Candidate(name, remark) for name in others if name != latest)
+    if latest is None and not others:
+        if damage is not None:
+            raise CheckpointError(str(damage))
+        if os.path.isfile(root / MANIFEST) or _deepspeed().is_deepspeed_checkpoint(root, None):
+            yield Candidate(None)
+
+
+def open_tag(root: Path, tag: str | None) -> Checkpoint:
+    path = root if tag is None else root / tag
+    if os.path.lexists(path / MANIFEST) and has_our_files(path):
+        return NativeCheckpoint(path)
+    if _deepspeed().is_deepspeed_checkpoint(root, tag):
+        return _deepspeed().open_deepspeed(root, tag)
+    if os.path.lexists(path / MANIFEST):
+        return NativeCheckpoint(path)
+    if has_our_files(path):
+        raise DamageError(f"{path} has no {MANIFEST}, so its save did not finish. {_choices(root)}")
+    raise DamageError(f"There is no checkpoint at {path}. {_choices(root)}")
+
+
+def nothing_to_resume(root: Path) -> str:
+    if tags := list_tags(root):
+        return f"{root} has only checkpoints saved with save_latest=False. Give one's tag: {', '.join(tags)}."
+    return f"{root} holds no finished checkpoint." if os.path.isdir(root) else f"The folder {root} does not exist."
+
+
+def _deepspeed() -> Any:
+    return import_module("shardwise.checkpoint.deepspeed")
+
+
+def _choices(root: Path) -> str:
+    tags = list(list_tags(root))
+    return f"The newest tags in {root} are: {', '.join(tags[:8])}." if tags else "Check the folder and the tag."

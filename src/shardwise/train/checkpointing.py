@@ -1,0 +1,192 @@
+"""An engine's saves: what the ranks settle together before one, and how its outcome reaches them all."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from xxhash import xxh3_64, xxh3_64_hexdigest
+
+from shardwise.checkpoint.contents import ExportStep, HuggingFaceModel, Key, RankState
+from shardwise.checkpoint.folder import Publication, as_folder, as_tag, new_save_id
+from shardwise.checkpoint.huggingface import describe_model, export_steps
+from shardwise.checkpoint.randomness import capture_random
+from shardwise.checkpoint.saving import Save, Snapshot
+from shardwise.checkpoint.values import Encoder, raw_bytes
+from shardwise.checkpoint.writer import Shard, draft_manifest, encode_rank_state, encode_run, entries_of, own_boxes
+from shardwise.comm import Mesh
+from shardwise.errors import CheckpointError, ConfigError, UsageError
+from shardwise.materialize.conversion import is_transformers_model
+from shardwise.train.checkpointing_state import Parts, capture
+
+logger = logging.getLogger("shardwise")
+_in_flight: dict[Saver, Save] = {}  # of all this process's engines, which may share a folder
+
+
+class Saver:
+    """All methods are collective. An engine has at most one save in the background."""
+
+    def __init__(self, mesh: Mesh, transforms: Sequence[Any] | None) -> None:
+        self._mesh, self._transforms = mesh, transforms
+        self._snapshot = Snapshot()
+        self._export_steps: list[ExportStep] | None = None
+
+    def save(
+        self,
+        parts: Parts,
+        folder: Any,
+        tag: Any,
+        client_state: Mapping[str, Any] | None,
+        *,
+        latest: bool,
+        exclude_frozen: bool,
+        asynchronous: bool,
+        keep_last: int | None,
+    ) -> None:
+        mesh = self._mesh
+        self.wait(folder)
+        with mesh.together("save_checkpoint"):
+            root = as_folder(folder).absolute()  # the script may change its directory while the save runs
+            tag = as_tag(f"global_step{parts.counters.global_steps}" if tag is None else tag)
+            _check_arguments(parts, client_state, keep_last)
+            parts.sharding.keep_edits()
+            shards, run = capture(parts, exclude_frozen)
+            entries, tensors = entries_of(shards), own_boxes(shards, mesh.coord)
+            save_id, own_client_state = self._agree(tag, shards, client_state, bool(asynchronous))
+            own = RankState(capture_random(mesh.device), own_client_state, self._own_buffers(shards))
+            tensors |= encode_rank_state(mesh.rank, own)
+            manifest = None
+            if mesh.rank == 0:
+                run.client_state, run.huggingface = _as_dict(client_state), self._describe(parts.module)
+                content, attachments = encode_run(run)
+                tensors |= attachments
+                sizes = {"data_size": mesh.data_size, "tensor_size": mesh.tensor_size, "rank_states": mesh.world_size}
+                manifest = draft_manifest(save_id, entries, content, latest=bool(latest), **sizes)
+            if asynchronous:
+                tensors = self._snapshot.take(tensors, mesh.device)
+        publication = Publication(root, tag, save_id)
+        with mesh.together("save_checkpoint"):
+            if mesh.rank == 0:
+                publication.begin()
+        save = Save(publication, mesh.rank, mesh.peers, tensors, manifest, keep_last)
+        if asynchronous:
+            save.start()
+            _in_flight[self] = save
+        else:
+            save.run()
+            self._settle(save, wait=True)
+
+    def wait(self, folder: Any = None) -> None:
+        """For this engine's save in the background, and for any other engine's into `folder`."""
+        for saver, save in list(_in_flight.items()):
+            if saver is self or (saver._mesh is self._mesh and _is_within(folder, save.publication)):
+                save.join()
+                saver._settle(save, wait=True)
+
+    def poll(self) -> None:
+        """Raises the failure of a save in the background, without waiting for one that is still running."""
+        if self in _in_flight:
+            self._settle(_in_flight[self], wait=False)
+
+    def close(self) -> None:
+        try:
+            self.wait()
+        finally:
+            self._snapshot.release()
+
+    def _settle(self, save: Save, wait: bool) -> None:
+        done = wait or save.done  # before `failure` is read, which the thread sets last
+        reports = self._mesh.share([done, save.failure])
+        if not all(done for done, _ in reports):
+            if any(failure for _, failure in reports):
+                self.wait()
+            return
+        _in_flight.pop(self, None)
+        save.dismiss()
+        if failures := [failure for _, failure in reports if failure]:
+            if not save.done:  # its thread may yet read the snapshot
+                self._snapshot.release()
+            raise CheckpointError(save.message(failures[0]))
+
+    def _agree(
+        self, tag: str, shards: Mapping[Key, Shard], client_state: Any, asynchronous: bool
+    ) -> tuple[str, dict[str, Any] | None]:
+        """The save's id, and this rank's `client_state` if it has one of its own."""
+        structure = [
+            (key, each.values.dtype, key.kind == "buffer" or each.layout.shape) for key, each in shards.items()
+        ]
+        facts = {"tag": tag, "asynchronous": asynchronous, "tensors": xxh3_64_hexdigest(repr(structure).encode())}
+        encoder = Encoder("")
+        text = json.dumps(encoder.encode(_as_dict(client_state), "client_state"))
+        client_digest = _digest(text, *encoder.attachments.values())
+        everyone = self._mesh.share([facts, new_save_id(), client_digest])
+        first, save_id, first_digest = everyone[0]
+        for rank, (theirs, _, _) in enumerate(everyone):
+            if theirs["tensors"] != first["tensors"]:
+                raise CheckpointError(
+                    f"Rank {rank} has other tensors to save than rank 0. Give every rank the same buffers, optimizer "
+                    "state and exclude_frozen_parameters."
+                )
+            for name in ("tag", "asynchronous"):
+                if theirs[name] != first[name]:
+                    raise ConfigError(
+                        f"Rank 0 saves with {name}={first[name]!r}, and rank {rank} with {theirs[name]!r}. Give every "
+                        "rank the same."
+                    )
+        return save_id, None if client_state is None or client_digest == first_digest else _as_dict(client_state)
+
+    def _own_buffers(self, shards: Mapping[Key, Shard]) -> dict[str, torch.Tensor]:
+        """Those that differ from rank 0's, as batch-norm statistics do."""
+        buffers = {key.name: shard.values for key, shard in shards.items() if key.kind == "buffer"}
+        if not buffers or self._mesh.world_size == 1:
+            return {}
+        digests = [_digest(str(buffer.shape), buffer) for buffer in buffers.values()]
+        first = torch.tensor(digests, dtype=torch.int64, device=self._mesh.device)
+        self._mesh.broadcast(first, 0, "save_checkpoint")
+        differing = map(int.__ne__, digests, first.tolist())
+        return {name: buffer for (name, buffer), differs in zip(buffers.items(), differing, strict=True) if differs}
+
+    def _describe(self, module: Any) -> HuggingFaceModel | None:
+        model = getattr(module, "_orig_mod", module)
+        if not is_transformers_model(model):
+            return None
+        try:
+            if self._export_steps is None:
+                self._export_steps = export_steps(model, self._transforms)
+            return describe_model(model, self._export_steps)
+        except Exception as error:  # an odd config must not cost the run its checkpoints
+            logger.warning("The checkpoint will resume, but only engine.export can export it: %s", error)
+            return None
+
+
+def _check_arguments(parts: Parts, client_state: Any, keep_last: Any) -> None:
+    if client_state is not None and not isinstance(client_state, Mapping):
+        raise ConfigError(f"client_state is a {type(client_state).__name__}. Give a dict.")
+    if keep_last is not None and (type(keep_last) is not int or keep_last < 1):
+        raise ConfigError(f"keep_last is {keep_last!r}. Give a whole number from 1 up, or None to keep all.")
+    if parts.accumulating or parts.sharding.gradients.pending:
+        raise UsageError(
+            "Gradients are being accumulated, and a checkpoint would lose them. Save right after an update: after a "
+            "step() before which is_gradient_accumulation_boundary() was true."
+        )
+
+
+def _as_dict(client_state: Any) -> dict[str, Any]:
+    return client_state if isinstance(client_state, dict) else dict(client_state or {})
+
+
+def _is_within(folder: Any, publication: Publication) -> bool:
+    try:
+        return as_folder(folder).resolve() in (publication.root.resolve(), publication.folder.resolve())
+    except ConfigError:
+        return False
+
+
+def _digest(text: str, *tensors: torch.Tensor) -> int:
+    digest = xxh3_64(text.encode())
+    for tensor in tensors:
+        digest.update(raw_bytes(tensor).cpu().numpy().data)
+    return digest.intdigest() >> 1  # fits an int64

@@ -1,0 +1,211 @@
+"""Loading into an engine: all ranks read and check what they need, and only then does any state change."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from shardwise.checkpoint.contents import Checkpoint, DamageError, Key, RankState
+from shardwise.checkpoint.folder import as_folder
+from shardwise.checkpoint.matching import match_tensors
+from shardwise.checkpoint.opening import Candidate, candidates, nothing_to_resume, open_tag
+from shardwise.checkpoint.randomness import branch_random, capture_random, restore_random
+from shardwise.comm import Mesh
+from shardwise.errors import CheckpointError
+from shardwise.storage import TensorSpec
+from shardwise.train.checkpointing_optimizer import OptimizerLoad
+from shardwise.train.checkpointing_state import Held, Parts, held_tensors, modules_with_extra_state
+from shardwise.train.slots import Slot
+from shardwise.train.whole import gathered
+
+logger = logging.getLogger("shardwise")
+
+
+class LoadOptions(NamedTuple):
+    strict: bool
+    optimizer: bool
+    scheduler: bool
+    module_only: bool
+    custom_load_fn: Callable[..., Any] | None
+
+
+def load(parts: Parts, folder: Any, tag: Any, options: LoadOptions) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+    """Collective. With no tag, passes over damaged checkpoints until one is sound on every rank."""
+    mesh, passed_over = parts.sharding.mesh, []
+    with mesh.together("load_checkpoint"):
+        root = as_folder(folder)
+        for candidate in _agreed_candidates(mesh, root, tag, options):
+            with ExitStack() as stack:
+                loading, damage = None, None
+                try:
+                    loading = _Load(parts, stack.enter_context(open_tag(root, candidate.tag)), options)
+                except DamageError as error:
+                    damage = str(error)
+                damage = next(filter(None, mesh.share(damage)), None)
+                if loading is not None and damage is None:
+                    loading.commit()
+                    if mesh.rank == 0 and (passed_over or candidate.remark):
+                        reasons = " ".join([*passed_over, candidate.remark]).strip()
+                        logger.warning("Resumed from %s, the newest sound checkpoint. %s", loading.path, reasons)
+                    return loading.path, loading.client_state
+                passed_over.append(str(damage))
+        if len(passed_over) > 1:
+            raise CheckpointError(f"No checkpoint in {root} is sound. {' '.join(passed_over[:4])}")
+        if passed_over:
+            raise CheckpointError(passed_over[0])
+        if mesh.rank == 0:
+            logger.warning("Nothing was loaded. %s", nothing_to_resume(root))
+    return None, None
+
+
+def _agreed_candidates(mesh: Mesh, root: Path, tag: Any, options: LoadOptions) -> Iterator[Candidate]:
+    """Rank 0 looks at the folder, so that all ranks try the same."""
+    mesh.sync(f"load_checkpoint with tag={tag}, {options._replace(custom_load_fn=None)}")
+    found = candidates(root, tag)
+    while (chosen := mesh.share(next(found, None) if mesh.rank == 0 else None)[0]) is not None:
+        yield Candidate(*chosen)
+
+
+class _Load:
+    """Constructing it reads every byte that this rank needs, and changes nothing.
+
+    What has no idle memory to wait in (frozen weights, moments that exist already) is read twice, not held twice.
+    """
+
+    def __init__(self, parts: Parts, checkpoint: Checkpoint, options: LoadOptions) -> None:
+        self._parts, self._checkpoint, self._options = parts, checkpoint, options
+        self._mesh, self._run, self.path = parts.sharding.mesh, checkpoint.run, str(checkpoint.path)
+        self._notes: list[str] = []
+        held = held_tensors(parts)
+        match = match_tensors(checkpoint, {each.names: _spec(each) for each in held})
+        self._whole: dict[str, torch.Tensor] = {}
+        if options.custom_load_fn is None:
+            match.require(checkpoint, options.strict)
+            if match.differences():
+                self._notes.append(f"Loaded only what the model and {self.path} both have. {match.differences()}")
+        else:
+            self._whole = {key.name: checkpoint.read(key) for key in checkpoint.tensors if key.kind != "state"}
+            self._whole |= {alias: self._whole[name] for alias, name in self._run.ties.items() if name in self._whole}
+        keys = [(each, match.keys[each.names[0]]) for each in held if each.names[0] in match.keys]
+        self._keys = {each.slot: key for each, key in keys if each.slot is not None}
+        self._optimizer = None
+        if not options.module_only and parts.sharding.optimizer is not None:
+            names = {slot: key.name for slot, key in self._keys.items()}
+            self._optimizer = OptimizerLoad(parts, checkpoint, names, options.optimizer, options.scheduler, self._notes)
+
+        saved_on = len(self._run.ranks), self._run.tensor_size or 1
+        self._same_mesh = saved_on == (self._mesh.world_size, self._mesh.tensor_size)
+        self._own = self._run.ranks[self._mesh.rank if self._same_mesh else 0] if self._run.ranks else RankState()
+        self.client_state = self._run.client_state if self._own.client_state is None else self._own.client_state
+        self._buffers = [(each.tensor, self._read_buffer(each.tensor, key)) for each, key in keys if each.slot is None]
+        idle = not parts.sharding.gradients.pending
+        self._staged = {slot for slot in self._keys if idle and slot.trained}
+        for slot, key in self._keys.items():
+            self._read(slot, key, slot.grad if slot in self._staged else torch.empty_like(slot.precise))
+        if self._optimizer is not None:
+            self._optimizer.stage(self._read)
+
+    def commit(self) -> None:
+        """Collective. What can still refuse its state goes first, and is undone if it does on any rank."""
+        parts, run, options = self._parts, self._run, self._options
+        with ExitStack() as undo:
+            with self._mesh.together("load_checkpoint"):
+                self._restore_objects(undo)
+            undo.pop_all()
+        parts.sharding.gradients.clear()
+        try:
+            if self._optimizer is not None:
+                self._optimizer.commit(self._read)
+            if options.custom_load_fn is None:
+                self._write_weights()
+            else:
+                self._call_custom(options.custom_load_fn)
+        except DamageError as error:
+            raise CheckpointError(
+                f"{self.path} changed while it was loading, so the state is mixed. {error}"
+            ) from error
+        if not options.module_only:
+            counters = parts.counters
+            counters.global_steps, counters.global_samples = run.global_steps, run.global_samples
+            counters.skipped_steps, counters.micro_steps = run.skipped_steps, run.micro_steps or 0
+        self._mesh.sync("load_checkpoint")
+        for note in self._notes if self._mesh.rank == 0 else ():
+            logger.warning("%s", note)
+
+    def _read(self, slot: Slot, key: Key, kept: torch.Tensor) -> None:
+        layout = slot.layout
+        if layout.cut is not None and layout.cut.pad_to is not None:
+            kept.zero_()
+        shard = kept.view(layout.shard_shape(slot.coord))
+        self._checkpoint.read_into(key, layout.pieces(slot.coord), shard, layout.shape)
+
+    def _read_buffer(self, buffer: torch.Tensor, key: Key) -> torch.Tensor:
+        own = self._own.buffers.get(key.name)
+        shape = tuple(buffer.shape)
+        return own if own is not None and own.shape == shape else self._checkpoint.read(key, shape)
+
+    def _restore_objects(self, undo: ExitStack) -> None:
+        parts, run, device = self._parts, self._run, self._mesh.device
+        for name, module in modules_with_extra_state(parts.module):
+            if name in run.extra_state:
+                undo.callback(module.set_extra_state, module.get_extra_state())
+                module.set_extra_state(run.extra_state[name])
+        if self._options.module_only:
+            return
+        if self._optimizer is not None:
+            self._optimizer.restore_settings(undo)
+        if parts.scaler is not None and run.loss_scale is not None and self._options.optimizer:
+            undo.callback(parts.scaler.load_state_dict, parts.scaler.state_dict())
+            parts.scaler.load_state_dict(run.loss_scale)
+        if parts.loader is not None and run.data is not None:
+            samples = len(parts.loader.dataset)
+            if run.data.get("samples", samples) == samples:
+                undo.callback(parts.loader.load_state_dict, parts.loader.state_dict())
+                parts.loader.load_state_dict(run.data)
+            else:
+                self._notes.append(
+                    f"The place in the data was not restored: there were {run.data['samples']} samples, now {samples}."
+                )
+        if self._own.random:
+            undo.callback(restore_random, capture_random(device), device, self._mesh.coord.data)
+            if self._same_mesh:
+                restore_random(self._own.random, device, self._mesh.coord.data)
+            else:
+                branch_random(self._own.random, device, self._mesh.coord.data, run.global_steps)
+
+    def _write_weights(self) -> None:
+        with self._parts.sharding.changing(list(self._keys)):
+            for slot, key in self._keys.items():
+                if slot in self._staged:
+                    slot.precise.copy_(slot.grad)
+                else:
+                    self._read(slot, key, slot.precise)
+                slot.working.copy_(slot.precise)
+            for buffer, values in self._buffers:
+                buffer.copy_(values)
+
+    def _call_custom(self, function: Callable[..., Any]) -> None:
+        """It writes whole weights in the compute dtype. Where those are the saved ones, the masters get all bits."""
+        sharding = self._parts.sharding
+        with (
+            gathered(sharding, list(sharding.slots.values()), 0),
+            self._mesh.together("custom_load_fn"),
+            torch.no_grad(),
+        ):
+            function(src=self._whole, dst=self._parts.module)
+        narrow = [slot for slot in self._keys if slot.trained and slot.needs_separate_master]
+        with sharding.changing(narrow):
+            for slot in narrow:
+                self._read(slot, self._keys[slot], slot.grad)
+                torch.where(slot.grad.to(slot.dtype) == slot.working, slot.grad, slot.precise, out=slot.precise)
+
+
+def _spec(held: Held) -> TensorSpec:
+    if held.slot is None:
+        return TensorSpec(tuple(held.tensor.shape), held.tensor.dtype)
+    return TensorSpec(held.slot.layout.shape, held.slot.dtype)

@@ -1,0 +1,220 @@
+"""Loading the optimizer and its scheduler. State follows each weight by name, whatever groups it was and is in."""
+
+from __future__ import annotations
+
+import copy
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import optim
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from shardwise.checkpoint.contents import Checkpoint, Key
+from shardwise.comm.buffers import allocate, carve, packed_size
+from shardwise.errors import CheckpointError
+from shardwise.kernels import wide_dtype
+from shardwise.train.checkpointing_state import Parts, is_elementwise
+from shardwise.train.slots import Slot
+from shardwise.train.update import optimized_slots
+
+Reader = Callable[[Slot, Key, torch.Tensor], None]
+
+_CHOICES_OF_KERNEL = ("foreach", "fused", "capturable", "differentiable")
+_SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
+_NO_OPTIMIZER = "Pass load_optimizer_states=False to start the optimizer afresh."
+_NO_SCHEDULER = "Pass load_lr_scheduler_states=False to start the schedule afresh."
+
+
+class OptimizerLoad:
+    """Constructing it and `stage` change nothing."""
+
+    def __init__(
+        self,
+        parts: Parts,
+        checkpoint: Checkpoint,
+        saved_names: Mapping[Slot, str],
+        load_state: bool,
+        load_scheduler: bool,
+        notes: list[str],
+    ) -> None:
+        assert parts.sharding.optimizer is not None
+        self._sharding, self._optimizer, self._scheduler = parts.sharding, parts.sharding.optimizer, parts.scheduler
+        self._checkpoint, self._run, self._names = checkpoint, checkpoint.run, saved_names
+        run, slots = self._run, parts.sharding.slots
+        self._keys: dict[str, list[Key]] = defaultdict(list)
+        for key in checkpoint.tensors:
+            if key.kind == "state":
+                self._keys[key.name].append(key)
+        self._load_state = load_state and bool(run.groups or self._keys)
+        self._load_scheduler = load_scheduler and self._scheduler is not None and run.scheduler is not None
+        self._states: dict[Slot, dict[str, Any]] = {}
+        self._in_place: list[tuple[Slot, Key]] = []
+
+        # A foreign format lists no frozen weight in its groups, and a load that is not strict has strangers.
+        compared = set(saved_names.values()).difference(run.frozen)
+        groups = [{saved_names.get(slots[id(p)]) for p in group["params"]} for group in self._optimizer.param_groups]
+        self._same_groups = [names & compared for names in groups] == [set(g.members) & compared for g in run.groups]
+        if self._load_state:
+            self._check_optimizer()
+            if not self._same_groups:
+                notes.append("The optimizer's groups are not the saved ones, so they keep their own hyperparameters.")
+        elif load_state:
+            notes.append(f"{checkpoint.path} holds no optimizer state, so the optimizer is left as it was.")
+        if self._load_scheduler:
+            self._check_scheduler()
+        elif load_scheduler and self._scheduler is not None:
+            notes.append(f"{checkpoint.path} holds no scheduler state, so the schedule is left as it was.")
+
+    def stage(self, read: Reader) -> None:
+        if not self._load_state:
+            return
+        members = {name for group in self._run.groups for name in group.members}.difference(self._run.frozen)
+        fresh: list[tuple[Slot, Key, torch.dtype]] = []
+        for group, slot in optimized_slots(self._optimizer, self._sharding.slots):
+            name = self._names.get(slot)
+            if name is None or not (name in members or name in self._keys or name in self._run.scalars):
+                continue
+            scalars = self._run.scalars.get(name, {})
+            state = self._states[slot] = {key: self._scalar(key, value, group) for key, value in scalars.items()}
+            for key in self._keys.get(name, ()):
+                dtype, present = self._dtype(slot, key), self._optimizer.state.get(slot.param, {}).get(key.state)
+                if is_elementwise(slot, key.state, present) and present.dtype == dtype and present.is_contiguous():
+                    read(slot, key, torch.empty_like(present))
+                    self._in_place.append((slot, key))
+                    state[key.state] = present
+                else:
+                    fresh.append((slot, key, dtype))
+        specs = [(slot.kept_shape, dtype) for slot, _, dtype in fresh]
+        tensors = carve(allocate(packed_size(specs), self._sharding.mesh.device), specs)
+        for (slot, key, _), tensor in zip(fresh, tensors, strict=True):
+            read(slot, key, tensor)
+            self._states[slot][key.state] = tensor
+        if isinstance(self._optimizer, optim.Adam):
+            self._check_adam_state()
+
+    def restore_settings(self, undo: ExitStack) -> None:
+        """The groups' hyperparameters, then the scheduler, which may set some of them again."""
+        for group in self._optimizer.param_groups:
+            undo.callback(_reset, group, dict(group))
+        if self._same_groups:
+            for group, saved in zip(self._optimizer.param_groups, self._run.groups, strict=True):
+                group.update(
+                    {key: _like(group.get(key), v) for key, v in saved.options.items() if self._takes(group, key)}
+                )
+        if self._load_scheduler:
+            undo.callback(self._scheduler.load_state_dict, copy.deepcopy(self._scheduler.state_dict()))
+            try:
+                self._restore_scheduler(copy.deepcopy(self._run.scheduler))
+            except (KeyError, IndexError, TypeError, ValueError) as error:
+                raise CheckpointError(
+                    f"The scheduler refuses the state in {self._checkpoint.path} ({error!r}). {_NO_SCHEDULER}"
+                ) from error
+
+    def commit(self, read: Reader) -> None:
+        for slot, key in self._in_place:
+            read(slot, key, self._states[slot][key.state])
+        for slot, state in self._states.items():
+            self._optimizer.state.pop(slot.param, None)
+            if state:
+                self._optimizer.state[slot.param] = state
+            if not slot.trained and slot.needs_separate_master and self._names[slot] not in self._run.frozen:
+                # Unfrozen midway in the saved run, and maybe not yet in this one: it needs a master to keep its fp32.
+                wanted = slot.param.requires_grad
+                slot.param.requires_grad_(True)
+                self._sharding.start_training([slot])
+                slot.param.requires_grad_(wanted)
+
+    def _takes(self, group: dict[str, Any], key: str) -> bool:
+        if key in _SCHEDULED:
+            return self._load_scheduler or (self._load_state and self._scheduler is None)
+        if key in _CHOICES_OF_KERNEL or key in ("params", "param_names") or not self._load_state:
+            return False
+        same_class = self._run.optimizer == type(self._optimizer).__name__ and bool(self._run.ranks)
+        return same_class or (key in group and key != "decoupled_weight_decay")
+
+    def _check_optimizer(self) -> None:
+        saved, classes = self._run.optimizer, type(self._optimizer).__mro__
+        if saved is not None and _family(saved) not in {_family(cls.__name__) for cls in classes}:
+            raise CheckpointError(
+                f"{self._checkpoint.path} holds the state of {saved}, but the optimizer is {classes[0].__name__}. "
+                + _NO_OPTIMIZER
+            )
+
+    def _check_adam_state(self) -> None:
+        for group, slot in optimized_slots(self._optimizer, self._sharding.slots):
+            needed = {"step", "exp_avg", "exp_avg_sq"}
+            if group["amsgrad"] and not self._same_groups:
+                needed.add("max_exp_avg_sq")
+            if (state := self._states.get(slot)) and (lacking := needed - state.keys()):
+                raise CheckpointError(
+                    f"{self._checkpoint.path} has no {', '.join(sorted(lacking))} for {slot.name}. {_NO_OPTIMIZER}"
+                )
+
+    def _check_scheduler(self) -> None:
+        """Torch's schedulers take any dict, so another's state would silently become theirs."""
+        saved, own = self._run.scheduler_class, type(self._scheduler).__name__
+        if not hasattr(self._scheduler, "load_state_dict") or not hasattr(self._scheduler, "state_dict"):
+            raise CheckpointError(f"{own} lacks state_dict or load_state_dict. {_NO_SCHEDULER}")
+        theirs, ours = set(self._run.scheduler or ()), set(self._scheduler.state_dict())
+        if saved != own and theirs != ours and (saved is not None or theirs.isdisjoint(ours)):
+            raise CheckpointError(
+                f"{self._checkpoint.path} holds the state of {saved or 'another scheduler'}, but the scheduler is "
+                f"{own}. {_NO_SCHEDULER}"
+            )
+
+    def _restore_scheduler(self, state: Any) -> None:
+        scheduler = self._scheduler
+        if self._same_groups or not isinstance(scheduler, LRScheduler):
+            scheduler.load_state_dict(state)
+        elif isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.load_state_dict(state | {key: vars(scheduler)[key] for key in ("min_lrs", "_last_lr")})
+        else:  # its state has a rate for each of the old groups, so this one is run up to the same point instead
+            steps = _position(state) - _position(scheduler.state_dict())
+            if steps < 0:
+                raise ValueError("it has other groups, and is already past the saved step")
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", UserWarning)  # of stepping before the optimizer has
+                for _ in range(steps):
+                    scheduler.step()
+
+    def _dtype(self, slot: Slot, key: Key) -> torch.dtype:
+        """State that had its weight's dtype has it again."""
+        dtype = self._checkpoint.tensors[key].dtype
+        weight = self._checkpoint.tensors.get(Key("weight", key.name))
+        follows = isinstance(self._optimizer, optim.Adam) or (weight is not None and dtype == wide_dtype(weight.dtype))
+        return wide_dtype(slot.dtype) if follows else dtype
+
+    def _scalar(self, key: str, value: Any, group: dict[str, Any]) -> Any:
+        of_torch = any(cls.__module__.startswith("torch.optim.") for cls in type(self._optimizer).__mro__[:-2])
+        if key == "step" and of_torch:  # DeepSpeed's optimizers count in an int
+            value = value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float32, device="cpu")
+        if not isinstance(value, torch.Tensor):
+            return value
+        on_host = key == "step" and not (group.get("capturable") or group.get("fused"))
+        return value.to("cpu" if on_host else self._sharding.mesh.device, copy=True)
+
+
+def _family(class_name: str) -> str:
+    """Equal for optimizers that keep the same state."""
+    return re.sub("^(fused|deepspeedcpu)|(?<=adam)w$", "", class_name.lower())
+
+
+def _position(state: Mapping[str, Any]) -> int:
+    return state["last_epoch"] if "last_epoch" in state else _position(state["_schedulers"][0])
+
+
+def _like(present: Any, saved: Any) -> Any:
+    """A rate that is a tensor stays one, on its device, and a foreign format's list of betas becomes a tuple."""
+    if isinstance(present, torch.Tensor):
+        return torch.as_tensor(saved, dtype=present.dtype).to(present.device, copy=True)
+    return tuple(saved) if isinstance(present, tuple) and isinstance(saved, list) else saved
+
+
+def _reset(group: dict[str, Any], content: dict[str, Any]) -> None:
+    group.clear()
+    group.update(content)

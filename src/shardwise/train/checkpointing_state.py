@@ -1,0 +1,154 @@
+"""An engine's state as a checkpoint sees it: its parts, and what this rank holds of each logical tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+
+from shardwise.checkpoint.contents import Group, Key, RunState
+from shardwise.checkpoint.matching import logical_name
+from shardwise.checkpoint.writer import Shard
+from shardwise.errors import CheckpointError, UsageError
+from shardwise.layout import Layout
+from shardwise.materialize.slots import slots_of
+from shardwise.train.loader import Loader
+from shardwise.train.loss_scale import LossScaler
+from shardwise.train.sharding import Sharding
+from shardwise.train.slots import Slot
+from shardwise.train.update import _SCALAR_STATE, optimized_slots
+
+
+class Counters(Protocol):
+    global_steps: int
+    global_samples: int
+    skipped_steps: int
+    micro_steps: int
+
+
+class Parts(NamedTuple):
+    """What an engine lends to a save or a load."""
+
+    module: nn.Module
+    sharding: Sharding
+    counters: Counters
+    scheduler: Any
+    scaler: LossScaler | None
+    loader: Loader | None
+    precision: str
+    accumulating: bool
+
+
+class Held(NamedTuple):
+    """A weight or a persistent buffer, under all its logical names."""
+
+    names: tuple[str, ...]
+    tensor: torch.Tensor
+    slot: Slot | None  # None for a buffer
+
+
+def held_tensors(parts: Parts) -> list[Held]:
+    held = []
+    for place in slots_of(parts.module):
+        slot = parts.sharding.slots.get(id(place.tensor))
+        if place.is_parameter and slot is None:
+            raise UsageError(f"{place.names[0]} joined the model after initialize. Call initialize after adding it.")
+        if place.saved_names:
+            held.append(Held(tuple(dict.fromkeys(map(logical_name, place.saved_names))), place.tensor, slot))
+    return held
+
+
+def buffer_layout(parts: Parts, buffer: torch.Tensor) -> Layout:
+    mesh = parts.sharding.mesh
+    return Layout(tuple(buffer.shape), mesh.data_size, sharded=False, tensor_size=mesh.tensor_size)
+
+
+def modules_with_extra_state(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, each in module.named_modules():
+        if type(each).get_extra_state is not nn.Module.get_extra_state:
+            yield logical_name(name), each
+
+
+def is_elementwise(slot: Slot, key: str, value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and tuple(value.shape) == slot.kept_shape and key not in _SCALAR_STATE
+
+
+def capture(parts: Parts, exclude_frozen: bool) -> tuple[dict[Key, Shard], RunState]:
+    """Views of the live tensors, and the rest of the state but for what is a rank's own."""
+    sharding, counters, mesh = parts.sharding, parts.counters, parts.sharding.mesh
+    run = RunState(
+        global_steps=counters.global_steps,
+        global_samples=counters.global_samples,
+        skipped_steps=counters.skipped_steps,
+        micro_steps=counters.micro_steps,
+        extra_state={name: module.get_extra_state() for name, module in modules_with_extra_state(parts.module)},
+        loss_scale=None if parts.scaler is None else parts.scaler.state_dict(),
+        data=None if parts.loader is None else parts.loader.state_dict() | {"samples": len(parts.loader.dataset)},
+        data_size=mesh.data_size,
+        tensor_size=mesh.tensor_size,
+        stage=sharding.stage,
+        precision=parts.precision,
+    )
+    shards, names = {}, {}
+    for (name, *aliases), tensor, slot in held_tensors(parts):
+        run.ties |= dict.fromkeys(aliases, name)
+        if slot is None:
+            shards[Key("buffer", name)] = Shard(buffer_layout(parts, tensor), tensor.detach())
+            continue
+        names[slot] = name
+        frozen = not slot.trained and not slot.param.requires_grad  # one frozen midway has left its first values
+        if frozen:
+            run.frozen.append(name)
+        if frozen and exclude_frozen:
+            run.excluded.append(name)
+        else:
+            shards[Key("weight", name)] = _own_shard(slot, slot.precise)
+    if sharding.optimizer is not None:
+        shards |= _capture_optimizer(sharding, sharding.optimizer, names, run)
+    if parts.scheduler is not None:
+        run.scheduler_class = type(parts.scheduler).__name__
+        if not hasattr(parts.scheduler, "state_dict"):
+            raise CheckpointError(f"Cannot save the scheduler: give {run.scheduler_class} a state_dict method.")
+        run.scheduler = parts.scheduler.state_dict()
+    return shards, run
+
+
+def _capture_optimizer(
+    sharding: Sharding, optimizer: torch.optim.Optimizer, names: dict[Slot, str], run: RunState
+) -> dict[Key, Shard]:
+    shards, excluded = {}, set(run.excluded)
+    run.optimizer = type(optimizer).__name__
+    for _, slot in optimized_slots(optimizer, sharding.slots):
+        name = names[slot]
+        for key, value in () if name in excluded else optimizer.state.get(slot.param, {}).items():
+            if is_elementwise(slot, key, value):
+                shards[Key("state", name, key)] = _own_shard(slot, value)
+            elif _hides_shards(slot, value):
+                raise CheckpointError(
+                    f"Cannot save the optimizer's {key!r} for {name}, which holds tensors of another shape than the "
+                    "weight's shard. Keep such state as one tensor a key, or use ZeRO stage 0."
+                )
+            else:
+                run.scalars.setdefault(name, {})[key] = value
+    for group in optimizer.param_groups:
+        options = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+        run.groups.append(Group([names[sharding.slots[id(param)]] for param in group["params"]], options))
+    return shards
+
+
+def _hides_shards(slot: Slot, value: Any) -> bool:
+    """Whether state that only rank 0 would save may differ from rank to rank."""
+    if not slot.layout.sharded or slot.layout.data_size == 1:
+        return False
+    if isinstance(value, list | tuple | dict):
+        return any(_hides_shards(slot, item) for item in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, torch.Tensor) and value.numel() > 1
+
+
+def _own_shard(slot: Slot, kept: torch.Tensor) -> Shard:
+    """At stage 0 too each rank writes only its share of the rows."""
+    layout = slot.layout if slot.layout.sharded else replace(slot.layout, sharded=True)
+    return Shard(layout, slot.own_of(kept.detach().contiguous()).view(layout.shard_shape(slot.coord)))
