@@ -11,27 +11,36 @@ import shutil
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from shardwise.errors import ConfigError, ModelError
 from shardwise.materialize import Source
-from shardwise.materialize.conversion import Conversion, is_transformers_model, saving_conversions
+from shardwise.materialize.conversion import is_transformers_model, saving_conversions
 from shardwise.materialize.slots import slots_of
 from shardwise.storage import SafetensorsWriter, TensorSpec
 from shardwise.storage.folder import SAFETENSORS, SAFETENSORS_INDEX
 from shardwise.storage.safetensors import writing
 
+MAX_SHARD_BYTES = 5_000_000_000
 _STAGING = ".export-in-progress"
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
 
 
+class Batch(NamedTuple):
+    """Tensors that are made together, and go into one file."""
+
+    specs: dict[str, TensorSpec]
+    make: Callable[[], dict[str, torch.Tensor]]
+
+
 @dataclass
 class _Shard:
-    conversions: list[Conversion] = field(default_factory=list)
+    batches: list[Batch] = field(default_factory=list)
     specs: dict[str, TensorSpec] = field(default_factory=dict)
     nbytes: int = 0
 
@@ -43,7 +52,7 @@ def export_model(
     *,
     writer: bool,
     dtype: torch.dtype | None = None,
-    max_shard_bytes: int = 5_000_000_000,
+    max_shard_bytes: int = MAX_SHARD_BYTES,
     source: Source | None = None,
 ) -> None:
     """Write safetensors and, for a transformers model, its configs. An earlier export stays until this one is whole.
@@ -56,8 +65,8 @@ def export_model(
     if max_shard_bytes < 1:
         raise ConfigError(f"max_shard_bytes must be positive, not {max_shard_bytes}.")
     specs, first_names = _saved_tensors(model, dtype)
-    shards = _plan(saving_conversions(model, specs, source.transforms if source else None), specs, max_shard_bytes)
-    pending = deque(name for shard in shards for conversion in shard.conversions for name in conversion.inputs)
+    conversions = saving_conversions(model, specs, source.transforms if source else None)
+    pending = deque(name for conversion in conversions for name in conversion.inputs)
 
     def fetch_next(name: str) -> torch.Tensor:
         try:
@@ -68,9 +77,14 @@ def export_model(
             raise
         return tensor.to(specs[name].dtype)
 
+    def write_configs(staging: Path) -> None:
+        if is_transformers_model(model):
+            _write_configs(model, staging, _main_dtype(model, dtype))
+
+    batches = [Batch(each.output_specs(specs), partial(each.run, fetch_next)) for each in conversions]
     try:
         if writer:
-            _write(model, Path(folder), shards, fetch_next, _main_dtype(model, dtype))
+            write_folder(Path(folder), batches, write_configs, max_shard_bytes)
     except Exception:
         _drain(pending, fetch_next)
         raise
@@ -107,36 +121,35 @@ def _main_dtype(model: nn.Module, dtype: torch.dtype | None) -> torch.dtype:
     return dtype or max(counts, key=counts.__getitem__, default=torch.float32)
 
 
-def _plan(conversions: list[Conversion], specs: dict[str, TensorSpec], max_bytes: int) -> list[_Shard]:
+def _plan(batches: list[Batch], max_bytes: int) -> list[_Shard]:
     shards = [_Shard()]
-    for conversion in conversions:
-        outputs = conversion.output_specs(specs)
-        nbytes = sum(spec.nbytes for spec in outputs.values())
+    for batch in batches:
+        nbytes = sum(spec.nbytes for spec in batch.specs.values())
         if shards[-1].specs and shards[-1].nbytes + nbytes > max_bytes:
             shards.append(_Shard())
-        shards[-1].conversions.append(conversion)
-        shards[-1].specs |= outputs
+        shards[-1].batches.append(batch)
+        shards[-1].specs |= batch.specs
         shards[-1].nbytes += nbytes
     return shards
 
 
-def _write(
-    model: nn.Module, folder: Path, shards: list[_Shard], fetch: Callable[[str], torch.Tensor], dtype: torch.dtype
+def write_folder(
+    folder: Path, batches: list[Batch], write_configs: Callable[[Path], None], max_shard_bytes: int = MAX_SHARD_BYTES
 ) -> None:
-    staging = folder / _STAGING
+    """Makes the batches in order. `write_configs` gets the folder in which the small files wait with the weights."""
+    staging, shards = folder / _STAGING, _plan(batches, max_shard_bytes)
     files = dict(zip(_file_names(len(shards)), shards, strict=True))
     try:
         with writing(folder):
             shutil.rmtree(staging, ignore_errors=True)  # left by a killed export
             staging.mkdir(parents=True)
-            if is_transformers_model(model):
-                _write_configs(model, staging, dtype)
+            write_configs(staging)
             if len(files) > 1:
                 _write_index(staging / SAFETENSORS_INDEX, files)
         for name, shard in files.items():
             with SafetensorsWriter(staging / name, shard.specs, {"format": "pt"}) as file:
-                for conversion in shard.conversions:
-                    outputs = conversion.run(fetch)
+                for batch in shard.batches:
+                    outputs = batch.make()
                     while outputs:
                         file.write(*outputs.popitem())
         with writing(folder):
@@ -181,7 +194,7 @@ def _publish(staging: Path, folder: Path) -> None:
     new = sorted(staging.iterdir(), key=lambda path: path.name in (SAFETENSORS, SAFETENSORS_INDEX))
     names = {path.name for path in new}
     for path in new:
-        _sync(path)
+        sync(path)
     stale = [path.name for path in folder.iterdir() if _WEIGHT_FILE.fullmatch(path.name) and path.name not in names]
     if "config.json" in names and "generation_config.json" not in names:
         stale.append("generation_config.json")
@@ -189,10 +202,10 @@ def _publish(staging: Path, folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
     for path in new:
         path.replace(folder / path.name)
-    _sync(folder)
+    sync(folder)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

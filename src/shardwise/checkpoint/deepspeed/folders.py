@@ -1,0 +1,123 @@
+"""Finding a checkpoint's folder, and the files in it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from pathlib import Path, PureWindowsPath
+
+from shardwise.errors import CheckpointError
+
+LATEST, LATEST_UNIVERSAL = "latest", "latest_universal"
+MODEL_FILE = "mp_rank_00_model_states.pt"
+UNIVERSAL_FOLDER, UNIVERSAL_OPTIMIZER_FILE = "zero", "optimizer_state.pt"
+
+_TRAINER_FOLDER = re.compile(r"checkpoint-([0-9]+)")
+_LONGEST_POINTER = 16_384
+_UNREAD = {
+    r"offloaded_tensors": "NVMe offload",
+    r"(layer_\d+_)?expert_\d+_.*\.pt|expp_rank_.*\.pt": "DeepSpeed's expert parallelism (MoE)",
+    r"layer_\d+-.*\.pt": "pipeline parallelism",
+    r".*mp_rank_0*[1-9]\d*_(model|optim)_states\.pt": "tensor parallelism",
+}
+
+
+def rank_model_file(rank: int) -> str:
+    return f"zero_pp_rank_{rank}_{MODEL_FILE}"
+
+
+def optimizer_file(rank: int, prefix: str) -> str:
+    return f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+
+
+def is_deepspeed_checkpoint(folder: str | os.PathLike[str], tag: str | None = None) -> bool:
+    """Whether `open_deepspeed` is the one to open it, or to say what is wrong with it."""
+    start = _start(Path(folder), tag)
+    return _holds_states(start) or any(os.path.isfile(start / name) for name in (LATEST, LATEST_UNIVERSAL))
+
+
+def find_tag_folder(folder: str | os.PathLike[str], tag: str | None = None) -> Path:
+    """`folder` is a save folder, a tag's own folder, or the output folder of Hugging Face's Trainer."""
+    start = _start(Path(folder), tag)
+    if _holds_states(start):
+        return start
+    pointers = [start / name for name in (LATEST, LATEST_UNIVERSAL) if os.path.isfile(start / name)]
+    if not pointers:
+        raise CheckpointError(f"{start} holds no DeepSpeed checkpoint. Name the folder that has `latest`, or a tag.")
+    for pointer in pointers:
+        if _holds_states(found := start / _read_tag(pointer)):
+            return found
+    tags = [name for name in names_in(start) if _holds_states(start / name)]
+    remedy = f"Give one of these tags: {', '.join(tags)}." if tags else "Copy the tag's folder too."
+    raise CheckpointError(f"{pointers[0]} names {_read_tag(pointers[0])!r}, but no checkpoint is there. {remedy}")
+
+
+def refuse_unread_kinds(folder: Path) -> None:
+    names = names_in(folder)
+    for pattern, feature in _UNREAD.items():
+        if name := next((name for name in names if re.fullmatch(pattern, name)), None):
+            raise unread(folder, feature, f"it has {name}")
+
+
+def unread(folder: Path, feature: str, evidence: str) -> CheckpointError:
+    remedy = (
+        "Load it in DeepSpeed and save it without NVMe offload."
+        if "NVMe" in feature
+        else "Convert it with DeepSpeed's ds_to_universal, and name the folder that this writes."
+    )
+    return CheckpointError(f"{folder} is from a run with {feature} ({evidence}), which shardwise cannot read. {remedy}")
+
+
+def require(folder: Path, names: list[str], why: str) -> list[Path]:
+    present = set(names_in(folder))
+    if missing := [name for name in names if name not in present]:
+        more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
+        raise CheckpointError(
+            f"{folder} lacks {', '.join(missing[:4])}{more}: {why}. "
+            "If each machine saved to its own disk, copy all their files into one folder."
+        )
+    return [folder / name for name in names]
+
+
+def names_in(folder: Path) -> list[str]:
+    """Without hidden files, such as the `._name` that macOS adds to a copy."""
+    try:
+        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise CheckpointError(f"Cannot list {folder}: {error.strerror}. Check the path and its permissions.") from error
+
+
+def _start(folder: Path, tag: str | None) -> Path:
+    if tag is not None:
+        return folder if folder.name == tag and not os.path.isdir(folder / tag) else folder / tag
+    names = names_in(folder)
+    if LATEST in names or LATEST_UNIVERSAL in names:
+        return folder
+    # DeepSpeed writes `latest` last, so a save that was cut short has none.
+    saves = [m for name in names if (m := _TRAINER_FOLDER.fullmatch(name)) and os.path.isfile(folder / name / LATEST)]
+    return folder / max(saves, key=lambda match: int(match[1]))[0] if saves else folder
+
+
+def _holds_states(folder: Path) -> bool:
+    states = any(name.endswith(("_model_states.pt", "_optim_states.pt")) for name in names_in(folder))
+    return states or os.path.isfile(folder / UNIVERSAL_FOLDER / UNIVERSAL_OPTIMIZER_FILE)
+
+
+def _read_tag(pointer: Path) -> str:
+    remedy = "It should hold only the name of a folder beside it. Correct it, or give the tag."
+    try:
+        with pointer.open("rb") as file:
+            content = file.read(_LONGEST_POINTER)
+        text = content.decode(json.detect_encoding(content))  # people do edit this file, with any editor
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {pointer}: {error.strerror}. {remedy}") from error
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{pointer} is not text. {remedy}") from error
+    tag = text.strip()
+    name = PureWindowsPath(tag)  # knows both kinds of slash, and drives
+    if name.anchor or ".." in name.parts or not name.parts or not tag.isprintable() or len(tag) > 255:
+        raise CheckpointError(f"{pointer} holds {tag[:80]!r}. {remedy}")
+    return tag
