@@ -9,7 +9,7 @@ VOCABULARY = 67
 def _transformer(class_name, config_name, **settings):
     import transformers
 
-    config = getattr(transformers, config_name)(vocab_size=VOCABULARY, **settings)
+    config = getattr(transformers, config_name)(**{"vocab_size": VOCABULARY, **settings})
     return getattr(transformers, class_name)(config)
 
 
@@ -20,6 +20,11 @@ _LLAMA = {"hidden_size": 32, "intermediate_size": 37, "num_attention_heads": 4, 
 def llama(**changes):
     settings = {**_LLAMA, "num_hidden_layers": 2, "tie_word_embeddings": True, **changes}
     return _transformer("LlamaForCausalLM", "LlamaConfig", **settings)
+
+
+def large_vocabulary(tied=True, **changes):
+    """As in real models, the embedding is larger than a block."""
+    return llama(vocab_size=1001, tie_word_embeddings=tied, **changes)
 
 
 def mixtral():
@@ -37,7 +42,9 @@ def gpt2(dropout=0.0):
 def bert():
     sizes = {"hidden_size": 20, "intermediate_size": 37, "num_attention_heads": 2, "num_hidden_layers": 2}
     dropouts = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    return _transformer("BertForMaskedLM", "BertConfig", max_position_embeddings=31, **sizes, **dropouts)
+    return _transformer(
+        "BertForMaskedLM", "BertConfig", vocab_size=301, max_position_embeddings=31, **sizes, **dropouts
+    )
 
 
 def t5():

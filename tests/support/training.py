@@ -41,7 +41,11 @@ class Run:
         for step, batch in enumerate(self.batches):
             for index in range(parts):
                 (self.compute_loss(model, rows_of(batch, index, parts), step, index % world) / parts).backward()
-            norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), self.clipping or torch.inf).item())
+            grads = [param.grad.double() for param in model.parameters() if param.grad is not None]
+            norms.append(torch.nn.utils.get_total_norm(grads).item())  # in fp32, torch's norm drifts by over 1e-5
+            torch.nn.utils.clip_grads_with_norm_(
+                model.parameters(), self.clipping or torch.inf, torch.tensor(norms[-1])
+            )
             optimizer.step()
             optimizer.zero_grad()
         return describe(model, optimizer, norms, torch.Tensor.detach, lambda p, key: optimizer.state[p][key])

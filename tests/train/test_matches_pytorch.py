@@ -27,7 +27,7 @@ def make_run(name, make_optimizer=ADAMW):
     return Run(make_model, models.batches(make_batch), make_optimizer, by_decay, **options)
 
 
-NAMES = ["llama", "gpt2", "bert", "t5", "mixtral", "resnet"]
+NAMES = ["llama", "large_vocabulary", "gpt2", "bert", "t5", "mixtral", "resnet"]
 
 
 @functools.cache

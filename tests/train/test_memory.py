@@ -13,7 +13,7 @@ from shardwise.train.whole import assemble
 from tests.support import models
 from tests.support.models import seeded
 from tests.support.ranks import run_ranks
-from tests.support.training import Run, assert_equal, rows_of
+from tests.support.training import Run, assert_equal, describe_engine, rows_of
 
 WIDTH, DEPTH = 256, 24
 LAYER_BYTES = 4 * WIDTH * WIDTH
@@ -90,6 +90,22 @@ def test_a_step_allocates_only_autograds_gradients_and_frees_them_as_it_goes(sta
         assert most < 4 * LAYER_BYTES
 
 
+def table_sized_allocations(tied):
+    tokens = models.batches(models.token_batch, rows=4)
+    padding = tokens[0]["labels"][0, 0].item()
+    run = Run(lambda: models.large_vocabulary(tied, pad_token_id=padding), tokens, accumulation=2)
+    engine = run.engine(3)
+    norms = [run.step(engine, step) for step in range(2)]
+    norm, sizes = allocations(lambda: run.step(engine, 2))
+    assert_equal(describe_engine(engine, [*norms, norm]), run.reference())
+    return [size for size in sizes if size >= engine.module.lm_head.weight.numel() * 4]
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_gradients_of_a_large_vocabulary_take_no_memory_of_their_own(tied):
+    assert run_ranks(2, table_sized_allocations, tied) == [[], []]
+
+
 STAGE_3 = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
 
 
@@ -156,7 +172,7 @@ def plain_product(make_model, compute_loss, batch):
     return list(torch.autograd.grad(grads, model.parameters(), directions(model)))
 
 
-@pytest.mark.parametrize("make_model", [models.llama, models.gpt2])
+@pytest.mark.parametrize("make_model", [models.llama, models.gpt2, models.large_vocabulary])
 def test_a_hessian_vector_product_at_stage_3(make_model):
     case = make_model, language_loss, models.batches(models.token_batch)[0]
     expected = plain_product(*case)

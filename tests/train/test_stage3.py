@@ -45,9 +45,27 @@ def loss_reading_the_head(project, model, batch, step, rank):
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("project", [nn.functional.linear, sw.nn.linear, transposed, Projection.apply])
 def test_a_loss_that_reads_weights_directly(tied, project):
-    run = Run(partial(models.llama, tie_word_embeddings=tied), TOKENS)
+    run = Run(partial(models.large_vocabulary, tied), TOKENS)
     run.compute_loss = partial(loss_reading_the_head, project)
     run.check(3, 3, "deferred")
+
+
+def several_passes(model, batch, step, rank):
+    """Passes that share one backward, that never get one, that get two, and a gradient that is itself in the loss."""
+    first, _ = model(**batch).loss, model(**batch)
+    embedded = model.get_input_embeddings()(batch["input_ids"]).detach().requires_grad_()
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        second = model(inputs_embeds=embedded, labels=batch["labels"]).loss
+    [slope] = torch.autograd.grad(second, embedded, create_graph=True)
+    first.backward(retain_graph=True)
+    return first + second + 0.01 * slope.square().sum()
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_several_passes_through_a_large_vocabulary(tied):
+    Run(partial(models.large_vocabulary, tied), TOKENS, compute_loss=several_passes, clipping=1.0).check(
+        1, 3, "deferred"
+    )
 
 
 class Assorted(nn.Module):

@@ -94,12 +94,21 @@ class GatherCache:
         for gathered in self:
             if gathered is not self._prefetched:
                 gathered.wait()
-        size = self._size_for[unit]
-        free = next((gathered for gathered in self._idle() if len(gathered.memory) == size), None)
-        target = free or Gathered(size, self._mesh.device)
+        target = self._idle_for(unit) or Gathered(self._size_for[unit], self._mesh.device)
         target.start(unit, self._mesh)
         self._buffers.pop(target.storage._cdata, None)
         self._buffers[target.storage._cdata] = target
+
+    def spare(self, slot: Slot) -> torch.Tensor:
+        """An uninitialized tensor like the slot's whole weight, in a buffer that has served if there is one."""
+        self.keep_edits()
+        self._in_use = None
+        gathered = self._idle_for(slot.unit)
+        if gathered is None:
+            return slot.working.new_empty(slot.shape)
+        gathered.current = False
+        # With a storage of its own it cannot be taken for a weight, and it still counts as a borrower.
+        return torch.from_dlpack(carve(gathered.memory, [(slot.shape, slot.dtype)])[0])
 
     def end_pass(self) -> None:
         self._successors[self._in_backward, *self._history] = None
@@ -130,6 +139,9 @@ class GatherCache:
 
     def _idle(self) -> Iterator[Gathered]:
         return (each for each in self if each is not self._in_use and each is not self._prefetched and not each.lent)
+
+    def _idle_for(self, unit: Unit) -> Gathered | None:
+        return next((gathered for gathered in self._idle() if len(gathered.memory) == self._size_for[unit]), None)
 
     def _find(self, unit: Unit) -> Gathered | None:
         return next((each for each in reversed(self._buffers.values()) if each.unit is unit and each.current), None)

@@ -18,6 +18,7 @@ from shardwise.train.gathered import GatherCache, Gathered
 from shardwise.train.parameter import LINK, WatchedWeight, mentions_data, shard_parameter
 from shardwise.train.saved import SavedWeights
 from shardwise.train.slots import Slot, Unit, enclosing_names
+from shardwise.train.vocabulary import LeanGradients, find_tables
 
 _Binding = tuple[dict[str, Any], str, Slot]  # a module's `_parameters`, a key in it, and what belongs there
 
@@ -62,6 +63,7 @@ class Stage3:
         self._calls: list[tuple[nn.Module, ExitStack, BaseException | None]] = []
         slots = {id(slot.param): slot for unit in units for slot in unit.slots}
         self._slot_count = len(slots)
+        self._tables = find_tables(blocks, units, self.cache) if mesh.device.type == "cpu" else {}
         self._hook(model, blocks, slots)
         for slot in slots.values():
             shard_parameter(slot, self)
@@ -144,6 +146,10 @@ class Stage3:
                         lent[slot].__class__ = WatchedWeight
                 parameters[key] = lent[slot]
                 undo.callback(parameters.__setitem__, key, slot.param)
+        if isinstance(module, nn.Embedding | nn.Linear) and not torch.is_autocast_enabled("cpu"):
+            for slot, weight in lent.items():
+                if slot in self._tables and weight.requires_grad:
+                    undo.enter_context(LeanGradients(weight, self._tables[slot]))
 
     @torch.compiler.disable
     def _leave(self, module: nn.Module, *_: Any) -> None:

@@ -1,0 +1,107 @@
+"""Gradients of the embedding and the output layer that need no memory of their own.
+
+These weights are a language model's largest, and their gradients come when the activations are at their peak. So a
+gradient is written over the gathered weight, once that has served. For a tied weight the output layer hands its
+gradient to the lookup, which adds its few rows in place. Only on a CPU: a GPU does not add rows repeatably.
+"""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.functional import embedding, linear
+from torch.overrides import TorchFunctionMode
+
+from shardwise.train.gathered import GatherCache
+from shardwise.train.slots import Slot, Unit
+
+_EMBEDDING = inspect.signature(embedding)
+
+
+@dataclass
+class Table:
+    slot: Slot
+    cache: GatherCache
+    last_lookup: weakref.ref[Any] | None = None  # its node in the graph
+
+
+def find_tables(blocks: Collection[str], units: Sequence[Unit], cache: GatherCache) -> dict[Slot, Table]:
+    """The weights that are larger than any block."""
+    largest = max((sum(slot.numel for slot in unit.slots) for unit in units if unit.name in blocks), default=torch.inf)
+    slots = (slot for unit in units for slot in unit.slots)
+    return {slot: Table(slot, cache) for slot in slots if slot.numel > largest and slot.dtype.is_floating_point}
+
+
+class LeanGradients(TorchFunctionMode):
+    """Active while an `nn.Embedding` or `nn.Linear` runs with `weight`, the gathered value of `table`."""
+
+    def __init__(self, weight: torch.Tensor, table: Table) -> None:
+        super().__init__()
+        self._weight, self._table = weight, table
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is linear and len(args) == 3 and args[1] is self._weight and _is_dense(args[0]):
+            return _Project.apply(*args, self._table)
+        if func is embedding:
+            given = _EMBEDDING.bind(*args, **kwargs).arguments
+            ids, padding = given["input"], given.get("padding_idx")
+            unusual = given.get("max_norm") is not None or given.get("scale_grad_by_freq") or given.get("sparse")
+            if given["weight"] is self._weight and _is_dense(ids) and not unusual and (padding or 0) >= 0:
+                return _Lookup.apply(self._weight, ids, -1 if padding is None else padding, self._table)
+        return func(*args, **kwargs)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, table: Table) -> Any:
+        ctx.save_for_backward(x, weight)
+        ctx.table, ctx.lookup = table, table.last_lookup
+        return linear(x, weight, bias).detach()  # not a view, or the model could not change it in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows, inputs = grad.reshape(-1, weight.shape[0]), x.reshape(-1, weight.shape[1])
+        x_grad = grad @ weight if ctx.needs_input_grad[0] else None
+        bias_grad = rows.sum(0) if ctx.needs_input_grad[2] else None
+        del weight  # which frees its buffer
+        if torch.is_grad_enabled():
+            return x_grad, rows.T @ inputs, bias_grad, None
+        weight_grad = torch.mm(rows.T, inputs, out=ctx.table.cache.spare(ctx.table.slot))
+        lookup, task = ctx.lookup and ctx.lookup(), torch._C._current_graph_task_id()
+        if lookup is None or lookup.settled_in == task or not torch._C._will_engine_execute_node(lookup):
+            return x_grad, weight_grad, bias_grad, None
+        lookup.settled_in, lookup.handed = task, weight_grad
+        return x_grad, None, bias_grad, None
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: torch.Tensor, ids: torch.Tensor, padding: int, table: Table) -> torch.Tensor:
+        ctx.save_for_backward(ids)
+        ctx.padding, ctx.table, table.last_lookup = padding, table, weakref.ref(ctx)
+        ctx.handed = ctx.settled_in = (
+            None  # the latter: the last backward pass in which it ran or was handed a gradient
+        )
+        return embedding(ids, weight).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        slot, task = ctx.table.slot, torch._C._current_graph_task_id()
+        handed = ctx.handed if ctx.settled_in == task else None
+        ctx.settled_in, ctx.handed = task, None
+        sparse = not torch.is_grad_enabled()  # a sparse gradient has no derivative
+        result = torch.ops.aten.embedding_backward(grad, *ctx.saved_tensors, slot.shape[0], ctx.padding, False, sparse)
+        if sparse:
+            result = (ctx.table.cache.spare(slot).zero_() if handed is None else handed).add_(result)
+        return result, None, None, None
