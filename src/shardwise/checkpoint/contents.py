@@ -179,5 +179,8 @@ class Checkpoint(ABC):
     def verify(self, progress: Callable[[int, int], None] | None = None) -> None:
         """Reads and checks every byte that the format lets us check. `progress` gets (bytes done, bytes in all)."""
 
+    def check_share(self, rank: int, ranks: int) -> None:  # noqa: B027
+        """For a format whose reads are not checked: checks this rank's share of the files, so that all check all."""
+
     @abstractmethod
     def close(self) -> None: ...

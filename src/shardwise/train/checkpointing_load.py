@@ -36,7 +36,7 @@ class LoadOptions(NamedTuple):
 
 def load(parts: Parts, folder: Any, tag: Any, options: LoadOptions) -> tuple[str, dict[str, Any]] | tuple[None, None]:
     """Collective. With no tag, passes over damaged checkpoints until one is sound on every rank."""
-    mesh, passed_over = parts.sharding.mesh, []
+    mesh, passed_over = parts.sharding.mesh, list[str]()
     with mesh.together("load_checkpoint"):
         root = as_folder(folder)
         for candidate in _agreed_candidates(mesh, root, tag, options):
@@ -91,6 +91,7 @@ class _Load:
         else:
             self._whole = {key.name: checkpoint.read(key) for key in checkpoint.tensors if key.kind != "state"}
             self._whole |= {alias: self._whole[name] for alias, name in self._run.ties.items() if name in self._whole}
+        checkpoint.check_share(self._mesh.rank, self._mesh.world_size)
         keys = [(each, match.keys[each.names[0]]) for each in held if each.names[0] in match.keys]
         self._keys = {each.slot: key for each, key in keys if each.slot is not None}
         self._optimizer = None
