@@ -52,10 +52,10 @@ def _download(name: str, patterns: Iterable[str], subfolders: bool = False) -> P
     from huggingface_hub.utils import tqdm
 
     class LateProgress(tqdm):
-        """Stays away when everything is cached, which every rank finds out for itself."""
+        """Stays away when everything is cached, which every rank finds out for itself, and out of logs."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **{**kwargs, "delay": 2})
+            super().__init__(*args, **{**kwargs, "delay": 2, "disable": kwargs.get("disable")})  # None: off in a log
 
     wanted: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": None if subfolders else ["*/*"]}
     try:
