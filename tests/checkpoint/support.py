@@ -6,7 +6,18 @@ from contextlib import contextmanager
 import torch
 
 from shardwise.storage import SafetensorsReader
-from tests.support.training import describe_engine
+from tests.support import models
+from tests.support.training import Run, describe_engine
+
+MLP = Run(models.MLP, models.batches(models.vector_batch, steps=4, rows=6))
+LLAMA = Run(models.llama, models.batches(models.token_batch, steps=4, rows=6))
+
+
+def trained(stage=2, steps=2, run=MLP, **options):
+    engine = run.engine(stage, **options)
+    for step in range(steps):
+        run.step(engine, step)
+    return engine
 
 
 def state_of(engine):

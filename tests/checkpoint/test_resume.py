@@ -12,21 +12,17 @@ from torch import nn, optim
 from torch.optim import lr_scheduler
 
 import shardwise as sw
-from tests.checkpoint.support import logged, state_of
+from tests.checkpoint.support import LLAMA, MLP, logged, state_of, trained
 from tests.support import models
 from tests.support.ranks import run_ranks
 from tests.support.training import ADAMW, SGD, Run, assert_equal, assert_identical, describe_engine
 
-MLP = Run(models.MLP, models.batches(models.vector_batch, steps=4, rows=6))
-LLAMA = Run(models.llama, models.batches(models.token_batch, steps=4, rows=6))
 RESNET = Run(models.ResNet, models.batches(models.image_batch, steps=4))
 BF16, FP16 = {"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_scale_power": 19, "hysteresis": 3}}
 
 
 def train_and_save(run, stage, folder, at=2, **options):
-    engine = run.engine(stage, **options)
-    for step in range(at):
-        run.step(engine, step)
+    engine = trained(stage, at, run, **options)
     engine.save_checkpoint(folder)
     saved = state_of(engine)
     for step in range(at, len(run.batches)):

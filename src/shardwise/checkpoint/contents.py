@@ -180,7 +180,7 @@ class Checkpoint(ABC):
         """Reads and checks every byte that the format lets us check. `progress` gets (bytes done, bytes in all)."""
 
     def check_share(self, rank: int, ranks: int) -> None:  # noqa: B027
-        """For a format whose reads are not checked: checks this rank's share of the files, so that all check all."""
+        """Checks what reads do not, in this rank's share of the files, so that all ranks together check all."""
 
     @abstractmethod
     def close(self) -> None: ...

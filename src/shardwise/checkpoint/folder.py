@@ -79,6 +79,10 @@ def has_our_files(folder: Path) -> bool:
     return any(map(RANK_FILE.fullmatch, _names_in(folder)))
 
 
+def is_tag_folder(folder: Path) -> bool:
+    return not os.path.lexists(folder / LATEST) and (has_our_files(folder) or _manifest_or_none(folder) is not None)
+
+
 class Publication:
     """One save's file operations, but for the rank files. One process makes them, in the order of these methods."""
 

@@ -38,7 +38,7 @@ def run_step(step: ExportStep, config: dict[str, Any], load: Callable[[str], tor
         return {step.outputs[0]: load(step.inputs[0])}
     from transformers import CONFIG_MAPPING, core_model_loading
 
-    recorded, operations = step.converter, []
+    recorded, operations = step.converter, list[Any]()
     for name, options in recorded["operations"]:
         cls = vars(core_model_loading).get(name)
         if not (isinstance(cls, type) and issubclass(cls, core_model_loading.ConversionOps)):

@@ -154,9 +154,9 @@ class _ManifestJson:
             )
             for each in self.tensors
         }
-        fields = vars(self) | {"files": [FileRecord(**vars(file)) for file in self.files], "tensors": tensors}
-        del fields["version"]
-        return Manifest(**fields)
+        files = [FileRecord(**vars(file)) for file in self.files]
+        sizes = self.data_size, self.tensor_size, self.chunk_bytes, self.rank_states
+        return Manifest(self.save_id, self.saved_at, self.latest, *sizes, files, tensors, self.run)
 
 
 _ADAPTER, _CUT_ADAPTER = TypeAdapter(_ManifestJson), TypeAdapter(Cut)

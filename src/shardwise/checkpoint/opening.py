@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shardwise.checkpoint.contents import Checkpoint, DamageError
-from shardwise.checkpoint.folder import as_folder, as_tag, has_our_files, list_tags, logger, read_latest
+from shardwise.checkpoint.deepspeed import is_deepspeed_checkpoint, open_deepspeed
+from shardwise.checkpoint.deepspeed.folders import LATEST_UNIVERSAL
+from shardwise.checkpoint.folder import (
+    LATEST,
+    as_folder,
+    as_tag,
+    has_our_files,
+    is_tag_folder,
+    list_tags,
+    logger,
+    read_latest,
+)
 from shardwise.checkpoint.manifest import MANIFEST
 from shardwise.checkpoint.reader import NativeCheckpoint
 from shardwise.errors import CheckpointError
@@ -43,7 +53,7 @@ def candidates(root: Path, tag: object) -> Iterator[Candidate]:
         return
     if os.path.exists(root) and not os.path.isdir(root):
         raise CheckpointError(f"{root} is a file. Give the folder that the checkpoint was saved into.")
-    if has_our_files(root):
+    if is_tag_folder(root):
         yield Candidate(None)
         return
     latest, damage = None, None
@@ -56,19 +66,22 @@ def candidates(root: Path, tag: object) -> Iterator[Candidate]:
     others = [name for name, manifest in list_tags(root).items() if manifest is None or manifest.latest]
     remark = "" if latest is not None else str(damage or f"{root} has no `latest` file.")
     yield from (Candidate(name, remark) for name in others if name != latest)
-    if latest is None and not others:
-        if damage is not None:
-            raise CheckpointError(str(damage))
-        if os.path.isfile(root / MANIFEST) or _deepspeed().is_deepspeed_checkpoint(root, None):
-            yield Candidate(None)
+    if others:
+        return
+    if os.path.isfile(root / LATEST_UNIVERSAL) or (
+        not os.path.lexists(root / LATEST) and is_deepspeed_checkpoint(root)
+    ):
+        yield Candidate(None)
+    elif damage is not None:
+        raise CheckpointError(str(damage))
 
 
 def open_tag(root: Path, tag: str | None) -> Checkpoint:
     path = root if tag is None else root / tag
     if os.path.lexists(path / MANIFEST) and has_our_files(path):
         return NativeCheckpoint(path)
-    if _deepspeed().is_deepspeed_checkpoint(root, tag):
-        return _deepspeed().open_deepspeed(root, tag)
+    if is_deepspeed_checkpoint(root, tag):
+        return open_deepspeed(root, tag)
     if os.path.lexists(path / MANIFEST):
         return NativeCheckpoint(path)
     if has_our_files(path):
@@ -80,10 +93,6 @@ def nothing_to_resume(root: Path) -> str:
     if tags := list_tags(root):
         return f"{root} has only checkpoints saved with save_latest=False. Give one's tag: {', '.join(tags)}."
     return f"{root} holds no finished checkpoint." if os.path.isdir(root) else f"The folder {root} does not exist."
-
-
-def _deepspeed() -> Any:
-    return import_module("shardwise.checkpoint.deepspeed")
 
 
 def _choices(root: Path) -> str:

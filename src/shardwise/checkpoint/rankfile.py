@@ -112,14 +112,16 @@ class RankFile(SafetensorsReader):
         if name not in self.specs or spec not in (None, self.specs[name]):
             raise DamageError.of(self.path, f"it lacks {name} as the manifest describes it")
 
-    def verify(self, advance: Callable[[int], None]) -> None:
+    def verify(self, advance: Callable[[int], None] | None = None, prefix: str = "") -> None:
+        """Checks the tensors whose names start with `prefix`, and tells `advance` each one's size."""
         scratch = memoryview(bytearray(self._chunk_bytes * _CHUNKS_A_CALL))
         with self._reading():
-            for name in self._first_sum:
+            for name in (name for name in self._first_sum if name.startswith(prefix)):
                 size = self.specs[name].nbytes
                 for start in range(0, size, len(scratch)):
                     self._read_checked(name, start, scratch[: size - start])
-                advance(size)
+                if advance is not None:
+                    advance(size)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

@@ -26,7 +26,7 @@ from shardwise.checkpoint.manifest import MANIFEST, VERSION, box_name, read_mani
 from shardwise.checkpoint.planning import locate
 from shardwise.checkpoint.rankfile import RankFile
 from shardwise.checkpoint.values import decode
-from shardwise.layout import Box, Shape
+from shardwise.layout import Box, Coord, Shape
 from shardwise.storage import TensorSpec
 
 _OPEN_FILES = 128  # well below the usual limit of 1,024 descriptors
@@ -71,8 +71,17 @@ class NativeCheckpoint(Checkpoint):
         self.close()  # the headers too must come from the disk
         for rank, record in enumerate(self.manifest.files):
             file, end = self._file(rank), done + record.size
+            coord = Coord(*divmod(rank, self.manifest.tensor_size))
+            for key, (stored, layout) in self.manifest.tensors.items():
+                for held in (piece.logical for piece in layout.pieces(coord) if piece.primary):
+                    file.expect(box_name(key, held), TensorSpec(held.shape, stored.dtype))
             file.verify(advance)
             advance(end - done)
+
+    def check_share(self, rank: int, ranks: int) -> None:
+        """The ranks' own states are all that a load on another mesh would leave unread."""
+        for saved_rank in range(rank, len(self.manifest.files), ranks):
+            self._file(saved_rank).verify(prefix="rank/")
 
     def close(self) -> None:
         while self._files:

@@ -60,7 +60,7 @@ class Snapshot:
 
 @dataclass(eq=False)
 class Save:
-    """Never raises: a failure is kept in `failure`, for the caller to raise on all ranks."""
+    """A failure is not raised but kept in `failure`, for the caller to raise on all ranks."""
 
     publication: Publication
     rank: int
@@ -68,7 +68,7 @@ class Save:
     tensors: dict[str, torch.Tensor]
     manifest: Manifest | None  # rank 0's alone
     keep_last: int | None
-    failure: str | None = None
+    failure: str | None = None  # once set it stays, so a save that was given up on is never published late
     _timeout: float = field(default_factory=timeout_seconds)
     _thread: threading.Thread | None = None
     _exit_hook: Any = None
@@ -100,7 +100,7 @@ class Save:
         try:
             report = self._write()
         finally:
-            self.tensors, self.failure = {}, report.get("failure")
+            self.tensors, self.failure = {}, self.failure or report.get("failure")
             if self.manifest is None:
                 self._send(report)
         if self.manifest is not None:
@@ -121,12 +121,12 @@ class Save:
         try:
             deadline = time.monotonic() + self._timeout
             reports = [own, *(self._receive(rank, deadline) for rank in range(1, self.peers.size if self.peers else 1))]
-            self.failure = next((report["failure"] for report in reports if "failure" in report), None)
+            self.failure = self.failure or next(filter(None, (report.get("failure") for report in reports)), None)
             if self.failure is None:
                 manifest.files = [FileRecord(*report["file"]) for report in reports]
                 self.publication.publish(manifest)
         except Exception as error:
-            self.failure = self._describe(error)
+            self.failure = self.failure or self._describe(error)
         if self.failure is not None:
             self.publication.abandon()
         elif self.keep_last is not None:

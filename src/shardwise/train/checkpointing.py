@@ -23,7 +23,7 @@ from shardwise.materialize.conversion import is_transformers_model
 from shardwise.train.checkpointing_state import Parts, capture
 
 logger = logging.getLogger("shardwise")
-_in_flight: dict[Saver, Save] = {}  # of all this process's engines, which may share a folder
+_in_flight: dict[Save, Mesh] = {}  # of all this process's engines, which may share a folder
 
 
 class Saver:
@@ -32,6 +32,7 @@ class Saver:
     def __init__(self, mesh: Mesh, transforms: Sequence[Any] | None) -> None:
         self._mesh, self._transforms = mesh, transforms
         self._snapshot = Snapshot()
+        self._background: Save | None = None  # the last one, which may be over
         self._export_steps: list[ExportStep] | None = None
 
     def save(
@@ -66,6 +67,8 @@ class Saver:
                 sizes = {"data_size": mesh.data_size, "tensor_size": mesh.tensor_size, "rank_states": mesh.world_size}
                 manifest = draft_manifest(save_id, entries, content, latest=bool(latest), **sizes)
             if asynchronous:
+                if self._background is not None and not self._background.done:
+                    self._snapshot.release()  # a save that timed out may yet read it
                 tensors = self._snapshot.take(tensors, mesh.device)
         publication = Publication(root, tag, save_id)
         with mesh.together("save_checkpoint"):
@@ -74,22 +77,24 @@ class Saver:
         save = Save(publication, mesh.rank, mesh.peers, tensors, manifest, keep_last)
         if asynchronous:
             save.start()
-            _in_flight[self] = save
+            self._background, _in_flight[save] = save, mesh
         else:
             save.run()
-            self._settle(save, wait=True)
+            self._settle(save)
 
     def wait(self, folder: Any = None) -> None:
         """For this engine's save in the background, and for any other engine's into `folder`."""
-        for saver, save in list(_in_flight.items()):
-            if saver is self or (saver._mesh is self._mesh and _is_within(folder, save.publication)):
-                save.join()
-                saver._settle(save, wait=True)
+        for save, mesh in list(_in_flight.items()):
+            if save is self._background or (mesh is self._mesh and _is_within(folder, save.publication)):
+                self._settle(save)
 
     def poll(self) -> None:
-        """Raises the failure of a save in the background, without waiting for one that is still running."""
-        if self in _in_flight:
-            self._settle(_in_flight[self], wait=False)
+        """Raises the failure of a save in the background, without waiting for one that is going well."""
+        save = self._background
+        if save is not None and save in _in_flight:
+            reports = self._mesh.share([save.done, save.failure])
+            if all(done for done, _ in reports) or any(failure for _, failure in reports):
+                self._settle(save)
 
     def close(self) -> None:
         try:
@@ -97,19 +102,13 @@ class Saver:
         finally:
             self._snapshot.release()
 
-    def _settle(self, save: Save, wait: bool) -> None:
-        done = wait or save.done  # before `failure` is read, which the thread sets last
-        reports = self._mesh.share([done, save.failure])
-        if not all(done for done, _ in reports):
-            if any(failure for _, failure in reports):
-                self.wait()
-            return
-        _in_flight.pop(self, None)
+    def _settle(self, save: Save) -> None:
+        save.join()
+        failure = next(filter(None, self._mesh.share(save.failure)), None)
+        _in_flight.pop(save, None)
         save.dismiss()
-        if failures := [failure for _, failure in reports if failure]:
-            if not save.done:  # its thread may yet read the snapshot
-                self._snapshot.release()
-            raise CheckpointError(save.message(failures[0]))
+        if failure is not None:
+            raise CheckpointError(save.message(failure))
 
     def _agree(
         self, tag: str, shards: Mapping[Key, Shard], client_state: Any, asynchronous: bool

@@ -139,10 +139,15 @@ class OptimizerLoad:
 
     def _check_optimizer(self) -> None:
         saved, classes = self._run.optimizer, type(self._optimizer).__mro__
-        if saved is not None and _family(saved) not in {_family(cls.__name__) for cls in classes}:
+        if saved is None:  # a foreign format may not say, but its groups tell Adam's kin from the rest
+            kin = {"betas" in group for group in self._optimizer.param_groups}
+            differs = any(("betas" in group.options) not in kin for group in self._run.groups)
+        else:
+            differs = _family(saved) not in {_family(cls.__name__) for cls in classes}
+        if differs:
             raise CheckpointError(
-                f"{self._checkpoint.path} holds the state of {saved}, but the optimizer is {classes[0].__name__}. "
-                + _NO_OPTIMIZER
+                f"{self._checkpoint.path} holds the state of {saved or 'another optimizer'}, but the optimizer is "
+                f"{classes[0].__name__}. {_NO_OPTIMIZER}"
             )
 
     def _check_adam_state(self) -> None:
