@@ -138,7 +138,8 @@ def _optimizer_state(source: Checkpoint) -> dict[str, Any]:
 
 
 def _model_states(source: Checkpoint) -> dict[str, Any]:
-    run, module = source.run, OrderedDict[str, Any]()
+    run = source.run
+    module: dict[str, Any] = {}
     for key, stored in source.tensors.items():
         if key.kind != "state":  # a weight has an empty placeholder, as at stage 3
             module[key.name] = source.read(key) if key.kind == "buffer" else torch.empty(0, dtype=stored.dtype)

@@ -24,8 +24,10 @@ def read_universal(checkpoint: DeepSpeedCheckpoint, model: ModelStates) -> None:
     checkpoint.format, root = "DeepSpeed universal", checkpoint.path / UNIVERSAL_FOLDER
     # With tensor or pipeline parallelism, the model files tell only of one rank's slices.
     sliced = any(checkpoint.path.glob("*mp_rank_01_model_states.pt")) or (checkpoint.run.tensor_size or 1) > 1
-    # Paths come from the listing, and never from the names in a file. An alias's own folder may be rounded.
-    names = [name for name in names_in(root) if (root / name).is_dir() and name not in model.ties]
+    # Paths come from the listing, and never from the names in a file. An alias's own folder may be rounded,
+    # and a buffer's is cast to fp32.
+    better_elsewhere = model.ties.keys() | (model.buffer_names & model.module.keys())
+    names = [name for name in names_in(root) if (root / name).is_dir() and name not in better_elsewhere]
     if missing := model.trained.keys() - set(names):
         raise CheckpointError(f"{root} lacks the folder of {', '.join(sorted(missing)[:4])}. {_CONVERT_AGAIN}")
     states = {name: _read_folder(checkpoint, root / name, model, sliced) for name in names}
@@ -47,22 +49,23 @@ def _read_folder(checkpoint: DeepSpeedCheckpoint, folder: Path, model: ModelStat
     name, states = folder.name, {file.removesuffix(".pt") for file in names_in(folder) if file.endswith(".pt")}
     if WEIGHT_STATE not in states:
         raise CheckpointError(f"{folder} lacks {WEIGHT_STATE}.pt. {_CONVERT_AGAIN}")
-    weight = Key("buffer" if name in model.buffer_names else "weight", name)
-    for state in sorted(states, key=lambda state: (state != WEIGHT_STATE, state)):
+    for state in (WEIGHT_STATE, *sorted(states - {WEIGHT_STATE})):  # the weight's shape is that of its states
         with interpreting(folder / f"{state}.pt"):
             file = checkpoint.file(folder / f"{state}.pt")
             entries = file.content if isinstance(file.content, dict) else {"param": file.content}
             view, bare = entries["param"], not isinstance(file.content, dict)
-            if state != WEIGHT_STATE and (state == "step" or not isinstance(view, View) or (bare and not view.shape)):
+            if state != WEIGHT_STATE and (
+                isinstance(view, int | float) or state == "step" or (bare and not view.shape)
+            ):
                 checkpoint.run.scalars.setdefault(name, {})[state] = scalar(file, state, view)
-            elif state == WEIGHT_STATE:
+                continue
+            if state == WEIGHT_STATE:
                 shape, flat = _shape_of(view.shape, entries, bare, model.trained.get(name), sliced)
-                checkpoint.add(weight, shape, Whole(file.locate(view)), flat, bool(entries.get("vocab_tensor")))
-            else:
-                shape, _, flat, vocabulary = checkpoint.tensors[weight]
-                checkpoint.add(Key("state", name, state), shape, Whole(file.locate(view)), flat, vocabulary)
-            if isinstance(view, View) and state not in checkpoint.run.scalars.get(name, ()):
-                _check_size(file.path, view.shape, checkpoint.tensors[weight].shape)
+                vocabulary = bool(entries.get("vocab_tensor"))
+            if math.prod(view.shape) != math.prod(shape):
+                raise CheckpointError(f"{file.path} has the shape {view.shape}, not {shape}. {_CONVERT_AGAIN}")
+            key = Key("weight", name) if state == WEIGHT_STATE else Key("state", name, state)
+            checkpoint.add(key, shape, Whole(file.locate(view)), flat, vocabulary)
     return states
 
 
@@ -81,11 +84,6 @@ def _shape_of(
     if listed is not None and len(listed) == len(stored) and sum(map(int.__ne__, listed, stored)) <= 1:
         return stored, False
     return (math.prod(stored),), True
-
-
-def _check_size(path: Path, stored: Shape, shape: Shape) -> None:
-    if math.prod(stored) != math.prod(shape):
-        raise CheckpointError(f"{path} has the shape {stored}, but its weight has {shape}. {_CONVERT_AGAIN}")
 
 
 def _read_optimizer(checkpoint: DeepSpeedCheckpoint, model: ModelStates, path: Path) -> None:

@@ -37,7 +37,7 @@ class _RankFile:
             weights = entries["fp32_flat_groups" if self.stage3 else "single_partition_of_fp32_groups"]
             inner = entries["optimizer_state_dict" if self.stage3 else "base_optimizer_state"]
             if isinstance(inner, list):  # `elastic_checkpoint` saves no options
-                inner = {"state": dict(enumerate(inner)), "param_groups": []}
+                inner = {"state": dict(enumerate(inner)), "param_groups": [{"params": [i]} for i in range(len(inner))]}
             self.param_groups: list[dict[str, Any]] = inner["param_groups"]
             states = [inner["state"].get(index, {}) for index in range(len(weights))]
             self.scalars = [scalars_of_flat_state(self.file, state) for state in states]
