@@ -24,7 +24,9 @@ def train_until(fault, rank, transport, folder):
         run = Run(models.MLP, models.batches(models.vector_batch))
         engine = run.engine(3)
         run.step(engine, 0)
-        if rank == VICTIM:
+        if rank == VICTIM and fault == "raise in a collective":
+            engine._mesh.data.reduce_scatter = lambda *_: complain()
+        elif rank == VICTIM:
             engine.module.layers[2].register_forward_hook(lambda *_: FAULTS[fault]())
         run.step(engine, 1)
     except Exception:
@@ -40,13 +42,14 @@ FAULTS = {"kill": lambda: os.kill(os.getpid(), signal.SIGKILL), "raise": complai
 MESSAGES = {
     "kill": "rank 1 exited or was killed",
     "raise": "rank 1 raised ValueError: bad batch",
+    "raise in a collective": "rank 1 raised ValueError: bad batch",
     "stall": "waited 4 s for rank 1",
 }
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("transport", ["auto", "torch"])
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", MESSAGES)
 def test_the_other_ranks_name_the_rank_and_the_cause(fault, transport, tmp_path):
     ranks = [context.Process(target=train_until, args=(fault, rank, transport, tmp_path)) for rank in range(WORLD)]
     try:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shardwise import ConfigError
-from shardwise.kernels import AdamRule, AdamShard, adam_step, native, sum_into, sum_squares, wide_dtype
+from shardwise.kernels import AdamRule, AdamShard, adam_step, adopt_edits, native, sum_into, sum_squares, wide_dtype
 
 SIZES = [0, 1, 17, 1025, 200_003]
 HALVES = [torch.bfloat16, torch.float16]
@@ -82,6 +82,23 @@ def test_sum_squares_is_accurate_over_long_tensors_and_sees_non_finite_values():
     for bad in (torch.inf, torch.nan):
         tensors[3][-1] = bad
         assert not sum_squares(tensors, cpu).isfinite()
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("dtype", HALVES)
+def test_only_edited_weights_lose_their_precision(dtype):
+    master = torch.randn(1027)
+    edited, expected = master.to(dtype), master.clone()
+    edited[::3] = expected[::3] = 17
+    adopt_edits(master, edited)
+    assert torch.equal(master, expected)
+
+
+@pytest.mark.usefixtures("kernels")
+def test_state_of_another_shape_is_refused():
+    shard = AdamShard(torch.ones(9), torch.ones(9), torch.zeros(3), torch.zeros(3))
+    with pytest.raises(ValueError, match="shape"):
+        adam_step([shard], AdamRule(0.1, 0.9, 0.999, 1e-8, 0.0, True, 1), 1.0)
 
 
 def test_results_do_not_depend_on_the_thread_count():

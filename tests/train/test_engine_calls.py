@@ -85,7 +85,7 @@ def train_after_resizing_and_holding_gradients():
         for index in range(2):
             with engine.no_sync():
                 engine.backward(engine(**rows_of(batch, 2 * index + engine.global_rank, 4)))
-            assert all(param.grad is not None for param in engine.parameters())
+            assert len(engine._sharding.gradients._held) == 4
             engine.step()
         norms.append(engine.get_global_grad_norm())
     return describe_engine(engine, norms)
@@ -215,7 +215,7 @@ def test_save_16bit_model(stage, tmp_path):
 
 
 def misuse(stage):
-    engine = RUN.engine(stage)
+    engine = RUN.engine(stage).to("cpu")
     early = engine(**VECTORS[0])
     RUN.step(engine, 0)
     with pytest.raises(RuntimeError, match=r"updated between|modified by an inplace"):

@@ -90,11 +90,11 @@ def test_a_step_allocates_only_autograds_gradients_and_frees_them_as_it_goes(sta
         assert most < 4 * LAYER_BYTES
 
 
-def table_sized_allocations(tied):
+def table_sized_allocations(stage, tied):
     tokens = models.batches(models.token_batch, rows=4)
     padding = tokens[0]["labels"][0, 0].item()
     run = Run(lambda: models.large_vocabulary(tied, pad_token_id=padding), tokens, accumulation=2)
-    engine = run.engine(3)
+    engine = run.engine(stage)
     norms = [run.step(engine, step) for step in range(2)]
     norm, sizes = allocations(lambda: run.step(engine, 2))
     assert_equal(describe_engine(engine, [*norms, norm]), run.reference())
@@ -102,8 +102,9 @@ def table_sized_allocations(tied):
 
 
 @pytest.mark.parametrize("tied", [True, False])
-def test_the_gradients_of_a_large_vocabulary_take_no_memory_of_their_own(tied):
-    assert run_ranks(2, table_sized_allocations, tied) == [[], []]
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_the_gradients_of_a_large_vocabulary_are_not_allocated_anew(stage, tied):
+    assert run_ranks(2, table_sized_allocations, stage, tied) == [[], []]
 
 
 STAGE_3 = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}

@@ -62,9 +62,10 @@ def several_passes(model, batch, step, rank):
 
 
 @pytest.mark.parametrize("tied", [True, False])
-def test_several_passes_through_a_large_vocabulary(tied):
+@pytest.mark.parametrize("stage", [1, 3])
+def test_several_passes_through_a_large_vocabulary(stage, tied):
     Run(partial(models.large_vocabulary, tied), TOKENS, compute_loss=several_passes, clipping=1.0).check(
-        1, 3, "deferred"
+        1, stage, "deferred"
     )
 
 

@@ -16,13 +16,15 @@ import json
 import weakref
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from enum import IntEnum
 from typing import Any, Protocol
 
 import torch
 
 from shardwise import errors
+from shardwise.comm.peers import Peers
+from shardwise.comm.reminder import Reminder
 from shardwise.comm.transport import Transport
 from shardwise.errors import RankError, ShardwiseError
 
@@ -47,8 +49,9 @@ class Services(Protocol):
 
 
 class Lockstep:
-    def __init__(self, host: Transport) -> None:
-        self._host = host
+    def __init__(self, host: Transport, peers: Peers | None) -> None:
+        self._host, self._peers = host, peers
+        self._reminder = None if peers is None else Reminder(peers.rank)
         self._services: weakref.WeakValueDictionary[int, Services] = weakref.WeakValueDictionary()
         self._next_number = 0
 
@@ -95,14 +98,26 @@ class Lockstep:
             raise shared from error
         self.meet(label)
 
+    @contextmanager
+    def committed(self) -> Iterator[None]:
+        """Around collectives that were agreed on. The others are already in them, so a failure here ends the job."""
+        try:
+            yield
+        except BaseException as error:
+            if self._peers is not None:
+                self._peers.give_up(error)
+            raise
+
     def _pursue(self, wish: int, label: str = "") -> None:
         while True:
-            least, greatest = self._host.extremes(wish)
+            with self._reminder or nullcontext():
+                least, greatest = self._host.extremes(wish)
             if least == _FAILED:
                 raise self._shared_failure(None, label)
             if least >= _MEETING and least != greatest:
                 raise self._mismatch(label)
-            self._serve(least)
+            with self.committed():
+                self._serve(least)
             if least == wish:
                 return
 

@@ -30,13 +30,14 @@ class _Job:
 
     def __init__(self, group: Any, use_shared_memory: bool) -> None:
         self.group, self.use_shared_memory = group, use_shared_memory
-        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
         self.device = choose_device()
         self.meshes: dict[int, Mesh] = {}
         if self.size > 1:
             store = dist.PrefixStore(f"shardwise/{next(_job_numbers)}", dist.distributed_c10d._get_default_store())
             self._peers = Peers(store, self.rank, self.size, timeout_seconds())
-        self.lockstep = Lockstep(self.connect([range(self.size)], _HOST))
+        self.lockstep = Lockstep(self.connect([range(self.size)], _HOST), self._peers if self.size > 1 else None)
         self.everyone = self.connect([range(self.size)], self.device)
 
     def connect(self, groups: Sequence[range], device: torch.device) -> Transport:

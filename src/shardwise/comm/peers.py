@@ -61,12 +61,27 @@ class Peers:
             return True
         return state in (b"Z", b"X")
 
+    def has_given_up(self, rank: int) -> bool:
+        with suppress(RuntimeError):
+            return bool(self.store.check([f"note/{rank}"]))
+        return False
+
     @property
     def broken(self) -> bool:
         return self._broken is not None
 
     def mark_broken(self, message: str) -> None:
         self._broken = message
+
+    def give_up(self, error: BaseException) -> None:
+        """This rank can no longer take part in collectives. Leaves the cause where the others will look."""
+        if self.broken:
+            return
+        cause = f"{type(error).__name__}: {error}"[:2000]
+        self.mark_broken(f"The job cannot go on: rank {self.rank} raised {cause}")
+        with suppress(RuntimeError):
+            self.store.set(f"note/{self.rank}", cause.encode(errors="replace"))
+            self.store.check([f"note/{self.rank}"])  # `set` does not wait for the store to have it
 
     def check_unbroken(self) -> None:
         if self._broken is not None:
@@ -123,9 +138,5 @@ class Peers:
                 time.sleep(0.05)
 
     def _report_uncaught(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if not self.broken:
-            self.mark_broken(f"Rank {self.rank} is exiting after {kind.__name__}.")
-            with suppress(RuntimeError):
-                self.store.set(f"note/{self.rank}", f"{kind.__name__}: {error}"[:2000].encode(errors="replace"))
-                self.store.check([f"note/{self.rank}"])  # `set` does not wait for the store to have it
+        self.give_up(error)
         self._outer_excepthook(kind, error, trace)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardwise.comm.buffers import Staging, aligned, carve, packed_size
+from shardwise.comm.buffers import Spec, Staging, aligned, carve, packed_size
 from shardwise.comm.peers import Peers
 from shardwise.comm.transport import Gather, Reduce, ReduceOp, Transport, Work, as_bytes, chunk_of
 from shardwise.kernels import sum_into, wide_dtype
@@ -59,7 +59,7 @@ class PointToPoint(_OnProcessGroup):
         return self._work(self._exchange(sends, receives))
 
     def reduce_scatter(self, items: Sequence[Reduce], scale: float) -> Work:
-        specs = [((self.size - 1, item.shard.numel()), item.dtype) for item in items]
+        specs: list[Spec] = [((self.size - 1, item.shard.numel()), item.dtype) for item in items]
         zero_bytes = max((item.numel * item.dtype.itemsize for item in items if item.whole is None), default=0)
         specs.append(((zero_bytes,), torch.uint8))
         *inboxes, zeros = carve(self._staging.borrow(packed_size(specs)), specs)

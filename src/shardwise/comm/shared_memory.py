@@ -111,12 +111,13 @@ class SharedMemory(Transport):
             while (late := collective(self._channel, *arguments)) != _DONE:
                 if waiting_in != self._state.round:
                     waiting_in, since = self._state.round, time.monotonic()
-                if self._peers.has_ended(self._ranks[late]):
+                peer, waited = self._ranks[late], time.monotonic() - since
+                if self._peers.has_ended(peer) or (waited > 1 and self._peers.has_given_up(peer)):
                     if collective(self._channel, *arguments) == _DONE:  # it arrived just before it ended
                         return
                     raise self._peers.lost()
-                if time.monotonic() - since > self._peers.timeout:
-                    raise self._peers.lost(late=self._ranks[late])
+                if waited > self._peers.timeout:
+                    raise self._peers.lost(late=peer)
         except KeyboardInterrupt:
             self._peers.mark_broken("A collective call was interrupted, so the ranks are out of step. Start again.")
             raise

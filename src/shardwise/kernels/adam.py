@@ -67,6 +67,8 @@ def adam_step_twin(shards: Sequence[AdamShard], rule: AdamRule, grad_scale: floa
     shards = [shard for shard in shards if shard.weight.numel()]
     if not shards:
         return
+    if any(tensor is not None and tensor.shape != shard.weight.shape for shard in shards for tensor in shard):
+        raise ValueError("the optimizer's state does not have the shape of this rank's shards")  # torch does not look
     weights, grads, means, variances, _ = map(list, zip(*shards, strict=True))
     if grad_scale != 1:
         torch._foreach_mul_(grads, grad_scale)
@@ -94,6 +96,6 @@ def adam_step_twin(shards: Sequence[AdamShard], rule: AdamRule, grad_scale: floa
 
 def _is_plain(shard: AdamShard) -> bool:
     numel, working = shard.weight.numel(), shard.working
-    if working is not None and not any(native.is_plain(working, half, numel) for half in (torch.bfloat16, torch.half)):
+    if working is not None and not native.is_plain_half(working, numel):
         return False
     return all(native.is_plain(tensor, torch.float32, numel) for tensor in shard[:4] if tensor is not None)

@@ -45,6 +45,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sw_adam": (None, [*[c_void_p] * 6, c_int, c_int64, c_int]),
     "sw_sum_squares": (c_double, [c_void_p, c_int64, c_int]),
     "sw_sum": (None, [c_void_p, c_int, c_int, c_void_p, c_int64, c_double, c_int]),
+    "sw_adopt_edits": (None, [c_void_p, c_void_p, c_int, c_int64]),
     "sw_channel_bytes": (c_int64, [c_int, c_int64]),
     "sw_all_gather": (c_int, [c_void_p, c_void_p, c_void_p, c_int64, c_int64]),
     "sw_reduce_scatter": (c_int, [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int, c_double, c_int]),
@@ -88,3 +89,7 @@ def _load() -> ctypes.CDLL | None:
 def is_plain(tensor: torch.Tensor, dtype: torch.dtype, numel: int) -> bool:
     """Whether native code may treat the tensor as an array of `numel` values."""
     return tensor.is_cpu and tensor.dtype == dtype and tensor.numel() == numel and tensor.is_contiguous()
+
+
+def is_plain_half(tensor: torch.Tensor, numel: int) -> bool:
+    return is_plain(tensor, torch.bfloat16, numel) or is_plain(tensor, torch.float16, numel)

@@ -10,6 +10,7 @@ from torch import optim
 
 from shardwise.errors import ConfigError
 
+_TRIAL_STEPS = (1, 30)  # most differ at once, and those are the slow ones
 _KNOWN = (
     *(optim.SGD, optim.ASGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop),
@@ -24,7 +25,8 @@ def check_shardable(optimizer: optim.Optimizer, sharded: bool, allow_untested: b
         return
     try:
         with torch.random.fork_rng(devices=[]):
-            agrees = all(_same_on_shards(optimizer, group) for group in optimizer.param_groups)
+            trials = ((group, steps) for steps in _TRIAL_STEPS for group in optimizer.param_groups)
+            agrees = all(_same_on_shards(optimizer, *trial) for trial in trials)
     except Exception as error:
         if allow_untested:
             return
@@ -39,13 +41,15 @@ def check_shardable(optimizer: optim.Optimizer, sharded: bool, allow_untested: b
         )
 
 
-def _same_on_shards(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:
+def _same_on_shards(optimizer: optim.Optimizer, group: dict[str, Any], steps: int) -> bool:
     generator = torch.Generator().manual_seed(0)
-    values = torch.randn(4, 8, 6, generator=generator, device="cpu", dtype=torch.float32)
-    values[:, :3] *= 5  # so that any statistic of a shard differs from the matrix's
+    # Large enough for optimizers that factor only large matrices, and long enough for those that adapt their rate.
+    values = torch.randn(1 + steps, 256, 128, generator=generator, device="cpu", dtype=torch.float64)
+    values[1:] += values[1].clone()  # gradients that agree from step to step
+    values[:, :128] *= 5  # so that any statistic of a shard differs from the matrix's
     whole = _updates(optimizer, group, values)
-    parts = torch.cat([_updates(optimizer, group, values[:, :3]), _updates(optimizer, group, values[:, 3:])])
-    return torch.allclose(whole, parts, rtol=1e-3, atol=1e-5)
+    parts = torch.cat([_updates(optimizer, group, half) for half in values.chunk(2, 1)])
+    return bool((whole - parts).norm() <= 1e-4 * whole.norm())
 
 
 def _updates(optimizer: optim.Optimizer, group: dict[str, Any], values: torch.Tensor) -> torch.Tensor:
@@ -53,9 +57,11 @@ def _updates(optimizer: optim.Optimizer, group: dict[str, Any], values: torch.Te
     weight = torch.nn.Parameter(values[0].clone())
     accepted = inspect.signature(type(optimizer)).parameters
     defaults = {key: value for key, value in optimizer.defaults.items() if key in accepted}
-    settings = {key: value for key, value in group.items() if key != "param_names"} | {"params": [weight]}
+    settings: dict[str, Any] = {key: value for key, value in group.items() if key != "param_names"} | {
+        "params": [weight]
+    }
     if settings.get("lr") is not None:  # a schedule may have set it to zero
-        settings["lr"] = 0.1
+        settings["lr"] = max(float(settings["lr"]), 0.1)
     trial = type(optimizer)([settings], **defaults)
     for grad in values[1:]:
         weight.grad = grad.clone()

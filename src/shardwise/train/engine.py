@@ -20,6 +20,7 @@ from shardwise.errors import ConfigError, UsageError
 from shardwise.train.checkpointing import Saver
 from shardwise.train.checkpointing_load import LoadOptions, load
 from shardwise.train.checkpointing_state import Parts
+from shardwise.train.clearing import ClearsShardsToo
 from shardwise.train.loader import Loader
 from shardwise.train.loss_scale import LossScaler
 from shardwise.train.sharding import Sharding
@@ -34,8 +35,17 @@ logger = logging.getLogger("shardwise")
 class Engine(nn.Module):
     """Made by `shardwise.initialize`. Every rank makes the same calls on it. Unknown names go to `module`."""
 
-    def __init__(self, module: nn.Module, sharding: Sharding, config: Config, lr_scheduler: Any, source: Any) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        sharding: Sharding,
+        config: Config,
+        lr_scheduler: Any,
+        source: Any,
+        make_loader: Callable[..., Loader],
+    ) -> None:
         super().__init__()
+        self._make_loader = make_loader
         self.module, self.training = module, module.training
         self.optimizer, self.lr_scheduler, self.config = sharding.optimizer, lr_scheduler, config.raw
         self._sharding, self._settings, self._source, self._mesh = sharding, config, source, sharding.mesh
@@ -43,7 +53,12 @@ class Engine(nn.Module):
         self.global_rank, self.world_size = self._mesh.rank, self._mesh.world_size
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self._updater = None if self.optimizer is None else Updater(self.optimizer, sharding.slots)
-        self._scaler = LossScaler(config.fp16) if config.precision == "fp16" else None
+        if self._updater is not None:
+            clearing = [
+                ClearsShardsToo(owner, sharding.drop_uncommitted_gradients) for owner in (module, self.optimizer)
+            ]
+            sharding.attachments += [*self._updater.guards, *clearing]
+        self._scaler = LossScaler(config.fp16) if "fp16" in (config.precision, config.autocast_dtype) else None
         self._accumulation_steps = config.accumulation_steps
         self._accumulated = 0  # calls of `step` since the last update
         self._forced_boundary: bool | None = None
@@ -62,7 +77,7 @@ class Engine(nn.Module):
             return getattr(self.module, name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._scaler is not None and self._settings.fp16.auto_cast:
+        if self.fp16_enabled() and self._settings.fp16.auto_cast:
             args, kwargs = tree_map_only(torch.Tensor, _halve, (args, kwargs))
         with ExitStack() as stack:
             if self._sharding.stage3 is not None:
@@ -77,16 +92,16 @@ class Engine(nn.Module):
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             given = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
             raise UsageError(f"backward needs the loss as one number, not {given}. Pass labels, or take the mean.")
-        steps = self._accumulation_steps
-        self._sharding.backward(self.scale(loss if scale_wrt_gas else loss * steps), retain_graph)
-        return loss / steps if scale_wrt_gas else loss
+        loss = loss / self._accumulation_steps if scale_wrt_gas else loss
+        self._sharding.backward(self.scale(loss), retain_graph)
+        return loss
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """What to call `.backward()` on in place of `engine.backward(loss)`. Only under fp16 is it not `loss`."""
         if self._scaler is None:
             return loss
         self._loss_was_scaled = True
-        return loss.float() * (self._scaler.scale / self._accumulation_steps)
+        return loss.float() * self._scaler.scale
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         """Call after every micro-batch. At the end of an accumulation it clips, updates and clears the gradients."""
@@ -97,14 +112,18 @@ class Engine(nn.Module):
                 self._update(lr_kwargs or {})
         else:
             self._accumulated += 1
+            self._sharding.gradients.commit()
         self.micro_steps += 1
         self._prepare_gradients()
         self._saver.poll()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients accumulated so far. `step` does this itself."""
-        self._sharding.gradients.clear()
-        self.module.zero_grad()
+        self._sharding.gradients.drop()
+
+    def barrier(self) -> None:
+        """Waits for all ranks. Unlike torch's barrier, it lends this rank's shards to those that still need them."""
+        self._mesh.sync("barrier")
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -202,15 +221,12 @@ class Engine(nn.Module):
     def deepspeed_io(
         self, dataset: Any, batch_size: int | None = None, *, collate_fn: Callable[[list[Any]], Any] | None = None
     ) -> Loader:
-        """A loader of this rank's micro-batches."""
-        return make_loader(dataset, self._settings, self._mesh, collate_fn, batch_size)
+        """A loader of this rank's micro-batches, with the `collate_fn` and `seed` of `initialize`."""
+        return self._make_loader(dataset, batch_size, collate_fn)
 
     def destroy(self) -> None:
         """Stops training. The model keeps its weights, and from now on its gradients stay in `p.grad`."""
         self._sharding.release()
-        if self._updater is not None:
-            self._updater.guard.remove()
-            self._updater = None
         self._saver.close()
 
     def is_gradient_accumulation_boundary(self) -> bool:
@@ -282,8 +298,7 @@ class Engine(nn.Module):
         """Tells the reduction how to treat the next backward pass, which need not come through `backward`."""
         settings, gradients = self._settings, self._sharding.gradients
         ranks = 1 if settings.sum_gradients else self._mesh.data_size
-        # Under fp16 the loss itself is divided, which leaves the gradients more room below overflow.
-        gradients.scale = 1 / ranks if self._scaler else 1 / (ranks * self._accumulation_steps)
+        gradients.scale, gradients.undivided_share = 1 / ranks, 1 / self._accumulation_steps
         accumulating = self._holding_gradients or not self.is_gradient_accumulation_boundary()
         gradients.deferred = settings.stage < 2 and accumulating and not settings.accumulate_in_fp32
         self._sharding.loss_scale = self._scaler.scale if self._scaler else 1.0
@@ -293,8 +308,9 @@ class Engine(nn.Module):
     def _update(self, lr_kwargs: Mapping[str, Any]) -> None:
         assert self.optimizer is not None
         sharding = self._sharding
-        listed = [slot for _, slot in optimized_slots(self.optimizer, sharding.slots)]
-        sharding.start_training(slot for slot in listed if slot.param.requires_grad and not slot.trained)
+        members = {slot for _, slot in optimized_slots(self.optimizer, sharding.slots)}
+        listed = [slot for slot in sharding.slots.values() if slot in members]  # in one order on all ranks
+        sharding.start_training([slot for slot in listed if slot.param.requires_grad and not slot.trained])
         sharding.gradients.finish("step")
         norm, used = sharding.gradients.survey([slot for slot in listed if slot.trained])
         if used and self._scaler is not None and not self._loss_was_scaled:
@@ -304,7 +320,7 @@ class Engine(nn.Module):
         if self._overflow:
             self._skip()
         else:
-            self._apply(used, self._grad_norm, lr_kwargs)
+            self._take_step(used, self._grad_norm, lr_kwargs)
         sharding.gradients.clear()
         self._accumulated, self._loss_was_scaled = 0, False
         self.global_steps += 1
@@ -312,7 +328,7 @@ class Engine(nn.Module):
         if self._scaler is not None:
             self._scaler.update(self._overflow)
 
-    def _apply(self, slots: list[Slot], norm: float, lr_kwargs: Mapping[str, Any]) -> None:
+    def _take_step(self, slots: list[Slot], norm: float, lr_kwargs: Mapping[str, Any]) -> None:
         assert self._updater is not None
         limit = self._settings.clip_norm
         clipping = max(1.0, (norm + 1e-6) / limit) if limit else 1.0
@@ -329,17 +345,6 @@ class Engine(nn.Module):
         scale = f" at loss scale {self._sharding.loss_scale:g}" if self._scaler else ""
         level = logging.WARNING if self.global_rank == 0 else logging.INFO
         logger.log(level, "Skipped step %d: its gradients are not finite%s.", self.global_steps + 1, scale)
-
-
-def make_loader(dataset: Any, config: Config, mesh: Any, collate_fn: Any, batch_size: int | None = None) -> Loader:
-    return Loader(
-        dataset,
-        micro_batch_size=batch_size or config.micro_batch_size,
-        data_rank=mesh.coord.data,
-        data_size=mesh.data_size,
-        collate_fn=collate_fn,
-        drop_last=config.drop_last,
-    )
 
 
 def _halve(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,13 +6,14 @@ under them. Until then it keeps its unit, which spares the next gather of that u
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
 from shardwise.comm import Mesh
 from shardwise.comm.buffers import Buffer, Spec, carve, packed_size
 from shardwise.comm.transport import Work
+from shardwise.errors import UsageError
 from shardwise.train.slots import Slot, Unit
 
 _SPARES = 3  # of one size: the unit in use, the next one, and one that autograd has yet to let go
@@ -29,11 +30,13 @@ class Gathered(Buffer):
         super().__init__(size, device)
         self.wholes: dict[Slot, torch.Tensor] = {}
         self.current = False  # whether it holds what the shards hold
+        self.outdated: set[Slot] = set()  # weights that have changed since, so that an edit here would undo that
+        self.disowned: set[Slot] = set()  # weights whose `.data` was replaced: these values are now the user's own
         self._versions: list[int] = []
         self._work: Work | None = None
 
     def start(self, unit: Unit, mesh: Mesh) -> None:
-        self.unit, self.current = unit, True
+        self.unit, self.current, self.outdated, self.disowned = unit, True, set(), set()
         self.wholes = dict(zip(unit.slots, carve(self.memory, _specs(unit)), strict=True))
         self._work = mesh.data.all_gather([slot.gather_into(self.wholes[slot], slot.working) for slot in unit.slots])
 
@@ -52,7 +55,14 @@ class Gathered(Buffer):
         if self._work is not None:
             return []
         seen, self._versions = self._versions, [whole._version for whole in self.wholes.values()]
-        return [item for item, old, new in zip(self.wholes.items(), seen, self._versions, strict=True) if old != new]
+        changes = zip(self.wholes, seen, self._versions, strict=True)
+        edited = [slot for slot, old, new in changes if old != new and slot not in self.disowned]
+        if late := self.outdated.intersection(edited):
+            raise UsageError(
+                f"A copy of {late.pop().name} was edited after the weight itself had changed. At stage 3, `p.data` "
+                "does not follow updates: read it again for each edit, or clone it."
+            )
+        return [(slot, self.wholes[slot]) for slot in edited]
 
 
 class GatherCache:
@@ -119,23 +129,39 @@ class GatherCache:
 
     def keep_edits(self) -> None:
         """Carries in-place edits of gathered weights over to the shards."""
-        for slot, whole in [edit for gathered in self for edit in gathered.take_edits()]:
-            for gathered in self:
-                if gathered.unit is slot.unit:
-                    gathered.wait()  # a gather in flight reads the shard
-                    gathered.current = False
-            slot.adopt(whole)
+        for source in self:
+            for slot, whole in source.take_edits():
+                for other in self._stale_copies(slot):
+                    if other is not source:
+                        other.outdated.add(slot)
+                slot.adopt(whole)
 
-    def expire(self) -> None:
-        """Call this before the shards change."""
+    def replace(self, slot: Slot, whole: torch.Tensor) -> None:
+        """`p.data = whole`. What was read from `p.data` before keeps its values."""
+        self.keep_edits()
+        for gathered in self._stale_copies(slot):
+            gathered.disowned.add(slot)
+        slot.adopt(whole)
+
+    def expire(self, slots: Collection[Slot] = ()) -> None:
+        """Call this before the shards of `slots` change."""
         self.end_pass()
-        spares = dict.fromkeys(self._size_for.values(), _SPARES)
+        spares, changing = dict.fromkeys(self._size_for.values(), _SPARES), set(slots)
         for gathered in self:
             gathered.current = False
+            gathered.outdated |= changing.intersection(gathered.wholes)
         for gathered in list(self._idle()):
             spares[len(gathered.memory)] -= 1
             if spares[len(gathered.memory)] < 0:
                 del self._buffers[gathered.storage._cdata]
+
+    def _stale_copies(self, slot: Slot) -> list[Gathered]:
+        """Call this before the slot's shard is written. Returns the buffers that hold its old value."""
+        copies = [gathered for gathered in self if gathered.unit is slot.unit]
+        for gathered in copies:
+            gathered.wait()  # a gather in flight reads the shard
+            gathered.current = False
+        return copies
 
     def _idle(self) -> Iterator[Gathered]:
         return (each for each in self if each is not self._in_use and each is not self._prefetched and not each.lent)

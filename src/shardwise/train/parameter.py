@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.errors import UsageError
-from shardwise.train.slots import Slot
+from shardwise.train.slots import Slot, reshaped
 
 LINK = "_shardwise"
 _Tensor: Any = torch.Tensor
@@ -26,6 +26,8 @@ class Gatherer(Protocol):
     def is_pinned(self, slot: Slot) -> bool: ...
 
     def weight(self, slot: Slot, differentiable: bool) -> torch.Tensor: ...
+
+    def assign(self, slot: Slot, whole: torch.Tensor) -> None: ...
 
     def saving(self) -> AbstractContextManager[None]: ...
 
@@ -59,7 +61,9 @@ class WatchedWeight(torch.Tensor):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        _assign(self, values)
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+            raise reshaped("A weight")
+        self.detach().copy_(values.detach())
 
 
 @functools.cache
@@ -79,19 +83,11 @@ def _mentions_data(code: CodeType) -> bool:
     return "data" in code.co_names or any(_mentions_data(inner) for inner in code.co_consts if inspect.iscode(inner))
 
 
-def _assign(weight: torch.Tensor, values: torch.Tensor) -> None:
-    if (values.shape, values.dtype, values.device) != (weight.shape, weight.dtype, weight.device):
-        raise UsageError(
-            "A sharded weight cannot change its shape, dtype or device. Change the model before initialize, and "
-            "choose the precision in the config."
-        )
-    weight.detach().copy_(values.detach())
-
-
 class ShardedParameter(nn.Parameter):
     """Its own storage is one NaN, expanded to the whole shape."""
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
@@ -107,9 +103,10 @@ class ShardedParameter(nn.Parameter):
             return _stand_in(first)
         if func in _NEED_AN_ADDRESS and not gatherer.is_pinned(slot):
             raise _cannot_save(slot)
+        if accessed == "data" and name == "__get__":
+            return gatherer.weight(slot, differentiable=False)
         if accessed == "data":
-            weight = gatherer.weight(slot, differentiable=False)
-            return weight if name == "__get__" else _assign(weight, args[1])
+            return gatherer.assign(slot, args[1].detach())
         wholes, kwargs = tree_map_only(ShardedParameter, _whole, (args, kwargs))
         with gatherer.saving():
             result = func(*wholes, **kwargs)
@@ -125,7 +122,7 @@ class ShardedParameter(nn.Parameter):
     def _on_meta(self) -> torch.Tensor:
         return torch.empty(self.shape, device="meta")
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"ShardedParameter({_link(self)[0].name}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def __format__(self, spec: str) -> str:
@@ -188,5 +185,6 @@ def _differentiate(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) 
 def _cannot_save(slot: Slot) -> UsageError:
     return UsageError(
         f"{slot.name} is sharded over the ranks, so it has no memory of its own to save or point to. Call "
-        "engine.export(folder) on every rank, or work inside `with shardwise.zero.GatheredParameters(...)`."
+        "engine.export(folder) on every rank, or work inside `with shardwise.zero.GatheredParameters(...)`. "
+        "With torch.compile, compile the blocks and not the whole model."
     )

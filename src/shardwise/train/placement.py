@@ -16,7 +16,7 @@ from shardwise.kernels import wide_dtype
 from shardwise.materialize import materialize_buffers, replace_data
 from shardwise.train.slots import Slot, Unit
 
-_ROTARY_TABLE = re.compile(r"freq|rope|rotary", re.IGNORECASE)
+_ROTARY_TABLE = re.compile(r"(\b|_)(rope|rotary)(\b|_)|(\b|_)freqs?(_\w*)?$", re.IGNORECASE)
 
 
 def check_placeable(model: nn.Module) -> None:

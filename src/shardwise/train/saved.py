@@ -44,7 +44,7 @@ def _storage_address(tensor: torch.Tensor) -> int:
     plain = type(tensor) in (torch.Tensor, WatchedWeight) and torch._C._has_storage(tensor)
     if not plain or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
         return 0
-    return torch._C._storage_address(tensor)
+    return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
 
 
 class SavedWeights:
@@ -57,7 +57,7 @@ class SavedWeights:
 
     @contextmanager
     def as_references(self, device_type: str) -> Iterator[None]:
-        autograd = torch._C._autograd
+        autograd: Any = torch._C._autograd
         outer = autograd._top_saved_tensors_default_hooks(True)
         # Checkpointing saves nothing in its first run, and needs the same tensors, for real, in its second.
         checkpointing = outer is not None and getattr(outer[0], "__module__", "") == "torch.utils.checkpoint"
@@ -108,10 +108,11 @@ class SavedWeights:
 class _Hooks(torch.autograd.graph.saved_tensors_hooks):
     """Everything but weights goes on to the hooks that were there before, such as `save_on_cpu`."""
 
-    def __init__(self, saved: SavedWeights, outer: tuple[Callable[..., Any], Callable[..., Any]] | None) -> None:
+    def __init__(self, saved: SavedWeights, outer: Any) -> None:
         super().__init__(self._pack, self._unpack)
         self.saved = saved
-        self._outer_pack, self._outer_unpack = outer or (_keep, _unchanged)
+        self._outer_pack: Callable[..., Any] = outer[0] if outer else _keep
+        self._outer_unpack: Callable[..., Any] = outer[1] if outer else _unchanged
 
     def _pack(self, tensor: torch.Tensor) -> Any:
         if isinstance(tensor, ShardedParameter):  # a custom Function saves what it was given

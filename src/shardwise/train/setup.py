@@ -17,7 +17,7 @@ from shardwise.errors import ConfigError, UsageError
 from shardwise.materialize import open_source
 from shardwise.policy import Policy, find_blocks
 from shardwise.train.elementwise import check_shardable
-from shardwise.train.engine import HALF_DTYPES, Engine, logger, make_loader
+from shardwise.train.engine import HALF_DTYPES, Engine, logger
 from shardwise.train.loader import Loader
 from shardwise.train.optimizers import build_optimizer
 from shardwise.train.placement import check_placeable, place_buffers, place_parameters
@@ -72,7 +72,8 @@ def initialize(
             check_shardable(optimizer, settings.stage > 0 and mesh.data_size > 1, settings.allow_untested_optimizer)
             trained = [slot for _, slot in optimized_slots(optimizer, slots) if slot.param.requires_grad]
         scheduler = _make_scheduler(lr_scheduler, optimizer, settings)
-        loader = None if training_data is None else make_loader(training_data, settings, mesh, collate_fn)
+        make_loader = _loader_maker(settings, mesh, collate_fn, seed)
+        loader = None if training_data is None else make_loader(training_data)
 
         with closing(open_source(model, weights, seed)) as source:
             _check_ranks_agree(mesh, settings, list(slots.values()), trained, source, seed)
@@ -82,7 +83,7 @@ def initialize(
             place_parameters(units, set(trained), source, mesh, settings.stage)
         sharding = Sharding(model, blocks, units, mesh, settings)
         sharding.optimizer = optimizer
-        engine = Engine(model, sharding, settings, scheduler, source)
+        engine = Engine(model, sharding, settings, scheduler, source, make_loader)
         engine.training_dataloader = loader
     if settings.hints and mesh.rank == 0:
         logger.warning(
@@ -134,6 +135,21 @@ def _make_scheduler(given: Any, optimizer: Optimizer | None, settings: Config) -
             "config, pass a function that takes the optimizer and returns the scheduler."
         )
     return made
+
+
+def _loader_maker(settings: Config, mesh: Mesh, usual_collate_fn: Any, seed: int) -> Callable[..., Loader]:
+    def make_loader(dataset: Any, batch_size: int | None = None, collate_fn: Any = None) -> Loader:
+        return Loader(
+            dataset,
+            micro_batch_size=batch_size or settings.micro_batch_size,
+            data_rank=mesh.coord.data,
+            data_size=mesh.data_size,
+            collate_fn=collate_fn or usual_collate_fn,
+            drop_last=settings.drop_last,
+            seed=seed,
+        )
+
+    return make_loader
 
 
 def _check_ranks_agree(

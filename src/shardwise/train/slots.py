@@ -15,8 +15,16 @@ from torch import nn
 
 from shardwise.comm import Mesh
 from shardwise.comm.transport import Gather
-from shardwise.kernels import wide_dtype
+from shardwise.errors import UsageError
+from shardwise.kernels import adopt_edits, wide_dtype
 from shardwise.layout import Layout
+
+
+def reshaped(name: str) -> UsageError:
+    return UsageError(
+        f"{name} cannot change its shape, dtype or device under an engine. Change the model before initialize, and "
+        "choose the precision in the config."
+    )
 
 
 class Slot:
@@ -58,12 +66,16 @@ class Slot:
     def gather_into(self, whole: torch.Tensor, kept: torch.Tensor) -> Gather:
         return Gather(self.own_of(kept), whole, self.chunk)
 
+    def check_like(self, whole: torch.Tensor) -> None:
+        if (tuple(whole.shape), whole.dtype, whole.device) != (self.shape, self.dtype, self.working.device):
+            raise reshaped(self.name)
+
     @torch.no_grad()
     def adopt(self, whole: torch.Tensor) -> None:
         """Takes over a user's edit of the whole value. What it left alone keeps its fp32 precision."""
         edited = self.kept_of(whole)
-        if self.master is not None and self.master is not self.working:
-            torch.where(self.master.to(self.dtype) == edited, self.master, edited.to(self.master), out=self.master)
+        if self.trained and self.needs_separate_master:
+            adopt_edits(self.precise, edited)
         self.working.copy_(edited)
 
 

@@ -39,7 +39,10 @@ class Updater:
         self._stepping = False
         for group, slot in optimized_slots(optimizer, slots):
             self._shard_existing_state(slot, group)
-        self.guard = optimizer.register_step_pre_hook(self._refuse_direct_step)
+        self.guards = [
+            optimizer.register_step_pre_hook(self._refuse_direct_step),
+            optimizer.register_load_state_dict_pre_hook(_refuse_load),
+        ]
 
     def step(self, slots: Sequence[Slot], grad_scale: float) -> None:
         """Updates these slots alone, so that a parameter with no gradient is neither decayed nor counted."""
@@ -128,3 +131,10 @@ class Updater:
     def _refuse_direct_step(self, *_: Any) -> None:
         if not self._stepping:
             raise UsageError("The engine holds this optimizer's gradients. Call engine.step(), not optimizer.step().")
+
+
+def _refuse_load(*_: Any) -> None:
+    raise UsageError(
+        "This optimizer's state is sharded, and load_state_dict cannot tell whose rows it is given. Load a whole "
+        "state before initialize, or use engine.save_checkpoint and engine.load_checkpoint."
+    )

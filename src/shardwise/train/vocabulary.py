@@ -1,23 +1,26 @@
 """Gradients of the embedding and the output layer that need no memory of their own.
 
 These weights are a language model's largest, and their gradients come when the activations are at their peak. So a
-gradient is written over the gathered weight, once that has served. For a tied weight the output layer hands its
-gradient to the lookup, which adds its few rows in place. Only on a CPU: a GPU does not add rows repeatably.
+gradient is written into a buffer that is kept for it, or at stage 3 over the gathered weight once that has served. For
+a tied weight the output layer hands its gradient to the lookup, which adds its few rows in place. This is for CPUs,
+where fresh memory is slow; a GPU's allocator reuses its own, and does not add rows repeatably.
 """
 
 from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.functional import embedding, linear
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
-from shardwise.train.gathered import GatherCache
 from shardwise.train.slots import Slot, Unit
 
 _EMBEDDING = inspect.signature(embedding)
@@ -26,19 +29,59 @@ _EMBEDDING = inspect.signature(embedding)
 @dataclass
 class Table:
     slot: Slot
-    cache: GatherCache
+    spare: Callable[[Slot], torch.Tensor]  # an uninitialized tensor like the whole weight
     last_lookup: weakref.ref[Any] | None = None  # its node in the graph
 
 
-def find_tables(blocks: Collection[str], units: Sequence[Unit], cache: GatherCache) -> dict[Slot, Table]:
-    """The weights that are larger than any block."""
+def hook_tables(
+    model: nn.Module, blocks: Collection[str], units: Sequence[Unit], spare: Callable[[Slot], torch.Tensor]
+) -> list[RemovableHandle]:
+    """Takes on the trained embeddings and linear layers whose weight is larger than any block."""
     largest = max((sum(slot.numel for slot in unit.slots) for unit in units if unit.name in blocks), default=torch.inf)
-    slots = (slot for unit in units for slot in unit.slots)
-    return {slot: Table(slot, cache) for slot in slots if slot.numel > largest and slot.dtype.is_floating_point}
+    large = (slot for unit in units for slot in unit.slots if slot.numel > largest and slot.trained)
+    tables = {id(slot.param): Table(slot, spare) for slot in large if slot.dtype.is_floating_point}
+    handles = []
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.Linear) and id(module._parameters.get("weight")) in tables:
+            modes: list[_LeanGradients] = []
+            enter = _Hook(_enter, tables[id(module.weight)], modes)
+            handles.append(module.register_forward_pre_hook(enter))
+            handles.append(module.register_forward_hook(_Hook(_leave, modes), prepend=True, always_call=True))
+    return handles
 
 
-class LeanGradients(TorchFunctionMode):
-    """Active while an `nn.Embedding` or `nn.Linear` runs with `weight`, the gathered value of `table`."""
+class _Hook:
+    """Does nothing in compiled code, nor in a copy or a pickle of the model."""
+
+    def __init__(self, action: Callable[..., None] | None = None, *arguments: Any) -> None:
+        self._action, self._arguments = action, arguments
+
+    def __call__(self, module: nn.Module, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and self._action is not None:
+            self._action(module, *self._arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
+
+
+def _enter(module: Any, table: Table, modes: list[_LeanGradients]) -> None:
+    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    plain = not transformed and not torch._C._len_torch_dispatch_stack() and not torch.is_autocast_enabled("cpu")
+    if plain and torch.is_grad_enabled() and module.weight.requires_grad and _fits(module.weight, table.slot):
+        modes.append(_LeanGradients(module.weight, table).__enter__())
+
+
+def _fits(weight: torch.Tensor, slot: Slot) -> bool:
+    return weight.shape == slot.shape and weight.dtype == slot.dtype
+
+
+def _leave(_: nn.Module, modes: list[_LeanGradients]) -> None:
+    if modes:
+        modes.pop().__exit__(None, None, None)
+
+
+class _LeanGradients(TorchFunctionMode):
+    """Active while a layer runs with `weight`, the whole value of `table`."""
 
     def __init__(self, weight: torch.Tensor, table: Table) -> None:
         super().__init__()
@@ -77,7 +120,7 @@ class _Project(torch.autograd.Function):
         del weight  # which frees its buffer
         if torch.is_grad_enabled():
             return x_grad, rows.T @ inputs, bias_grad, None
-        weight_grad = torch.mm(rows.T, inputs, out=ctx.table.cache.spare(ctx.table.slot))
+        weight_grad = torch.mm(rows.T, inputs, out=ctx.table.spare(ctx.table.slot))
         lookup, task = ctx.lookup and ctx.lookup(), torch._C._current_graph_task_id()
         if lookup is None or lookup.settled_in == task or not torch._C._will_engine_execute_node(lookup):
             return x_grad, weight_grad, bias_grad, None
@@ -103,5 +146,5 @@ class _Lookup(torch.autograd.Function):
         sparse = not torch.is_grad_enabled()  # a sparse gradient has no derivative
         result = torch.ops.aten.embedding_backward(grad, *ctx.saved_tensors, slot.shape[0], ctx.padding, False, sparse)
         if sparse:
-            result = (ctx.table.cache.spare(slot).zero_() if handed is None else handed).add_(result)
+            result = (ctx.table.spare(slot).zero_() if handed is None else handed).add_(result)
         return result, None, None, None

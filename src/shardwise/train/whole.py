@@ -31,7 +31,7 @@ def assemble(sharding: Sharding, slot: Slot, kept: torch.Tensor) -> torch.Tensor
 
 def read_weight(sharding: Sharding, slot: Slot) -> torch.Tensor:
     """In the most precise dtype in which it is kept."""
-    sharding.keep_edits()
+    sharding.keep_edits([slot])
     return assemble(sharding, slot, slot.precise)
 
 
@@ -102,13 +102,14 @@ def gathered(sharding: Sharding, slots: Sequence[Slot], modifier_rank: int | Non
     mesh = sharding.mesh
     if modifier_rank is not None and not 0 <= modifier_rank < mesh.world_size:
         raise ConfigError(f"modifier_rank is {modifier_rank}, but the ranks are 0 to {mesh.world_size - 1}.")
-    sharding.keep_edits()
+    sharding.keep_edits(slots)
     pinned = {} if sharding.stage3 is None else sharding.stage3.pinned
     added = [slot for slot in slots if sharding.stage3 is not None and slot not in pinned]
     pinned.update({slot: assemble(sharding, slot, slot.working) for slot in added})
     try:
         yield
         if modifier_rank is not None:
+            sharding.keep_edits(slots)
             wholes = [slot.param.data if sharding.stage3 is None else pinned[slot] for slot in slots]
             for slot, whole in zip(slots, wholes, strict=True):
                 mesh.broadcast(whole, modifier_rank, f"leaving GatheredParameters of {slot.name}")

@@ -32,6 +32,7 @@ struct loops {
     double (*sum_squares)(const float *, int64_t count);
     void (*sum)(const void *const *terms, int term_count, int dtype, void *out, int64_t count, double scale,
                 int accumulate);
+    void (*adopt_edits)(float *master, const uint16_t *edited, int dtype, int64_t count);
     void (*copy)(char *target, char *second_target, const char *source, int64_t bytes);
 };
 

@@ -36,6 +36,15 @@ INLINE double sum_squares_loop(const float *restrict values, int64_t count) {
     return total;
 }
 
+INLINE void adopt_edits_loop(float *restrict master, const uint16_t *restrict edited, int dtype, int64_t count) {
+    if (dtype == BF16)
+        for (int64_t i = 0; i < count; i++)
+            master[i] = to_bf16(master[i]) == edited[i] ? master[i] : from_bf16(edited[i]);
+    if (dtype == F16)
+        for (int64_t i = 0; i < count; i++)
+            master[i] = to_f16(master[i]) == edited[i] ? master[i] : from_f16(edited[i]);
+}
+
 typedef char half_line __attribute__((vector_size(32), aligned(1), may_alias));
 
 // Reads `source` once for both targets, of which the second may be null. It leaves them in the cache, where a peer or
@@ -97,7 +106,10 @@ INLINE void sum_loop(const void *const *terms, int term_count, int dtype, void *
     target static void name##_copy(char *first, char *second, const char *source, int64_t bytes) {                 \
         copy_loop(first, second, source, bytes);                                                                   \
     }                                                                                                              \
-    static const struct loops name = {name##_adam, name##_sum_squares, name##_sum, name##_copy};
+    target static void name##_adopt_edits(float *master, const uint16_t *edited, int dtype, int64_t count) {       \
+        adopt_edits_loop(master, edited, dtype, count);                                                            \
+    }                                                                                                              \
+    static const struct loops name = {name##_adam, name##_sum_squares, name##_sum, name##_adopt_edits, name##_copy};
 
 COMPILE_LOOPS(portable, )
 #ifdef __x86_64__

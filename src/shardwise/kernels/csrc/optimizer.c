@@ -77,3 +77,7 @@ void sw_sum(const void *const *terms, int term_count, int dtype, void *out, int6
             int accumulate) {
     sw_loops->sum(terms, term_count, dtype, out, count, scale, accumulate);
 }
+
+void sw_adopt_edits(float *master, const uint16_t *edited, int dtype, int64_t count) {
+    sw_loops->adopt_edits(master, edited, dtype, count);
+}
