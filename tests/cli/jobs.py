@@ -3,8 +3,11 @@
 import os
 import sys
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+
+from shardwise.recipes.stopping import stop_request
 
 
 @dataclass
@@ -16,6 +19,10 @@ class Meet:
         return self
 
     def __call__(self, report):
+        with stop_request.deferred("Saving first.") if self.action.startswith("hang") else nullcontext():
+            self.meet()
+
+    def meet(self):
         from shardwise.comm import get_mesh
 
         mesh = get_mesh()
@@ -35,4 +42,4 @@ if __name__ == "__main__":
     from shardwise.cli.execute import execute
     from tests.cli import jobs
 
-    execute(jobs.Meet(Path(sys.argv[1]), sys.argv[2]), 2, False, str)
+    execute(jobs.Meet(Path(sys.argv[1]), sys.argv[2]), 1 if sys.argv[2].endswith("alone") else 2, False, str)

@@ -66,6 +66,8 @@ def test_one_rank_new_ranks_and_torchrun_train_alike(folder):
     assert alone["losses"][-1] < alone["losses"][0] - 0.5
     assert alone["tokens_per_second"] > 0
     assert 1e7 < alone["peak_memory_bytes"] < 1e11
+    assert result_of(*TRAIN)["losses"] == alone["losses"]
+    assert invoke(*TRAIN).stdout.startswith("The run was finished already")
     (folder / "random.py").write_text("raise SystemExit('a file in the working folder was imported')")
     started = python("-P", "-m", "shardwise", *TRAIN, "--out", "run2", "--ranks", "2", "--json")
     (folder / "random.py").unlink()

@@ -1,19 +1,25 @@
 import io
 import json
+import logging
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 from rich.console import Console
 
+from shardwise.cli import display
 from shardwise.cli.display import Display
+from shardwise.cli.notes import warnings_as_notes
 from shardwise.cli.text import json_line, printable
 from shardwise.recipes.events import Note, Progress
+from shardwise.storage import resolve_folder
 
 
 def show(events, terminal):
     console = Console(file=io.StringIO(), force_terminal=terminal, force_interactive=terminal, width=80, _environ={})
-    with Display(console) as display:
+    with Display(console) as report:
         for event in events:
-            display(event)
+            report(event)
     return console.file.getvalue()
 
 
@@ -48,3 +54,28 @@ def test_json_is_strict():
     line = json_line({"losses": [1.5, float("nan")], "perplexity": float("inf"), "sample": "é\n"})
     assert json.loads(line) == {"losses": [1.5, None], "perplexity": None, "sample": "é\n"}
     assert line.isascii()
+
+
+def test_a_resumed_stage_reckons_its_time_left_from_its_own_steps(monkeypatch):
+    clock = iter([0.0, 10.0])
+    monkeypatch.setattr(display, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    output = show([Progress("Training", 90, 100), training(100)[90]], terminal=False)
+    assert output.endswith("0:01:30 left\n")
+
+
+def test_the_librarys_warning_is_shown_once_though_the_root_logger_prints_too(caplog):
+    notes = []
+    with warnings_as_notes(notes.append):
+        logging.getLogger("shardwise").warning("Skipped %d", 3)
+    assert (notes, caplog.text) == ([Note("Skipped 3")], "")
+
+
+def test_the_hubs_bar_stays_out_of_a_log(tmp_path, monkeypatch, capsys):
+    def slow_download(name, tqdm_class, **_):
+        with tqdm_class(desc="Fetching 8 files", total=8) as bar:
+            bar.refresh()  # as when the hub takes longer to answer than the bar's delay
+        return str(tmp_path)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", slow_download)
+    resolve_folder("owner/name", weights=False)
+    assert capsys.readouterr().err == ""

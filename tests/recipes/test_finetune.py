@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from shardwise.recipes.batches import batch_rows
 from shardwise.recipes.demo import DemoRequest
 from shardwise.recipes.events import ignore
 from shardwise.recipes.requests import TrainRequest
-from shardwise.recipes.settings import Flags, default_schedule
+from shardwise.recipes.settings import Flags, Saving, default_schedule
 from tests.recipes.tiny import documents, plain_loss, row_documents, save_tiny_model, write_records
 from tests.support.ranks import run_ranks
 
@@ -38,7 +39,7 @@ def train_plainly(job, make_optimizer, clip=math.inf, schedule=lambda step: 1):
     model, rows = AutoModelForCausalLM.from_pretrained(job.model.folder), job.tokens.open()
     optimizer, losses, norms = make_optimizer(model.parameters()), [], []
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
-    for step in range(job.steps):
+    for step in range(job.terms.steps):
         loss = plain_loss(model, row_documents(rows[batch_rows(step, job.settings.batch_size, len(rows), 0)]))
         loss.backward()
         losses.append(loss.item())
@@ -106,7 +107,10 @@ def test_half_precision_follows_plain_training(tmp_path, precision, dtype):
 
 def test_the_demo_ends_with_the_tuned_models_own_words(tmp_path):
     base = save_tiny_model(tmp_path / "base", max_position_embeddings=128)
-    result = run_ranks(2, DemoRequest(str(base), steps=2).prepare(2, tmp_path, ignore), ignore)[0]
+    job = DemoRequest(str(base), steps=2).prepare(2, tmp_path, ignore)
+    result = run_ranks(2, job, ignore)[0]
+    assert (result["model"], (job.out / "model").exists(), (job.out / "checkpoints").exists()) == (None, False, False)
+    run_ranks(2, replace(job, saving=Saving()), ignore)
     tuned, tokenizer = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model"), AutoTokenizer.from_pretrained(base)
     prompt = tokenizer('The "while" statement', return_tensors="pt")
     ids = tuned.generate(**prompt, max_new_tokens=40, no_repeat_ngram_size=3)

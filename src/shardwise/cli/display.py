@@ -1,6 +1,7 @@
 """A job's progress on standard error: a bar on a terminal, plain lines in a log."""
 
 import time
+from contextlib import suppress
 from datetime import timedelta
 from typing import Self
 
@@ -16,20 +17,35 @@ _LINES_IN_A_STAGE = 20
 _SECONDS_BETWEEN_LINES = 60
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends a `| tee`, and the job has yet to save."""
+        self.quiet = True
+
+
 class Display:
     def __init__(self, console: Console | None = None) -> None:
-        self._console = console or Console(stderr=True)
+        self._console = console or _Console(stderr=True)
         self._bar: progress.Progress | None = None
         self._stage, self._began, self._printed_at, self._printed_part = "", 0.0, 0.0, -1
+        self._first_done = 0  # a resumed stage does not begin at 0
         self._notes: set[str] = set()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._end_stage()
+        self.close()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._end_stage()
 
     def __call__(self, event: Event) -> None:
+        with suppress(OSError):  # a terminal that has hung up must not keep the job from saving
+            self._show(event)
+
+    def _show(self, event: Event) -> None:
         if isinstance(event, Note):
             if event.text not in self._notes:
                 self._notes.add(event.text)
@@ -38,9 +54,9 @@ class Display:
         now = time.monotonic()
         if event.stage != self._stage:
             self._end_stage()
-            self._stage, self._began, self._printed_part = event.stage, now, -1
+            self._stage, self._began, self._printed_part, self._first_done = event.stage, now, -1, event.done
             self._begin_stage(event)
-        figures = _figures(event, now - self._began)
+        figures = _figures(event, now - self._began, self._first_done)
         if self._bar is not None:
             self._bar.update(self._bar.task_ids[0], completed=event.done, figures=figures)
         if event.loss is not None and event.total:
@@ -75,7 +91,7 @@ class Display:
         self._console.print(Text(printable(text)), soft_wrap=True)
 
 
-def _figures(event: Progress, seconds: float) -> str:
+def _figures(event: Progress, seconds: float, first_done: int) -> str:
     if not event.total or not event.done:
         return ""
     total = f"{event.total:,}"
@@ -86,5 +102,7 @@ def _figures(event: Progress, seconds: float) -> str:
         parts.append(f"{event.tokens_per_second:,.0f} tokens/s")
     if event.peak_memory_bytes is not None:
         parts.append(gigabytes(event.peak_memory_bytes))
-    parts.append(f"{timedelta(seconds=round(seconds * (event.total - event.done) / event.done))} left")
+    if event.done > first_done or event.done == event.total:
+        left = seconds * (event.total - event.done) / max(1, event.done - first_done)
+        parts.append(f"{timedelta(seconds=round(left))} left")
     return "  ".join(parts)

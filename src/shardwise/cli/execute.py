@@ -1,45 +1,59 @@
 """Take a request from its checks to its printed result: in this process, on new ranks, or under torchrun."""
 
 import os
-import signal
+import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, TextIO
+from typing import Any, TextIO
 
 import shardwise as sw
 from shardwise.cli.display import Display
-from shardwise.cli.failure import MISTAKE, Interrupted, JobFailed
+from shardwise.cli.failure import JobFailed
 from shardwise.cli.mailbox import Mailbox
 from shardwise.cli.notes import warnings_as_notes
+from shardwise.cli.signals import before_abrupt_exit, watching_signals
 from shardwise.cli.text import json_line, printable
-from shardwise.errors import ConfigError, DataError, ModelError
+from shardwise.errors import CheckpointError, ConfigError, ShardwiseError
 from shardwise.recipes.events import Note, Report, ignore
 from shardwise.recipes.requests import Request
+from shardwise.recipes.stopping import Interrupted
 
 
-def execute(request: Request, ranks: int | None, as_json: bool, summarize: Callable[[dict[str, Any]], str]) -> None:
-    outer_rank = int(os.environ["RANK"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
+def execute(
+    request: Request, ranks: int | None, as_json: bool, summarize: Callable[[dict[str, Any]], str], alone: bool = False
+) -> None:
+    """A job that runs `alone` joins no process group, whatever a launcher has left in the environment."""
+    outer_rank = int(os.environ["RANK"]) if not alone and {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
+    display = Display()
+    report = ignore if outer_rank else display
+
+    def tell(stop: Interrupted) -> None:
+        if not outer_rank:
+            _complain(str(stop))
+
     try:
         with ExitStack() as stack:
-            stack.enter_context(_signals_as_interrupts())
+            stack.enter_context(watching_signals(report, tell))
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardwise-job-")))
-            report = ignore if outer_rank else stack.enter_context(Display())
+            stack.enter_context(before_abrupt_exit(partial(shutil.rmtree, scratch, ignore_errors=True)))
+            stack.enter_context(before_abrupt_exit(stack.enter_context(display).close))
             stack.enter_context(warnings_as_notes(report))
-            if outer_rank is None:
+            if alone:
+                result = request.prepare(1, scratch, report)(report)
+            elif outer_rank is None:
                 result = _run_here(request, ranks or 1, scratch, report)
             else:
                 result = _run_under_torchrun(request, ranks, scratch, report)
-    except KeyboardInterrupt as stop:
-        number = stop.number if isinstance(stop, Interrupted) else signal.SIGINT
-        if not outer_rank:
-            _write(f"Stopped by {signal.Signals(number).name}.", sys.stderr)
-        sys.exit(128 + number)
+    except Interrupted as stop:
+        tell(stop)
+        sys.exit(128 + stop.number)
     except Exception as error:
         failure = JobFailed.from_error(error, outer_rank)
-        _write(f"Error: {failure.explain()}", sys.stderr)
+        _complain(f"Error: {failure.explain()}")
         sys.exit(failure.status)
     if not outer_rank:
         _write(json_line(result) if as_json else summarize(result), sys.stdout)
@@ -67,31 +81,23 @@ def _run_under_torchrun(request: Request, ranks: int | None, scratch: Path, repo
         with mesh.together("preparing the job"):
             if mesh.local_rank == 0:
                 Mailbox(scratch, "job").send(request.prepare(world_size, scratch, report))
-    except (ConfigError, DataError, ModelError) as error:
-        report(Note(f"Error: {error}"))
+        first_on_host = Path(mesh.share(str(scratch))[mesh.rank - mesh.local_rank])
+        (job,) = Mailbox(first_on_host, "job").receive()
+        return job(report)
+    except ShardwiseError as error:
+        if not isinstance(error, CheckpointError) and not getattr(error, "raised_on_all_ranks", False):
+            raise
+        failure = JobFailed.from_error(error)
+        report(Note(f"Error: {failure.message}"))
         mesh.sync("telling the error")  # torchrun would stop rank 0 as soon as another rank left
-        sys.exit(MISTAKE)
-    first_on_host = Path(mesh.share(str(scratch))[mesh.rank - mesh.local_rank])
-    (job,) = Mailbox(first_on_host, "job").receive()
-    return job(report)
+        sys.exit(failure.status)
 
 
-@contextmanager
-def _signals_as_interrupts() -> Iterator[None]:
-    """Let SIGTERM and SIGHUP unwind like Ctrl-C, so that ranks are stopped and scratch files removed."""
-
-    def interrupt(number: int, _: object) -> NoReturn:
-        raise Interrupted(number)
-
-    # An ignored signal stays ignored, or nohup would not work.
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
-    for number in numbers:
-        signal.signal(number, interrupt)
+def _complain(text: str) -> None:
     try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
+        _write(text, sys.stderr)
+    except OSError:  # nobody reads it any more; Python would try again at exit, and change the exit status
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def _write(text: str, stream: TextIO) -> None:

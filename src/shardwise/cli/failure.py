@@ -7,7 +7,7 @@ import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 
-from shardwise.errors import ConfigError, DataError, ModelError, RankError, ShardwiseError
+from shardwise.errors import CheckpointError, ConfigError, DataError, ModelError, RankError, ShardwiseError
 
 MISTAKE = 2
 
@@ -25,6 +25,8 @@ class JobFailed(Exception):
             return error
         if isinstance(error, ConfigError | DataError | ModelError):
             return JobFailed(str(error), MISTAKE)
+        if isinstance(error, CheckpointError):  # all ranks raise it alike
+            return JobFailed(str(error))
         who = "" if rank is None else f"rank {rank} failed: "
         if isinstance(error, ShardwiseError):
             return JobFailed(f"{who}{error}", secondhand=isinstance(error, RankError))
@@ -50,13 +52,6 @@ class JobFailed(Exception):
                     file.write(self.trace)
                 return f"{self.message}\nThe traceback is in {path}"
         return f"{self.message}\n{self.trace}" if self.trace else self.message
-
-
-class Interrupted(KeyboardInterrupt):
-    """A signal asked the command to stop."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
 
 
 _LESS_MEMORY = "A smaller --seq-len needs less; in training, so do --micro-batch-size 1 and --activation-checkpointing."

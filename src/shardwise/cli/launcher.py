@@ -15,13 +15,25 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Subproce
 
 from shardwise.cli.failure import JobFailed
 from shardwise.cli.mailbox import Mailbox
+from shardwise.cli.signals import before_abrupt_exit
 from shardwise.errors import ConfigError
 from shardwise.recipes.events import Progress, Report
 from shardwise.recipes.requests import Job
+from shardwise.recipes.stopping import Interrupted, stop_request
 
 _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.05
 _SECONDS_TO_STOP = 3
+_DISMISSAL = signal.SIGUSR2  # ends a rank at once, unlike SIGTERM, and cannot be mistaken for the system's SIGKILL
+
+
+class _Ranks(SubprocessContext):
+    def close(self, death_sig: signal.Signals | None = None, timeout: int = _SECONDS_TO_STOP) -> None:
+        super().close(_DISMISSAL, timeout)
+
+    def send_signal(self, number: int) -> None:
+        for handler in self.subprocess_handlers.values():
+            handler.proc.send_signal(number)
 
 
 def usable_gpus() -> int:
@@ -40,27 +52,36 @@ def launch(job: Job, ranks: int, scratch: Path, report: Report) -> dict[str, Any
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # it would tell each failure again
     store = _open_store()
     command = ("-P", "-m", "shardwise.cli.worker", str(scratch), str(os.getpid()))
-    processes = SubprocessContext(
+    processes = _Ranks(
         name="shardwise",
         entrypoint=sys.executable,
         args=dict.fromkeys(range(ranks), command),
         envs={rank: rank_environment(rank, ranks, store.port) for rank in range(ranks)},
         logs_specs=DefaultLogsSpecs(log_dir=str(scratch / "logs")),
     )
-    inbox, result, outcome = Mailbox(scratch, 0), None, None
     os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT"  # the command handles the others itself
-    try:
-        processes.start()
-        while outcome is None:
-            time.sleep(_POLL_SECONDS)
-            outcome = processes.wait(0)
-            for message in inbox.receive():
-                if isinstance(message, dict):
-                    result = message
-                else:
-                    report(message)
-    finally:
-        processes.close(timeout=_SECONDS_TO_STOP)
+    # The ranks know whether they have something to save, so a signal is theirs to act on.
+    with stop_request.deferred(), before_abrupt_exit(processes.close):
+        try:
+            processes.start()
+            return _supervise(processes, scratch, report)
+        finally:
+            processes.close()
+
+
+def _supervise(processes: _Ranks, scratch: Path, report: Report) -> dict[str, Any]:
+    inbox, result, outcome, passed_on = Mailbox(scratch, 0), None, None, False
+    while outcome is None:
+        time.sleep(_POLL_SECONDS)
+        if stop_request.number and not passed_on:
+            processes.send_signal(signal.SIGTERM)  # SIGINT would get a traceback from a rank that is still starting
+            passed_on = True
+        outcome = processes.wait(0)
+        for message in inbox.receive():
+            if isinstance(message, dict):
+                result = message
+            else:
+                report(message)
     if outcome.failures:
         raise _first_cause({rank: failure.exitcode for rank, failure in outcome.failures.items()}, scratch)
     if result is None:
@@ -96,13 +117,18 @@ def _open_store() -> TCPStore:
     return TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def _first_cause(exit_codes: dict[int, int], scratch: Path) -> JobFailed:
+def _first_cause(exit_codes: dict[int, int], scratch: Path) -> JobFailed | Interrupted:
     """One failure brings down the other ranks. `exit_codes` is in the order in which they were seen to end."""
     told = {rank: message for rank in exit_codes for message in Mailbox(scratch, f"failure-{rank}").receive()}
-    silent = [rank for rank in exit_codes if rank not in told]
-    # Of the ranks that said nothing, those that ended by SIGTERM after another had failed were stopped from here.
-    culprits = [rank for rank in silent if exit_codes[rank] != -signal.SIGTERM or rank == next(iter(exit_codes))]
-    if culprits:
-        return JobFailed.from_exit(culprits[0], exit_codes[culprits[0]])
-    _, first = min(told.values(), key=lambda message: (message[1]["secondhand"], message[0]))
-    return JobFailed(**first)
+    # Of the ranks that said nothing, those that were dismissed after another had failed are not to blame.
+    first = next(iter(exit_codes))
+    for rank, code in exit_codes.items():
+        if rank not in told and code == -signal.SIGTERM:  # it was still starting
+            told[rank] = (time.monotonic(), Interrupted(signal.SIGTERM))
+        elif rank not in told and (code != -_DISMISSAL or rank == first):
+            return JobFailed.from_exit(rank, code)
+    causes = [cause for _, cause in sorted(told.values(), key=lambda message: message[0])]
+    cause = next((cause for cause in causes if isinstance(cause, Interrupted) or not cause["secondhand"]), causes[0])
+    if isinstance(cause, Interrupted):
+        return Interrupted(stop_request.number or cause.number, cause.detail)
+    return JobFailed(**cause)

@@ -14,16 +14,20 @@ class _Forward(logging.Handler):
         self._report = report
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._report(Note(record.getMessage()))
+        if record.levelno < logging.ERROR:  # an error is also raised, and is told then
+            self._report(Note(record.getMessage()))
 
 
 @contextmanager
 def warnings_as_notes(report: Report) -> Iterator[None]:
     logger, handler = logging.getLogger("shardwise"), _Forward(report)
     logger.addHandler(handler)
+    # Some libraries give the root logger a handler, which would print each warning again.
+    propagated, logger.propagate = logger.propagate, False
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: report(Note(f"Warning: {message}"))
             yield
     finally:
         logger.removeHandler(handler)
+        logger.propagate = propagated

@@ -1,5 +1,6 @@
 """shardwise train"""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +13,7 @@ from shardwise.cli.text import gigabytes
 def train(
     model: Model,
     data: Data,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets the metrics, and the model in DIR/model.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets the metrics, checkpoints, and DIR/model.")],
     ranks: Ranks = None,
     stage: Annotated[int | None, typer.Option(metavar="S", min=0, max=3, help="ZeRO stage. Default: 3.")] = None,
     steps: Annotated[
@@ -37,9 +38,15 @@ def train(
     config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A config in DeepSpeed's schema. Flags must agree with it.")
     ] = None,
+    save_every: Annotated[
+        int | None, typer.Option(metavar="K", min=1, help="Steps between checkpoints. Default: 10 minutes' worth.")
+    ] = None,
+    keep: Annotated[int | None, typer.Option(metavar="N", min=1, help="Checkpoints to keep. Default: 2.")] = None,
     as_json: Json = False,
 ) -> None:
     """Fine-tune a causal language model on a data file.
+
+    Ctrl-C or SIGTERM saves and stops. Run the same command again to go on, on any number of ranks.
 
     \b
     Example:
@@ -47,19 +54,23 @@ def train(
     """
     from shardwise.cli.execute import execute
     from shardwise.recipes.requests import TrainRequest
-    from shardwise.recipes.settings import Flags
+    from shardwise.recipes.settings import DEFAULT_KEEP, Flags, Saving
 
     flags = Flags(config, stage, batch_size, micro_batch_size, lr, precision.value if precision else None)
-    request = TrainRequest(model, data, out, flags, steps, seq_len, seed, activation_checkpointing)
+    saving = Saving(save_every, keep or DEFAULT_KEEP)
+    request = TrainRequest(model, data, out, flags, steps, seq_len, seed, activation_checkpointing, saving)
     execute(request, ranks, as_json, summarize)
 
 
 def summarize(result: dict[str, Any]) -> str:
     losses, skipped = result["losses"], result["skipped_steps"]
+    first = "" if math.isnan(losses[0]) else f"{losses[0]:.3f} "  # the earlier steps' record may be gone
     lines = [
-        f"Loss {losses[0]:.3f} -> {losses[-1]:.3f} in {len(losses):,} steps, at {result['tokens_per_second']:,.0f} "
+        f"Loss {first}-> {losses[-1]:.3f} in {len(losses):,} steps, at {result['tokens_per_second']:,.0f} "
         f"tokens/s and at most {gigabytes(result['peak_memory_bytes'])} a rank."
     ]
+    if result["resumed_from"] == result["steps"]:
+        lines.insert(0, "The run was finished already, so nothing was trained.")
     if skipped:
         lines.append(f"{skipped:,} of the steps were skipped, as their gradients were not finite.")
     if result["model"]:

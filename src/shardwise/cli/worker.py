@@ -7,12 +7,15 @@ import threading
 import time
 from dataclasses import asdict
 from pathlib import Path
+from typing import NoReturn
 
 import shardwise as sw
 from shardwise.cli.failure import JobFailed
 from shardwise.cli.mailbox import Mailbox
 from shardwise.cli.notes import warnings_as_notes
+from shardwise.cli.signals import watching_signals
 from shardwise.recipes.events import ignore
+from shardwise.recipes.stopping import Interrupted
 
 
 def _end_with(launcher: int, scratch: Path) -> None:
@@ -28,19 +31,26 @@ def main(scratch: Path, launcher: int) -> None:
     rank = int(os.environ["RANK"])
     outbox = Mailbox(scratch, rank)
     report = outbox.send if rank == 0 else ignore
-    try:
-        with warnings_as_notes(report):
-            (job,) = Mailbox(scratch, "job").receive()
-            sw.init_distributed()
-            outbox.send(job(report))
-    except Exception as error:
+
+    def leave(cause: Interrupted | JobFailed) -> NoReturn:
         try:
             if os.getppid() != launcher:  # a peer noticed first, and left
                 _end_with(launcher, scratch)
-            Mailbox(scratch, f"failure-{rank}").send((time.monotonic(), asdict(JobFailed.from_error(error, rank))))
+            told = cause if isinstance(cause, Interrupted) else asdict(cause)
+            Mailbox(scratch, f"failure-{rank}").send((time.monotonic(), told))
             sys.stdout.flush()
         finally:
             os._exit(1)  # a normal exit could wait for peers that are waiting for this rank
+
+    try:
+        with watching_signals(report, leave), warnings_as_notes(report):
+            (job,) = Mailbox(scratch, "job").receive()
+            sw.init_distributed()
+            outbox.send(job(report))
+    except Interrupted as stop:
+        leave(stop)
+    except Exception as error:
+        leave(JobFailed.from_error(error, rank))
 
 
 if __name__ == "__main__":

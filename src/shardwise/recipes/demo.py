@@ -1,9 +1,7 @@
 """A short fine-tune that needs no file from the user."""
 
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from shardwise.errors import DataError
 from shardwise.recipes.events import Note, Report
@@ -30,13 +28,10 @@ class DemoRequest:
             Flags(stage=3, batch_size=6),
             self.steps,
             seq_len=128,
+            saving=None,
             sample_prompt='The "while" statement',
         )
-        return partial(_run, request.prepare(ranks, scratch, report))
-
-
-def _run(job: Job, report: Report) -> dict[str, Any]:
-    return job(report) | {"model": None}  # its folder goes with the scratch files
+        return request.prepare(ranks, scratch, report)
 
 
 def _python_reference() -> str:

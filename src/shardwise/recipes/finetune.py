@@ -1,7 +1,8 @@
 """Fine-tune a causal language model on a data file."""
 
+import math
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,20 +12,25 @@ import torch
 
 from shardwise.comm import get_mesh
 from shardwise.config import load_config
-from shardwise.errors import ConfigError
 from shardwise.recipes.batches import batch_rows
+from shardwise.recipes.checkpoints import Saver, newest_record, restore
+from shardwise.recipes.continuity import Record, Terms, check_continuation
 from shardwise.recipes.encoding import Marked
 from shardwise.recipes.events import Note, Progress, Report
 from shardwise.recipes.language_model import LanguageModel
+from shardwise.recipes.lock import holding
 from shardwise.recipes.metrics import MetricsLog, peak_memory
+from shardwise.recipes.model_folder import ModelFolder
 from shardwise.recipes.packing import TokenFile, count_targets
 from shardwise.recipes.pretrained import Pretrained
-from shardwise.recipes.settings import Settings, default_schedule
+from shardwise.recipes.settings import Saving, Settings, default_schedule
+from shardwise.recipes.stopping import Interrupted, stop_request
 from shardwise.train import Engine
 from shardwise.train.optimizers import build_optimizer
 from shardwise.train.schedules import build_scheduler
 
 _SAMPLE_TOKENS = 40
+_STOPPING = "Stopping: the run is saved after this step. A second signal ends it at once, unsaved."
 
 
 @dataclass(frozen=True)
@@ -35,79 +41,145 @@ class Finetune:
     tokens: TokenFile
     settings: Settings
     out: Path
-    steps: int
-    seed: int
+    terms: Terms
     activation_checkpointing: bool
+    saving: Saving | None
     sample_prompt: str | None
 
     def __call__(self, report: Report) -> dict[str, Any]:
-        mesh = get_mesh()
-        report(Progress("Loading the model"))
-        engine = self._build_engine()
-        result = self._train(engine, report)
-        report(Progress("Saving the model"))
-        engine.export(self.out / "model")
-        with mesh.together("saving the tokenizer"):
-            if mesh.rank == 0:
-                self.model.tokenizer().save_pretrained(self.out / "model")
+        mesh, log = get_mesh(), None
+        with ExitStack() as stack:
+            resuming, exported = self._claim_folder(stack)
+            report(Progress("Loading the checkpoint" if resuming else "Loading the model"))
+            engine = self._build_engine(blank=resuming)
+            record = self._resume(engine, report) if resuming else Record(self.terms)
+            model, start = self._language_model(engine, record, report), record.step
+            with mesh.together("opening the metrics"):
+                if mesh.rank == 0:
+                    log = stack.enter_context(closing(MetricsLog(self.out, start)))
+            if log and (lost := start - len(log.losses)) > 0:
+                report(Note(f"Warning: {self.out / 'metrics.jsonl'} has lost {lost:,} of the earlier steps."))
+            if start < self.terms.steps:
+                with stop_request.deferred(_STOPPING) if self.saving else nullcontext():
+                    self._train(engine, model, record, log, report)
+            # The time spent tells a step's weights from those of another attempt at it.
+            if self.saving and exported != (origin := [record.step, record.seconds]):
+                report(Progress("Saving the model"))
+                self._export(engine, origin)
+        losses = [log.losses.get(step + 1, math.nan) for step in range(record.step)] if log else None
+        result = {
+            "losses": mesh.share(losses)[0],
+            "resumed_from": start if resuming else None,
+            "tokens_per_second": record.tokens / record.seconds,
+            "tokens": record.tokens,
+            "steps": record.step,
+            "skipped_steps": engine.skipped_steps,
+            "model": str(self.out / "model") if self.saving else None,
+        }
         if self.sample_prompt is not None:
             report(Progress("Writing a sample"))
             result["sample"] = self._sample(engine, self.sample_prompt)
-        return result | {
-            "peak_memory_bytes": max(mesh.share(peak_memory(engine.device))),
-            "model": str(self.out / "model"),
-        }
+        return result | {"peak_memory_bytes": max(mesh.share(peak_memory(engine.device)))}
 
-    def _build_engine(self) -> Engine:
-        schedule = partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda k: default_schedule(k, self.steps))
+    def _claim_folder(self, stack: ExitStack) -> tuple[bool, Any]:
+        """Whether there is a checkpoint, and where the model that is there came from."""
+        mesh, found = get_mesh(), None
+        with mesh.together("claiming the folder"):
+            if mesh.rank == 0:
+                stack.enter_context(holding(self.out))
+                resuming = newest_record(self.out) is not None
+                found = resuming, ModelFolder(self.out).check(resuming)
+        return mesh.share(found)[0]
+
+    def _build_engine(self, blank: bool) -> Engine:
+        steps = self.terms.steps
+        schedule = partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda k: default_schedule(k, steps))
         engine = self.model.engine(
             self.settings.config,
             self.activation_checkpointing,
-            seed=self.seed,
+            blank,
+            seed=self.terms.seed,
             lr_scheduler=schedule if self.settings.default_schedule else None,
         )
         engine.module.train()
-        torch.manual_seed(self.seed + get_mesh().coord.data)  # dropout differs between the ranks' rows
+        torch.manual_seed(self.terms.seed + get_mesh().coord.data)  # dropout differs between the ranks' rows
         return engine
 
-    def _train(self, engine: Engine, report: Report) -> dict[str, Any]:
-        mesh = get_mesh()
-        model = LanguageModel(engine.module, engine, engine.device)
+    def _resume(self, engine: Engine, report: Report) -> Record:
+        path, record = restore(engine, self.out)
+        changes = check_continuation(record, self.terms, self.out)
+        if record.step == self.terms.steps:
+            report(Note(f"The run has already done its {record.step:,} steps. To train further, raise --steps."))
+        else:
+            report(Note(f"Resuming from step {record.step:,}, in {path}"))
+            if changes:
+                report(Note(f"From step {record.step + 1:,} on, this command changes {'; '.join(changes)}."))
+        record.terms = self.terms
+        return record
+
+    def _language_model(self, engine: Engine, record: Record, report: Report) -> LanguageModel:
+        # The probes must leave the random state as the seed, or the checkpoint, has set it.
+        with torch.random.fork_rng([engine.device] if engine.device.type == "cuda" else []):
+            model = LanguageModel(engine.module, engine, engine.device)
+        model.packs = record.packs = record.packs if record.step else model.packs
         if not model.packs:
             report(Note("This architecture cannot keep packed documents apart, so each runs in a row of its own."))
-        rows, losses, tokens, seconds = self.tokens.open(), [], 0, 0.0
-        with ExitStack() as stack:
-            with mesh.together("opening the metrics"):
-                log = stack.enter_context(closing(self._open_log())) if mesh.rank == 0 else None
-            report(Progress("Training", 0, self.steps))
-            for step in range(1, self.steps + 1):
-                began, lr = time.perf_counter(), engine.get_lr()[0]
-                batch = rows[batch_rows(step - 1, self.settings.batch_size, len(rows), self.seed)]
-                own_loss = train_step(engine, model, batch, self.settings)
-                rank_losses, peaks = zip(*mesh.share([own_loss, peak_memory(engine.device)]), strict=True)
-                took, count, loss = time.perf_counter() - began, count_targets(batch), sum(rank_losses) / len(peaks)
-                losses.append(loss)
-                tokens, seconds = tokens + count, seconds + took
-                report(Progress("Training", step, self.steps, loss, count / took, max(peaks)))
-                norm = engine.get_global_grad_norm()
-                if log:
-                    values = {"loss": loss, "lr": lr, "grad_norm": None if norm is None else float(norm)}
-                    speed = {"tokens": tokens, "tokens_per_second": count / took, "peak_memory_bytes": max(peaks)}
-                    log.write(step, {**values, **speed, "skipped_steps": engine.skipped_steps})
-        return {
-            "losses": losses,
-            "tokens_per_second": tokens / seconds,
-            "tokens": tokens,
-            "steps": self.steps,
-            "skipped_steps": engine.skipped_steps,
-        }
+        return model
 
-    def _open_log(self) -> MetricsLog:
+    def _train(
+        self, engine: Engine, model: LanguageModel, record: Record, log: MetricsLog | None, report: Report
+    ) -> None:
+        mesh, rows, steps, stop = get_mesh(), self.tokens.open(), self.terms.steps, 0
+        saver = Saver(engine, self.out, self.saving, log) if self.saving else None
+        report(Progress("Training", record.step, steps))
+        while record.step < steps and not stop:
+            began, lr = time.perf_counter(), engine.get_lr()[0]
+            batch = rows[batch_rows(record.step, self.settings.batch_size, len(rows), self.terms.seed)]
+            own_loss = train_step(engine, model, batch, self.settings)
+            # The ranks' clocks differ and a signal may reach only one, so they decide from what all of them tell.
+            due = saver is not None and saver.is_due(record.step + 1)
+            own = [own_loss, peak_memory(engine.device), time.perf_counter() - began, stop_request.number, due]
+            losses, *others = zip(*mesh.share(own), strict=True)
+            peak, took, stop, due = map(max, others)
+            count, loss = count_targets(batch), sum(losses) / len(losses)
+            record.step, record.tokens, record.seconds = record.step + 1, record.tokens + count, record.seconds + took
+            report(Progress("Training", record.step, steps, loss, count / took, peak))
+            norm = engine.get_global_grad_norm()
+            if log:
+                values = {"loss": loss, "lr": lr, "grad_norm": None if norm is None else float(norm)}
+                speed = {"tokens": record.tokens, "tokens_per_second": count / took, "peak_memory_bytes": peak}
+                log.write(record.step, {**values, **speed, "skipped_steps": engine.skipped_steps})
+            if saver and due and record.step < steps and not stop:
+                saver.save(record, asynchronous=True)
+        if saver:
+            report(Progress("Saving a checkpoint"))
+            saver.save(record, asynchronous=False)
+            stop = max(mesh.share(stop_request.number))
+        if stop:
+            stop_request.settled = True
+            mesh.sync("stopping")  # torchrun signals the other ranks as soon as one has left
+            raise Interrupted(
+                stop,
+                f" after step {record.step:,} of {steps:,}, which is saved in {self.out / 'checkpoints'}. "
+                "Run the same command again to go on.",
+            )
+
+    def _export(self, engine: Engine, origin: Any) -> None:
+        mesh, folder = get_mesh(), ModelFolder(self.out)
         try:
-            self.out.mkdir(parents=True, exist_ok=True)
-            return MetricsLog(self.out)
-        except OSError as error:
-            raise ConfigError(f"cannot write to {self.out}: {error.strerror}. Choose another --out.") from error
+            if mesh.rank == 0:
+                folder.clear_staging()
+            engine.export(folder.staging)
+            with mesh.together("saving the model"):
+                if mesh.rank == 0:
+                    self.model.tokenizer().save_pretrained(folder.staging)
+                    folder.publish(origin)
+        except Interrupted as stop:
+            advice = " after the last step, which is saved. Run the same command again to write the model."
+            raise Interrupted(stop.number, advice) from None
+        finally:
+            if mesh.rank == 0:
+                folder.clear_staging()
 
     def _sample(self, engine: Engine, prompt: str) -> str:
         tokenizer = self.model.tokenizer()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from shardwise.errors import DataError
 from shardwise.recipes.documents import read_documents
@@ -24,6 +25,7 @@ class TokenFile:
     rows: int
     targets: int
     largest_id: int
+    digest: str
 
     def open(self) -> Marked:
         return np.memmap(self.path, np.uint32, "r", shape=(self.rows, self.seq_len + 1))
@@ -37,10 +39,12 @@ def write_token_file(
     runs = Encoder(tokenizer).encode(read_documents(data), stage.advance)
     windows = _Windows(seq_len + 1)
     rows = targets = largest_id = 0
+    digest = xxhash.xxh3_128()
     try:
         with path.open("wb") as file:
             for row in _pack(windows.cut(_limit(runs, max_targets)), seq_len + 1):
-                file.write(row.tobytes())
+                file.write(content := row.tobytes())
+                digest.update(content)
                 rows, targets = rows + 1, targets + count_targets(row)
                 largest_id = max(largest_id, int((row & ID_MASK).max()))
     except OSError as error:
@@ -56,7 +60,7 @@ def write_token_file(
                 "later replies do not see the start. A larger --seq-len keeps them whole."
             )
         )
-    return TokenFile(path, seq_len, rows, targets, largest_id)
+    return TokenFile(path, seq_len, rows, targets, largest_id, digest.hexdigest())
 
 
 def count_targets(marked: Marked) -> int:

@@ -1,18 +1,25 @@
 """A model's folder: its config and tokenizer, and an engine filled from its weights."""
 
+import json
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+import xxhash
 
 from shardwise.errors import ConfigError, ModelError
-from shardwise.materialize import OnDevice
+from shardwise.layout import Box
+from shardwise.materialize import OnDevice, open_source
+from shardwise.recipes.checkpoints import refuse_as_model
 from shardwise.recipes.packing import TokenFile
-from shardwise.storage import WeightFiles, resolve_folder
+from shardwise.storage import WeightFiles, read_json, resolve_folder
 from shardwise.train import Engine, initialize
+
+_SAMPLE = 1024  # elements at each end of a tensor
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,8 @@ class Pretrained:
     def find(name: str) -> "Pretrained":
         """Download the model if need be, and check that it is one that predicts the next token."""
         model = Pretrained(name, resolve_folder(name).resolve())
+        if not (model.folder / "config.json").exists():
+            refuse_as_model(name, model.folder)
         config = model.config()
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
             raise ModelError(
@@ -43,6 +52,23 @@ class Pretrained:
             raise ModelError(f"{self.name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
         return tokenizer
 
+    def digest(self) -> str:
+        """Of the config and both ends of every tensor: it tells fine-tunes apart without reading the whole model."""
+        config = read_json(self.folder / "config.json")
+        for key in ("transformers_version", "_name_or_path"):
+            config.pop(key, None)
+        digest = xxhash.xxh3_128(json.dumps(config, sort_keys=True).encode())
+        with WeightFiles(self.folder) as files:
+            for name, (shape, dtype) in sorted(files.specs.items()):
+                digest.update(ascii((name, shape)).encode())
+                if 0 in shape:
+                    continue
+                first = Box.whole([*(1 for _ in shape[:-1]), *(min(size, _SAMPLE) for size in shape[-1:])])
+                for box in first, Box(tuple(map(int.__sub__, shape, first.stop)), shape):
+                    files.read_into(name, box, sample := torch.empty(box.shape, dtype=dtype))
+                    digest.update(sample.flatten().view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()
+
     def seq_len(self, asked: int | None, default: int) -> int:
         limit = getattr(self.config().get_text_config(), "max_position_embeddings", None)
         if not isinstance(limit, int) or limit < 1:
@@ -59,19 +85,29 @@ class Pretrained:
                 "Save the model with its own tokenizer, or resize its embeddings."
             )
 
-    def engine(self, config: dict[str, Any], activation_checkpointing: bool = False, **options: Any) -> Engine:
-        """Build on the meta device and stream the weights into this rank's shards. Collective."""
+    def engine(
+        self, config: dict[str, Any], activation_checkpointing: bool = False, blank: bool = False, **options: Any
+    ) -> Engine:
+        """Build on the meta device and stream the weights into this rank's shards. Collective.
+
+        If `blank`, the weights are left unread and start as zeros, for a checkpoint to fill.
+        """
         with OnDevice(dtype=torch.float32):
             model = transformers.AutoModelForCausalLM.from_config(
                 self.config(), dtype=torch.float32, trust_remote_code=False
             )
+            for parameter in model.parameters() if blank else ():
+                torch.nn.init.zeros_(parameter)
         if (self.folder / "generation_config.json").is_file():
             model.generation_config = self._read("generation config", transformers.GenerationConfig.from_pretrained)
         if activation_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise ConfigError(f"{type(model).__name__} cannot recompute. Drop --activation-checkpointing.")
             model.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
-        return initialize(model=model, config=config, weights=self.folder, **options)[0]
+        if blank:
+            with closing(open_source(model, self.folder, 0)) as source:
+                model._weight_conversions = source.transforms  # as from_pretrained does: exports keep the files' names
+        return initialize(model=model, config=config, weights=None if blank else self.folder, **options)[0]
 
     def _read(self, what: str, load: Callable[..., Any]) -> Any:
         try:

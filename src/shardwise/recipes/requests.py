@@ -5,14 +5,15 @@ The quick checks come first, and torch is imported only once they pass.
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 from shardwise.errors import ConfigError, ModelError
 from shardwise.recipes.documents import check_data
 from shardwise.recipes.events import Note, Progress, Report
-from shardwise.recipes.settings import Flags, Precision, resolve_settings
+from shardwise.recipes.lock import check_free
+from shardwise.recipes.settings import Flags, Precision, Saving, resolve_settings
 
 TRAIN_SEQ_LEN = 256
 EVAL_SEQ_LEN = 1024
@@ -35,6 +36,7 @@ class TrainRequest:
     seq_len: int | None = None
     seed: int = 0
     activation_checkpointing: bool = False
+    saving: Saving | None = field(default_factory=Saving)  # None: no checkpoints, and no model
     sample_prompt: str | None = None
 
     def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
@@ -43,17 +45,36 @@ class TrainRequest:
         report(Progress("Checking the data"))
         size = check_data(self.data)
         report(Progress("Finding the model"))
+        from shardwise.recipes.checkpoints import newest_record
+        from shardwise.recipes.continuity import Terms, check_continuation, config_terms
         from shardwise.recipes.finetune import Finetune, check_optimizer
+        from shardwise.recipes.model_folder import ModelFolder
         from shardwise.recipes.packing import write_token_file
         from shardwise.recipes.pretrained import Pretrained
 
         check_optimizer(settings)
+        # Only to tell a mistake early: the job looks again once it holds the folder.
+        saved = newest_record(self.out)
+        ModelFolder(self.out).check(resuming=saved is not None)
         model = Pretrained.find(self.model)
         seq_len = model.seq_len(self.seq_len, TRAIN_SEQ_LEN)
         tokens = write_token_file(self.data, size, model.tokenizer(), seq_len, scratch / "tokens", report)
         model.check_tokens(tokens)
         steps = self.steps or -(-tokens.rows // settings.batch_size)
         settings = resolve_settings(self.flags, ranks, seq_len, steps)
+        terms = Terms(
+            model=self.model,
+            model_digest=model.digest(),
+            data=str(self.data),
+            tokens_digest=tokens.digest,
+            seed=self.seed,
+            batch_size=settings.batch_size,
+            seq_len=seq_len,
+            steps=steps,
+            config=config_terms(settings),
+        )
+        if saved is not None:
+            check_continuation(saved, terms, self.out)
         report(
             Note(
                 f"{steps:,} steps of {settings.batch_size} x {seq_len} tokens, "
@@ -64,7 +85,7 @@ class TrainRequest:
         if settings.batch_size < ranks:
             report(Note(f"Only {settings.batch_size} of the {ranks} ranks get a row. Raise --batch-size to use all."))
         return Finetune(
-            model, tokens, settings, self.out, steps, self.seed, self.activation_checkpointing, self.sample_prompt
+            model, tokens, settings, self.out, terms, self.activation_checkpointing, self.saving, self.sample_prompt
         )
 
 
@@ -107,8 +128,7 @@ def _check_out(out: Path) -> None:
         raise ConfigError(f"cannot write to {out}: {nearest} is not a folder. Choose another --out.")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise ConfigError(f"cannot write to {out}: no permission for {nearest}. Choose another --out.")
-    if any(model.glob("[!.]*")):  # an export that was cut short leaves hidden files only
-        raise ConfigError(f"{model} exists, and training would replace it. Remove it or choose another --out.")
+    check_free(out)
 
 
 def _same_ids(first: Any, second: Any) -> bool:

@@ -13,6 +13,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 DEFAULT_STAGE = 3
 DEFAULT_BATCH_SIZE = 8
 DEFAULT_LR = 1e-4
+DEFAULT_KEEP = 2
 MICRO_BATCH_TOKENS = 1024
 
 
@@ -26,6 +27,12 @@ class Flags:
     micro_batch_size: int | None = None
     lr: float | None = None
     precision: Precision | None = None
+
+
+@dataclass(frozen=True)
+class Saving:
+    every: int | None = None  # steps; None goes by the clock
+    keep: int = DEFAULT_KEEP
 
 
 @dataclass(frozen=True)

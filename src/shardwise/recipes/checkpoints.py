@@ -1,0 +1,111 @@
+"""A run's `checkpoints/`: when to save, and going on from the newest."""
+
+import copy
+import time
+import warnings
+from pathlib import Path
+
+from shardwise.checkpoint.contents import DamageError
+from shardwise.checkpoint.opening import candidates, open_tag
+from shardwise.comm import get_mesh
+from shardwise.errors import CheckpointError, ConfigError, ModelError
+from shardwise.recipes.continuity import Record
+from shardwise.recipes.metrics import MetricsLog
+from shardwise.recipes.settings import Saving
+from shardwise.train import Engine
+
+SECONDS_BETWEEN_SAVES = 600.0
+
+
+def checkpoints_of(out: Path) -> Path:
+    return out.absolute() / "checkpoints"  # absolute, or the engine would expand a folder named "~"
+
+
+class Saver:
+    def __init__(self, engine: Engine, out: Path, saving: Saving, log: MetricsLog | None) -> None:
+        self._engine, self._folder, self._saving, self._log = engine, checkpoints_of(out), saving, log
+        self._saved_at = time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        if self._saving.every:
+            return step % self._saving.every == 0
+        return time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
+
+    def save(self, record: Record, asynchronous: bool) -> None:
+        with get_mesh().together("syncing the metrics"):
+            if self._log:
+                self._log.sync()
+        self._engine.save_checkpoint(
+            self._folder, client_state=record.to_client_state(), asynchronous=asynchronous, keep_last=self._saving.keep
+        )
+        self._saved_at = time.monotonic()
+
+
+def newest_record(out: Path) -> Record | None:
+    """Reads no tensors, so `restore` may yet find this checkpoint damaged and take an older one."""
+    folder, damage = checkpoints_of(out), None
+    try:
+        for candidate in candidates(folder, None):
+            try:
+                with open_tag(folder, candidate.tag) as checkpoint:
+                    return Record.from_client_state(checkpoint.run.client_state, checkpoint.path)
+            except DamageError as error:
+                damage = damage or error
+    except CheckpointError as error:
+        raise _cannot_resume(out, error) from error
+    if damage is not None:
+        raise _cannot_resume(out, damage) from damage
+    return None
+
+
+def restore(engine: Engine, out: Path) -> tuple[Path, Record]:
+    """Loads the newest sound checkpoint into a new engine, which keeps its own optimizer options and schedule."""
+    assert engine.optimizer is not None
+    groups = engine.optimizer.param_groups
+    options = [copy.deepcopy({key: value for key, value in group.items() if key != "params"}) for group in groups]
+    try:
+        path, client_state = engine.load_checkpoint(checkpoints_of(out), load_lr_scheduler_states=False)
+    except CheckpointError as error:
+        error_for_user = _cannot_resume(out, error)
+        error_for_user.raised_on_all_ranks = True  # type: ignore[attr-defined]
+        raise error_for_user from error
+    if path is None or client_state is None:
+        raise CheckpointError(f"The checkpoint in {checkpoints_of(out)} was removed as the run began. Run again.")
+    for group, own in zip(engine.optimizer.param_groups, options, strict=True):
+        for key in group.keys() - own.keys() - {"params"}:
+            del group[key]
+        group.update(own)
+    # Replayed and not loaded: the result is the same, unless the command has changed the rate or the schedule.
+    if engine.lr_scheduler is not None:
+        with warnings.catch_warnings(action="ignore"):  # torch warns that the optimizer has not stepped
+            for _ in range(engine.global_steps - engine.skipped_steps):
+                engine.lr_scheduler.step()
+    return Path(path), Record.from_client_state(client_state, Path(path))
+
+
+def refuse_as_model(name: str, folder: Path) -> None:
+    """Raises if a folder that was given as a model holds checkpoints."""
+    inner = str(Path(name, "checkpoints"))
+    given = name if _holds_checkpoint(folder) else inner if _holds_checkpoint(checkpoints_of(folder)) else None
+    if given == inner and (folder / "model/config.json").is_file():
+        raise ModelError(f"{name} is a run's folder, not a model. Its model is {Path(name, 'model')}.")
+    if given is not None:
+        raise ModelError(
+            f"{name} holds a training checkpoint, not a model. Make one with "
+            f"`shardwise checkpoint export {given} --out FOLDER --config BASE/config.json`, where BASE is the folder "
+            "of the model that the run began from, for its tokenizer. Then give FOLDER."
+        )
+
+
+def _holds_checkpoint(folder: Path) -> bool:
+    try:
+        return next(candidates(folder, None), None) is not None
+    except CheckpointError:
+        return False
+
+
+def _cannot_resume(out: Path, cause: CheckpointError) -> ConfigError:
+    return ConfigError(
+        f"cannot go on with the run in {out}. {cause} To start again, remove {out / 'checkpoints'} or choose "
+        "another --out."
+    )
