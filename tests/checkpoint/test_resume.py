@@ -109,6 +109,15 @@ def test_any_elementwise_optimizer_resumes(name, tmp_path):
     assert_identical(resume(run, 0, tmp_path)[0], saved)
 
 
+def loss_with_own_order(engine, batch, step, rank):
+    engine.optimizer.param_groups[0]["params"] = list(engine.parameters())[:: -1 if rank else 1]
+    return engine(**batch)
+
+
+def test_the_ranks_may_list_a_groups_members_in_different_orders(tmp_path):
+    check_exact(replace(MLP, compute_loss=loss_with_own_order), 2, 2, tmp_path)
+
+
 def test_state_of_other_shapes_resumes_at_stage_0(tmp_path):
     check_exact(replace(MLP, make_optimizer=optim.Adafactor), 2, 0, tmp_path)
 
@@ -224,7 +233,8 @@ def train_on_loader(folder, save_at=None, accumulation=1, samples=24):
     dataset = [{"id": index, "x": data["x"][index], "y": data["y"][index]} for index in range(samples)]
     config = {"train_batch_size": 6, "gradient_accumulation_steps": accumulation, "optimizer": {"type": "AdamW"}}
     config["zero_optimization"] = {"stage": 3}
-    engine, _, loader, _ = sw.initialize(model=models.seeded(DropoutMLP), training_data=dataset, config=config)
+    options = {"training_data": dataset, "config": config, "seed": 3 if save_at else 4}
+    engine, _, loader, _ = sw.initialize(model=models.seeded(DropoutMLP), **options)
     for seed in (torch.manual_seed, random.seed, np.random.seed):
         seed(engine.global_rank + 10 if save_at else 0)
     if save_at is None:

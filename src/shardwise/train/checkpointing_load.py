@@ -167,7 +167,9 @@ class _Load:
             samples = len(parts.loader.dataset)
             if run.data.get("samples", samples) == samples:
                 undo.callback(parts.loader.load_state_dict, parts.loader.state_dict())
+                undo.callback(setattr, parts.loader, "seed", parts.loader.seed)
                 parts.loader.load_state_dict(run.data)
+                parts.loader.seed = run.data.get("seed", parts.loader.seed)
             else:
                 self._notes.append(
                     f"The place in the data was not restored: there were {run.data['samples']} samples, now {samples}."

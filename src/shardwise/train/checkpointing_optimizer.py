@@ -122,12 +122,18 @@ class OptimizerLoad:
             self._optimizer.state.pop(slot.param, None)
             if state:
                 self._optimizer.state[slot.param] = state
-            if not slot.trained and slot.needs_separate_master and self._names[slot] not in self._run.frozen:
-                # Unfrozen midway in the saved run, and maybe not yet in this one: it needs a master to keep its fp32.
-                wanted = slot.param.requires_grad
-                slot.param.requires_grad_(True)
-                self._sharding.start_training([slot])
-                slot.param.requires_grad_(wanted)
+        # Unfrozen midway in the saved run, and maybe not yet in this one: they need masters to keep their fp32 values.
+        frozen = set(self._run.frozen)
+        thawed = {
+            slot: slot.param.requires_grad
+            for slot, name in self._names.items()
+            if slot in self._states and not slot.trained and slot.needs_separate_master and name not in frozen
+        }
+        for slot in thawed:
+            slot.param.requires_grad_(True)  # or torch refuses the gradient hook
+        self._sharding.start_training(list(thawed))
+        for slot, wanted in thawed.items():
+            slot.param.requires_grad_(wanted)
 
     def _takes(self, group: dict[str, Any], key: str) -> bool:
         if key in _SCHEDULED:

@@ -86,7 +86,7 @@ def capture(parts: Parts, exclude_frozen: bool) -> tuple[dict[Key, Shard], RunSt
         micro_steps=counters.micro_steps,
         extra_state={name: module.get_extra_state() for name, module in modules_with_extra_state(parts.module)},
         loss_scale=None if parts.scaler is None else parts.scaler.state_dict(),
-        data=None if parts.loader is None else parts.loader.state_dict() | {"samples": len(parts.loader.dataset)},
+        data=None if parts.loader is None else _place_in_data(parts.loader),
         data_size=mesh.data_size,
         tensor_size=mesh.tensor_size,
         stage=sharding.stage,
@@ -116,14 +116,20 @@ def capture(parts: Parts, exclude_frozen: bool) -> tuple[dict[Key, Shard], RunSt
     return shards, run
 
 
+def _place_in_data(loader: Loader) -> dict[str, int]:
+    return loader.state_dict() | {"samples": len(loader.dataset), "seed": int(loader.seed)}
+
+
 def _capture_optimizer(
     sharding: Sharding, optimizer: torch.optim.Optimizer, names: dict[Slot, str], run: RunState
 ) -> dict[Key, Shard]:
     shards, excluded = {}, set(run.excluded)
     run.optimizer = type(optimizer).__name__
-    for _, slot in optimized_slots(optimizer, sharding.slots):
-        name = names[slot]
-        for key, value in () if name in excluded else optimizer.state.get(slot.param, {}).items():
+    members = {slot for _, slot in optimized_slots(optimizer, sharding.slots)}
+    for slot, name in names.items():  # in the model's order: groups made from a set differ in theirs by rank
+        if slot not in members or name in excluded:
+            continue
+        for key, value in optimizer.state.get(slot.param, {}).items():
             if is_elementwise(slot, key, value):
                 shards[Key("state", name, key)] = _own_shard(slot, value)
             elif _hides_shards(slot, value):

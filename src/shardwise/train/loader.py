@@ -42,8 +42,8 @@ class Loader:
         self._size, self._round = len(dataset), micro_batch_size * data_size
         self._rank, self._ranks = data_rank, data_size
         self._collate = collate_fn or default_collate
-        self._drop_last, self._shuffle, self._seed = drop_last, shuffle, seed
-        self._order: tuple[int, np.ndarray] | None = None
+        self._drop_last, self._shuffle, self.seed = drop_last, shuffle, seed
+        self._order: tuple[tuple[int, int], np.ndarray] | None = None
         if self._size == 0:
             raise DataError("The training data is empty. Give a dataset with at least one sample.")
         if len(self) == 0:
@@ -87,12 +87,12 @@ class Loader:
         return spent
 
     def _epoch_order(self) -> np.ndarray:
-        if self._order is None or self._order[0] != self.epoch:
+        if self._order is None or self._order[0] != (self.seed, self.epoch):
             order = np.arange(self._size)
             if self._shuffle:
                 # RandomState's stream is frozen, so a run resumes in the same order after an upgrade.
-                np.random.RandomState([self._seed % 2**32, (self._seed >> 32) % 2**32, self.epoch]).shuffle(order)
-            self._order = self.epoch, order
+                np.random.RandomState([self.seed % 2**32, (self.seed >> 32) % 2**32, self.epoch]).shuffle(order)
+            self._order = (self.seed, self.epoch), order
         return self._order[1]
 
     def _fetch(self, indices: list[int]) -> Any:
