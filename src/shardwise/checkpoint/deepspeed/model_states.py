@@ -86,6 +86,7 @@ class ModelStates:
                 run.excluded.append(name)
         run.ties = self.ties
         places = {name: index for index, name in enumerate(self.module)}
+        run.frozen.sort(key=lambda name: places.get(name, len(places)))
         order = sorted(checkpoint.tensors, key=lambda key: (key.kind == "state", places.get(key.name, len(places))))
         checkpoint.tensors = {key: checkpoint.tensors[key] for key in order}
 

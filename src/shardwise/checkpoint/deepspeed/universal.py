@@ -14,7 +14,6 @@ from shardwise.checkpoint.deepspeed.optimizer import group_of, loss_scale_of, sc
 from shardwise.checkpoint.deepspeed.reader import DeepSpeedCheckpoint, interpreting
 from shardwise.errors import CheckpointError
 from shardwise.layout import Shape
-from shardwise.storage.inert import View
 
 WEIGHT_STATE = "fp32"
 _CONVERT_AGAIN = "Convert it again, or load the ZeRO folder that it came from."
