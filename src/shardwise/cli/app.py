@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from shardwise import __version__
+from shardwise.cli.checkpoint import checkpoint_app
 from shardwise.cli.demo import demo
 from shardwise.cli.evaluate import evaluate
 from shardwise.cli.train import train
@@ -19,6 +20,7 @@ app = typer.Typer(
 app.command("demo")(demo)
 app.command("train")(train)
 app.command("eval")(evaluate)
+app.add_typer(checkpoint_app, name="checkpoint")
 
 
 def _show_version(asked: bool) -> None:
