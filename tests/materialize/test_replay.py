@@ -131,6 +131,8 @@ def test_transformers_models_have_a_normal_builds_statistics(family):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_values_depend_on_the_seed_and_not_on_the_rank_count(dtype):
+    if dtype == torch.bfloat16 and torch.__version__ < "2.13":
+        pytest.skip("here orthogonal_ fails in 16 bits, as it does in a normal build")
     one, three, other = (materialize(on_meta(Drawn, dtype), seed=s, ranks=r) for s, r in [(1, 1), (1, 3), (2, 1)])
     assert_identical(one, three)
     assert not torch.equal(one.product, other.product)

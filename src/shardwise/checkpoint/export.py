@@ -23,6 +23,7 @@ from shardwise.materialize import Source
 from shardwise.materialize.conversion import is_transformers_model, saving_conversions
 from shardwise.materialize.slots import slots_of
 from shardwise.storage import SafetensorsWriter, TensorSpec
+from shardwise.storage.durable import sync
 from shardwise.storage.folder import SAFETENSORS, SAFETENSORS_INDEX
 from shardwise.storage.safetensors import writing
 
@@ -203,11 +204,3 @@ def _publish(staging: Path, folder: Path) -> None:
     for path in new:
         path.replace(folder / path.name)
     sync(folder)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

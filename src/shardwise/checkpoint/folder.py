@@ -20,6 +20,7 @@ from shardwise.checkpoint.contents import DamageError
 from shardwise.checkpoint.manifest import MANIFEST, RANK_FILE, SAVE_ID, Manifest, read_manifest
 from shardwise.checkpoint.rankfile import unreadable
 from shardwise.errors import CheckpointError, ConfigError
+from shardwise.storage.durable import sync
 
 LATEST = "latest"
 _NOTE = re.compile(rf"\.saving-({SAVE_ID})")
@@ -120,10 +121,10 @@ class Publication:
         with _writing(self.folder / MANIFEST):
             draft.write_bytes(manifest.to_bytes())
             for path in dict.fromkeys((draft, self._note, self.folder, self.root, *(p.parent for p in self._made))):
-                _sync(path)
+                sync(path)
             os.replace(draft, self.folder / MANIFEST)
             self._published = True
-            _sync(self.folder)
+            sync(self.folder)
         with _writing(self.root / LATEST):
             _sweep(self.folder, {self.save_id})
             self._retire(self._note, manifest.latest)
@@ -138,7 +139,7 @@ class Publication:
                     note = self.root / f".saving-{new_save_id()}"
                     note.write_text(tag, encoding="utf-8")
                     (self.root / tag / MANIFEST).unlink()
-                    _sync(self.root / tag)
+                    sync(self.root / tag)
                     self._conclude(note, tag)
         except (OSError, CheckpointError) as error:
             logger.warning("%s is saved, but an older checkpoint could not be removed: %s", self.folder, error)
@@ -174,7 +175,7 @@ class Publication:
             os.replace(note, self.root / LATEST)
         else:
             note.unlink()
-        _sync(self.root)
+        sync(self.root)
 
     def _time_of_latest(self) -> int:
         with suppress(CheckpointError):
@@ -237,14 +238,6 @@ def _sweep(folder: Path, saves_to_keep: set[str]) -> None:
     for name in _names_in(folder):
         if _save_of(name) not in (None, *saves_to_keep):
             (folder / name).unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

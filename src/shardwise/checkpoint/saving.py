@@ -22,7 +22,7 @@ from shardwise.checkpoint.folder import Publication, logger
 from shardwise.checkpoint.manifest import Manifest
 from shardwise.checkpoint.rankfile import FileRecord
 from shardwise.checkpoint.writer import write_tensors
-from shardwise.comm.buffers import allocate, carve, packed_size
+from shardwise.comm.buffers import carve, packed_size
 from shardwise.comm.peers import Peers
 from shardwise.comm.world import timeout_seconds
 from shardwise.errors import CheckpointError, ShardwiseError
@@ -43,10 +43,8 @@ class Snapshot:
         if self._memory is None or len(self._memory) < size:
             self._memory = None  # freed before the next is made
             size += 1 << 20  # room for a client_state that grows
-            pinned = device.type == "cuda"
-            self._memory = (
-                torch.empty(size, dtype=torch.uint8, device=_HOST, pin_memory=True) if pinned else allocate(size, _HOST)
-            )
+            # Ordinary pages: in a virtual machine, huge ones took twice as long to touch for the first time.
+            self._memory = torch.empty(size, dtype=torch.uint8, device=_HOST, pin_memory=device.type == "cuda")
         copies = dict(zip(tensors, carve(self._memory, specs), strict=True))
         for name, tensor in tensors.items():
             copies[name].copy_(tensor, non_blocking=True)

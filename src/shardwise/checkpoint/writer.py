@@ -31,10 +31,11 @@ class Shard(NamedTuple):
 
 def own_boxes(shards: Mapping[Key, Shard], coord: Coord) -> dict[str, torch.Tensor]:
     """Views of what the rank at `coord` writes: neither padding nor a replica."""
+    pieces = {layout: layout.pieces(coord) for layout in {shard.layout for shard in shards.values()}}
     return {
         box_name(key, piece.logical): values[piece.local.slices]
         for key, (layout, values) in shards.items()
-        for piece in layout.pieces(coord)
+        for piece in pieces[layout]
         if piece.primary
     }
 

@@ -151,8 +151,9 @@ class _Functions(TorchFunctionMode):
         dtype, device = self.build.dtype, self.device
         if kwargs.get("out") is not None:
             dtype, device = None, kwargs["out"].device
-        elif next(callers()).f_globals is vars(nn.init):  # scratch space for filling a tensor that is real
-            dtype, device = None, args[0].device if func in _LIKE else torch.device("cpu")
+        elif (caller := next(callers())).f_globals is vars(nn.init):  # scratch space for filling a tensor
+            on_meta = getattr(caller.f_locals.get("tensor"), "is_meta", False)  # torch 2.11's `sparse_` goes on there
+            dtype, device = None, args[0].device if func in _LIKE else torch.device("meta" if on_meta else "cpu")
         elif func in _LIKE:
             template = args[0] if args else kwargs["input"]
             if (

@@ -54,7 +54,9 @@ def _without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
 def _autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """What autocast would cast this operand of a matrix product to, or None if it would leave it."""
     device = tensor.device.type
-    enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    # torch 2.11 cannot compile the question whether a device has autocast.
+    available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    enabled = available and torch.is_autocast_enabled(device)
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     return torch.get_autocast_dtype(device) if enabled and eligible else None
 

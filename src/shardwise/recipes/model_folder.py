@@ -1,7 +1,6 @@
 """A run's `model/`, and a record beside it of the files that the command wrote there. It replaces no others."""
 
 import json
-import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ import xxhash
 
 from shardwise.errors import ConfigError, ModelError
 from shardwise.storage import WeightFiles, read_json
+from shardwise.storage.durable import sync
 from shardwise.storage.folder import find_weights
 
 
@@ -53,21 +53,21 @@ class ModelFolder:
         if foreign := [name for name in files if name not in old and (self.path / name).exists()]:
             raise ConfigError(f"{self.path / foreign[0]} is not from this run. Move it away, and run again.")
         for name in files:
-            _sync(self.staging / name)
+            sync(self.staging / name)
         # Readers start from the weights, so those go first and come last.
         for name in sorted(old, key=_is_weights, reverse=True):
             (self.path / name).unlink(missing_ok=True)
-        _sync(self.path)
+        sync(self.path)
         draft = self._record.with_suffix(".part")
         draft.write_text(json.dumps({"origin": origin, "files": files}), encoding="utf-8")
-        _sync(draft)
+        sync(draft)
         draft.replace(self._record)
-        _sync(self._record.parent)
+        sync(self._record.parent)
         for name in sorted(files, key=lambda name: (_is_weights(name), name)):
             (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             (self.staging / name).replace(self.path / name)
         self.clear_staging()
-        _sync(self.path)
+        sync(self.path)
 
     def _read_record(self) -> tuple[Any, dict[str, str]]:
         with suppress(ModelError):
@@ -105,11 +105,3 @@ def _digest(path: Path) -> str:
         while chunk := file.read(1 << 22):
             digest.update(chunk)
     return digest.hexdigest()
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

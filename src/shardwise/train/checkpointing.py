@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -49,7 +51,7 @@ class Saver:
     ) -> None:
         mesh = self._mesh
         self.wait(folder)
-        with mesh.together("save_checkpoint"):
+        with _collector_paused(), mesh.together("save_checkpoint"):
             root = as_folder(folder).absolute()  # the script may change its directory while the save runs
             tag = as_tag(f"global_step{parts.counters.global_steps}" if tag is None else tag)
             _check_arguments(parts, client_state, keep_last)
@@ -159,6 +161,18 @@ class Saver:
         except Exception as error:  # an odd config must not cost the run its checkpoints
             logger.warning("The checkpoint will resume, but only engine.export can export it: %s", error)
             return None
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A save makes thousands of short-lived objects, and the full collection that they set off outlasts its copy."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _check_arguments(parts: Parts, client_state: Any, keep_last: Any) -> None:

@@ -59,7 +59,8 @@ class Gradients:
     def hook_last(self) -> None:
         """Lets hooks that the user has added since see `p.grad` before it is taken."""
         for slot, handle in self._hooks.items():
-            if next(reversed(handle.hooks_dict_ref())) != handle.id:  # type: ignore[arg-type]
+            last = next(reversed(handle.hooks_dict_ref()))  # type: ignore[arg-type]
+            if last != handle.id and slot.param.requires_grad:  # torch hooks no frozen tensor
                 handle.remove()
                 self._hook(slot)
 

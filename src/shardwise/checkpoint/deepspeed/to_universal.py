@@ -24,8 +24,8 @@ from shardwise.checkpoint.deepspeed.folders import (
 from shardwise.checkpoint.deepspeed.model_states import EXTRA_STATE, OWN_KEYS
 from shardwise.checkpoint.deepspeed.reader import as_checkpoint_errors
 from shardwise.checkpoint.deepspeed.universal import WEIGHT_STATE
-from shardwise.checkpoint.export import sync
 from shardwise.errors import CheckpointError
+from shardwise.storage.durable import sync
 from shardwise.storage.safetensors import writing
 
 _RELEASE = "0.20.3"  # whose loader this is written for; DeepSpeed refuses a checkpoint that names none
