@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from shardwise.errors import ConfigError, ModelError
+from shardwise.layout import Shape
 from shardwise.materialize import Source
 from shardwise.materialize.conversion import is_transformers_model, saving_conversions
 from shardwise.materialize.slots import slots_of
@@ -55,17 +56,19 @@ def export_model(
     dtype: torch.dtype | None = None,
     max_shard_bytes: int = MAX_SHARD_BYTES,
     source: Source | None = None,
+    shapes: Mapping[int, Shape] | None = None,
 ) -> None:
     """Write safetensors and, for a transformers model, its configs. An earlier export stays until this one is whole.
 
     `fetch(name)` gives a whole tensor and is collective. Every rank calls it with the same names in the same order,
-    even after the `writer` rank has failed; that rank alone raises, at the end.
+    even after the `writer` rank has failed; that rank alone raises, at the end. `shapes` has, by id, the logical shapes
+    of parameters that show only a rank's part.
     """
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ConfigError(f"An export needs a floating dtype such as torch.bfloat16, not {dtype!r}.")
     if max_shard_bytes < 1:
         raise ConfigError(f"max_shard_bytes must be positive, not {max_shard_bytes}.")
-    specs, first_names = _saved_tensors(model, dtype)
+    specs, first_names = _saved_tensors(model, dtype, shapes)
     conversions = saving_conversions(model, specs, source.transforms if source else None)
     pending = deque(name for conversion in conversions for name in conversion.inputs)
 
@@ -97,7 +100,9 @@ def _drain(pending: deque[str], fetch_next: Callable[[str], torch.Tensor]) -> No
         fetch_next(pending[0])
 
 
-def _saved_tensors(model: Any, dtype: torch.dtype | None) -> tuple[dict[str, TensorSpec], dict[str, str]]:
+def _saved_tensors(
+    model: Any, dtype: torch.dtype | None, shapes: Mapping[int, Shape] | None = None
+) -> tuple[dict[str, TensorSpec], dict[str, str]]:
     """What goes into the files, and for each name the first name of its tensor."""
     restored: set[str] = set()  # by from_pretrained; `load_state_dict` wants every name of a tie
     dropped: set[str] = set()
@@ -110,7 +115,8 @@ def _saved_tensors(model: Any, dtype: torch.dtype | None) -> tuple[dict[str, Ten
             if name not in dropped:
                 own = slot.tensor.dtype
                 cast = dtype if dtype is not None and slot.is_parameter and own.is_floating_point else own
-                specs[name], first_names[name] = TensorSpec(tuple(slot.tensor.shape), cast), slot.saved_names[0]
+                shape = (shapes or {}).get(id(slot.tensor), slot.tensor.shape)
+                specs[name], first_names[name] = TensorSpec(tuple(shape), cast), slot.saved_names[0]
     return specs, first_names
 
 

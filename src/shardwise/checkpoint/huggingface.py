@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,11 +14,14 @@ from shardwise.checkpoint.contents import ExportStep, HuggingFaceModel
 from shardwise.checkpoint.export import _saved_tensors
 from shardwise.checkpoint.matching import logical_name
 from shardwise.errors import CheckpointError
+from shardwise.layout import Shape
 from shardwise.materialize.conversion import Conversion, saving_conversions
 
 
-def export_steps(model: Any, transforms: Sequence[Any] | None) -> list[ExportStep]:
-    specs = {logical_name(name): spec for name, spec in _saved_tensors(model, None)[0].items()}
+def export_steps(
+    model: Any, transforms: Sequence[Any] | None, shapes: Mapping[int, Shape] | None = None
+) -> list[ExportStep]:
+    specs = {logical_name(name): spec for name, spec in _saved_tensors(model, None, shapes)[0].items()}
     return [
         ExportStep(list(conversion.inputs), list(conversion.output_specs(specs)), _describe_converter(conversion))
         for conversion in saving_conversions(model, specs, transforms)
