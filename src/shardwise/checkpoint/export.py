@@ -7,8 +7,7 @@ import json
 import math
 import os
 import re
-import shutil
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from shardwise.checkpoint.staging import ADAPTER_CONFIG, FetchQueue, staging_in
 from shardwise.errors import ConfigError, ModelError
 from shardwise.layout import Shape
 from shardwise.materialize import Source
@@ -29,7 +29,6 @@ from shardwise.storage.folder import SAFETENSORS, SAFETENSORS_INDEX
 from shardwise.storage.safetensors import writing
 
 MAX_SHARD_BYTES = 5_000_000_000
-_STAGING = ".export-in-progress"
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
 
 
@@ -64,40 +63,29 @@ def export_model(
     even after the `writer` rank has failed; that rank alone raises, at the end. `shapes` has, by id, the logical shapes
     of parameters that show only a rank's part.
     """
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise ConfigError(f"An export needs a floating dtype such as torch.bfloat16, not {dtype!r}.")
+    check_dtype(dtype)
     if max_shard_bytes < 1:
         raise ConfigError(f"max_shard_bytes must be positive, not {max_shard_bytes}.")
     specs, first_names = _saved_tensors(model, dtype, shapes)
     conversions = saving_conversions(model, specs, source.transforms if source else None)
-    pending = deque(name for conversion in conversions for name in conversion.inputs)
+    queue = FetchQueue((first_names[name] for conversion in conversions for name in conversion.inputs), fetch)
 
-    def fetch_next(name: str) -> torch.Tensor:
-        try:
-            pending.popleft()
-            tensor = fetch(first_names[name])
-        except BaseException:
-            pending.clear()  # the collective itself is broken, so nobody is waiting
-            raise
-        return tensor.to(specs[name].dtype)
+    def load(name: str) -> torch.Tensor:
+        return queue.fetch(first_names[name]).to(specs[name].dtype)
 
     def write_configs(staging: Path) -> None:
         if is_transformers_model(model):
             _write_configs(model, staging, _main_dtype(model, dtype))
 
-    batches = [Batch(each.output_specs(specs), partial(each.run, fetch_next)) for each in conversions]
-    try:
+    batches = [Batch(each.output_specs(specs), partial(each.run, load)) for each in conversions]
+    with queue:
         if writer:
             write_folder(Path(folder), batches, write_configs, max_shard_bytes)
-    except Exception:
-        _drain(pending, fetch_next)
-        raise
-    _drain(pending, fetch_next)
 
 
-def _drain(pending: deque[str], fetch_next: Callable[[str], torch.Tensor]) -> None:
-    while pending:
-        fetch_next(pending[0])
+def check_dtype(dtype: torch.dtype | None) -> None:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise ConfigError(f"An export needs a floating dtype such as torch.bfloat16, not {dtype!r}.")
 
 
 def _saved_tensors(
@@ -144,12 +132,15 @@ def write_folder(
     folder: Path, batches: list[Batch], write_configs: Callable[[Path], None], max_shard_bytes: int = MAX_SHARD_BYTES
 ) -> None:
     """Makes the batches in order. `write_configs` gets the folder in which the small files wait with the weights."""
-    staging, shards = folder / _STAGING, _plan(batches, max_shard_bytes)
+    if os.path.exists(folder / ADAPTER_CONFIG):
+        raise ConfigError(
+            f"{folder / ADAPTER_CONFIG} exists, and transformers would load that adapter on top of a model beside it. "
+            "Export the model into another folder."
+        )
+    shards = _plan(batches, max_shard_bytes)
     files = dict(zip(_file_names(len(shards)), shards, strict=True))
-    try:
+    with staging_in(folder) as staging:
         with writing(folder):
-            shutil.rmtree(staging, ignore_errors=True)  # left by a killed export
-            staging.mkdir(parents=True)
             write_configs(staging)
             if len(files) > 1:
                 _write_index(staging / SAFETENSORS_INDEX, files)
@@ -161,8 +152,6 @@ def write_folder(
                         file.write(*outputs.popitem())
         with writing(folder):
             _publish(staging, folder)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _file_names(count: int) -> Iterator[str]:

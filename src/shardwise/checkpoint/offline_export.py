@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import shutil
 from collections import Counter
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from shardwise.checkpoint.contents import Checkpoint, ExportStep, Key
 from shardwise.checkpoint.export import Batch, write_folder
 from shardwise.checkpoint.folder import logger
 from shardwise.checkpoint.huggingface import run_step
+from shardwise.checkpoint.matching import logical_name
 from shardwise.checkpoint.model_config import Description, steps_that_keep_names
 from shardwise.checkpoint.values import dtype_name
 from shardwise.errors import CheckpointError
@@ -27,6 +29,8 @@ _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.*", "merges.txt", "chat_template.*", "spiece.model", "*processor_config.json"),
 )
+_PEFT_MODEL = re.compile(r"base_model\.model\.|prompt_encoder\.")
+_PEFT_LAYER = re.compile(r"\.(base_layer|modules_to_save)\.")
 
 
 def export_checkpoint(
@@ -37,6 +41,7 @@ def export_checkpoint(
     stage: Callable[[str, int], Callable[[int], None]],
 ) -> dict[str, TensorSpec]:
     """Returns what it wrote."""
+    refuse_adapters(checkpoint, as_transformers=description.model is not None)
     model, keys = description.model, {key.name: key for key in checkpoint.tensors if key.kind != "state"}
     if model is None:
         logger.warning(
@@ -73,6 +78,17 @@ def export_checkpoint(
     advance = stage("Exporting", sum(allocate(name).nbytes for step in steps for name in step.inputs))
     write_folder(folder, batches, partial(_write_small_files, description, dtype or _main_dtype(specs)))
     return specs
+
+
+def refuse_adapters(checkpoint: Checkpoint, as_transformers: bool) -> None:
+    """An adapter's scale and options are in no checkpoint. A plain module with PEFT inside is its `state_dict()`."""
+    for name in map(logical_name, (*(key.name for key in checkpoint.tensors), *checkpoint.run.excluded)):
+        if _PEFT_MODEL.match(name) or (as_transformers and _PEFT_LAYER.search(name)):
+            raise CheckpointError(
+                f"{checkpoint.path} is of a PEFT model, whose adapter cannot be written without its settings. Load it "
+                "into an engine, and call engine.export. If it is from `shardwise train`, run that command again with "
+                f"--steps {checkpoint.run.global_steps}, which trains nothing and writes the adapter."
+            )
 
 
 def _main_dtype(specs: dict[str, TensorSpec]) -> torch.dtype:

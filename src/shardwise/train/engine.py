@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from shardwise.checkpoint.export import export_model
+from shardwise.checkpoint.exporting import export_folder
 from shardwise.config import Config
 from shardwise.errors import ConfigError, UsageError
 from shardwise.train.checkpointing import Saver
@@ -193,8 +193,11 @@ class Engine(nn.Module):
             self._prepare_gradients()
         return loaded
 
-    def export(self, folder: str | os.PathLike[str], dtype: torch.dtype | None = None) -> None:
-        """Writes a Hugging Face folder from rank 0, gathering one tensor at a time."""
+    def export(self, folder: str | os.PathLike[str], dtype: torch.dtype | None = None, *, merge: bool = False) -> None:
+        """Writes a Hugging Face folder from rank 0, gathering one tensor at a time.
+
+        Of a PEFT model it writes the adapters, or with `merge` the plain model that computes the same.
+        """
         with self._mesh.together("export"):
             slots = {name: self._sharding.slots.get(id(p)) for name, p in self.module.named_parameters("", True, False)}
 
@@ -202,7 +205,8 @@ class Engine(nn.Module):
                 slot = slots.get(name)
                 return (self.module.get_buffer(name) if slot is None else read_weight(self._sharding, slot)).cpu()
 
-            export_model(self.module, folder, fetch, writer=self.global_rank == 0, dtype=dtype, source=self._source)
+            writer = self.global_rank == 0
+            export_folder(self.module, folder, fetch, writer=writer, dtype=dtype, source=self._source, merge=merge)
 
     def save_16bit_model(
         self,

@@ -1,0 +1,43 @@
+"""What `engine.export` writes for each kind of model: the model, its adapters, or the two merged."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import nn
+
+from shardwise.checkpoint.adapters import export_adapters, is_adapted
+from shardwise.checkpoint.export import export_model
+from shardwise.checkpoint.merging import Merged, has_adapter_layers
+from shardwise.errors import ModelError
+from shardwise.layout import Shape
+from shardwise.materialize import Source
+from shardwise.materialize.conversion import is_transformers_model
+
+
+def export_folder(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    fetch: Callable[[str], torch.Tensor],
+    *,
+    writer: bool,
+    dtype: torch.dtype | None = None,
+    source: Source | None = None,
+    shapes: Mapping[int, Shape] | None = None,
+    merge: bool = False,
+) -> None:
+    """Called like `export_model`."""
+    if merge:
+        merged = Merged(model, fetch, shapes, compute=writer)
+        export_model(merged.model, folder, merged.fetch, writer=writer, dtype=dtype, source=source)
+    elif is_adapted(model):
+        export_adapters(model, folder, fetch, writer=writer, dtype=dtype, shapes=shapes)
+    elif is_transformers_model(model) and has_adapter_layers(model):
+        raise ModelError(
+            f"Only a part of this {type(model).__name__} is a PEFT model, so neither PEFT nor transformers could load "
+            "it. Pass merge=True, or give the whole model to get_peft_model."
+        )
+    else:
+        export_model(model, folder, fetch, writer=writer, dtype=dtype, source=source, shapes=shapes)
