@@ -157,6 +157,13 @@ class Cut:
             base += part.size
         return spans
 
+    def stretches(self, ranks: int, rank: int) -> Iterator[tuple[int, int, int, bool]]:
+        """The same as (start in the logical tensor, start in the local one, length, primary)."""
+        offset = 0
+        for start, stop, primary in self.spans(ranks, rank):
+            yield start, offset, stop - start, primary
+            offset += stop - start
+
     def local_size(self, ranks: int, rank: int) -> int:
         if self.pad_to is not None:
             return -(-self.size // (ranks * self.pad_to)) * self.pad_to
@@ -238,7 +245,6 @@ class Layout:
         if self.cut is None:
             yield Piece(whole, whole, tensor_rank == 0)
             return
-        dim, offset = self.cut.dim, 0
-        for start, stop, primary in self.cut.spans(self.tensor_size, tensor_rank):
-            yield Piece(whole.along(dim, start, stop), whole.along(dim, offset, offset + stop - start), primary)
-            offset += stop - start
+        dim = self.cut.dim
+        for start, offset, length, primary in self.cut.stretches(self.tensor_size, tensor_rank):
+            yield Piece(whole.along(dim, start, start + length), whole.along(dim, offset, offset + length), primary)

@@ -8,6 +8,10 @@ step makes them, so the rank that lags is served first. Three kinds exist:
   or with the gradient that they have so far.
 - A *pause* ends a pass. A rank leaves it when no other rank is still in that pass, and serves them meanwhile.
 - A *meeting* is an explicit collective call. All ranks must be at the same one, or all raise.
+
+Under tensor parallelism a rank announces each wish to its *partners*, the ranks of its tensor group, first. When all of
+them want a collective of their own, the rest of the job need not hear of it. Otherwise they all go on to the job's
+exchange, so that no rank waits for a partner that in turn waits for the whole job.
 """
 
 from __future__ import annotations
@@ -25,7 +29,7 @@ import torch
 from shardwise import errors
 from shardwise.comm.peers import Peers
 from shardwise.comm.reminder import Reminder
-from shardwise.comm.transport import Transport
+from shardwise.comm.transport import Alone, Transport
 from shardwise.errors import RankError, ShardwiseError
 
 _KIND = 1 << 40
@@ -37,7 +41,8 @@ class Pause(IntEnum):
     AFTER_GENERATE = 5 * _KIND
 
 
-_FAILED, _FORWARD, _BACKWARD, _MEETING = 0, _KIND, 3 * _KIND, 6 * _KIND
+_FAILED, _FORWARD, _BACKWARD, _MEETING, _AMONG_PARTNERS = 0, _KIND, 3 * _KIND, 6 * _KIND, 7 * _KIND
+_SPLIT_PASS = "a pass through a tensor-parallel model, or reads its logits"
 
 
 class Services(Protocol):
@@ -54,6 +59,7 @@ class Lockstep:
         self._reminder = None if peers is None else Reminder(peers.rank)
         self._services: weakref.WeakValueDictionary[int, Services] = weakref.WeakValueDictionary()
         self._next_number = 0
+        self.partners: Transport = Alone()  # on the host; all ranks change it together, right after a meeting
 
     def register(self, services: Services, units: int) -> int:
         """Collective. Numbers an engine's units, and returns the first number."""
@@ -76,6 +82,16 @@ class Lockstep:
         """Returns when every rank is at the collective call that `label` names."""
         self._pursue(_MEETING + zlib.crc32(label.encode(errors="replace")), label)
 
+    def agree(self, partners: Transport, digest: int) -> bool:
+        """Returns when all partners are at a collective of their own, and whether their digests of it are equal."""
+        wish = _AMONG_PARTNERS + digest % _KIND
+        while True:
+            with self._reminder or nullcontext():
+                least, greatest = partners.extremes(wish)
+            if least >= _AMONG_PARTNERS:
+                return least == greatest
+            self._exchange(wish, _SPLIT_PASS)
+
     def share(self, value: Any) -> list[Any]:
         """Every rank's JSON value. The ranks must have met."""
         text = json.dumps(value).encode()
@@ -91,6 +107,7 @@ class Lockstep:
         except Exception as error:
             if isinstance(error, RankError) or getattr(error, "raised_on_all_ranks", False):
                 raise
+            self.partners.extremes(_FAILED)
             self._host.extremes(_FAILED)
             shared = self._shared_failure(error, label)
             if shared is error:
@@ -111,15 +128,21 @@ class Lockstep:
     def _pursue(self, wish: int, label: str = "") -> None:
         while True:
             with self._reminder or nullcontext():
-                least, greatest = self._host.extremes(wish)
-            if least == _FAILED:
-                raise self._shared_failure(None, label)
-            if least >= _MEETING and least != greatest:
-                raise self._mismatch(label)
-            with self.committed():
-                self._serve(least)
-            if least == wish:
+                self.partners.extremes(wish)
+            if self._exchange(wish, label) == wish:
                 return
+
+    def _exchange(self, wish: int, label: str) -> int:
+        """One round among all ranks. Carries out the least wish, and returns it."""
+        with self._reminder or nullcontext():
+            least, greatest = self._host.extremes(wish)
+        if least == _FAILED:
+            raise self._shared_failure(None, label)
+        if least >= _MEETING and least != greatest:
+            raise self._mismatch(label)
+        with self.committed():
+            self._serve(least)
+        return least
 
     def _serve(self, wish: int) -> None:
         kind, detail = wish - wish % _KIND, wish % _KIND

@@ -16,6 +16,7 @@ from shardwise.comm.lockstep import Lockstep
 from shardwise.comm.peers import Peers
 from shardwise.comm.process_group import Packed, PointToPoint
 from shardwise.comm.shared_memory import SharedMemory
+from shardwise.comm.tensor_group import TensorGroup
 from shardwise.comm.transport import Alone, ReduceOp, Transport
 from shardwise.comm.world import choose_device, init_distributed, launcher_number, timeout_seconds
 from shardwise.errors import ConfigError
@@ -23,6 +24,14 @@ from shardwise.layout import Coord
 
 _HOST = torch.device("cpu")
 _job_numbers = itertools.count()
+
+
+def check_tensor_size(tensor_size: int, ranks: int) -> None:
+    if tensor_size < 1 or ranks % tensor_size:
+        raise ConfigError(
+            f"Tensor-parallel size {tensor_size} does not divide {ranks} rank(s). Use a divisor, or start more ranks "
+            "with torchrun."
+        )
 
 
 class _Job:
@@ -39,6 +48,17 @@ class _Job:
             self._peers = Peers(store, self.rank, self.size, timeout_seconds())
         self.lockstep = Lockstep(self.connect([range(self.size)], _HOST), self._peers if self.size > 1 else None)
         self.everyone = self.connect([range(self.size)], self.device)
+
+    def mesh(self, tensor_size: int) -> Mesh:
+        regroup = tensor_size not in (1, self.lockstep.partners.size)
+        if regroup:
+            with self.lockstep.together(f"a set-up with tensor-parallel size {tensor_size}"):
+                check_tensor_size(tensor_size, self.size)
+        if tensor_size not in self.meshes:
+            self.meshes[tensor_size] = Mesh(self, tensor_size)
+        if regroup:
+            self.lockstep.partners = self.meshes[tensor_size].group.host
+        return self.meshes[tensor_size]
 
     def connect(self, groups: Sequence[range], device: torch.device) -> Transport:
         """Collective. A transport for the one of `groups` that holds this rank."""
@@ -59,12 +79,10 @@ class Mesh:
     """`data_size` x `tensor_size` ranks. The ranks of a tensor-parallel group are adjacent.
 
     The methods here are collective over all ranks, and check that every rank makes the same call. A caller of the
-    `data` and `tensor` transports must first settle that through `lockstep`.
+    `data` transport must first settle that through `lockstep`; `group`, the tensor axis, does so itself.
     """
 
     def __init__(self, job: _Job, tensor_size: int) -> None:
-        if tensor_size < 1 or job.size % tensor_size:
-            raise ConfigError(f"Tensor-parallel size {tensor_size} does not divide {job.size} rank(s). Use a divisor.")
         self.rank, self.world_size, self.device = job.rank, job.size, job.device
         self.local_rank = launcher_number("LOCAL_RANK", job.device.index or 0)
         self.data_size, self.tensor_size = job.size // tensor_size, tensor_size
@@ -75,6 +93,7 @@ class Mesh:
         tensor_groups = [range(first, first + tensor_size) for first in range(0, job.size, tensor_size)]
         self.data = job.everyone if tensor_size == 1 else job.connect(data_groups, job.device)
         self.tensor = job.connect(tensor_groups, job.device)
+        self.group = TensorGroup(self.tensor, job.connect(tensor_groups, _HOST), job.lockstep)
 
     def sync(self, label: str) -> None:
         self.lockstep.meet(label)
@@ -105,7 +124,7 @@ _job: _Job | None = None
 
 
 def get_mesh(tensor_size: int = 1) -> Mesh:
-    """The mesh over the default process group. Collective the first time."""
+    """The mesh over the default process group. Collective the first time, and when the size of the split changes."""
     global _job
     init_distributed()
     group = dist.group.WORLD if dist.is_initialized() else None
@@ -114,6 +133,4 @@ def get_mesh(tensor_size: int = 1) -> Mesh:
         raise ConfigError(f"SHARDWISE_TRANSPORT is {transport!r}. Use auto, or torch to switch shared memory off.")
     if _job is None or _job.group is not group or _job.use_shared_memory != (transport == "auto"):
         _job = _Job(group, transport == "auto")
-    if tensor_size not in _job.meshes:
-        _job.meshes[tensor_size] = Mesh(_job, tensor_size)
-    return _job.meshes[tensor_size]
+    return _job.mesh(tensor_size)

@@ -18,7 +18,7 @@ from shardwise.kernels import native, wide_dtype
 
 _DONE = -1
 _MAILBOX_BYTES = 512 << 10  # small enough to stay in the cache between a rank's write and its peers' reads
-_SMALL_BYTES = 16 << 10  # below this, one round with all the data beats two rounds with a share of it
+_SMALL_BYTES = 16 << 10  # below this, or on two ranks, one round with all the data beats two rounds with a share of it
 
 
 class SharedMemory(Transport):
@@ -76,8 +76,13 @@ class SharedMemory(Transport):
         return Work()
 
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp = "sum") -> None:
+        code = native.DTYPE_CODES.get(tensor.dtype) if op == "sum" else None
+        if code is not None and (self.size == 2 or tensor.nbytes <= _SMALL_BYTES):
+            self._check(tensor, tensor.dtype, tensor.numel())
+            self._run(self._library.sw_all_reduce, tensor.data_ptr(), tensor.numel(), code)
+            return
         tensor = tensor.detach()
-        if op == "max" or tensor.nbytes <= _SMALL_BYTES or tensor.dtype not in native.DTYPE_CODES:
+        if code is None:
             stacked = self.stack(tensor)
             tensor.copy_(stacked.sum(0) if op == "sum" else stacked.amax(0))
             return

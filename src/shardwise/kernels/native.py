@@ -48,6 +48,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sw_adopt_edits": (None, [c_void_p, c_void_p, c_int, c_int64]),
     "sw_channel_bytes": (c_int64, [c_int, c_int64]),
     "sw_all_gather": (c_int, [c_void_p, c_void_p, c_void_p, c_int64, c_int64]),
+    "sw_all_reduce": (c_int, [c_void_p, c_void_p, c_int64, c_int]),
     "sw_reduce_scatter": (c_int, [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int, c_double, c_int]),
 }
 

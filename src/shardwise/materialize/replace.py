@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     from shardwise.materialize.source import Source
 
 
-def replace_data(param: torch.Tensor, data: torch.Tensor) -> None:
+def replace_data(param: torch.Tensor, data: torch.Tensor, reshape: bool = False) -> None:
     """Make this very object hold `data`, so that its class, attributes, hooks and everything that refers to it stay."""
     unwatch(param)
     with unobserved():
-        if param.shape != data.shape:
+        if param.shape != data.shape and not reshape:
             raise UsageError(f"A tensor of shape {tuple(param.shape)} cannot hold data of shape {tuple(data.shape)}.")
-        if param.is_leaf and (param.dtype, param.device) != (data.dtype, data.device):
+        if param.is_leaf and (param.shape, param.dtype, param.device) != (data.shape, data.dtype, data.device):
             param.grad = None
         if param.is_leaf and torch._has_compatible_shallow_copy_type(param, data):
             param.data = data

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.errors import UsageError
+from shardwise.nn.placeholder import accessed_property, attributes, needs_no_values
 from shardwise.train.slots import Slot, reshaped
 
 LINK = "_shardwise"
@@ -32,21 +33,10 @@ class Gatherer(Protocol):
     def saving(self) -> AbstractContextManager[None]: ...
 
 
-def _attributes(owner: Any, names: str) -> list[Any]:
-    return [getattr(owner, name) for name in names.split()]
-
-
-# These need no values, so they run on the placeholder, with no communication.
-_NEED_NO_VALUES = {
-    *_attributes(_Tensor, "size dim ndimension numel nelement element_size get_device is_inference"),
-    *_attributes(_Tensor, "is_floating_point is_complex is_signed is_conj is_neg __len__ __hash__ __dir__"),
-    *_attributes(_Tensor, "requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook"),
-    *_attributes(_Tensor, "new_empty new_zeros new_ones new_full new_tensor"),
-    *_attributes(torch, "numel is_floating_point is_complex _has_compatible_shallow_copy_type"),
-    *_attributes(torch, "empty_like zeros_like ones_like full_like rand_like randn_like"),
-}
-_VALUE_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
-_NEED_AN_ADDRESS = set(_attributes(_Tensor, "data_ptr storage untyped_storage _typed_storage share_memory_"))
+_ABOUT_GRADIENTS = set(
+    attributes(_Tensor, "requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook")
+)
+_NEED_AN_ADDRESS = set(attributes(_Tensor, "data_ptr storage untyped_storage _typed_storage share_memory_"))
 _DIFFERENTIATE = {torch.autograd.grad, torch.autograd.backward}
 
 
@@ -90,9 +80,8 @@ class ShardedParameter(nn.Parameter):
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        accessed = getattr(getattr(func, "__self__", None), "__name__", "") if name in _ACCESSORS else None
-        if func in _NEED_NO_VALUES or (accessed is not None and accessed not in _VALUE_PROPERTIES):
+        name, accessed = getattr(func, "__name__", ""), accessed_property(func)
+        if func in _ABOUT_GRADIENTS or needs_no_values(func):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if func in _DIFFERENTIATE:
@@ -136,9 +125,6 @@ class ShardedParameter(nn.Parameter):
         if not gatherer.is_pinned(slot):
             raise _cannot_save(slot)
         return nn.Parameter(self.data, self.requires_grad).__reduce_ex__(protocol)
-
-
-_ACCESSORS = ("__get__", "__set__", "__delete__")
 
 
 def shard_parameter(slot: Slot, gatherer: Gatherer) -> None:

@@ -16,7 +16,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "common.h"
+#include "halves.h"
 
 enum { DONE = -1, SPINS = 200, YIELD_NANOSECONDS = 2000000, SLEEP_NANOSECONDS = 100000000 };
 
@@ -145,6 +145,43 @@ int sw_reduce_scatter(struct channel *channel, const char *whole, char *shard, i
         for (int peer = 0; peer < channel->size; peer++) terms[peer] = mailbox(channel, peer) + rank * compartment;
         if (whole) terms[rank] = whole + (rank * chunk + channel->progress) * width;
         sw_loops->sum(terms, channel->size, dtype, shard + channel->progress * shard_width, length, scale, accumulate);
+    }
+    channel->progress = 0;
+    return DONE;
+}
+
+// Adds up the ranks' mailboxes in rank order, so that every rank gets the same bits. 16-bit sums are rounded once.
+static void sum_mailboxes(const struct channel *channel, char *out, int64_t count, int dtype) {
+    enum { TILE = 1024 };
+    const int64_t width = dtype_size(dtype);
+    for (int64_t start = 0; start < count; start += TILE) {
+        const int64_t length = min64(TILE, count - start);
+        const void *terms[MAX_RANKS];
+        for (int peer = 0; peer < channel->size; peer++) terms[peer] = mailbox(channel, peer) + start * width;
+        float wide[TILE];
+        uint16_t *narrow = (uint16_t *)(out + start * width);
+        sw_loops->sum(terms, channel->size, dtype, width == 2 ? (void *)wide : (void *)narrow, length, 1, 0);
+        if (dtype == BF16)
+            for (int64_t i = 0; i < length; i++) narrow[i] = to_bf16(wide[i]);
+        if (dtype == F16)
+            for (int64_t i = 0; i < length; i++) narrow[i] = to_f16(wide[i]);
+    }
+}
+
+// Sums `total` elements in place. Every rank reads all of every other's, which suits two ranks or few values.
+int sw_all_reduce(struct channel *channel, char *values, int64_t total, int dtype) {
+    const int64_t width = dtype_size(dtype), stride = channel->mailbox_bytes / width;
+    for (; channel->progress < total; channel->progress += stride) {
+        const int64_t length = min64(stride, total - channel->progress);
+        char *block = values + channel->progress * width;
+        if (!channel->published) {
+            channel->round++;
+            sw_loops->copy(mailbox(channel, channel->rank), NULL, block, length * width);
+            publish(channel);
+        }
+        int late = await_peers(channel);
+        if (late != DONE) return late;
+        sum_mailboxes(channel, block, length, dtype);
     }
     channel->progress = 0;
     return DONE;
