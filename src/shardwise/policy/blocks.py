@@ -6,8 +6,9 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from shardwise.errors import ConfigError
-from shardwise.policy.declaration import Policy
+from shardwise.policy.declaration import Policy, require_policy
 from shardwise.policy.registry import policy_for
+from shardwise.policy.tree import has_forward
 
 _LISTS = (nn.ModuleList, nn.Sequential)
 
@@ -19,8 +20,7 @@ def find_blocks(model: nn.Module, policy: Policy | None = None) -> dict[str, nn.
     """
     if policy is None:
         return _named(model, _outermost(list(_discover(model, _size(model)))))
-    if not isinstance(policy, Policy):
-        raise ConfigError(f"The policy must be a shardwise.Policy, such as Policy(blocks='layers.*'), not {policy!r}.")
+    require_policy(policy)
     found = [block for pattern in policy.patterns for block in _declared(model, pattern)]
     blocks, outermost = _named(model, found), _named(model, _outermost(found))
     if nested := [name for name in blocks if name not in outermost]:
@@ -34,10 +34,6 @@ def _size(module: nn.Module) -> int:
 
 def _has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
-
-
-def _has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 
 def _named(model: nn.Module, blocks: Iterable[nn.Module]) -> dict[str, nn.Module]:
@@ -58,12 +54,15 @@ def _match(module: nn.Module, pattern: str) -> list[nn.Module]:
     return list(filter(_has_parameters, level))
 
 
-def _search(module: nn.Module, pattern: str) -> list[nn.Module]:
-    return _match(module, pattern) or [block for child in module.children() for block in _search(child, pattern)]
+def search(module: nn.Module, pattern: str) -> list[tuple[nn.Module, list[nn.Module]]]:
+    """The outermost modules at which `pattern` starts, each with the blocks that it names there."""
+    if blocks := _match(module, pattern):
+        return [(module, blocks)]
+    return [found for child in module.children() for found in search(child, pattern)]
 
 
 def _declared(model: nn.Module, pattern: str) -> list[nn.Module]:
-    blocks = _search(model, pattern)
+    blocks = [block for _, found in search(model, pattern) for block in found]
     if not blocks:
         lists = dict.fromkeys(f"{name.rpartition('.')[0]}.*".lstrip(".") for name in find_blocks(model))
         advice = f"Try {' or '.join(map(repr, list(lists)[:4]))}." if lists else "See model.named_modules()."
@@ -71,7 +70,7 @@ def _declared(model: nn.Module, pattern: str) -> list[nn.Module]:
             f"The policy's pattern '{pattern}' matches no module with parameters in {type(model).__name__}. {advice}"
         )
     for block in blocks:
-        if not _has_forward(block):
+        if not has_forward(block):
             raise ConfigError(
                 f"The policy's pattern '{pattern}' matches a {type(block).__name__}, which is never called. "
                 f"Name the modules in it: '{pattern}.*'."
@@ -79,16 +78,16 @@ def _declared(model: nn.Module, pattern: str) -> list[nn.Module]:
     return blocks
 
 
-def _registered(module: nn.Module) -> list[nn.Module]:
+def registered_blocks(module: nn.Module) -> list[nn.Module]:
     """A task head or a wrapper shows its backbone's config too; only the backbone has the blocks right below it."""
     policy = policy_for(module)
     blocks = [block for pattern in policy.patterns for block in _match(module, pattern)] if policy else []
-    return list(filter(_has_forward, blocks))
+    return list(filter(has_forward, blocks))
 
 
 def _discover(module: nn.Module, model_size: int) -> Iterator[nn.Module]:
     """The blocks below a module that is not one itself."""
-    if blocks := _registered(module):
+    if blocks := registered_blocks(module):
         yield from blocks
         return
     for child in module.children():
@@ -99,10 +98,10 @@ def _list_item(module: nn.Module, model_size: int) -> Iterator[nn.Module]:
     """An item of a list is a block, unless it is never called, or is a whole model or most of one."""
     if not _has_parameters(module):
         return
-    if not _has_forward(module):
+    if not has_forward(module):
         for child in module.children():
             yield from _list_item(child, model_size)
-    elif 2 * _size(module) > model_size or any(map(_registered, module.modules())):
+    elif 2 * _size(module) > model_size or any(map(registered_blocks, module.modules())):
         yield from list(_discover(module, model_size)) or [module]
     else:
         yield module

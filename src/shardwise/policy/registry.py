@@ -1,21 +1,31 @@
-"""Policies by transformers' `model_type`."""
+"""Policies by transformers' `model_type`, or by class."""
 
-from shardwise.policy.architectures import bert, gpt2, gpt_neox, llama, mixtral, t5
-from shardwise.policy.declaration import Policy
+from importlib import import_module
+from pkgutil import iter_modules
 
-_POLICIES: dict[str, Policy] = {
-    model_type: architecture.POLICY
-    for architecture in (bert, gpt2, gpt_neox, llama, mixtral, t5)
-    for model_type in architecture.MODEL_TYPES
-}
+from torch import nn
 
+from shardwise.errors import ConfigError
+from shardwise.policy import architectures
+from shardwise.policy.declaration import Policy, require_policy
 
-def register_policy(model_type: str, policy: Policy) -> None:
-    """Uses `policy` for every module whose `config.model_type` is this. Its patterns start at that module."""
-    _POLICIES[model_type] = policy
+_FILES = [import_module(f"{architectures.__name__}.{file.name}") for file in iter_modules(architectures.__path__)]
+_POLICIES: dict[str | type, Policy] = {model_type: file.POLICY for file in _FILES for model_type in file.MODEL_TYPES}
 
 
-def policy_for(module: object) -> Policy | None:
-    """The registered policy of a module's `config.model_type`, if it has one."""
-    model_type = getattr(getattr(module, "config", None), "model_type", None)
-    return _POLICIES.get(model_type) if isinstance(model_type, str) else None
+def register_policy(architecture: str | type[nn.Module], policy: Policy) -> None:
+    """Uses `policy` for every module of this class, or whose `config.model_type` is this. Its names start there."""
+    is_class = isinstance(architecture, type) and issubclass(architecture, nn.Module)
+    if not (is_class or (isinstance(architecture, str) and architecture)):
+        raise ConfigError(f"Register a policy for a `config.model_type` or a module class, not for {architecture!r}.")
+    require_policy(policy)
+    _POLICIES[architecture] = policy
+
+
+def policy_for(architecture: object) -> Policy | None:
+    """The registered policy of a module or of a `model_type`, if it has one. That of a module's class comes first."""
+    if isinstance(architecture, str):
+        return _POLICIES.get(architecture)
+    model_type = getattr(getattr(architecture, "config", None), "model_type", None)
+    keys = [*type(architecture).__mro__, *([model_type] if isinstance(model_type, str) else [])]
+    return next((_POLICIES[key] for key in keys if key in _POLICIES), None)
