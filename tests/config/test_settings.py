@@ -16,7 +16,7 @@ MANUAL = Path(__file__).parents[2] / "docs" / "configuration.md"
 
 
 def load(keys: dict[str, Any]) -> Config:
-    return load_config({"train_batch_size": 8, **keys}, data_size=2)
+    return load_config({"train_batch_size": 8, **keys}, ranks=2)
 
 
 def nested(key: str, value: Any) -> dict[str, Any]:
@@ -76,7 +76,7 @@ def test_defaults() -> None:
     ],
 )
 def test_any_two_batch_keys_give_the_third(given: tuple[Any, ...], resolved: tuple[int, ...]) -> None:
-    config = load_config({key: value for key, value in zip(BATCH_KEYS, given, strict=True) if value}, data_size=3)
+    config = load_config({key: value for key, value in zip(BATCH_KEYS, given, strict=True) if value}, ranks=3)
     assert (config.train_batch_size, config.micro_batch_size, config.accumulation_steps) == resolved
 
 
@@ -96,7 +96,7 @@ def test_any_two_batch_keys_give_the_third(given: tuple[Any, ...], resolved: tup
 )
 def test_impossible_batch_sizes(given: tuple[Any, ...], message: str) -> None:
     with pytest.raises(ConfigError, match=message):
-        load_config(dict(zip(BATCH_KEYS, given, strict=True)), data_size=3)
+        load_config(dict(zip(BATCH_KEYS, given, strict=True)), ranks=3)
 
 
 @pytest.mark.parametrize(
@@ -150,6 +150,20 @@ def test_hints_are_listed_and_change_nothing() -> None:
     assert changes(config) == {"hints": ("_comment", *zero, "tensorboard")}
 
 
+@pytest.mark.parametrize("key", ["tensor_parallel.autotp_size", "tensor_parallel.tp.tp_size"])
+def test_tensor_parallel_ranks_share_a_batch(key: str) -> None:
+    config = load_config({"train_batch_size": 12, **nested(key, 2)}, ranks=6)
+    assert (config.tensor_size, config.micro_batch_size, config.hints) == (2, 4, ())
+    with pytest.raises(ConfigError, match=f"'{key}' is 4, which does not divide 6"):
+        load_config({"train_batch_size": 12, **nested(key, 4)}, ranks=6)
+
+
+def test_two_tensor_parallel_sizes_must_agree() -> None:
+    assert load({"tensor_parallel": {"autotp_size": 2, "tp": {"tp_size": 1}}}).tensor_size == 2
+    with pytest.raises(ConfigError, match="differ"):
+        load_config({"train_batch_size": 12, "tensor_parallel": {"autotp_size": 2, "tp": {"tp_size": 3}}}, ranks=6)
+
+
 def moq(enabled: bool) -> dict[str, Any]:
     groups = {"all": {"params": {"target_bits": 4}}}
     return {"weight_quantization": {"shared_parameters": {"enabled": enabled}, "different_groups": groups}}
@@ -164,8 +178,6 @@ def moq(enabled: bool) -> dict[str, Any]:
         ("zero_optimization.zenflow", None, {}),
         ("zero_optimization.zero_quantized_gradients", False, True),
         ("zero_optimization.mics_shard_size", -1, 4),
-        ("tensor_parallel.autotp_size", 1, 2),
-        ("tensor_parallel.tp.tp_size", 1, 2),
         ("pipeline", {"stages": 1}, {"stages": 2}),
         ("sequence_parallel_size", 1, 2),
         ("quantize_training", {"enabled": False, "eigenvalue": {"enabled": True}}, {"enabled": True}),
@@ -234,4 +246,4 @@ def test_the_models_own_16_bit_type_is_accepted() -> None:
 def test_the_manual_has_every_effective_key_and_a_valid_example() -> None:
     manual = MANUAL.read_text()
     assert [key for key in effective_keys() if f"`{key}`" not in manual] == []
-    assert load_config(json.loads(manual.split("```json")[1].split("```")[0]), data_size=2).stage == 3
+    assert load_config(json.loads(manual.split("```json")[1].split("```")[0]), ranks=2).stage == 3

@@ -33,6 +33,7 @@ class Run:
     clipping: float = 0.0
     config: dict = field(default_factory=dict)
     in_turn: bool = False  # the reference takes each rank's micro-batch in turn, not the whole batch at once
+    tensor_size: int = 1
 
     def reference(self, world=1):
         model = seeded(self.make_model)
@@ -57,13 +58,14 @@ class Run:
             "gradient_accumulation_steps": self.accumulation,
             "gradient_clipping": self.clipping,
             "zero_optimization": {"stage": stage},
+            "tensor_parallel": {"autotp_size": self.tensor_size},
             **self.config,
         }
         optimizer = self.make_optimizer(self.group_parameters(model))
         return sw.initialize(model=model, optimizer=optimizer, config=config, **options)[0]
 
     def step(self, engine, step):
-        rank, world = engine.global_rank, engine.world_size
+        rank, world = engine.data_rank, engine.data_size
         for micro_step in range(self.accumulation):
             rows = rows_of(self.batches[step], micro_step * world + rank, world * self.accumulation)
             rows = {key: value.to(engine.device) for key, value in rows.items()}
@@ -76,7 +78,7 @@ class Run:
         return describe_engine(engine, [self.step(engine, step) for step in range(len(self.batches))])
 
     def check(self, world, stage, transport="shm", device="cpu"):
-        expected = self.reference(world)
+        expected = self.reference(world // self.tensor_size)
         for result in run_ranks(world, self.train, stage, transport=transport, device=device):
             assert_equal(result, expected)
 

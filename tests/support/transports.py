@@ -56,7 +56,16 @@ def use_transport(name):
     if name in _jobs:
         return
     _jobs[name] = mesh_module._job
+    if name in ("deferred", "packed"):
+        for tensor_size in range(1, mesh.world_size + 1):
+            if mesh.world_size % tensor_size == 0:
+                _wrap(mesh_module.get_mesh(tensor_size), name)
+
+
+def _wrap(mesh, name):
     if name == "deferred":
         mesh.data = Deferred(mesh.data)
-    if name == "packed" and mesh.world_size > 1:
+    if name == "packed" and mesh.data_size > 1:
         mesh.data = Packed(mesh.data._group, mesh.data._peers, mesh.device)
+    if name == "packed" and mesh.tensor_size > 1:
+        mesh.group._transport = Packed(mesh.tensor._group, mesh.tensor._peers, mesh.device)

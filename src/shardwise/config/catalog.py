@@ -116,7 +116,6 @@ _REFUSED = {
         """,
     ),
     Refusal("offloading", _SHARD_INSTEAD, _is_given): _keys(_ZERO, "zenflow reflow"),
-    Refusal("tensor parallelism", _SHARD_INSTEAD, _above_one): _keys("tensor_parallel.", "autotp_size tp.tp_size"),
     Refusal("pipeline parallelism", _SHARD_INSTEAD, _has_stages): ["pipeline"],
     Refusal("expert parallelism", _SHARD_INSTEAD): ["expert_parallel"],
     Refusal("sequence parallelism", "Remove it, or set it to 1.", _above_one): ["sequence_parallel_size"],

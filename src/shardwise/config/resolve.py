@@ -15,7 +15,7 @@ _TOTAL, _MICRO, _STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """A valid config, resolved for one data-parallel size."""
+    """A valid config, resolved for one number of ranks."""
 
     raw: dict[str, Any]
     train_batch_size: int
@@ -24,6 +24,7 @@ class Config:
     managed_accumulation: bool
     drop_last: bool
     stage: int
+    tensor_size: int
     gather_16bit_on_save: bool
     clip_norm: float  # 0.0 is off
     precision: HalfType | None  # None leaves the model as it is
@@ -38,13 +39,15 @@ class Config:
     hints: tuple[str, ...]  # keys that were given and that we do not need
 
 
-def load_config(source: ConfigSource, data_size: int) -> Config:
+def load_config(source: ConfigSource, ranks: int) -> Config:
     """Reads and checks a config in DeepSpeed's schema: a dict, the path of an Hjson file, or base64 text."""
-    if data_size < 1:
-        raise ConfigError(f"The number of data-parallel ranks must be positive, not {data_size}.")
+    if ranks < 1:
+        raise ConfigError(f"The number of ranks must be positive, not {ranks}.")
     document = read_document(source)
     sifted = sift(document)
     settings = _validate(document, sifted)
+    tensor_size = _tensor_size(document, settings, ranks)
+    data_size = ranks // tensor_size
     micro, steps = _batch_sizes(document, settings, data_size)
     if settings.optimizer is not None and "max_grad_norm" in settings.optimizer.params:
         key = "optimizer.params.max_grad_norm"
@@ -57,6 +60,7 @@ def load_config(source: ConfigSource, data_size: int) -> Config:
         managed_accumulation=settings.managed_gradient_accumulation,
         drop_last=settings.dataloader_drop_last,
         stage=settings.zero_optimization.stage,
+        tensor_size=tensor_size,
         gather_16bit_on_save=settings.zero_optimization.gather_16bit_weights_on_model_save,
         clip_norm=settings.gradient_clipping,
         precision=_precision(document, settings),
@@ -83,6 +87,19 @@ def _validate(document: Document, sifted: Sifted) -> Settings:
             raise document.error(key, f"'{key}' is missing. Add it, or remove the block.") from None
         rule = error["msg"].removeprefix("Value error, ").replace("Input should", "It should")
         raise document.error(key, f"'{key}' is {error['input']!r}. {rule}.") from None
+
+
+def _tensor_size(document: Document, settings: Settings, ranks: int) -> int:
+    block = settings.tensor_parallel
+    sizes = {"tensor_parallel.autotp_size": block.autotp_size, "tensor_parallel.tp.tp_size": block.tp.tp_size}
+    key, size = max(sizes.items(), key=lambda item: item[1])
+    if 1 < min(sizes.values()) < size:
+        raise document.error(key, f"{' and '.join(map(repr, sizes))} differ, but are one setting. Keep one.")
+    if ranks % size:
+        raise document.error(
+            key, f"'{key}' is {size}, which does not divide {ranks} rank(s). Use a divisor, or start more ranks."
+        )
+    return size
 
 
 def _batch_sizes(document: Document, settings: Settings, ranks: int) -> tuple[int, int]:

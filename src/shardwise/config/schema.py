@@ -91,6 +91,15 @@ class _Zero(_Block):
     gather_16bit_weights_on_model_save: bool = False
 
 
+class _Tp(_Block):
+    tp_size: _Count = 1
+
+
+class _TensorParallel(_Block):
+    autotp_size: Annotated[_Int, Field(ge=0)] = 0
+    tp: _Tp = _Tp()
+
+
 class Settings(_Block):
     train_batch_size: _Count | None = None
     train_micro_batch_size_per_gpu: _Count | None = None
@@ -102,6 +111,7 @@ class Settings(_Block):
     communication_data_type: _Dtype | None = None
     zero_allow_untested_optimizer: bool = False
     zero_optimization: _Zero = _Zero()
+    tensor_parallel: _TensorParallel = _TensorParallel()
     fp16: Fp16Settings = Fp16Settings()
     bf16: _Bf16 = _Bf16()
     torch_autocast: _Autocast = _Autocast()

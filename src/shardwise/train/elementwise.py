@@ -32,12 +32,14 @@ def check_shardable(optimizer: optim.Optimizer, sharded: bool, allow_untested: b
             return
         raise ConfigError(
             f"Could not try {name} on a small matrix to see whether it works on shards ({error}). If it updates each "
-            'element on its own, set "zero_allow_untested_optimizer": true. Otherwise use ZeRO stage 0.'
+            'element on its own, set "zero_allow_untested_optimizer": true. Otherwise use ZeRO stage 0, without '
+            "tensor parallelism."
         ) from error
     if not agrees:
         raise ConfigError(
-            f"{name} updates a matrix as a whole, so its update would be wrong on the shards of ZeRO stages 1 to 3. "
-            "Use stage 0, or an optimizer that updates each element on its own, such as AdamW."
+            f"{name} updates a matrix as a whole, so its update would be wrong on the shards of ZeRO stages 1 to 3 "
+            "and of tensor parallelism. Use stage 0 alone, or an optimizer that updates each element on its own, "
+            "such as AdamW."
         )
 
 

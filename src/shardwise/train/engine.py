@@ -51,6 +51,8 @@ class Engine(nn.Module):
         self._sharding, self._settings, self._source, self._mesh = sharding, config, source, sharding.mesh
         self.device, self.local_rank = self._mesh.device, self._mesh.local_rank
         self.global_rank, self.world_size = self._mesh.rank, self._mesh.world_size
+        self.data_rank, self.tensor_rank = self._mesh.coord
+        self.data_size, self.tensor_size = self._mesh.data_size, self._mesh.tensor_size
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self._updater = None if self.optimizer is None else Updater(self.optimizer, sharding.slots)
         if self._updater is not None:
@@ -107,7 +109,7 @@ class Engine(nn.Module):
         """Call after every micro-batch. At the end of an accumulation it clips, updates and clears the gradients."""
         self._require_optimizer("step")
         self._step_applied = False
-        if self.is_gradient_accumulation_boundary():
+        if updating := self.is_gradient_accumulation_boundary():
             with self._mesh.together("step"):
                 self._update(lr_kwargs or {})
         else:
@@ -115,7 +117,8 @@ class Engine(nn.Module):
             self._sharding.gradients.commit()
         self.micro_steps += 1
         self._prepare_gradients()
-        self._saver.poll()
+        if updating:  # only then do all ranks meet
+            self._saver.poll()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients accumulated so far. `step` does this itself."""
@@ -188,10 +191,11 @@ class Engine(nn.Module):
             load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only, custom_load_fn
         )
         loaded = load(self._parts(), load_dir, tag, options)
-        if loaded[0] is not None:
-            self._accumulated, self._loss_was_scaled = 0, False
-            self._prepare_gradients()
-        return loaded
+        if loaded is None:
+            return None, None
+        self._accumulated, self._loss_was_scaled = 0, False
+        self.set_train_batch_size(loaded.batch_size or self.train_batch_size())
+        return loaded.path, loaded.client_state
 
     def export(self, folder: str | os.PathLike[str], dtype: torch.dtype | None = None, *, merge: bool = False) -> None:
         """Writes a Hugging Face folder from rank 0, gathering one tensor at a time.
@@ -205,8 +209,10 @@ class Engine(nn.Module):
                 slot = slots.get(name)
                 return (self.module.get_buffer(name) if slot is None else read_weight(self._sharding, slot)).cpu()
 
-            writer = self.global_rank == 0
-            export_folder(self.module, folder, fetch, writer=writer, dtype=dtype, source=self._source, merge=merge)
+            writer, shapes = self.global_rank == 0, {key: s.layout.shape for key, s in self._sharding.slots.items()}
+            export_folder(
+                self.module, folder, fetch, writer=writer, dtype=dtype, source=self._source, merge=merge, shapes=shapes
+            )
 
     def save_16bit_model(
         self,
@@ -248,7 +254,7 @@ class Engine(nn.Module):
         """Changes the number of accumulation steps."""
         per_step = self._settings.micro_batch_size * self._mesh.data_size
         if train_batch_size < 1 or train_batch_size % per_step:
-            raise ConfigError(f"{train_batch_size} is no multiple of {per_step}, the micro-batch size times the ranks.")
+            raise ConfigError(f"{train_batch_size} is no multiple of {per_step}, the micro-batch size times data_size.")
         if self._accumulated:
             raise UsageError("Gradients are being accumulated. Change the batch size right after an update.")
         self._accumulation_steps = train_batch_size // per_step
@@ -288,7 +294,7 @@ class Engine(nn.Module):
 
     def _parts(self) -> Parts:
         objects = self.module, self._sharding, self, self.lr_scheduler, self._scaler, self.training_dataloader
-        return Parts(*objects, self._settings.precision or "fp32", self._accumulated > 0)
+        return Parts(*objects, self._settings, self._saver.history, self._accumulated > 0)
 
     def _require_optimizer(self, call: str) -> None:
         if self._updater is None or self._sharding.released:
@@ -340,6 +346,7 @@ class Engine(nn.Module):
             self._sharding.all_gather(slots, lambda slot: slot.gather_into(slot.grad, slot.grad))
         with self._sharding.changing(slots):
             self._updater.step(slots, 1 / (clipping * self._sharding.loss_scale))
+        self._saver.history.updated.update(slots)
         if self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs)
         self._step_applied = True

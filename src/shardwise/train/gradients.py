@@ -96,7 +96,7 @@ class Gradients:
 
     def survey(self, slots: Sequence[Slot]) -> tuple[float, list[Slot]]:
         """Collective, after `finish`. The norm of these gradients, and the slots that have one on any rank."""
-        shards = [slot.own_of(slot.grad) for slot in slots if slot in self._reduced]
+        shards = [part for slot in slots if slot in self._reduced for part in slot.counted_of(slot.grad)]
         counts = [0, self._drops, self._drops**2, *(slot in self._contributed for slot in slots)]
         report = torch.tensor(counts, dtype=torch.float64, device="cpu").to(self._mesh.device, non_blocking=True)
         report[0] = sum_squares(shards, self._mesh.device)

@@ -49,6 +49,7 @@ def place_parameters(units: Sequence[Unit], trained: Collection[Slot], source: A
             if not source.provides(slot.name):
                 given = slot.param.detach().to(mesh.device).contiguous()
                 mesh.broadcast(given, 0, f"initialize of {slot.name}")
+                given = slot.whole_of(given)
             if stage == 3:
                 data = torch.full((), _poison(slot.dtype), dtype=slot.dtype, device=mesh.device).expand(slot.shape)
             elif given is not None and given.dtype == slot.dtype:
@@ -56,14 +57,17 @@ def place_parameters(units: Sequence[Unit], trained: Collection[Slot], source: A
             else:
                 data = allocate(slot.numel * slot.dtype.itemsize, mesh.device).view(slot.dtype).view(slot.shape).data
             slot.param.grad = None
-            replace_data(slot.param, data)
+            replace_data(slot.param, data, reshape=True)
             if stage < 3:
                 slot.working = slot.kept_of(slot.param.data)
             if slot in trained:
                 slot.master = masters.get(slot, slot.working)
             if given is None:
                 shard = slot.precise.view(slot.layout.shard_shape(slot.coord))
-                source.fill(slot.name, slot.layout.pieces(slot.coord), shard)
+                pieces = slot.layout.pieces(slot.coord)
+                if sum(piece.local.numel for piece in pieces) < shard.numel():
+                    shard.zero_()  # a vocabulary's padding
+                source.fill(slot.name, pieces, shard)
             else:
                 slot.precise.copy_(slot.kept_of(given))
             slot.working.copy_(slot.precise)

@@ -15,7 +15,9 @@ from shardwise.comm import Mesh, get_mesh, init_distributed
 from shardwise.config import Config, ConfigSource, load_config
 from shardwise.errors import ConfigError, UsageError
 from shardwise.materialize import open_source
-from shardwise.policy import Policy, find_blocks
+from shardwise.nn.split import Split, check_not_split
+from shardwise.policy import Policy, find_blocks, make_plan
+from shardwise.policy.plan import Plan
 from shardwise.train.elementwise import check_shardable
 from shardwise.train.engine import HALF_DTYPES, Engine, logger
 from shardwise.train.loader import Loader
@@ -57,30 +59,37 @@ def initialize(
         if not isinstance(model, nn.Module) or isinstance(model, Engine):
             raise ConfigError(f"initialize needs model=, a torch.nn.Module, not {type(model).__name__}.")
         if mpu is not None or mesh_param is not None:
-            raise ConfigError("mpu and mesh_param are not supported: all ranks are data-parallel. Leave them out.")
-        settings = load_config(_one_config(args, config, config_params), mesh.data_size)
+            raise ConfigError(
+                "mpu and mesh_param are not supported. Leave them out, and set tensor_parallel in the config."
+            )
+        settings = load_config(_one_config(args, config, config_params), mesh.world_size)
+        mesh = get_mesh(settings.tensor_size)
         earlier = _earlier_engines(model)
         check_placeable(model)
         blocks, dtype = find_blocks(model, policy), HALF_DTYPES[settings.precision]
-        units = make_units(model, blocks, dtype, mesh, settings.stage)
+        plan = make_plan(model, mesh.tensor_size, policy) if mesh.tensor_size > 1 else Plan(1)
+        split = Split(model, plan, mesh.group)
+        units = make_units(model, blocks, dtype, mesh, settings.stage, split)
         slots = {id(slot.param): slot for unit in units for slot in unit.slots}
         optimizer = _make_optimizer(
             optimizer, model.parameters() if model_parameters is None else model_parameters, settings
         )
         trained = []
         if optimizer is not None:
-            check_shardable(optimizer, settings.stage > 0 and mesh.data_size > 1, settings.allow_untested_optimizer)
+            in_parts = mesh.tensor_size > 1 or (settings.stage > 0 and mesh.data_size > 1)
+            check_shardable(optimizer, in_parts, settings.allow_untested_optimizer)
             trained = [slot for _, slot in optimized_slots(optimizer, slots) if slot.param.requires_grad]
         scheduler = _make_scheduler(lr_scheduler, optimizer, settings)
         make_loader = _loader_maker(settings, mesh, collate_fn, seed)
         loader = None if training_data is None else make_loader(training_data)
 
-        with closing(open_source(model, weights, seed)) as source:
+        with closing(open_source(model, weights, seed, policy=policy)) as source:
             _check_ranks_agree(mesh, settings, list(slots.values()), trained, source, seed)
             for sharding in earlier:
                 sharding.release()
             place_buffers(model, source, dtype, mesh)
             place_parameters(units, set(trained), source, mesh, settings.stage)
+        split.install()
         sharding = Sharding(model, blocks, units, mesh, settings)
         sharding.optimizer = optimizer
         engine = Engine(model, sharding, settings, scheduler, source, make_loader)
@@ -104,6 +113,7 @@ def _one_config(args: Any, config: ConfigSource | None, config_params: ConfigSou
 
 def _earlier_engines(model: nn.Module) -> set[Sharding]:
     """A new engine takes a model over from an old one, as when a notebook's cell runs again."""
+    check_not_split(model)
     earlier = {sharding for param in model.parameters() if (sharding := owner_of(param)) is not None}
     if any(sharding.stage3 is not None for sharding in earlier):
         raise UsageError("This model is already sharded by a stage-3 engine. Use that engine, or build the model anew.")
@@ -157,7 +167,8 @@ def _check_ranks_agree(
 ) -> None:
     facts = {
         "config": [settings.stage, settings.precision, settings.accumulation_steps, settings.clip_norm, settings.fp16],
-        "model (its parameters' names, shapes or dtypes)": [(s.name, s.shape, s.dtype, s.unit.name) for s in slots],
+        "model (its parameters' names, shapes or dtypes)": [(s.name, s.layout.shape, s.dtype) for s in slots],
+        "policy": [(slot.unit.name, slot.layout.cut) for slot in slots],
         "optimizer or set of frozen parameters": [settings.optimizer, *(slot.name for slot in trained)],
         "weights= or meta device": [source.provides(slot.name) for slot in slots],
         "seed": seed,

@@ -1,7 +1,8 @@
 """What a rank keeps of each parameter, and the units in which parameters move.
 
-A parameter has a *whole* value, which the model computes with, in the compute dtype. A rank's *own* rows are its share
-under ZeRO's cut. The *kept* part is what the rank updates: its own rows, or at stage 0 all of them.
+A parameter has a *whole* value, which the model computes with, in the compute dtype. Under tensor parallelism that is
+this rank's cut of the *logical* tensor. A rank's *own* rows are its share of the whole value under ZeRO's cut. The
+*kept* part is what the rank updates: its own rows, or at stage 0 all of them.
 """
 
 from __future__ import annotations
@@ -17,7 +18,8 @@ from shardwise.comm import Mesh
 from shardwise.comm.transport import Gather
 from shardwise.errors import UsageError
 from shardwise.kernels import adopt_edits, wide_dtype
-from shardwise.layout import Layout
+from shardwise.layout import Cut, Layout
+from shardwise.nn.split import Split
 
 
 def reshaped(name: str) -> UsageError:
@@ -31,17 +33,20 @@ class Slot:
     working: torch.Tensor  # the kept part in the compute dtype; below stage 3, a view of the parameter
     grad: torch.Tensor  # the kept part of the reduced gradient; only a trained slot has one
 
-    def __init__(self, name: str, param: nn.Parameter, unit: Unit, dtype: torch.dtype, mesh: Mesh, stage: int) -> None:
+    def __init__(
+        self, name: str, param: nn.Parameter, unit: Unit, dtype: torch.dtype, mesh: Mesh, stage: int, cut: Cut | None
+    ) -> None:
         self.name, self.param, self.unit, self.dtype = name, param, unit, dtype
-        self.coord = mesh.coord
-        self.layout = Layout(tuple(param.shape), mesh.data_size, sharded=stage > 0)
+        self.coord, self._group = mesh.coord, mesh.group
+        self.layout = Layout(tuple(param.shape), mesh.data_size, stage > 0, mesh.tensor_size, cut)
         self.shape = self.layout.local_shape(mesh.coord)
         self.numel = math.prod(self.shape)
         # A scalar is kept as one row, which also tells its elementwise optimizer state from a step count.
         self.kept_shape = self.layout.shard_shape(mesh.coord) or (1,)
-        cut, row = replace(self.layout, sharded=True), math.prod(self.shape[1:])
-        self.chunk = cut.rows(mesh.coord._replace(data=0))[1] * row
-        self._own = slice(*(bound * row for bound in cut.rows(mesh.coord)))
+        by_rows, row = replace(self.layout, sharded=True), math.prod(self.shape[1:])
+        self.chunk = by_rows.rows(mesh.coord._replace(data=0))[1] * row
+        self._own = slice(*(bound * row for bound in by_rows.rows(mesh.coord)))
+        self._own_shape, self._own_pieces = by_rows.shard_shape(mesh.coord), by_rows.pieces(mesh.coord)
         self.master: torch.Tensor | None = None  # the kept part in fp32, `working` itself if that is; None if frozen
 
     @property
@@ -62,6 +67,23 @@ class Slot:
 
     def own_of(self, kept: torch.Tensor) -> torch.Tensor:
         return kept if self.layout.sharded else kept.view(-1)[self._own]
+
+    def counted_of(self, kept: torch.Tensor) -> list[torch.Tensor]:
+        """What this rank adds to a sum over the logical tensor, in which no replica may count twice."""
+        own = self.own_of(kept)
+        if all(piece.primary for piece in self._own_pieces):
+            return [own]
+        own = own.view(self._own_shape)
+        return [own[piece.local.slices].contiguous() for piece in self._own_pieces if piece.primary]
+
+    def whole_of(self, logical: torch.Tensor) -> torch.Tensor:
+        cut = self.layout.cut
+        return logical if cut is None else self._group.own(logical.detach(), cut, cut.dim)
+
+    def logical_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """Collective."""
+        cut = self.layout.cut
+        return whole if cut is None else self._group.join(whole, cut, cut.dim)
 
     def gather_into(self, whole: torch.Tensor, kept: torch.Tensor) -> Gather:
         return Gather(self.own_of(kept), whole, self.chunk)
@@ -90,7 +112,7 @@ class Unit:
 
 
 def make_units(
-    model: nn.Module, blocks: Mapping[str, nn.Module], dtype: torch.dtype | None, mesh: Mesh, stage: int
+    model: nn.Module, blocks: Mapping[str, nn.Module], dtype: torch.dtype | None, mesh: Mesh, stage: int, split: Split
 ) -> list[Unit]:
     """One unit for each block, and one for each other module with parameters. A tied weight is its first owner's."""
     units: dict[str, Unit] = {}
@@ -99,7 +121,7 @@ def make_units(
         home = next((owner for owner in owners if owner in blocks), owners[-1])
         unit = units.setdefault(home, Unit(home))
         compute_dtype = dtype if dtype is not None and param.is_floating_point() else param.dtype
-        unit.slots.append(Slot(name, param, unit, compute_dtype, mesh, stage))
+        unit.slots.append(Slot(name, param, unit, compute_dtype, mesh, stage, split.cut_of(param)))
     return list(units.values())
 
 

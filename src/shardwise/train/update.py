@@ -117,7 +117,7 @@ class Updater:
         """An optimizer may have been stepped before, and Adagrad fills its state as it is constructed."""
         state = self._optimizer.state.get(slot.param, {})
         for key, value in state.items():
-            if not isinstance(value, torch.Tensor) or tuple(value.shape) != slot.shape:
+            if not isinstance(value, torch.Tensor) or tuple(value.shape) != slot.layout.shape:
                 continue
             if not slot.shape and key in _SCALAR_STATE:
                 continue
@@ -126,7 +126,7 @@ class Updater:
                 start = group.get("initial_accumulator_value", 0)
                 state[key] = torch.full(slot.kept_shape, start, dtype=dtype, device=slot.working.device)
             else:
-                state[key] = slot.kept_of(value).to(slot.working.device, dtype, copy=True)
+                state[key] = slot.kept_of(slot.whole_of(value)).to(slot.working.device, dtype, copy=True)
 
     def _refuse_direct_step(self, *_: Any) -> None:
         if not self._stepping:

@@ -1,4 +1,4 @@
-"""Reading and writing whole tensors, whatever part of them a rank keeps. All of it is collective."""
+"""Reading and writing logical tensors, whatever part of them a rank keeps. All of it is collective."""
 
 from __future__ import annotations
 
@@ -29,14 +29,19 @@ def assemble(sharding: Sharding, slot: Slot, kept: torch.Tensor) -> torch.Tensor
     return whole
 
 
+def assemble_logical(sharding: Sharding, slot: Slot, kept: torch.Tensor) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return slot.logical_of(assemble(sharding, slot, kept))
+
+
 def read_weight(sharding: Sharding, slot: Slot) -> torch.Tensor:
     """In the most precise dtype in which it is kept."""
     sharding.keep_edits([slot])
-    return assemble(sharding, slot, slot.precise)
+    return assemble_logical(sharding, slot, slot.precise)
 
 
 def write_weight(sharding: Sharding, slot: Slot, value: torch.Tensor) -> None:
-    _check_value(sharding, slot, value)
+    value = _checked_whole(sharding, slot, value)
     with sharding.changing([slot]):
         slot.working.copy_(slot.precise.copy_(slot.kept_of(value)))
 
@@ -46,14 +51,14 @@ def read_grad(sharding: Sharding, slot: Slot) -> torch.Tensor | None:
     _, present = sharding.gradients.survey([slot])
     if not present:
         return None
-    return assemble(sharding, slot, slot.grad).div_(sharding.loss_scale)
+    return assemble_logical(sharding, slot, slot.grad).div_(sharding.loss_scale)
 
 
 def write_grad(sharding: Sharding, slot: Slot, value: torch.Tensor) -> None:
     if not slot.trained:
         raise UsageError(f"{slot.name} is frozen or not in the optimizer, so it has no gradient to set.")
     sharding.gradients.finish(f"setting the gradient of {slot.name}")
-    _check_value(sharding, slot, value)
+    value = _checked_whole(sharding, slot, value)
     sharding.gradients.overwrite(slot, value.detach().to(wide_dtype(value.dtype)) * sharding.loss_scale)
 
 
@@ -61,7 +66,7 @@ def read_state(sharding: Sharding, slot: Slot, key: str) -> torch.Tensor | None:
     state = _state(sharding, slot, key)
     if state is None:
         return None
-    return assemble(sharding, slot, state) if _is_elementwise(slot, state) else state.clone()
+    return assemble_logical(sharding, slot, state) if _is_elementwise(slot, state) else state.clone()
 
 
 def write_state(sharding: Sharding, slot: Slot, key: str, value: torch.Tensor) -> None:
@@ -69,8 +74,7 @@ def write_state(sharding: Sharding, slot: Slot, key: str, value: torch.Tensor) -
     if state is None:
         raise UsageError(f"The optimizer has no state for {slot.name} until a step has updated it. Step first.")
     if _is_elementwise(slot, state):
-        _check_value(sharding, slot, value)
-        value = slot.kept_of(value)
+        value = slot.kept_of(_checked_whole(sharding, slot, value))
     state.copy_(value.detach())
 
 
@@ -83,7 +87,7 @@ def save_state_dict(model: torch.nn.Module, sharding: Sharding, path: Path, skip
         if slot is not None and skip_frozen and not value.requires_grad:
             continue
         if slot is not None and slot not in wholes:
-            whole = assemble(sharding, slot, slot.working)
+            whole = assemble_logical(sharding, slot, slot.working)
             wholes[slot] = whole.cpu() if sharding.mesh.rank == 0 else None
         state[name] = value if slot is None else wholes[slot]
     if sharding.mesh.rank == 0:
@@ -102,6 +106,11 @@ def gathered(sharding: Sharding, slots: Sequence[Slot], modifier_rank: int | Non
     mesh = sharding.mesh
     if modifier_rank is not None and not 0 <= modifier_rank < mesh.world_size:
         raise ConfigError(f"modifier_rank is {modifier_rank}, but the ranks are 0 to {mesh.world_size - 1}.")
+    if split := [slot.name for slot in slots if slot.layout.cut is not None]:
+        raise UsageError(
+            f"GatheredParameters cannot make {split[0]} whole: its layer computes with a tensor-parallel cut. Use "
+            "utils.safe_get_full_fp32_param and safe_set_full_fp32_param, or engine.export."
+        )
     sharding.keep_edits(slots)
     pinned = {} if sharding.stage3 is None else sharding.stage3.pinned
     added = [slot for slot in slots if sharding.stage3 is not None and slot not in pinned]
@@ -134,7 +143,8 @@ def _is_elementwise(slot: Slot, state: torch.Tensor) -> bool:
     return tuple(state.shape) == slot.kept_shape
 
 
-def _check_value(sharding: Sharding, slot: Slot, value: torch.Tensor) -> None:
+def _checked_whole(sharding: Sharding, slot: Slot, value: torch.Tensor) -> torch.Tensor:
     with sharding.mesh.together(f"setting {slot.name}"):
         if tuple(value.shape) != slot.layout.shape:
             raise ConfigError(f"{slot.name} has the shape {slot.layout.shape}, but the value has {tuple(value.shape)}.")
+    return slot.whole_of(value)
