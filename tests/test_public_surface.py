@@ -6,7 +6,7 @@ import shardwise as sw
 
 
 def test_every_public_name_resolves():
-    for module in (sw, sw.nn, sw.utils, sw.zero):
+    for module in (sw, sw.nn, sw.policy, sw.utils, sw.zero):
         assert all(getattr(module, name) is not None for name in module.__all__)
 
 
@@ -16,3 +16,10 @@ def test_initialize_takes_deepspeeds_arguments_in_their_order():
         *("args", "model", "optimizer", "model_parameters", "training_data", "lr_scheduler", "distributed_port"),
         *("mpu", "dist_init_required", "collate_fn", "config", "mesh_param", "config_params"),
     ]
+
+
+def test_init_inference_takes_deepspeeds_arguments():
+    assert list(inspect.signature(sw.init_inference).parameters) == ["model", "config", "policy", "kwargs"]
+    own = {name for name in vars(sw.InferenceEngine) if not name.startswith("_")}
+    adapters = {"load_adapter", "set_adapter", "merge_adapter", "unmerge_adapter", "delete_adapter", "active_adapter"}
+    assert own == {"forward", "generate", "train", *adapters}

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 from shardwise.errors import CheckpointError, ConfigError, DataError, ModelError, RankError, ShardwiseError, UsageError
 
 if TYPE_CHECKING:
-    from shardwise import nn, utils, zero
+    from shardwise import nn, policy, utils, zero
     from shardwise.comm import init_distributed
+    from shardwise.infer import InferenceEngine, init_inference
+    from shardwise.infer.check import check_policy
     from shardwise.materialize import OnDevice
-    from shardwise.policy import Policy
+    from shardwise.policy import Policy, register_policy
     from shardwise.train import Engine, initialize
 
 __version__ = "0.1.0"
@@ -18,15 +20,20 @@ __all__ = [
     "ConfigError",
     "DataError",
     "Engine",
+    "InferenceEngine",
     "ModelError",
     "OnDevice",
     "Policy",
     "RankError",
     "ShardwiseError",
     "UsageError",
+    "check_policy",
     "init_distributed",
+    "init_inference",
     "initialize",
     "nn",
+    "policy",
+    "register_policy",
     "utils",
     "zero",
 ]
@@ -35,8 +42,12 @@ __all__ = [
 _HOMES = {
     "Engine": "train",
     "initialize": "train",
+    "InferenceEngine": "infer",
+    "init_inference": "infer",
     "OnDevice": "materialize",
     "Policy": "policy",
+    "register_policy": "policy",
+    "check_policy": "infer.check",
     "init_distributed": "comm",
 }
 

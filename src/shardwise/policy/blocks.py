@@ -8,7 +8,7 @@ from torch import nn
 from shardwise.errors import ConfigError
 from shardwise.policy.declaration import Policy, require_policy
 from shardwise.policy.registry import policy_for
-from shardwise.policy.tree import has_forward
+from shardwise.policy.tree import has_forward, unwrapped
 
 _LISTS = (nn.ModuleList, nn.Sequential)
 
@@ -46,17 +46,23 @@ def _outermost(blocks: Sequence[nn.Module]) -> list[nn.Module]:
     return [block for block in blocks if id(block) not in inner]
 
 
-def _match(module: nn.Module, pattern: str) -> list[nn.Module]:
+def _children(parent: nn.Module, part: str) -> Iterator[tuple[str, nn.Module]]:
+    """A pattern may pass through a wrapper such as torch.compile's, or spell it out."""
+    return (parent if part in parent._modules else unwrapped(parent)).named_children()
+
+
+def match(module: nn.Module, pattern: str) -> list[nn.Module]:
     """The modules with parameters that `pattern` names, starting at `module`."""
     level = [module]
     for part in pattern.split("."):
-        level = [child for parent in level for name, child in parent.named_children() if fnmatchcase(name, part)]
+        children = (item for parent in level for item in _children(parent, part))
+        level = [child for name, child in children if fnmatchcase(name, part)]
     return list(filter(_has_parameters, level))
 
 
 def search(module: nn.Module, pattern: str) -> list[tuple[nn.Module, list[nn.Module]]]:
     """The outermost modules at which `pattern` starts, each with the blocks that it names there."""
-    if blocks := _match(module, pattern):
+    if blocks := match(module, pattern):
         return [(module, blocks)]
     return [found for child in module.children() for found in search(child, pattern)]
 
@@ -81,7 +87,7 @@ def _declared(model: nn.Module, pattern: str) -> list[nn.Module]:
 def registered_blocks(module: nn.Module) -> list[nn.Module]:
     """A task head or a wrapper shows its backbone's config too; only the backbone has the blocks right below it."""
     policy = policy_for(module)
-    blocks = [block for pattern in policy.patterns for block in _match(module, pattern)] if policy else []
+    blocks = [block for pattern in policy.patterns for block in match(module, pattern)] if policy else []
     return list(filter(has_forward, blocks))
 
 

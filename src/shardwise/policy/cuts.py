@@ -65,9 +65,10 @@ def attention_cuts(heads: Heads, layout: str | None, ranks: int) -> Cuts:
     return Cuts(columns, row, _counts(heads), tuple(map(_counts, local)))
 
 
-def per_head(parts: tuple[Part, ...], head_size: int, length: int = 1) -> tuple[Part, ...]:
-    """The cut of something with `length` entries for each head, from the cut of the row layer's inputs."""
-    return tuple(Part(part.size // head_size * length, part.unit // head_size * length, part.groups) for part in parts)
+def per_head(cuts: Cuts, length: int = 1) -> tuple[Part, ...]:
+    """The cut of something that has `length` entries for each query head."""
+    size = cuts.whole["width"] // cuts.whole["heads"]
+    return tuple(Part(part.size // size * length, part.unit // size * length, part.groups) for part in cuts.row)
 
 
 def width_part(width: int, ranks: int) -> Part:

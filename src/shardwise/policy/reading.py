@@ -59,3 +59,18 @@ def reads_weight(module: nn.Module, layer_names: set[str]) -> bool:
         if chain[-1] not in _UNCHANGED_BY_A_CUT
         for index, name in enumerate(chain)
     )
+
+
+def names_used(module: nn.Module) -> set[str]:
+    return {name for chain in attribute_chains(type(module)) for name in chain}
+
+
+def numbers_used(module: nn.Module) -> dict[str, int]:
+    """The whole numbers that its code reads from its attributes, and from its config's as "config.name"."""
+    own, numbers = vars(module), {}
+    for first, *rest in sorted(attribute_chains(type(module))):
+        if first == "config" and rest:
+            numbers[f"config.{rest[0]}"] = getattr(own.get("config"), rest[0], None)
+        else:
+            numbers[first] = own.get(first)
+    return {name: value for name, value in numbers.items() if type(value) is int}

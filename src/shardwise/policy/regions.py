@@ -42,6 +42,22 @@ def bare_region(tree: Tree, columns: Sequence[nn.Module], row: nn.Module, cuts: 
     )
 
 
+def head_parameter(tree: Tree, module: nn.Module, attribute: str, dim: int, cuts: Cuts) -> HeadParameter:
+    param, heads = module._parameters.get(attribute), cuts.whole["heads"]
+    if param is None or dim not in range(-param.dim(), param.dim()) or param.shape[dim] % heads:
+        raise ConfigError(
+            f"{tree.label(module)} has no parameter '{attribute}' whose dimension {dim!r} holds {heads} heads. "
+            "Check the policy's head_parameters."
+        )
+    cut, ranks = Cut(dim % param.dim(), per_head(cuts, param.shape[dim] // heads)), len(cuts.local)
+    if not all(cut.local_size(ranks, rank) for rank in range(ranks)):
+        raise ConfigError(
+            f"Cannot split {heads} heads over {ranks} ranks: every rank needs a head's part of '{attribute}' in "
+            f"{tree.label(module)}. Use a smaller tensor-parallel size."
+        )
+    return HeadParameter(tree.name(module), attribute, cut)
+
+
 @dataclass(frozen=True)
 class _Block:
     tree: Tree
@@ -67,8 +83,8 @@ class _Block:
         return replace(
             region,
             head_norms=tuple(self._head_norm(name, heads.size) for name in attention.head_norms),
-            head_parameters=tuple(self._head_parameter(*item, cuts, heads.size) for item in parameters.items()),
-            head_arguments=tuple(self._head_argument(name, cuts, heads.size) for name in attention.head_arguments),
+            head_parameters=tuple(self._head_parameter(name, dim, cuts) for name, dim in parameters.items()),
+            head_arguments=tuple(self._head_argument(name, cuts) for name in attention.head_arguments),
         )
 
     def _region(
@@ -128,23 +144,15 @@ class _Block:
             )
         return self.tree.name(norm)
 
-    def _head_parameter(self, name: str, dim: int, cuts: Cuts, head_size: int) -> HeadParameter:
+    def _head_parameter(self, name: str, dim: int, cuts: Cuts) -> HeadParameter:
         path, _, attribute = name.rpartition(".")
-        module = self.tree.child(self.module, path)
-        param, heads = module._parameters.get(attribute), cuts.whole["heads"]
-        if param is None or dim not in range(-param.dim(), param.dim()) or param.shape[dim] % heads:
-            raise ConfigError(
-                f"The policy's head_parameters name '{name}', but {self.tree.label(module)} has no parameter "
-                f"'{attribute}' whose dimension {dim!r} holds {heads} heads."
-            )
-        parts = per_head(cuts.row, head_size, param.shape[dim] // heads)
-        return HeadParameter(self.tree.name(module), attribute, Cut(dim % param.dim(), parts))
+        return head_parameter(self.tree, self.tree.child(self.module, path), attribute, dim, cuts)
 
-    def _head_argument(self, name: str, cuts: Cuts, head_size: int) -> HeadArgument:
+    def _head_argument(self, name: str, cuts: Cuts) -> HeadArgument:
         path, _, keyword = name.rpartition(".")
         if len(cuts.row) > 1:
             raise ConfigError(f"The head argument '{name}' cannot be cut to match the layout 'codegen'.")
-        return HeadArgument(self.tree.name(self.tree.child(self.module, path)), keyword, *per_head(cuts.row, head_size))
+        return HeadArgument(self.tree.name(self.tree.child(self.module, path)), keyword, *per_head(cuts))
 
 
 def _total(parts: tuple[Part, ...]) -> int:

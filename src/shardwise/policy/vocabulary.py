@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import nn
 
+from shardwise.errors import ConfigError
 from shardwise.layout import Cut, Part
 from shardwise.policy.backbones import Backbone
 from shardwise.policy.facts import Facts
@@ -19,7 +20,12 @@ def declared_layers(tree: Tree, backbone: Backbone) -> Iterator[nn.Module]:
     """A backbone's token embedding and the output layer on top of it."""
     policy = backbone.policy
     embedding = policy._embedding(Facts(tree.config(backbone.blocks[0])))
-    yield from (tree.child(backbone.root, name) for name in (embedding, policy.head) if name is not None)
+    for name, kind, word in ((embedding, nn.Embedding, "embedding"), (policy.head, nn.Linear, "linear layer")):
+        if name is not None:
+            layer = tree.child(backbone.root, name)
+            if not any(isinstance(module, kind) for module in layer.modules()):  # a wrapper of one stays whole
+                raise ConfigError(f"The policy's {tree.label(layer)} is no {word}. Check its embedding and head.")
+            yield layer
     if embedding is not None:
         yield from output_layers(tree, backbone.root)
 
