@@ -53,7 +53,7 @@ class CallCheck:
         for value in (*args, *(kwargs[name] for name in sorted(kwargs))):
             for tensor in [value] if isinstance(value, Tensor) else tree_leaves(value):
                 if type(tensor) is Tensor and tensor.layout == torch.strided:
-                    digest.update(repr((tuple(tensor.shape), tensor.dtype)))
+                    digest.update(repr((tuple(tensor.shape), tensor.dtype)).encode())
                     if self._compares_values(tensor):
                         digest.update(tensor.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy())
         return digest.intdigest()
