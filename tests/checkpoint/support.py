@@ -13,6 +13,12 @@ MLP = Run(models.MLP, models.batches(models.vector_batch, steps=4, rows=6))
 LLAMA = Run(models.llama, models.batches(models.token_batch, steps=4, rows=6))
 
 
+def half_frozen():
+    model = models.MLP()
+    model.layers[0].requires_grad_(False)
+    return model
+
+
 def trained(stage=2, steps=2, run=MLP, **options):
     engine = run.engine(stage, **options)
     for step in range(steps):

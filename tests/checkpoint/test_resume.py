@@ -12,7 +12,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler
 
 import shardwise as sw
-from tests.checkpoint.support import LLAMA, MLP, logged, state_of, trained
+from tests.checkpoint.support import LLAMA, MLP, half_frozen, logged, state_of, trained
 from tests.support import models
 from tests.support.ranks import run_ranks
 from tests.support.training import ADAMW, SGD, Run, assert_equal, assert_identical, describe_engine
@@ -158,12 +158,6 @@ def roll_back(folder, stage):
 @pytest.mark.parametrize("stage", [1, 3])
 def test_a_running_engine_rolls_back(stage, tmp_path):
     run_ranks(2, roll_back, tmp_path, stage)
-
-
-def half_frozen():
-    model = models.MLP()
-    model.layers[0].requires_grad_(False)
-    return model
 
 
 def loss_with_thaw(engine, batch, step, rank):

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import threading
 import time
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ import torch
 from shardwise import CheckpointError, ConfigError, UsageError
 from shardwise.checkpoint.opening import open_checkpoint
 from shardwise.storage import SafetensorsReader
-from tests.checkpoint.support import MLP, listing, logged, rank_file, state_of, trained
+from tests.checkpoint.support import MLP, damage_tensor, listing, logged, rank_file, state_of, trained
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_identical
 
@@ -82,6 +83,52 @@ def test_keep_last_goes_by_the_order_of_saving_and_spares_what_is_not_latest(tmp
     engine.save_checkpoint(tmp_path, "better", save_latest=False, keep_last=1)
     assert sorted(os.listdir(tmp_path)) == ["a", "b", "better", "latest"]
     assert (tmp_path / "latest").read_text() == "a"
+
+
+def test_keep_last_spares_a_folder_that_was_copied_or_renamed(tmp_path):
+    engine = MLP.engine(1)
+    for tag in "ab":
+        engine.save_checkpoint(tmp_path, tag)
+    (tmp_path / "a").rename(tmp_path / "renamed")
+    shutil.copytree(tmp_path / "b", tmp_path / "copied")
+    for tag, keep_last, left in [("c", 2, "bc"), ("d", 1, "d")]:
+        engine.save_checkpoint(tmp_path, tag, keep_last=keep_last)
+        assert set(os.listdir(tmp_path)) == {*left, "copied", "renamed", "latest"}
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_keep_last_first_removes_what_the_run_went_back_on(damaged, tmp_path):
+    engine = MLP.engine(1)
+    for tag in "abcd":
+        engine.save_checkpoint(tmp_path, tag)
+    for tag in "cd" if damaged else "":
+        damage_tensor(rank_file(tmp_path / tag, 0), "weight/")
+    engine.load_checkpoint(tmp_path, None if damaged else "b")
+    for tag, keep_last, left in [("e", 4, "abde"), ("f", 5, "abdef")]:
+        engine.save_checkpoint(tmp_path, tag, keep_last=keep_last, asynchronous=True)
+        engine.wait_for_checkpoint()
+        assert set(os.listdir(tmp_path)) == {*left, "latest"}
+    MLP.engine(1).save_checkpoint(tmp_path, "g", keep_last=4)  # the folder remembers, not the engine
+    assert set(os.listdir(tmp_path)) == {*"befg", "latest"}
+
+
+@pytest.mark.parametrize("tag", ["good", "next"])
+@pytest.mark.parametrize("renames", [False, True])
+def test_a_rename_that_reports_an_error_may_have_published(renames, tag, tmp_path):
+    engine, rename = trained(steps=1), os.replace
+    engine.save_checkpoint(tmp_path, "good")
+    saved, files = state_of(engine), listing(tmp_path)
+    MLP.step(engine, 1)
+
+    def failing(old, new):
+        if renames:
+            rename(old, new)
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    with mock.patch.object(os, "replace", failing), pytest.raises(CheckpointError, match="Input/output error"):
+        engine.save_checkpoint(tmp_path, tag)
+    assert renames or listing(tmp_path) == files
+    assert_identical(loaded_state(tmp_path), state_of(engine) if renames else saved)
 
 
 def test_everything_is_on_disk_before_the_rename_that_publishes_it(tmp_path, monkeypatch):
@@ -198,6 +245,22 @@ def train_while_saving(folder, stage):
 @pytest.mark.parametrize(("world", "stage", "transport"), [(1, 0, "shm"), (2, 3, "shm"), (3, 2, "gloo")])
 def test_a_save_in_the_background_holds_the_state_at_its_call(world, stage, transport, tmp_path):
     run_ranks(world, train_while_saving, tmp_path, stage, transport=transport)
+
+
+def accumulate_unevenly_while_saving(folder):
+    engine = trained(1)
+    with held_writes() as go:
+        engine.save_checkpoint(folder, asynchronous=True)
+        for is_last in [False] * engine.global_rank + [True]:
+            engine.set_gradient_accumulation_boundary(is_last)
+            engine.step()
+        go.set()
+        engine.wait_for_checkpoint()
+    return engine.global_steps
+
+
+def test_a_step_that_does_not_update_waits_for_no_rank_during_a_save(tmp_path):
+    assert run_ranks(2, accumulate_unevenly_while_saving, tmp_path) == [3, 3]
 
 
 NEXT_CALLS = {

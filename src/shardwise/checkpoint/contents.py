@@ -112,17 +112,21 @@ class RunState:
     global_samples: int = 0
     skipped_steps: int = 0
     micro_steps: int | None = None
+    batch_size: int | None = None  # of the next update
+    configured_batch_size: int | None = None  # another, if the script has called `set_train_batch_size`
     optimizer: str | None = None  # the class's own name, such as "AdamW"
     groups: list[Group] = field(default_factory=list)
     scalars: dict[str, dict[str, Any]] = field(default_factory=dict)  # by weight, state such as {"step": 3}
+    common_state: dict[Any, Any] | None = None  # what the optimizer's `state` has under keys that are no weights
     scheduler: dict[str, Any] | None = None  # its `state_dict()`
     scheduler_class: str | None = None
     loss_scale: dict[str, Any] | None = None  # "scale", "patience", "clean_steps"
     data: dict[str, Any] | None = None  # the loader's `state_dict()`
     client_state: dict[str, Any] = field(default_factory=dict)  # rank 0's
     ranks: Sequence[RankState] = ()  # by rank; a reader may fetch each on demand
+    equal_random: list[str] = field(default_factory=list)  # the generators that were in one state on all data ranks
     huggingface: HuggingFaceModel | None = None
-    # How the run was laid out. For people to read: a load does not depend on it.
+    # How the run was laid out.
     data_size: int | None = None
     tensor_size: int | None = None
     stage: int | None = None
@@ -136,6 +140,7 @@ class Checkpoint(ABC):
     format: str  # for people to read, such as "shardwise 1"
     tensors: dict[Key, Stored]  # weights in the model's order
     run: RunState
+    saved_at: int | None = None  # as in our manifest
 
     def __enter__(self) -> Self:
         return self

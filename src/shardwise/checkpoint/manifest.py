@@ -47,6 +47,9 @@ class Manifest:
     files: list[FileRecord]
     tensors: dict[Key, Entry]
     run: dict[str, Any]  # the fields of a `RunState`, encoded
+    tag: str | None = None  # the name that its folder had when it was saved
+    resumed_from: int | None = None  # in a run's first save after a load from the same folder, that one's `saved_at`
+    supersedes: str | None = None  # the fingerprint of a checkpoint of DeepSpeed's that was in the folder already
 
     def to_bytes(self) -> bytes:
         content = {"format": "shardwise", "version": VERSION, **vars(self)}
@@ -140,6 +143,9 @@ class _ManifestJson:
     files: list[_FileJson]
     tensors: list[_EntryJson]
     run: dict[str, Any]
+    tag: str | None = None
+    resumed_from: _Count | None = None
+    supersedes: str | None = None
 
     def checked(self) -> Manifest:
         if len(self.files) != self.data_size * self.tensor_size:
@@ -156,7 +162,8 @@ class _ManifestJson:
         }
         files = [FileRecord(**vars(file)) for file in self.files]
         sizes = self.data_size, self.tensor_size, self.chunk_bytes, self.rank_states
-        return Manifest(self.save_id, self.saved_at, self.latest, *sizes, files, tensors, self.run)
+        history = self.tag, self.resumed_from, self.supersedes
+        return Manifest(self.save_id, self.saved_at, self.latest, *sizes, files, tensors, self.run, *history)
 
 
 _ADAPTER, _CUT_ADAPTER = TypeAdapter(_ManifestJson), TypeAdapter(Cut)

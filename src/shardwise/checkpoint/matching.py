@@ -29,6 +29,7 @@ def _without_peft(name: str) -> str:
 @dataclass
 class Match:
     keys: dict[str, Key] = field(default_factory=dict)  # by the model's first name for the tensor
+    excluded: list[str] = field(default_factory=list)  # left out on purpose, so the model's own values must do
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     misshapen: list[str] = field(default_factory=list)
@@ -59,6 +60,8 @@ def match_tensors(checkpoint: Checkpoint, model: Mapping[tuple[str, ...], Tensor
         if key is None:
             if excluded.isdisjoint(found):
                 match.missing.append(f"{names[0]} {_show(shape)}")
+            else:
+                match.excluded.append(names[0])
             continue
         saved = checkpoint.tensors[key]
         kinds = [(each.is_floating_point, each.is_complex) for each in (saved.dtype, dtype)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,18 +10,19 @@ from typing import NamedTuple
 
 from shardwise.checkpoint.contents import Checkpoint, DamageError
 from shardwise.checkpoint.deepspeed import is_deepspeed_checkpoint, open_deepspeed
-from shardwise.checkpoint.deepspeed.folders import LATEST_UNIVERSAL
+from shardwise.checkpoint.deepspeed.folders import LATEST_UNIVERSAL, fingerprint, tags_in
 from shardwise.checkpoint.folder import (
     LATEST,
     as_folder,
     as_tag,
     has_our_files,
     is_tag_folder,
+    is_there,
     list_tags,
     logger,
     read_latest,
 )
-from shardwise.checkpoint.manifest import MANIFEST
+from shardwise.checkpoint.manifest import MANIFEST, read_manifest
 from shardwise.checkpoint.reader import NativeCheckpoint
 from shardwise.errors import CheckpointError
 
@@ -63,26 +65,42 @@ def candidates(root: Path, tag: object) -> Iterator[Candidate]:
         damage = error
     if latest is not None:
         yield Candidate(latest)
-    others = [name for name, manifest in list_tags(root).items() if manifest is None or manifest.latest]
-    remark = "" if latest is not None else str(damage or f"{root} has no `latest` file.")
-    yield from (Candidate(name, remark) for name in others if name != latest)
-    if others:
-        return
-    if os.path.isfile(root / LATEST_UNIVERSAL) or (
-        not os.path.lexists(root / LATEST) and is_deepspeed_checkpoint(root)
+    ours = {
+        name: -1 if manifest is None else manifest.run.get("global_steps", 0)
+        for name, manifest in list_tags(root).items()
+        if manifest is None or (manifest.latest and not _is_superseded(root / name))
+    }
+    unmarked = not os.path.lexists(root / LATEST)
+    if (
+        not ours
+        and latest is None
+        and (os.path.isfile(root / LATEST_UNIVERSAL) or (unmarked and is_deepspeed_checkpoint(root)))
     ):
         yield Candidate(None)
-    elif damage is not None:
+        return
+    theirs = [name for name in tags_in(root) if name != latest and name not in ours]
+    if theirs and not ours and latest is None and unmarked:  # they may have been saved with save_latest=False
+        raise CheckpointError(
+            f"{root} holds checkpoints of DeepSpeed's, but no `latest` file that says which to resume from. Give one "
+            f"of these tags: {', '.join(theirs)}. To start afresh, name another folder."
+        )
+    steps = ours | {name: _step_of_deepspeeds(root, name) for name in theirs}
+    theirs.sort(key=steps.__getitem__, reverse=True)
+    remark = "" if latest is not None else str(damage or f"{root} has no `latest` file.")
+    # Only the step can order the two formats: DeepSpeed records no time.
+    others = heapq.merge(ours, theirs, key=steps.__getitem__, reverse=True)
+    yield from (Candidate(name, remark) for name in others if name != latest)
+    if damage is not None and not steps:
         raise CheckpointError(str(damage))
 
 
 def open_tag(root: Path, tag: str | None) -> Checkpoint:
     path = root if tag is None else root / tag
-    if os.path.lexists(path / MANIFEST) and has_our_files(path):
+    if is_there(path / MANIFEST) and has_our_files(path) and not _is_superseded(path):
         return NativeCheckpoint(path)
     if is_deepspeed_checkpoint(root, tag):
         return open_deepspeed(root, tag)
-    if os.path.lexists(path / MANIFEST):
+    if is_there(path / MANIFEST):
         return NativeCheckpoint(path)
     if has_our_files(path):
         raise DamageError(f"{path} has no {MANIFEST}, so its save did not finish. {_choices(root)}")
@@ -95,6 +113,23 @@ def nothing_to_resume(root: Path) -> str:
     return f"{root} holds no finished checkpoint." if os.path.isdir(root) else f"The folder {root} does not exist."
 
 
+def _is_superseded(path: Path) -> bool:
+    """Whether DeepSpeed has saved into a tag of ours since we did."""
+    present = fingerprint(path)
+    return present is not None and present != read_manifest(path).supersedes
+
+
+def _step_of_deepspeeds(root: Path, tag: str) -> int:
+    try:
+        with open_deepspeed(root, tag) as checkpoint:
+            return checkpoint.run.global_steps
+    except CheckpointError:
+        return -1
+
+
 def _choices(root: Path) -> str:
-    tags = list(list_tags(root))
-    return f"The newest tags in {root} are: {', '.join(tags[:8])}." if tags else "Check the folder and the tag."
+    kinds = {f"The newest tags in {root}": list(list_tags(root))[:8], f"DeepSpeed's tags in {root}": tags_in(root)}
+    return (
+        " ".join(f"{kind} are: {', '.join(tags)}." for kind, tags in kinds.items() if tags)
+        or "Check the folder and the tag."
+    )

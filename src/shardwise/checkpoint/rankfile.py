@@ -25,6 +25,7 @@ from shardwise.storage.tensorfile import SCRATCH_BYTES, bytes_of
 
 CHUNK_BYTES = 256 << 10
 CHECKSUMS = "checksums"
+DAMAGE_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO)
 _CHUNKS_A_CALL = 4  # few enough to be still in the cache between the hash and the system call
 _WRITE_BACK_BYTES = 8 << 20
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
@@ -88,7 +89,7 @@ class _Writer(SafetensorsWriter):
 
 def unreadable(path: Path, error: OSError) -> CheckpointError:
     """A missing file or a bad block is damage. A refusal is not, and must not send a run back to an older save."""
-    if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO):
+    if error.errno in DAMAGE_ERRNOS:
         return DamageError.of(path, "it is missing" if error.errno == errno.ENOENT else os.strerror(error.errno))
     return CheckpointError(f"Cannot read {path}: {error.strerror}. Check its permissions and the disk it is on.")
 

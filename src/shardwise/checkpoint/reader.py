@@ -38,6 +38,7 @@ class NativeCheckpoint(Checkpoint):
     def __init__(self, path: Path) -> None:
         self.path, self.manifest = path, read_manifest(path)
         self.tensors = {key: entry.stored for key, entry in self.manifest.tensors.items()}
+        self.saved_at = self.manifest.saved_at
         self._files: dict[int, RankFile] = {}
         try:
             self.run = self._read_run()

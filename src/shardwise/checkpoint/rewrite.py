@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 
 from shardwise.checkpoint.contents import Checkpoint
-from shardwise.checkpoint.folder import Publication, as_folder, as_tag, new_save_id
+from shardwise.checkpoint.folder import as_folder, as_tag, new_save_id
 from shardwise.checkpoint.manifest import Entry, box_name, rank_file_name
+from shardwise.checkpoint.publication import Publication
 from shardwise.checkpoint.rankfile import write_rank_file
 from shardwise.checkpoint.writer import draft_manifest, encode_rank_state, encode_run, specs_of
 from shardwise.layout import Box, Layout

@@ -18,11 +18,12 @@ from typing import Any
 
 import torch
 
-from shardwise.checkpoint.folder import Publication, logger
+from shardwise.checkpoint.folder import logger
 from shardwise.checkpoint.manifest import Manifest
+from shardwise.checkpoint.publication import Publication
 from shardwise.checkpoint.rankfile import FileRecord
 from shardwise.checkpoint.writer import write_tensors
-from shardwise.comm.buffers import carve, packed_size
+from shardwise.comm.buffers import Spec, allocate, carve, packed_size
 from shardwise.comm.peers import Peers
 from shardwise.comm.world import timeout_seconds
 from shardwise.errors import CheckpointError, ShardwiseError
@@ -36,24 +37,32 @@ class Snapshot:
 
     def __init__(self) -> None:
         self._memory: torch.Tensor | None = None
+        self._specs: list[Spec] = []
+        self._copies: list[torch.Tensor] = []
 
     def take(self, tensors: Mapping[str, torch.Tensor], device: torch.device) -> dict[str, torch.Tensor]:
-        specs = [(tensor.shape, tensor.dtype) for tensor in tensors.values()]
-        size = packed_size(specs)
-        if self._memory is None or len(self._memory) < size:
-            self._memory = None  # freed before the next is made
-            size += 1 << 20  # room for a client_state that grows
-            # Ordinary pages: in a virtual machine, huge ones took twice as long to touch for the first time.
-            self._memory = torch.empty(size, dtype=torch.uint8, device=_HOST, pin_memory=device.type == "cuda")
-        copies = dict(zip(tensors, carve(self._memory, specs), strict=True))
-        for name, tensor in tensors.items():
-            copies[name].copy_(tensor, non_blocking=True)
+        specs: list[Spec] = [(tensor.shape, tensor.dtype) for tensor in tensors.values()]
+        if specs != self._specs:
+            self._lay_out(specs, pinned=device.type == "cuda")
+        for copy, tensor in zip(self._copies, tensors.values(), strict=True):
+            copy.copy_(tensor, non_blocking=True)
         if device.type == "cuda":
             torch.cuda.current_stream(device).synchronize()
-        return copies
+        return dict(zip(tensors, self._copies, strict=True))
 
     def release(self) -> None:
-        self._memory = None
+        self._memory, self._specs, self._copies = None, [], []
+
+    def _lay_out(self, specs: list[Spec], pinned: bool) -> None:
+        size = packed_size(specs)
+        if self._memory is None or len(self._memory) < size:
+            self.release()  # before the next is made
+            size += 1 << 20  # room for a client_state that grows
+            if pinned:
+                self._memory = torch.empty(size, dtype=torch.uint8, device=_HOST, pin_memory=True)
+            else:  # huge pages: the first touch is about four times as quick, unless a hypervisor must back them too
+                self._memory = allocate(size, _HOST)
+        self._specs, self._copies = specs, carve(self._memory, specs)
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Mapping
 from dataclasses import fields
@@ -19,7 +20,8 @@ from shardwise.layout import Coord, Layout
 from shardwise.storage import TensorSpec
 from shardwise.storage.safetensors import _CODES
 
-_WHAT = {"scalars": "the optimizer's state", "groups": "the optimizer's groups", "scheduler": "the scheduler's state"}
+_WHAT = dict.fromkeys(("scalars", "common_state"), "the optimizer's state")
+_WHAT |= {"groups": "the optimizer's groups", "scheduler": "the scheduler's state"}
 
 
 class Shard(NamedTuple):
@@ -31,12 +33,11 @@ class Shard(NamedTuple):
 
 def own_boxes(shards: Mapping[Key, Shard], coord: Coord) -> dict[str, torch.Tensor]:
     """Views of what the rank at `coord` writes: neither padding nor a replica."""
-    pieces = {layout: layout.pieces(coord) for layout in {shard.layout for shard in shards.values()}}
+    pieces_of = functools.cache(lambda layout: [(p, p.local.shape) for p in layout.pieces(coord) if p.primary])
     return {
-        box_name(key, piece.logical): values[piece.local.slices]
+        box_name(key, piece.logical): values if values.shape == shape else values[piece.local.slices]
         for key, (layout, values) in shards.items()
-        for piece in pieces[layout]
-        if piece.primary
+        for piece, shape in pieces_of(layout)
     }
 
 

@@ -12,17 +12,18 @@ from typing import Any
 import torch
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
-from shardwise.checkpoint.contents import ExportStep, HuggingFaceModel, Key, RankState
-from shardwise.checkpoint.folder import Publication, as_folder, as_tag, new_save_id
+from shardwise.checkpoint.contents import ExportStep, HuggingFaceModel, Key, RankState, RunState
+from shardwise.checkpoint.folder import as_folder, as_tag, new_save_id
 from shardwise.checkpoint.huggingface import describe_model, export_steps
-from shardwise.checkpoint.randomness import capture_random
+from shardwise.checkpoint.publication import Publication
+from shardwise.checkpoint.randomness import capture_random, digest_random, equal_generators
 from shardwise.checkpoint.saving import Save, Snapshot
 from shardwise.checkpoint.values import Encoder, raw_bytes
 from shardwise.checkpoint.writer import Shard, draft_manifest, encode_rank_state, encode_run, entries_of, own_boxes
 from shardwise.comm import Mesh
 from shardwise.errors import CheckpointError, ConfigError, UsageError
 from shardwise.materialize.conversion import is_transformers_model
-from shardwise.train.checkpointing_state import Parts, capture
+from shardwise.train.checkpointing_state import History, Parts, capture
 
 logger = logging.getLogger("shardwise")
 _in_flight: dict[Save, Mesh] = {}  # of all this process's engines, which may share a folder
@@ -33,6 +34,7 @@ class Saver:
 
     def __init__(self, mesh: Mesh, transforms: Sequence[Any] | None) -> None:
         self._mesh, self._transforms = mesh, transforms
+        self.history = History()
         self._snapshot = Snapshot()
         self._background: Save | None = None  # the last one, which may be over
         self._export_steps: list[ExportStep] | None = None
@@ -58,16 +60,19 @@ class Saver:
             parts.sharding.keep_edits()
             shards, run = capture(parts, exclude_frozen)
             entries, tensors = entries_of(shards), own_boxes(shards, mesh.coord)
-            save_id, own_client_state = self._agree(tag, shards, client_state, bool(asynchronous))
-            own = RankState(capture_random(mesh.device), own_client_state, self._own_buffers(shards))
+            own = RankState(capture_random(mesh.device), None if client_state is None else _as_dict(client_state))
+            save_id = self._agree(tag, bool(asynchronous), shards, run, own)
+            own.buffers = self._own_buffers(shards)
             tensors |= encode_rank_state(mesh.rank, own)
             manifest = None
             if mesh.rank == 0:
-                run.client_state, run.huggingface = _as_dict(client_state), self._describe(parts.module)
+                run.client_state, run.huggingface = _as_dict(client_state), self._describe(parts)
                 content, attachments = encode_run(run)
                 tensors |= attachments
                 sizes = {"data_size": mesh.data_size, "tensor_size": mesh.tensor_size, "rank_states": mesh.world_size}
                 manifest = draft_manifest(save_id, entries, content, latest=bool(latest), **sizes)
+                if latest and (resumed := self.history.resumed_from) and resumed[0] == root.resolve():
+                    manifest.resumed_from = resumed[1]
             if asynchronous:
                 if self._background is not None and not self._background.done:
                     self._snapshot.release()  # a save that timed out may yet read it
@@ -111,21 +116,29 @@ class Saver:
         save.dismiss()
         if failure is not None:
             raise CheckpointError(save.message(failure))
+        if save.manifest is not None and save.manifest.resumed_from is not None:
+            self.history.resumed_from = None
 
-    def _agree(
-        self, tag: str, shards: Mapping[Key, Shard], client_state: Any, asynchronous: bool
-    ) -> tuple[str, dict[str, Any] | None]:
-        """The save's id, and this rank's `client_state` if it has one of its own."""
+    def _agree(self, tag: str, asynchronous: bool, shards: Mapping[Key, Shard], run: RunState, own: RankState) -> str:
+        """Returns the save's id. Notes in `run` what the ranks share, and takes out of `own` what rank 0 has."""
         structure = [
             (key, each.values.dtype, key.kind == "buffer" or each.layout.shape) for key, each in shards.items()
         ]
-        facts = {"tag": tag, "asynchronous": asynchronous, "tensors": xxh3_64_hexdigest(repr(structure).encode())}
-        encoder = Encoder("")
-        text = json.dumps(encoder.encode(_as_dict(client_state), "client_state"))
-        client_digest = _digest(text, *encoder.attachments.values())
-        everyone = self._mesh.share([facts, new_save_id(), client_digest])
-        first, save_id, first_digest = everyone[0]
-        for rank, (theirs, _, _) in enumerate(everyone):
+        facts: dict[str, Any] = {
+            "tag": tag,
+            "asynchronous": asynchronous,
+            "tensors": xxh3_64_hexdigest(repr(structure).encode()),
+        }
+        facts["common_state"] = _digest_value(run.common_state, "the optimizer's state")
+        client_digest = _digest_value(own.client_state or {}, "client_state")
+        everyone = self._mesh.share([facts, new_save_id(), client_digest, digest_random(own.random)])
+        first, save_id, first_digest, _ = everyone[0]
+        for rank, (theirs, *_) in enumerate(everyone):
+            if theirs["common_state"] != first["common_state"]:
+                raise CheckpointError(
+                    f"What the optimizer's state has under keys that are no parameters differs between ranks 0 and "
+                    f"{rank}, so it could not be loaded on other ranks. Keep it equal, or in each parameter's state."
+                )
             if theirs["tensors"] != first["tensors"]:
                 raise CheckpointError(
                     f"Rank {rank} has other tensors to save than rank 0. Give every rank the same buffers, optimizer "
@@ -137,7 +150,10 @@ class Saver:
                         f"Rank 0 saves with {name}={first[name]!r}, and rank {rank} with {theirs[name]!r}. Give every "
                         "rank the same."
                     )
-        return save_id, None if client_state is None or client_digest == first_digest else _as_dict(client_state)
+        run.equal_random = equal_generators([digests for *_, digests in everyone[:: self._mesh.tensor_size]])
+        if client_digest == first_digest:
+            own.client_state = None
+        return save_id
 
     def _own_buffers(self, shards: Mapping[Key, Shard]) -> dict[str, torch.Tensor]:
         """Those that differ from rank 0's, as batch-norm statistics do."""
@@ -150,13 +166,14 @@ class Saver:
         differing = map(int.__ne__, digests, first.tolist())
         return {name: buffer for (name, buffer), differs in zip(buffers.items(), differing, strict=True) if differs}
 
-    def _describe(self, module: Any) -> HuggingFaceModel | None:
-        model = getattr(module, "_orig_mod", module)
+    def _describe(self, parts: Parts) -> HuggingFaceModel | None:
+        model = getattr(parts.module, "_orig_mod", parts.module)
         if not is_transformers_model(model):
             return None
         try:
             if self._export_steps is None:
-                self._export_steps = export_steps(model, self._transforms)
+                shapes = {key: slot.layout.shape for key, slot in parts.sharding.slots.items()}
+                self._export_steps = export_steps(model, self._transforms, shapes)
             return describe_model(model, self._export_steps)
         except Exception as error:  # an odd config must not cost the run its checkpoints
             logger.warning("The checkpoint will resume, but only engine.export can export it: %s", error)
@@ -196,6 +213,12 @@ def _is_within(folder: Any, publication: Publication) -> bool:
         return as_folder(folder).resolve() in (publication.root.resolve(), publication.folder.resolve())
     except ConfigError:
         return False
+
+
+def _digest_value(value: Any, name: str) -> int:
+    encoder = Encoder("")
+    text = json.dumps(encoder.encode(value, name))
+    return _digest(text, *encoder.attachments.values())
 
 
 def _digest(text: str, *tensors: torch.Tensor) -> int:

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise.checkpoint.contents import Checkpoint, DamageError, Key, RankState
+from shardwise.checkpoint.contents import Checkpoint, DamageError, Key
 from shardwise.checkpoint.folder import as_folder
 from shardwise.checkpoint.matching import match_tensors
 from shardwise.checkpoint.opening import Candidate, candidates, nothing_to_resume, open_tag
-from shardwise.checkpoint.randomness import branch_random, capture_random, restore_random
 from shardwise.comm import Mesh
-from shardwise.errors import CheckpointError
+from shardwise.errors import CheckpointError, ConfigError
+from shardwise.materialize.report import listing
 from shardwise.storage import TensorSpec
 from shardwise.train.checkpointing_optimizer import OptimizerLoad
+from shardwise.train.checkpointing_place import Place
 from shardwise.train.checkpointing_state import Held, Parts, held_tensors, modules_with_extra_state
 from shardwise.train.slots import Slot
 from shardwise.train.whole import gathered
@@ -34,11 +35,22 @@ class LoadOptions(NamedTuple):
     custom_load_fn: Callable[..., Any] | None
 
 
-def load(parts: Parts, folder: Any, tag: Any, options: LoadOptions) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+class Loaded(NamedTuple):
+    path: str
+    client_state: dict[str, Any]
+    batch_size: int | None  # for the engine to set
+
+
+def load(parts: Parts, folder: Any, tag: Any, options: LoadOptions) -> Loaded | None:
     """Collective. With no tag, passes over damaged checkpoints until one is sound on every rank."""
     mesh, passed_over = parts.sharding.mesh, list[str]()
     with mesh.together("load_checkpoint"):
         root = as_folder(folder)
+        if options.custom_load_fn is not None and any(slot.layout.cut for slot in parts.sharding.slots.values()):
+            raise ConfigError(
+                "custom_load_fn needs a whole model, and a tensor-parallel rank has only a part. Load without tensor "
+                "parallelism and save again, or write the weights with utils.safe_set_full_fp32_param."
+            )
         for candidate in _agreed_candidates(mesh, root, tag, options):
             with ExitStack() as stack:
                 loading, damage = None, None
@@ -48,11 +60,11 @@ def load(parts: Parts, folder: Any, tag: Any, options: LoadOptions) -> tuple[str
                     damage = str(error)
                 damage = next(filter(None, mesh.share(damage)), None)
                 if loading is not None and damage is None:
-                    loading.commit()
+                    loaded = loading.commit()
                     if mesh.rank == 0 and (passed_over or candidate.remark):
                         reasons = " ".join([*passed_over, candidate.remark]).strip()
                         logger.warning("Resumed from %s, the newest sound checkpoint. %s", loading.path, reasons)
-                    return loading.path, loading.client_state
+                    return loaded
                 passed_over.append(str(damage))
         if len(passed_over) > 1:
             raise CheckpointError(f"No checkpoint in {root} is sound. {' '.join(passed_over[:4])}")
@@ -60,7 +72,7 @@ def load(parts: Parts, folder: Any, tag: Any, options: LoadOptions) -> tuple[str
             raise CheckpointError(passed_over[0])
         if mesh.rank == 0:
             logger.warning("Nothing was loaded. %s", nothing_to_resume(root))
-    return None, None
+    return None
 
 
 def _agreed_candidates(mesh: Mesh, root: Path, tag: Any, options: LoadOptions) -> Iterator[Candidate]:
@@ -88,6 +100,7 @@ class _Load:
             match.require(checkpoint, options.strict)
             if match.differences():
                 self._notes.append(f"Loaded only what the model and {self.path} both have. {match.differences()}")
+            self._check_excluded(held, set(match.excluded))
         else:
             self._whole = {key.name: checkpoint.read(key) for key in checkpoint.tensors if key.kind != "state"}
             self._whole |= {alias: self._whole[name] for alias, name in self._run.ties.items() if name in self._whole}
@@ -99,10 +112,7 @@ class _Load:
             names = {slot: key.name for slot, key in self._keys.items()}
             self._optimizer = OptimizerLoad(parts, checkpoint, names, options.optimizer, options.scheduler, self._notes)
 
-        saved_on = len(self._run.ranks), self._run.tensor_size or 1
-        self._same_mesh = saved_on == (self._mesh.world_size, self._mesh.tensor_size)
-        self._own = self._run.ranks[self._mesh.rank if self._same_mesh else 0] if self._run.ranks else RankState()
-        self.client_state = self._run.client_state if self._own.client_state is None else self._own.client_state
+        self._place = Place(parts, self._run, self._notes)
         self._buffers = [(each.tensor, self._read_buffer(each.tensor, key)) for each, key in keys if each.slot is None]
         idle = not parts.sharding.gradients.pending
         self._staged = {slot for slot in self._keys if idle and slot.trained}
@@ -111,7 +121,7 @@ class _Load:
         if self._optimizer is not None:
             self._optimizer.stage(self._read)
 
-    def commit(self) -> None:
+    def commit(self) -> Loaded:
         """Collective. What can still refuse its state goes first, and is undone if it does on any rank."""
         parts, run, options = self._parts, self._run, self._options
         with ExitStack() as undo:
@@ -130,13 +140,37 @@ class _Load:
             raise CheckpointError(
                 f"{self.path} changed while it was loading, so the state is mixed. {error}"
             ) from error
+        frozen = set(run.frozen)
+        parts.history.updated -= self._keys.keys()
+        parts.history.updated |= {slot for slot, key in self._keys.items() if key.name not in frozen}
+        batch_size = None
         if not options.module_only:
-            counters = parts.counters
+            saved_at, root = self._checkpoint.saved_at, self._checkpoint.path.resolve().parent
+            parts.history.resumed_from = None if saved_at is None else (root, saved_at)
+            counters, batch_size = parts.counters, self._place.batch_size()
             counters.global_steps, counters.global_samples = run.global_steps, run.global_samples
             counters.skipped_steps, counters.micro_steps = run.skipped_steps, run.micro_steps or 0
         self._mesh.sync("load_checkpoint")
         for note in self._notes if self._mesh.rank == 0 else ():
             logger.warning("%s", note)
+        own = self._place.own.client_state
+        return Loaded(self.path, run.client_state if own is None else own, batch_size)
+
+    def _check_excluded(self, held: list[Held], excluded: set[str]) -> None:
+        moved = [
+            each.names[0] for each in held if each.names[0] in excluded and each.slot in self._parts.history.updated
+        ]
+        if not moved:
+            return
+        problem = (
+            f"{self.path} was saved without its frozen weights, and these have been trained since: {listing(moved)}."
+        )
+        if self._options.strict:
+            raise CheckpointError(
+                f"{problem} Load it into a new engine that has the base weights, or pass load_module_strict=False to "
+                "keep them as they are."
+            )
+        self._notes.append(f"{problem} They are left as they are.")
 
     def _read(self, slot: Slot, key: Key, kept: torch.Tensor) -> None:
         layout = slot.layout
@@ -146,12 +180,12 @@ class _Load:
         self._checkpoint.read_into(key, layout.pieces(slot.coord), shard, layout.shape)
 
     def _read_buffer(self, buffer: torch.Tensor, key: Key) -> torch.Tensor:
-        own = self._own.buffers.get(key.name)
+        own = self._place.own.buffers.get(key.name)
         shape = tuple(buffer.shape)
         return own if own is not None and own.shape == shape else self._checkpoint.read(key, shape)
 
     def _restore_objects(self, undo: ExitStack) -> None:
-        parts, run, device = self._parts, self._run, self._mesh.device
+        parts, run = self._parts, self._run
         for name, module in modules_with_extra_state(parts.module):
             if name in run.extra_state:
                 undo.callback(module.set_extra_state, module.get_extra_state())
@@ -163,23 +197,8 @@ class _Load:
         if parts.scaler is not None and run.loss_scale is not None and self._options.optimizer:
             undo.callback(parts.scaler.load_state_dict, parts.scaler.state_dict())
             parts.scaler.load_state_dict(run.loss_scale)
-        if parts.loader is not None and run.data is not None:
-            samples = len(parts.loader.dataset)
-            if run.data.get("samples", samples) == samples:
-                undo.callback(parts.loader.load_state_dict, parts.loader.state_dict())
-                undo.callback(setattr, parts.loader, "seed", parts.loader.seed)
-                parts.loader.load_state_dict(run.data)
-                parts.loader.seed = run.data.get("seed", parts.loader.seed)
-            else:
-                self._notes.append(
-                    f"The place in the data was not restored: there were {run.data['samples']} samples, now {samples}."
-                )
-        if self._own.random:
-            undo.callback(restore_random, capture_random(device), device, self._mesh.coord.data)
-            if self._same_mesh:
-                restore_random(self._own.random, device, self._mesh.coord.data)
-            else:
-                branch_random(self._own.random, device, self._mesh.coord.data, run.global_steps)
+        self._place.restore_data(undo)
+        self._place.restore_random(undo)
 
     def _write_weights(self) -> None:
         with self._parts.sharding.changing(list(self._keys)):

@@ -1,10 +1,8 @@
-"""Loading the optimizer and its scheduler. State follows each weight by name, whatever groups it was and is in."""
+"""Loading the optimizer. State follows each weight by name, whatever groups it was and is in."""
 
 from __future__ import annotations
 
-import copy
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -12,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import optim
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from shardwise.checkpoint.contents import Checkpoint, Key
 from shardwise.comm.buffers import allocate, carve, packed_size
 from shardwise.errors import CheckpointError
 from shardwise.kernels import wide_dtype
+from shardwise.train.checkpointing_schedule import ScheduleLoad, like
 from shardwise.train.checkpointing_state import Parts, is_elementwise
 from shardwise.train.slots import Slot
 from shardwise.train.update import optimized_slots
@@ -27,7 +25,6 @@ Reader = Callable[[Slot, Key, torch.Tensor], None]
 _CHOICES_OF_KERNEL = ("foreach", "fused", "capturable", "differentiable")
 _SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
 _NO_OPTIMIZER = "Pass load_optimizer_states=False to start the optimizer afresh."
-_NO_SCHEDULER = "Pass load_lr_scheduler_states=False to start the schedule afresh."
 
 
 class OptimizerLoad:
@@ -43,7 +40,7 @@ class OptimizerLoad:
         notes: list[str],
     ) -> None:
         assert parts.sharding.optimizer is not None
-        self._sharding, self._optimizer, self._scheduler = parts.sharding, parts.sharding.optimizer, parts.scheduler
+        self._sharding, self._optimizer = parts.sharding, parts.sharding.optimizer
         self._checkpoint, self._run, self._names = checkpoint, checkpoint.run, saved_names
         run, slots = self._run, parts.sharding.slots
         self._keys: dict[str, list[Key]] = defaultdict(list)
@@ -51,8 +48,9 @@ class OptimizerLoad:
             if key.kind == "state":
                 self._keys[key.name].append(key)
         self._load_state = load_state and bool(run.groups or self._keys)
-        self._load_scheduler = load_scheduler and self._scheduler is not None and run.scheduler is not None
+        self._has_options = any(group.options for group in run.groups)  # DeepSpeed's `elastic_checkpoint` saves none
         self._states: dict[Slot, dict[str, Any]] = {}
+        self._unstarted: list[Slot] = []
         self._in_place: list[tuple[Slot, Key]] = []
 
         # A foreign format lists no frozen weight in its groups, and a load that is not strict has strangers.
@@ -65,10 +63,19 @@ class OptimizerLoad:
                 notes.append("The optimizer's groups are not the saved ones, so they keep their own hyperparameters.")
         elif load_state:
             notes.append(f"{checkpoint.path} holds no optimizer state, so the optimizer is left as it was.")
-        if self._load_scheduler:
-            self._check_scheduler()
-        elif load_scheduler and self._scheduler is not None:
+        self._schedule = None
+        if load_scheduler and parts.scheduler is not None and run.scheduler is not None:
+            self._schedule = ScheduleLoad(parts.scheduler, checkpoint, notes)
+        elif load_scheduler and parts.scheduler is not None:
             notes.append(f"{checkpoint.path} holds no scheduler state, so the schedule is left as it was.")
+        elif load_scheduler and run.scheduler is not None:
+            notes.append(
+                f"{checkpoint.path} holds a schedule, but this engine has no scheduler, so the learning rate will stay "
+                "as it is now. Give initialize the scheduler, or pass load_lr_scheduler_states=False to use the "
+                "optimizer's own rate."
+            )
+        unscheduled = self._load_state and parts.scheduler is None and (load_scheduler or run.scheduler is None)
+        self._takes_rates = self._schedule is not None or unscheduled
 
     def stage(self, read: Reader) -> None:
         if not self._load_state:
@@ -77,7 +84,12 @@ class OptimizerLoad:
         fresh: list[tuple[Slot, Key, torch.dtype]] = []
         for group, slot in optimized_slots(self._optimizer, self._sharding.slots):
             name = self._names.get(slot)
-            if name is None or not (name in members or name in self._keys or name in self._run.scalars):
+            if name is None:
+                continue
+            if not (name in members or name in self._keys or name in self._run.scalars):
+                # It was not being trained then, so any state is from later. But Adagrad's is there from the start.
+                if self._optimizer.state.get(slot.param, {}).get("step") != 0:
+                    self._unstarted.append(slot)
                 continue
             scalars = self._run.scalars.get(name, {})
             state = self._states[slot] = {key: self._scalar(key, value, group) for key, value in scalars.items()}
@@ -104,16 +116,10 @@ class OptimizerLoad:
         if self._same_groups:
             for group, saved in zip(self._optimizer.param_groups, self._run.groups, strict=True):
                 group.update(
-                    {key: _like(group.get(key), v) for key, v in saved.options.items() if self._takes(group, key)}
+                    {key: like(group.get(key), v) for key, v in saved.options.items() if self._takes(group, key)}
                 )
-        if self._load_scheduler:
-            undo.callback(self._scheduler.load_state_dict, copy.deepcopy(self._scheduler.state_dict()))
-            try:
-                self._restore_scheduler(copy.deepcopy(self._run.scheduler))
-            except (KeyError, IndexError, TypeError, ValueError) as error:
-                raise CheckpointError(
-                    f"The scheduler refuses the state in {self._checkpoint.path} ({error!r}). {_NO_SCHEDULER}"
-                ) from error
+        if self._schedule is not None:
+            self._schedule.restore(self._optimizer.param_groups, self._same_groups, self._has_options, undo)
 
     def commit(self, read: Reader) -> None:
         for slot, key in self._in_place:
@@ -122,6 +128,12 @@ class OptimizerLoad:
             self._optimizer.state.pop(slot.param, None)
             if state:
                 self._optimizer.state[slot.param] = state
+        for slot in self._unstarted:
+            self._optimizer.state.pop(slot.param, None)
+        if self._load_state and self._run.common_state is not None:
+            states: dict[Any, Any] = self._optimizer.state
+            present = {key: states.pop(key) for key in list(states) if not isinstance(key, torch.Tensor)}
+            states.update({key: _placed(present.get(key), value) for key, value in self._run.common_state.items()})
         # Unfrozen midway in the saved run, and maybe not yet in this one: they need masters to keep their fp32 values.
         frozen = set(self._run.frozen)
         thawed = {
@@ -137,7 +149,7 @@ class OptimizerLoad:
 
     def _takes(self, group: dict[str, Any], key: str) -> bool:
         if key in _SCHEDULED:
-            return self._load_scheduler or (self._load_state and self._scheduler is None)
+            return self._takes_rates
         if key in _CHOICES_OF_KERNEL or key in ("params", "param_names") or not self._load_state:
             return False
         same_class = self._run.optimizer == type(self._optimizer).__name__ and bool(self._run.ranks)
@@ -147,7 +159,9 @@ class OptimizerLoad:
         saved, classes = self._run.optimizer, type(self._optimizer).__mro__
         if saved is None:  # a foreign format may not say, but its groups tell Adam's kin from the rest
             kin = {"betas" in group for group in self._optimizer.param_groups}
-            differs = any(("betas" in group.options) not in kin for group in self._run.groups)
+            theirs = {"betas" in group.options for group in self._run.groups if group.options}
+            states = {key.state for keys in self._keys.values() for key in keys}
+            differs = not (theirs or ({"exp_avg" in states} if states else set())) <= kin
         else:
             differs = _family(saved) not in {_family(cls.__name__) for cls in classes}
         if differs:
@@ -159,39 +173,12 @@ class OptimizerLoad:
     def _check_adam_state(self) -> None:
         for group, slot in optimized_slots(self._optimizer, self._sharding.slots):
             needed = {"step", "exp_avg", "exp_avg_sq"}
-            if group["amsgrad"] and not self._same_groups:
+            if group["amsgrad"] and not (self._same_groups and self._has_options):
                 needed.add("max_exp_avg_sq")
             if (state := self._states.get(slot)) and (lacking := needed - state.keys()):
                 raise CheckpointError(
                     f"{self._checkpoint.path} has no {', '.join(sorted(lacking))} for {slot.name}. {_NO_OPTIMIZER}"
                 )
-
-    def _check_scheduler(self) -> None:
-        """Torch's schedulers take any dict, so another's state would silently become theirs."""
-        saved, own = self._run.scheduler_class, type(self._scheduler).__name__
-        if not hasattr(self._scheduler, "load_state_dict") or not hasattr(self._scheduler, "state_dict"):
-            raise CheckpointError(f"{own} lacks state_dict or load_state_dict. {_NO_SCHEDULER}")
-        theirs, ours = set(self._run.scheduler or ()), set(self._scheduler.state_dict())
-        if saved != own and theirs != ours and (saved is not None or theirs.isdisjoint(ours)):
-            raise CheckpointError(
-                f"{self._checkpoint.path} holds the state of {saved or 'another scheduler'}, but the scheduler is "
-                f"{own}. {_NO_SCHEDULER}"
-            )
-
-    def _restore_scheduler(self, state: Any) -> None:
-        scheduler = self._scheduler
-        if self._same_groups or not isinstance(scheduler, LRScheduler):
-            scheduler.load_state_dict(state)
-        elif isinstance(scheduler, ReduceLROnPlateau):
-            scheduler.load_state_dict(state | {key: vars(scheduler)[key] for key in ("min_lrs", "_last_lr")})
-        else:  # its state has a rate for each of the old groups, so this one is run up to the same point instead
-            steps = _position(state) - _position(scheduler.state_dict())
-            if steps < 0:
-                raise ValueError("it has other groups, and is already past the saved step")
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", UserWarning)  # of stepping before the optimizer has
-                for _ in range(steps):
-                    scheduler.step()
 
     def _dtype(self, slot: Slot, key: Key) -> torch.dtype:
         """State that had its weight's dtype has it again."""
@@ -215,15 +202,9 @@ def _family(class_name: str) -> str:
     return re.sub("^(fused|deepspeedcpu)|(?<=adam)w$", "", class_name.lower())
 
 
-def _position(state: Mapping[str, Any]) -> int:
-    return state["last_epoch"] if "last_epoch" in state else _position(state["_schedulers"][0])
-
-
-def _like(present: Any, saved: Any) -> Any:
-    """A rate that is a tensor stays one, on its device, and a foreign format's list of betas becomes a tuple."""
-    if isinstance(present, torch.Tensor):
-        return torch.as_tensor(saved, dtype=present.dtype).to(present.device, copy=True)
-    return tuple(saved) if isinstance(present, tuple) and isinstance(saved, list) else saved
+def _placed(present: Any, saved: Any) -> Any:
+    on_device = isinstance(present, torch.Tensor) and isinstance(saved, torch.Tensor)
+    return saved.to(present.device) if on_device else saved
 
 
 def _reset(group: dict[str, Any], content: dict[str, Any]) -> None:

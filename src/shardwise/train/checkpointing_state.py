@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from shardwise.checkpoint.contents import Group, Key, RunState
 from shardwise.checkpoint.matching import logical_name
 from shardwise.checkpoint.writer import Shard
+from shardwise.config import Config
 from shardwise.errors import CheckpointError, UsageError
 from shardwise.layout import Layout
 from shardwise.materialize.slots import slots_of
@@ -28,6 +30,16 @@ class Counters(Protocol):
     skipped_steps: int
     micro_steps: int
 
+    def train_batch_size(self) -> int: ...
+
+
+@dataclass
+class History:
+    """What saves and loads must know of an engine's past."""
+
+    updated: set[Slot] = field(default_factory=set)  # weights that training has moved, here or before a load
+    resumed_from: tuple[Path, int] | None = None  # the last load's folder and `saved_at`, until a save there records it
+
 
 class Parts(NamedTuple):
     """What an engine lends to a save or a load."""
@@ -38,7 +50,8 @@ class Parts(NamedTuple):
     scheduler: Any
     scaler: LossScaler | None
     loader: Loader | None
-    precision: str
+    settings: Config
+    history: History
     accumulating: bool
 
 
@@ -84,13 +97,15 @@ def capture(parts: Parts, exclude_frozen: bool) -> tuple[dict[Key, Shard], RunSt
         global_samples=counters.global_samples,
         skipped_steps=counters.skipped_steps,
         micro_steps=counters.micro_steps,
+        batch_size=counters.train_batch_size(),
+        configured_batch_size=parts.settings.train_batch_size,
         extra_state={name: module.get_extra_state() for name, module in modules_with_extra_state(parts.module)},
         loss_scale=None if parts.scaler is None else parts.scaler.state_dict(),
         data=None if parts.loader is None else _place_in_data(parts.loader),
         data_size=mesh.data_size,
         tensor_size=mesh.tensor_size,
         stage=sharding.stage,
-        precision=parts.precision,
+        precision=parts.settings.precision or "fp32",
     )
     shards, names = {}, {}
     for (name, *aliases), tensor, slot in held_tensors(parts):
@@ -99,7 +114,7 @@ def capture(parts: Parts, exclude_frozen: bool) -> tuple[dict[Key, Shard], RunSt
             shards[Key("buffer", name)] = Shard(buffer_layout(parts, tensor), tensor.detach())
             continue
         names[slot] = name
-        frozen = not slot.trained and not slot.param.requires_grad  # one frozen midway has left its first values
+        frozen = not (slot.trained or slot.param.requires_grad or slot in parts.history.updated)
         if frozen:
             run.frozen.append(name)
         if frozen and exclude_frozen:
@@ -125,6 +140,7 @@ def _capture_optimizer(
 ) -> dict[Key, Shard]:
     shards, excluded = {}, set(run.excluded)
     run.optimizer = type(optimizer).__name__
+    run.common_state = _common_state(sharding, optimizer)
     members = {slot for _, slot in optimized_slots(optimizer, sharding.slots)}
     for slot, name in names.items():  # in the model's order: groups made from a set differ in theirs by rank
         if slot not in members or name in excluded:
@@ -135,7 +151,8 @@ def _capture_optimizer(
             elif _hides_shards(slot, value):
                 raise CheckpointError(
                     f"Cannot save the optimizer's {key!r} for {name}, which holds tensors of another shape than the "
-                    "weight's shard. Keep such state as one tensor a key, or use ZeRO stage 0."
+                    "weight's shard. Keep such state as one tensor a key, or "
+                    "use ZeRO stage 0 without tensor parallelism."
                 )
             else:
                 run.scalars.setdefault(name, {})[key] = value
@@ -145,9 +162,26 @@ def _capture_optimizer(
     return shards
 
 
+def _common_state(sharding: Sharding, optimizer: torch.optim.Optimizer) -> dict[Any, Any]:
+    name = type(optimizer).__name__
+    common = {key: value for key, value in optimizer.state.items() if id(key) not in sharding.slots}
+    if any(isinstance(key, torch.Tensor) and value for key, value in common.items()):
+        raise CheckpointError(
+            f"Cannot save {name}, which has state for a tensor that is no parameter of the model. Keep that in the "
+            "state of the parameter that it belongs to."
+        )
+    overridden = type(optimizer).state_dict is not torch.optim.Optimizer.state_dict
+    if overridden and (extra := optimizer.state_dict().keys() - {"state", "param_groups"}):
+        raise CheckpointError(
+            f"Cannot save {', '.join(sorted(map(repr, extra)))} of {name}.state_dict(). Keep that in the optimizer's "
+            "`state` or `param_groups`."
+        )
+    return {key: value for key, value in common.items() if not isinstance(key, torch.Tensor)}
+
+
 def _hides_shards(slot: Slot, value: Any) -> bool:
     """Whether state that only rank 0 would save may differ from rank to rank."""
-    if not slot.layout.sharded or slot.layout.data_size == 1:
+    if slot.layout.cut is None and (not slot.layout.sharded or slot.layout.data_size == 1):
         return False
     if isinstance(value, list | tuple | dict):
         return any(_hides_shards(slot, item) for item in (value.values() if isinstance(value, dict) else value))
@@ -156,5 +190,7 @@ def _hides_shards(slot: Slot, value: Any) -> bool:
 
 def _own_shard(slot: Slot, kept: torch.Tensor) -> Shard:
     """At stage 0 too each rank writes only its share of the rows."""
-    layout = slot.layout if slot.layout.sharded else replace(slot.layout, sharded=True)
+    if slot.layout.sharded and slot.shape:  # the usual case, which needs no views
+        return Shard(slot.layout, kept.detach())
+    layout = replace(slot.layout, sharded=True)
     return Shard(layout, slot.own_of(kept.detach().contiguous()).view(layout.shard_shape(slot.coord)))

@@ -107,6 +107,17 @@ def test_a_synthetic_run_goes_on_as_in_pytorch(kind, world, tmp_path):
     check_resumes(trained, tmp_path, world)
 
 
+def test_an_elastic_checkpoint_takes_its_rate_from_the_schedule(tmp_path):
+    trained = Trained(make_scheduler=partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.5))
+    check_resumes(trained, trained.zero2(tmp_path, 2, elastic=True), 1)
+    model = Net()
+    engine = sw.initialize(model=model, optimizer=torch.optim.SGD(model.parameters()), config={"train_batch_size": 1})[
+        0
+    ]
+    with pytest.raises(CheckpointError, match="another optimizer, but the optimizer is SGD"):
+        engine.load_checkpoint(tmp_path)
+
+
 @pytest.mark.parametrize("within", ["", "checkpoint-3"])
 def test_a_checkpoint_of_the_trainer_resumes(within, tmp_path):
     cosine = partial(transformers.get_cosine_schedule_with_warmup, num_warmup_steps=2, num_training_steps=8)

@@ -7,6 +7,10 @@ import os
 import re
 from pathlib import Path, PureWindowsPath
 
+from xxhash import xxh3_64_hexdigest
+
+from shardwise.checkpoint.contents import DamageError
+from shardwise.checkpoint.rankfile import unreadable
 from shardwise.errors import CheckpointError
 
 LATEST, LATEST_UNIVERSAL = "latest", "latest_universal"
@@ -15,6 +19,7 @@ UNIVERSAL_FOLDER, UNIVERSAL_OPTIMIZER_FILE = "zero", "optimizer_state.pt"
 
 _TRAINER_FOLDER = re.compile(r"checkpoint-([0-9]+)")
 _LONGEST_POINTER = 16_384
+_FINGERPRINT_BYTES = 65_536
 _UNREAD = {
     r"offloaded_tensors": "NVMe offload",
     r"(layer_\d+_)?expert_\d+_.*\.pt|expp_rank_.*\.pt": "DeepSpeed's expert parallelism (MoE)",
@@ -48,9 +53,27 @@ def find_tag_folder(folder: str | os.PathLike[str], tag: str | None = None) -> P
     for pointer in pointers:
         if _holds_states(found := start / _read_tag(pointer)):
             return found
-    tags = [name for name in names_in(start) if _holds_states(start / name)]
+    tags = tags_in(start)
     remedy = f"Give one of these tags: {', '.join(tags)}." if tags else "Copy the tag's folder too."
     raise CheckpointError(f"{pointers[0]} names {_read_tag(pointers[0])!r}, but no checkpoint is there. {remedy}")
+
+
+def tags_in(folder: Path) -> list[str]:
+    """The folders in it that hold DeepSpeed's files. One that we may not look into, such as lost+found, is none."""
+    return [name for name in names_in(folder) if os.access(folder / name, os.R_OK) and _holds_states(folder / name)]
+
+
+def fingerprint(folder: Path) -> str | None:
+    """Tells DeepSpeed's saves into a tag's folder apart, as times would not in a copy. None if it has none."""
+    path = next((folder / name for name in names_in(folder) if name.endswith("_model_states.pt")), None)
+    if path is None:
+        return None
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - _FINGERPRINT_BYTES))  # an archive ends with its records' checksums
+            return xxh3_64_hexdigest(file.read())
+    except OSError as error:
+        raise unreadable(path, error) from error
 
 
 def refuse_unread_kinds(folder: Path) -> None:
@@ -73,7 +96,7 @@ def require(folder: Path, names: list[str], why: str) -> list[Path]:
     present = set(names_in(folder))
     if missing := [name for name in names if name not in present]:
         more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
-        raise CheckpointError(
+        raise DamageError(
             f"{folder} lacks {', '.join(missing[:4])}{more}: {why}. "
             "If each machine saved to its own disk, copy all their files into one folder."
         )

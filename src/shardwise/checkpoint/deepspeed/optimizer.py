@@ -36,6 +36,11 @@ def scalars_of_flat_state(file: TorchFile, state: Mapping[str, Any]) -> dict[str
     return {key: scalar(file, key, value) for key, value in state.items() if not is_flat_state(key, value)}
 
 
+def common_state_of(file: TorchFile, states: Mapping[Any, Any]) -> dict[str, Any] | None:
+    """What an optimizer keeps beside the states of its weights, which are numbered."""
+    return Plain(file)({key: value for key, value in states.items() if not isinstance(key, int)}) or None
+
+
 def stage_of(entries: Mapping[str, Any], default: int | None) -> int | None:
     stage = entries.get("zero_stage", default)
     return int(stage.arguments[0]) if isinstance(stage, Foreign) else stage

@@ -10,7 +10,8 @@ import torch
 
 from shardwise.checkpoint.contents import Checkpoint, DamageError, Key, RunState, Stored
 from shardwise.checkpoint.deepspeed.flat import Values
-from shardwise.errors import ModelError
+from shardwise.checkpoint.rankfile import DAMAGE_ERRNOS
+from shardwise.errors import CheckpointError, ModelError
 from shardwise.layout import Box, Shape
 from shardwise.storage.torchfile import TorchFile
 
@@ -56,10 +57,15 @@ class DeepSpeedCheckpoint(Checkpoint):
 
 @contextmanager
 def as_checkpoint_errors() -> Iterator[None]:
+    """A sound file that cannot be read here and now, as for its permissions, must not send a run to an older save."""
     try:
         yield
     except ModelError as error:
-        raise DamageError(str(error)) from error
+        cause = error.__cause__
+        if isinstance(cause, MemoryError):
+            raise CheckpointError("There is not enough memory to read DeepSpeed's checkpoint. Free some.") from error
+        damaged = cause.errno in DAMAGE_ERRNOS if isinstance(cause, OSError) else " is damaged: " in str(error)
+        raise (DamageError if damaged else CheckpointError)(str(error)) from error
 
 
 @contextmanager

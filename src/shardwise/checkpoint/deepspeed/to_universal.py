@@ -173,6 +173,8 @@ def _tell_what_stays_behind(source: Checkpoint) -> None:
     run, groups = source.run, _groups(source)
     if run.loss_scale is not None:
         logger.warning("The loss scale (%g) stays behind: DeepSpeed starts from its config's.", run.loss_scale["scale"])
+    if run.common_state:
+        logger.warning("The optimizer's state that belongs to no weight stays behind: %s.", list(run.common_state))
     if run.frozen:
         logger.warning("DeepSpeed does not restore frozen weights from this format. Build the model with them.")
     if any(len({_step(source, [name]) for name in group.members}) > 1 for group in groups):

@@ -13,7 +13,7 @@ import torch
 from shardwise.checkpoint.contents import Key
 from shardwise.checkpoint.deepspeed.flat import Joined, Span, Values, Whole
 from shardwise.checkpoint.deepspeed.model_states import ModelStates, flat_buffer
-from shardwise.checkpoint.deepspeed.optimizer import group_of, loss_scale_of, scalar
+from shardwise.checkpoint.deepspeed.optimizer import common_state_of, group_of, loss_scale_of, scalar
 from shardwise.checkpoint.deepspeed.reader import DeepSpeedCheckpoint
 from shardwise.layout import Box, Shape
 from shardwise.storage.inert import View
@@ -38,7 +38,8 @@ class _Optimizer:
     def __init__(self, checkpoint: DeepSpeedCheckpoint, model: ModelStates, saved: dict[str, Any]) -> None:
         self._checkpoint, self._file, self._saved = checkpoint, model.file, saved
         inner = saved.get("optimizer_state_dict", saved)  # a 16-bit run wraps it, beside its fp32 masters
-        self._groups, self._states = inner["param_groups"], inner["state"]
+        self._groups, self._common_state = inner["param_groups"], common_state_of(model.file, inner["state"])
+        self._states = {number: state for number, state in inner["state"].items() if isinstance(number, int)}
         others = model.buffer_names | model.ties.keys()
         self._weights = {name: view for name, view in model.module.items() if name not in others}
 
@@ -62,6 +63,7 @@ class _Optimizer:
                         self._checkpoint.add(Key("state", name, key), shape, self._values(value, name, offset))
                     else:
                         run.scalars.setdefault(name, {})[key] = scalar(self._file, key, value)
+        run.common_state = self._common_state
         for group in self._groups:
             names = (name for number in group["params"] for name, _ in owners.get(number, ()))
             run.groups.append(group_of(self._file, group, names))

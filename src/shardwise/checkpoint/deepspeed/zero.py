@@ -11,6 +11,7 @@ from shardwise.checkpoint.deepspeed.flat import Dealt, Joined, Span, Values, pie
 from shardwise.checkpoint.deepspeed.folders import names_in, optimizer_file, require, unread
 from shardwise.checkpoint.deepspeed.model_states import ModelStates, RankStates, flat_buffer
 from shardwise.checkpoint.deepspeed.optimizer import (
+    common_state_of,
     group_of,
     is_flat_state,
     loss_scale_of,
@@ -41,6 +42,7 @@ class _RankFile:
             self.param_groups: list[dict[str, Any]] = inner["param_groups"]
             states = [inner["state"].get(index, {}) for index in range(len(weights))]
             self.scalars = [scalars_of_flat_state(self.file, state) for state in states]
+            self.common_state = common_state_of(self.file, inner["state"])
             self.buffers = [
                 {_WEIGHT: flat_buffer(self.file, weight)}
                 | {key: flat_buffer(self.file, value) for key, value in state.items() if is_flat_state(key, value)}
@@ -78,6 +80,7 @@ def read_zero(checkpoint: DeepSpeedCheckpoint, model: ModelStates) -> None:
             members = (name for index in group["params"] for name in model.flat_shapes[index])
             run.groups.append(group_of(first.file, group, members))
         run.stage, run.loss_scale = stage_of(first.entries, default=1), loss_scale_of(first.entries)
+    run.common_state = first.common_state
     checkpoint.format = f"DeepSpeed ZeRO-{run.stage}"
     if model.per_rank:
         run.ranks = RankStates(model.rank_files(len(ranks)), model)
