@@ -42,6 +42,14 @@ class InitialValues:
         except (RuntimeError, IndexError, ValueError) as error:  # meta checks shapes, but not values or CPU support
             raise ModelError(f"The initialization of {name} failed: {error}. Fix it, or pass weights=.") from error
 
+    def is_random(self, name: str) -> bool:
+        return any(step.draws or step.generator_state is not None for step in self._plans[name])
+
+    def made_from(self, names: Sequence[str], others: Sequence[str]) -> list[str]:
+        """Those of `names` that were computed from the values of any of the `others`."""
+        theirs = {self._views[other].history for other in others if other in self._views}
+        return [name for name in names if any(v.history in theirs for step in self._plans[name] for v in step.reads)]
+
     def _check(self, needed: Sequence[Slot]) -> None:
         if sparse := [slot.names[0] for slot in needed if slot.tensor.layout != torch.strided]:
             raise ModelError(f"Sparse tensors cannot be replayed. Create {listing(sparse)} with device='cpu'.")

@@ -4,47 +4,59 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from shardwise.materialize.adapters import Base, unwrapped
 from shardwise.materialize.conversion import is_transformers_model
-from shardwise.storage import read_json
+from shardwise.storage import Tensors
 
 # Masks, positions and frequencies that older versions of transformers saved, and that models now compute.
 _STALE = r"(^|\.)(position_ids|inv_freq|masked_bias|(attn|attention)\.(bias|causal_mask))$"
 _COUNTER = r"(^|\.)num_batches_tracked$"  # absent from old files, and `load_state_dict` accepts that
 _POOLER = r"(^|\.)pooler\."  # inside the backbone, but only some tasks have it
+_USUAL_HEADS = ("lm_head", "embed_out", "cls", "classifier", "pre_classifier", "score", "qa_outputs")
 
 
 class Tolerance:
-    """A plain module must match its weights exactly. A transformers model may differ from them in its task head."""
+    """A plain module must match its weights exactly. A transformers model may differ from them in its task head.
 
-    def __init__(self, model: Any, folder: Path, loaded: Collection[str]) -> None:
+    For `inference` nothing may be left to a random start, since no training follows.
+    """
+
+    def __init__(self, bare: Base, files: Tensors, loaded: Collection[str], inference: bool) -> None:
+        model: Any = bare.model
+        self._inference = inference
         self._has_heads = is_transformers_model(model)
         self._ignored_missing, self._ignored_surplus = [_COUNTER], [_COUNTER]
+        self._optional: list[str] = []
         if not self._has_heads:
             return
-        self._ignored_missing += [*(model._keys_to_ignore_on_load_missing or ())]
+        self._optional = [*(model._keys_to_ignore_on_load_missing or ())]
         self._ignored_missing += [f"^{re.escape(name)}$" for name in model._keys_to_ignore_on_save or ()]
         self._ignored_surplus += [_STALE, *(model._keys_to_ignore_on_load_unexpected or ())]
         base = model.base_model
         # Where the backbone is not a module of its own, as in T5, the heads are the linear layers at the top.
         tops = dict([*model.named_children(), *model.named_parameters(recurse=False), *model.named_buffers("", False)])
         if base is model:
-            self._heads = {name for name, top in tops.items() if isinstance(top, nn.Linear)}
+            self._heads = {
+                name
+                for name, top in tops.items()
+                if isinstance(top, nn.Module) and isinstance(unwrapped(top), nn.Linear)
+            }
         else:
             self._heads = {name for name, top in tops.items() if top is not base}
         self._backbone_tops = {model.base_model_prefix, *base._modules, *base._parameters, *base._buffers}
-        self._modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+        self._modules = bare.modules
         self._loaded_modules = {_owner(name) for name in loaded}
-        config = folder / "config.json"
-        saved_as = read_json(config).get("architectures") if config.is_file() else None
+        saved_as = (files.companion("config.json") or {}).get("architectures")
+        self._knows_task = isinstance(saved_as, list) and bool(saved_as)
         self._same_task = isinstance(saved_as, list) and type(model).__name__ in saved_as
 
-    def ignores_missing(self, name: str) -> bool:
-        return _matches(self._ignored_missing, name)
+    def ignores_missing(self, name: str, is_parameter: bool) -> bool:
+        may_be_random = self._inference and is_parameter
+        return _matches(self._ignored_missing, name) or (not may_be_random and _matches(self._optional, name))
 
     def ignores_surplus(self, name: str) -> bool:
         return _matches(self._ignored_surplus, name)
@@ -60,6 +72,8 @@ class Tolerance:
         top = name.partition(".")[0]
         if top in self._backbone_tops:
             return _matches([_POOLER], name)
+        if self._inference and not self._knows_task:
+            return top in _USUAL_HEADS
         # BERT's file says that it is a masked language model, yet has the next-sentence head beside that one.
         return not self._same_task or top in self._modules
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from shardwise.layout import Box, Shape
-from shardwise.storage import WeightFiles
+from shardwise.storage import Tensors
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ class Mosaic:
     def contiguous(self) -> Mosaic:
         return self
 
-    def read_into(self, files: WeightFiles, box: Box, out: torch.Tensor) -> None:
+    def read_into(self, files: Tensors, box: Box, out: torch.Tensor) -> None:
         for tile in self._cropped(box).tiles:
             kept = [dim for dim, added in enumerate(tile.added) if not added]
             stored = Box(tuple(tile.stored.start[dim] for dim in kept), tuple(tile.stored.stop[dim] for dim in kept))

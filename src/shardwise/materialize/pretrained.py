@@ -3,41 +3,50 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Container, Sequence
 
 import torch
 from torch import nn
 
 from shardwise.errors import ModelError
 from shardwise.layout import Box
-from shardwise.materialize.conversion import Conversion, is_transformers_model, loading_conversions
+from shardwise.materialize.adapters import Base, as_it_is, refuse_starts_from_other_weights, without_adapters
+from shardwise.materialize.building import adopt_generation_config
+from shardwise.materialize.conversion import Conversion, loading_conversions
 from shardwise.materialize.mismatch import Tolerance
 from shardwise.materialize.mosaic import Mosaic
 from shardwise.materialize.report import listing
 from shardwise.materialize.slots import Slot
-from shardwise.storage import TensorSpec, WeightFiles, read_json
+from shardwise.policy import Policy, policy_for
+from shardwise.storage import Tensors, TensorSpec
 
 _SAMPLE = 64  # the side of the corners in which two stored copies of a tied tensor are compared
 
 
 class Pretrained:
-    """Opening matches the files to the model and raises on any difference that matters."""
+    """Opening matches the files to the model and raises on any difference that matters. It takes the files over."""
 
-    def __init__(self, model: nn.Module, slots: Sequence[Slot], path: Path) -> None:
-        self._files = WeightFiles(path)
+    def __init__(
+        self, model: nn.Module, slots: Sequence[Slot], files: Tensors, policy: Policy | None, inference: bool
+    ) -> None:
+        self._files, self._inference = files, inference
         self._specs: dict[str, TensorSpec] = {}
         self._origins: dict[str, Mosaic | Conversion] = {}
         self._converted: dict[str, torch.Tensor] = {}  # the outputs of the last conversion that had to be computed
         try:
-            saved = [name for slot in slots for name in slot.saved_names]
-            conversions, self.transforms = loading_conversions(model, self._files.specs, saved)
+            self.base = base = self._part_in_files(model, slots)
+            saved = {name for slot in base.slots.values() for name in slot.saved_names}
+            keys = [key for key in files.specs if key not in files.as_in_model]
+            conversions, self.transforms = loading_conversions(base.model, keys, saved)
             for conversion in conversions:
+                if conversion.converter is None:
+                    conversion.target = name_in_model(conversion.target, saved, base.model, policy)
+            for conversion in (*conversions, *(Conversion(key, inputs={key: key}) for key in files.as_in_model)):
                 self._add(conversion)
-            found = {slot: [name for name in slot.saved_names if name in self._specs] for slot in slots}
-            self._stored_as = {slot.names[0]: names[0] for slot, names in found.items() if names}
-            self.notice = self._compare(model, found)
+            found = {slot: [name for name in slot.saved_names if name in self._specs] for slot in base.slots.values()}
+            self._stored_as = {first: found[slot][0] for first, slot in base.slots.items() if found[slot]}
+            self._stored_as |= {copy: self._stored_as[of] for copy, of in base.copies.items() if of in self._stored_as}
+            self.notice = self._compare(found)
             self._check_ties(found)
         except BaseException:
             self.close()
@@ -53,21 +62,20 @@ class Pretrained:
         self._converted = {}
         self._files.close()
 
-    def adopt_generation_config(self, model: Any) -> None:
-        """Take the stop tokens and sampling settings that come with the weights, unless the user has set others."""
-        path = self._files.path.parent / "generation_config.json"
-        if not (is_transformers_model(model) and model.can_generate() and path.is_file()):
-            return
-        kind = type(model.generation_config)
-        if model.generation_config == kind.from_model_config(model.config):
-            try:
-                model.generation_config = kind.from_dict(read_json(path))
-            except (TypeError, ValueError) as error:
-                raise ModelError(f"{path} is not a valid generation config: {error}. Fix or delete it.") from error
+    def adopt_generation_config(self) -> None:
+        adopt_generation_config(self.base.model, self._files)
 
     def warn(self) -> None:
         if self.notice:
             warnings.warn(self.notice, stacklevel=3)
+
+    def _part_in_files(self, model: nn.Module, slots: Sequence[Slot]) -> Base:
+        """The base model, unless the files were saved from this one with its adapters."""
+        base, keys = without_adapters(model, slots), self._files.specs
+        if any(name in keys for name in (*base.added, *base.copies)):
+            return as_it_is(model, slots)
+        refuse_starts_from_other_weights(model, base, training=not self._inference)
+        return base
 
     def _read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
         origin = self._origins[name]
@@ -99,11 +107,16 @@ class Pretrained:
             self._specs[name] = spec
             self._origins[name] = mosaics[name] if isinstance(mosaics.get(name), Mosaic) else conversion
 
-    def _compare(self, model: nn.Module, found: dict[Slot, list[str]]) -> str:
+    def _compare(self, found: dict[Slot, list[str]]) -> str:
         """Raise on what is wrong. Returns what is merely worth knowing."""
-        tolerance = Tolerance(model, self._files.path.parent, [n for slot in found if found[slot] for n in slot.names])
-        absent = [slot.saved_names for slot, names in found.items() if slot.saved_names and not names]
-        missing = [names[0] for names in absent if not all(map(tolerance.ignores_missing, names))]
+        loaded = [name for slot in found if found[slot] for name in slot.names]
+        tolerance = Tolerance(self.base, self._files, loaded, self._inference)
+        absent = [slot for slot, names in found.items() if slot.saved_names and not names]
+        missing = [
+            slot.saved_names[0]
+            for slot in absent
+            if not all(tolerance.ignores_missing(name, slot.is_parameter) for name in slot.saved_names)
+        ]
         known = {name for slot in found for name in slot.names}  # with buffers that the model no longer saves
         surplus = [name for name in self._specs if name not in known and not tolerance.ignores_surplus(name)]
         misshapen, quantized = [], []
@@ -116,14 +129,17 @@ class Pretrained:
                     quantized.append(f"{name} ({dtype})")
         new, unused = list(filter(tolerance.is_new_head, missing)), list(filter(tolerance.is_unused_head, surplus))
         faults = {
-            "Missing from the weights": [name for name in missing if name not in new],
+            "Missing from the weights": [name for name in missing if self._inference or name not in new],
             "Not in the model": [name for name in surplus if name not in unused],
             "Of another shape": misshapen,
             "Not floating-point": quantized,
         }
-        title = f"{self._files.path} and {type(model).__name__}"
+        title = f"{self._files.path} and {type(self.base.model).__name__}"
         if any(faults.values()):
-            raise ModelError(f"{title} do not match. {_sentences(faults)} Build the model from these weights' config.")
+            remedy = "Build the model from these weights' config."
+            if self._inference and new:
+                remedy = "A head that they lack would be random. Build the model as their own class, or train it first."
+            raise ModelError(f"{title} do not match. {_sentences(faults)} {remedy}")
         heads = _sentences({"Newly initialized, and in need of training": new, "Not used": unused})
         return f"{title} differ in their heads. {heads}" if heads else ""
 
@@ -143,6 +159,14 @@ class Pretrained:
                         f"The model ties {listing(names)}, but they differ in {self._files.path}. "
                         "Untie them, for example with tie_word_embeddings=False in the model's config."
                     )
+
+
+def name_in_model(key: str, names: Container[str], model: nn.Module, policy: Policy | None) -> str:
+    """By `policy`, or else by the model's registered one. A key that neither knows stays as it is."""
+    for each in (policy, policy_for(model)):
+        if each is not None and key not in names:
+            key = each.name_in_model(key, names)
+    return key
 
 
 def _sentences(groups: dict[str, list[str]]) -> str:

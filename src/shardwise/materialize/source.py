@@ -18,7 +18,8 @@ from shardwise.materialize.pretrained import Pretrained
 from shardwise.materialize.replay import unobserved
 from shardwise.materialize.report import listing
 from shardwise.materialize.slots import Slot, slots_of
-from shardwise.storage import resolve_folder
+from shardwise.policy import Policy
+from shardwise.storage import Tensors, WeightFiles, resolve_folder
 
 
 class Source:
@@ -56,30 +57,67 @@ class Source:
         self._stored = self._initial = None
 
 
-def open_source(model: nn.Module, weights: str | os.PathLike[str] | None, seed: int) -> Source:
+def open_source(
+    model: nn.Module, weights: str | os.PathLike[str] | None, seed: int, *, policy: Policy | None = None
+) -> Source:
     """Check that every tensor of the model, still as it was built, can be given its right value.
 
     `weights` is a hub id, a folder or a weights file. With None, meta tensors get the model's own initialization.
+    `policy` knows other names that the files may have for a weight. With None it is the model's registered one.
     """
     if weights is not None and not isinstance(weights, str | os.PathLike):
         raise ConfigError(f"weights= takes a hub id or a folder, not a {type(weights).__name__}.")
-    slots = slots_of(model)
     with unobserved():
-        _check_structure(slots)
-        stored = None if weights is None else Pretrained(model, slots, _locate(weights))
-        loaded = {slot.names[0] for slot in slots if stored is not None and slot.names[0] in stored}
-        needed = [slot for slot in slots if slot.tensor.is_meta and slot.names[0] not in loaded]
+        files = None if weights is None else WeightFiles(_locate(weights))
+    return source_of(model, files, seed, policy)
+
+
+def source_of(
+    model: nn.Module, files: Tensors | None, seed: int, policy: Policy | None, inference: bool = False
+) -> Source:
+    """The source takes the files over. For `inference`, no weight may come from a random initialization."""
     try:
+        slots = slots_of(model)
+        with unobserved():
+            _check_structure(slots)
+            stored = None if files is None else Pretrained(model, slots, files, policy, inference)
+            loaded = {slot.names[0] for slot in slots if stored is not None and slot.names[0] in stored}
+            needed = [slot for slot in slots if slot.tensor.is_meta and slot.names[0] not in loaded]
+        if inference:
+            _refuse_empty(needed, stored)
         with torch._C.DisableTorchFunctionSubclass():
             initial = InitialValues(model, slots, needed, seed)
+        if inference and (random := [s.names[0] for s in needed if s.saved_names and initial.is_random(s.names[0])]):
+            raise ModelError(f"{listing(random)} would be random, as the checkpoint has none. Give one that has.")
         if stored is not None:
-            stored.adopt_generation_config(model)
+            _refuse_derived(initial, stored, needed)
+            stored.adopt_generation_config()
             stored.warn()
     except BaseException:
-        if stored is not None:
-            stored.close()
+        if files is not None:
+            files.close()
         raise
     return Source(stored, initial, loaded | {slot.names[0] for slot in needed})
+
+
+def _refuse_empty(needed: Sequence[Slot], stored: Pretrained | None) -> None:
+    if stored is None:
+        if empty := [slot.names[0] for slot in needed if slot.is_parameter]:
+            raise ModelError(f"{listing(empty)} are on the meta device and have no values. Give checkpoint=.")
+    elif empty := [slot.names[0] for slot in needed if slot.names[0] in stored.base.added]:
+        raise ModelError(
+            f"The checkpoint has only the base model, and not the adapter's {listing(empty)}. "
+            "Give the base model without PEFT's layers, and then call load_adapter."
+        )
+
+
+def _refuse_derived(initial: InitialValues, stored: Pretrained, needed: Sequence[Slot]) -> None:
+    added, loaded = set(stored.base.added), [name for name in stored.base.slots if name in stored]
+    if derived := initial.made_from([slot.names[0] for slot in needed if slot.names[0] in added], loaded):
+        raise ModelError(
+            f"PEFT made {listing(derived)} from the base's weights before those were loaded. "
+            "Load the base model with from_pretrained, add the adapter, and name no weights."
+        )
 
 
 def _check_structure(slots: Sequence[Slot]) -> None:

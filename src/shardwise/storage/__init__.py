@@ -5,5 +5,14 @@ from shardwise.storage.hub import resolve_folder
 from shardwise.storage.jsonfile import read_json
 from shardwise.storage.safetensors import SafetensorsReader, SafetensorsWriter
 from shardwise.storage.tensorfile import TensorSpec
+from shardwise.storage.tensors import Tensors
 
-__all__ = ["SafetensorsReader", "SafetensorsWriter", "TensorSpec", "WeightFiles", "read_json", "resolve_folder"]
+__all__ = [
+    "SafetensorsReader",
+    "SafetensorsWriter",
+    "TensorSpec",
+    "Tensors",
+    "WeightFiles",
+    "read_json",
+    "resolve_folder",
+]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path, PureWindowsPath
-from typing import Self
 
 import torch
 
@@ -12,7 +11,8 @@ from shardwise.layout import Box
 from shardwise.storage.jsonfile import read_json
 from shardwise.storage.pickled import PickledReader
 from shardwise.storage.safetensors import SafetensorsReader
-from shardwise.storage.tensorfile import TensorFile, TensorSpec
+from shardwise.storage.tensorfile import TensorFile
+from shardwise.storage.tensors import Tensors
 
 SAFETENSORS, SAFETENSORS_INDEX = "model.safetensors", "model.safetensors.index.json"
 FORMATS = ((SAFETENSORS, SAFETENSORS_INDEX), ("pytorch_model.bin", "pytorch_model.bin.index.json"))  # best first
@@ -36,7 +36,7 @@ def read_index(path: Path) -> dict[str, str]:
     return files
 
 
-class WeightFiles:
+class WeightFiles(Tensors):
     """The tensors of a folder, an index or a single file. Opening checks every file, and reads no values."""
 
     def __init__(self, path: Path) -> None:
@@ -54,20 +54,11 @@ class WeightFiles:
         except BaseException:
             self.close()
             raise
-        self.specs: dict[str, TensorSpec] = {name: file.specs[name] for name, file in self._homes.items()}
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        self.specs = {name: file.specs[name] for name, file in self._homes.items()}
 
     def close(self) -> None:
         for file in self._files.values():
             file.close()
-
-    def read(self, name: str) -> torch.Tensor:
-        return self._homes[name].read(name)
 
     def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
         self._homes[name].read_into(name, box, out)

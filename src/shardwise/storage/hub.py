@@ -46,6 +46,15 @@ def resolve_folder(name_or_path: str | os.PathLike[str], weights: bool = True) -
     )
 
 
+def resolve_adapter_folder(name_or_path: str | os.PathLike[str], files: Iterable[str]) -> Path:
+    """A local folder as it is, or a hub adapter's config and the first of `files` that it has."""
+    folder, name = resolve_folder(name_or_path, weights=False), os.fspath(name_or_path)
+    for file in () if os.path.isdir(os.path.expanduser(name)) else files:
+        if ((folder := _download(name, (*_SMALL_FILES, file))) / file).is_file():
+            break
+    return folder
+
+
 def _download(name: str, patterns: Iterable[str], subfolders: bool = False) -> Path:
     import huggingface_hub
     from huggingface_hub import errors

@@ -2,36 +2,31 @@
 
 from __future__ import annotations
 
-import pickle
-import struct
-import zipfile
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from shardwise.errors import ModelError
 from shardwise.layout import Box
-from shardwise.storage.tensorfile import Extent, TensorFile, TensorSpec
-
-_ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the two fields between it and the content
+from shardwise.storage.inert import Foreign, View
+from shardwise.storage.tensorfile import TensorFile, TensorSpec
+from shardwise.storage.torchfile import TorchFile
 
 
 class PickledReader(TensorFile):
-    """Loads the pickle onto the meta device, to learn where each tensor lies, and then reads like any other file."""
+    """Learns from the pickle where each tensor lies, and then reads like any other file."""
 
     def _index(self, size: int) -> None:
         self._loaded: Mapping[str, torch.Tensor] = {}
-        records = self._records()
-        tensors = self._load("meta") if records else {}
-        offsets = {name: getattr(t.untyped_storage(), "_checkpoint_offset", -1) for name, t in tensors.items()}
-        # Torch works the offsets out from its own way of zipping, so they count only if the archive confirms them.
-        if tensors and all(offsets[name] in records or not tensor.numel() for name, tensor in tensors.items()):
-            for name, tensor in tensors.items():
-                start = offsets[name] + int(tensor.storage_offset()) * tensor.itemsize
-                self._extents[name] = Extent(start, tensor.stride())
-        else:  # zipped anew, or in the format from before PyTorch 1.6, which has no index
-            tensors = self._loaded = self._load("cpu")
-        self.specs = {name: TensorSpec(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+        file = TorchFile(self.path)
+        if file.compressed:  # zipped anew, so no tensor lies in it as it is
+            self._loaded = self._checked(self._load(), torch.Tensor)
+            self.specs = {name: TensorSpec(tuple(tensor.shape), tensor.dtype) for name, tensor in self._loaded.items()}
+            return
+        for name, view in self._checked(file.content, View).items():
+            tensor = file.locate(view)
+            self.specs[name], self._extents[name] = tensor.spec, tensor.extent
 
     def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
         if name in self._loaded:
@@ -43,30 +38,24 @@ class PickledReader(TensorFile):
         self._loaded = {}
         super().close()
 
-    def _records(self) -> set[int]:
-        """The bytes at which the archive's uncompressed members start."""
-        try:
-            with zipfile.ZipFile(self.path) as archive:
-                headers = [
-                    item.header_offset for item in archive.infolist() if item.compress_type == zipfile.ZIP_STORED
-                ]
-        except zipfile.BadZipFile:
-            return set()
-        return {at + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(self._bytes(at, _ZIP_HEADER.size))) for at in headers}
-
-    def _load(self, device: str) -> Mapping[str, torch.Tensor]:
+    def _load(self) -> object:
         try:
             with self.path.open("rb") as file:
-                content = torch.load(file, map_location=device, weights_only=True)
+                return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # a damaged pickle fails in any way at all
-            if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-                raise ModelError(
-                    f"{self.path} holds objects other than tensors, and loading them could run code. "
-                    "Save only the state_dict(), preferably as safetensors."
-                ) from error
-            raise self._damaged("it is truncated, or was not written by torch.save") from error
+            raise self._damaged("it is not a state_dict() as torch.save writes it") from error
+
+    def _checked(self, content: object, kind: type) -> Mapping[str, Any]:
+        values = content.values() if isinstance(content, Mapping) else [content]
+        if any(isinstance(value, Foreign) and "sparse" not in value.kind for value in values):
+            raise ModelError(
+                f"{self.path} holds objects other than tensors, and loading them could run code. "
+                "Save only the state_dict(), preferably as safetensors."
+            )
         if not isinstance(content, Mapping) or not all(
-            isinstance(name, str) and isinstance(value, torch.Tensor) and value.layout == torch.strided
+            isinstance(name, str)
+            and isinstance(value, kind)
+            and getattr(value, "layout", torch.strided) == torch.strided
             for name, value in content.items()
         ):
             raise ModelError(f"{self.path} is not a dictionary of dense tensors. Save the model's state_dict() alone.")

@@ -19,6 +19,7 @@ from shardwise.errors import ModelError, UsageError
 from shardwise.layout import Box, Shape
 
 SCRATCH_BYTES = 4 << 20  # bounds the extra memory of a read that converts dtype, device or strides
+_CACHED_BYTES = 1 << 20  # what is read aside is converted while it is still in the processor's cache
 
 
 class TensorSpec(NamedTuple):
@@ -75,6 +76,9 @@ class TensorFile:
     def close(self) -> None:
         self._file.close()
 
+    def extent(self, name: str) -> Extent:
+        return self._extents[name]
+
     def read(self, name: str) -> torch.Tensor:
         """A whole tensor, on the CPU."""
         shape, dtype = self.specs[name]
@@ -98,8 +102,10 @@ class TensorFile:
         if out.is_cpu and out.dtype == dtype and out.is_contiguous():
             self._read_runs(first, strides, out)
             return
-        for skipped, part in _parts(out, strides, max(1, SCRATCH_BYTES // dtype.itemsize)):
-            scratch = torch.empty(part.shape, dtype=dtype, device="cpu")
+        limit = max(1, min(SCRATCH_BYTES, _CACHED_BYTES) // dtype.itemsize)
+        room = torch.empty(min(limit, out.numel()), dtype=dtype, device="cpu")
+        for skipped, part in _parts(out, strides, limit):
+            scratch = room[: part.numel()].view(part.shape)
             self._read_runs(first + skipped * dtype.itemsize, strides, scratch)
             part.copy_(scratch)
 

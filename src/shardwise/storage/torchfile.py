@@ -95,6 +95,10 @@ class TorchFile:
         return StoredTensor(self.path, TensorSpec(view.shape, view.dtype), extent)
 
     @property
+    def compressed(self) -> bool:
+        return any(item.compress_type != zipfile.ZIP_STORED for item in self._members.values())
+
+    @property
     def checksummed(self) -> bool:
         """Not in the older format, nor where `torch.save` was told to leave checksums out."""
         return "data.pkl" in self._members and self._members["data.pkl"].CRC != 0

@@ -1,0 +1,83 @@
+"""The weights in a training checkpoint, ours or DeepSpeed's."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.checkpoint.matching import logical_name, match_tensors
+from shardwise.checkpoint.opening import open_checkpoint
+from shardwise.errors import ModelError
+from shardwise.layout import Box, Piece
+from shardwise.materialize.adapters import without_adapters
+from shardwise.materialize.report import listing
+from shardwise.materialize.slots import slots_of
+from shardwise.storage import Tensors, TensorSpec, read_json
+
+_PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_OF_PEFT = re.compile(
+    r"^(base_model\.model|prompt_encoder)\.|\.(base_layer|original_module|modules_to_save|lora_\w+)\."
+)
+_EXPORT = "Load the checkpoint into an engine that has the base model's weights, and call engine.export"
+
+
+class TrainedWeights(Tensors):
+    def __init__(self, folder: Path) -> None:
+        self._checkpoint = checkpoint = open_checkpoint(folder)
+        self.path, self.dtype = checkpoint.path, _PRECISIONS.get(checkpoint.run.precision or "")
+        self._keys = {logical_name(key.name): key for key in checkpoint.tensors if key.kind != "state"}
+        self.specs = {name: TensorSpec(*checkpoint.tensors[key][:2]) for name, key in self._keys.items()}
+
+    def match(self, model: nn.Module | None) -> None:
+        """Takes the model's names and shapes, which a flat tensor does not tell. None: it is a model without PEFT."""
+        checkpoint, slots = self._checkpoint, [] if model is None else slots_of(model)
+        if model is not None and not any(map(_OF_PEFT.search, self._keys)):
+            slots = list(without_adapters(model, slots).slots.values())
+        wanted = {
+            tuple(s.saved_names): TensorSpec(tuple(s.tensor.shape), s.tensor.dtype) for s in slots if s.saved_names
+        }
+        paired = match_tensors(checkpoint, wanted).keys
+        taken, shapes = set(paired.values()), {names[0]: spec.shape for names, spec in wanted.items()}
+        left = {logical_name(key.name): key for key in checkpoint.tensors if key.kind != "state" and key not in taken}
+        self._refuse_partial([name for name in left if _OF_PEFT.search(name)])
+        # A tie is stored once. Under its other names it may fill a model that does not tie them, or is checked.
+        stored = {key.name: key for key in checkpoint.tensors if key.kind != "state"}
+        for alias, name in checkpoint.run.ties.items():
+            if name in stored and stored[name] not in taken:
+                left.setdefault(logical_name(alias), stored[name])
+        self._keys, self.as_in_model = left | paired, paired.keys()
+        self.specs = {
+            name: TensorSpec(shapes[name] if name in paired else saved.shape, saved.dtype)
+            for name, saved in ((name, checkpoint.tensors[key]) for name, key in self._keys.items())
+        }
+
+    def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
+        self._checkpoint.read_into(self._keys[name], [Piece(box, Box.whole(box.shape))], out, self.specs[name].shape)
+
+    def companion(self, name: str) -> dict[str, Any] | None:
+        if (recorded := self._checkpoint.run.huggingface) is not None:
+            return {"config.json": recorded.config, "generation_config.json": recorded.generation_config}.get(name)
+        for folder in (self.path, self.path.absolute().parent):  # where Hugging Face's Trainer puts them
+            # With no `model_type`, a config.json is most likely DeepSpeed's own.
+            if (folder / "config.json").is_file() and "model_type" in read_json(folder / "config.json"):
+                return read_json(folder / name) if (folder / name).is_file() else None
+        return None
+
+    def close(self) -> None:
+        self._checkpoint.close()
+
+    def _refuse_partial(self, adapter: list[str]) -> None:
+        if adapter:
+            added = [name for name in adapter if "lora_" in name] or adapter
+            raise ModelError(
+                f"{self.path} is from a run with a PEFT adapter, and the model lacks {listing(added)}. {_EXPORT}. "
+                "Then give init_inference the base model, and call load_adapter on the exported folder."
+            )
+        if excluded := self._checkpoint.run.excluded:
+            raise ModelError(
+                f"{self.path} was saved with exclude_frozen_parameters, so it lacks {listing(excluded)}. {_EXPORT}."
+            )

@@ -1,0 +1,55 @@
+"""A file that holds a model's state, alone or among other things, as training scripts write it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from shardwise.errors import ModelError
+from shardwise.storage.inert import Foreign, View
+from shardwise.storage.safetensors import SafetensorsReader
+from shardwise.storage.torchfile import StoredTensor, TorchFile
+
+_STATE_KEYS = ("module", "model")
+_DEEPEST = 32
+
+
+class StateFile:
+    """`tensors` has the state, its nested dictionaries flattened into dotted names. `entries` has the rest."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.entries: Mapping[Any, Any] = {}
+        if path.suffix == ".safetensors":
+            with SafetensorsReader(path) as reader:
+                self.tensors = {name: StoredTensor(path, s, reader.extent(name)) for name, s in reader.specs.items()}
+            return
+        file = TorchFile(path)
+        state = _as_mapping(file.content)
+        if state is None:
+            raise ModelError(f"{path} is not a state_dict. Name only files that hold the model's weights.")
+        keys = [key for key in _STATE_KEYS if _as_mapping(state.get(key))]
+        if len(keys) > 1:
+            raise ModelError(f'{path} has both "module" and "model". Save the weights under only one of them.')
+        if keys:
+            self.entries, state = state, _as_mapping(state[keys[0]]) or {}
+        else:
+            self.entries = {key: value for key, value in state.items() if not isinstance(value, View)}
+        self.tensors = {name: file.locate(view) for name, view in self._flattened(state, "", 0)}
+        if not self.tensors:
+            raise ModelError(f"{path} holds no dense tensors. Name only files that hold the model's weights.")
+
+    def _flattened(self, state: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, View]]:
+        if depth > _DEEPEST:
+            raise ModelError(f"{self.path} has a dictionary that contains itself. Save the state_dict() alone.")
+        for key, value in state.items():
+            if isinstance(value, View):
+                yield f"{prefix}{key}", value
+            elif (inner := _as_mapping(value)) is not None:
+                yield from self._flattened(inner, f"{prefix}{key}.", depth + 1)
+
+
+def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
+    value = value.items if isinstance(value, Foreign) else value
+    return value if isinstance(value, Mapping) else None

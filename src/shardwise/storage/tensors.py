@@ -1,0 +1,45 @@
+"""A model's stored tensors under their names, whatever files they lie in."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from shardwise.layout import Box
+from shardwise.storage.jsonfile import read_json
+from shardwise.storage.tensorfile import TensorSpec
+
+
+class Tensors(ABC):
+    path: Path  # what messages call them
+    specs: dict[str, TensorSpec]
+    as_in_model: Collection[str] = ()  # those known to have the model's own names and layout, and to need no conversion
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:  # noqa: B027
+        """Releases any files that are kept open."""
+
+    def read(self, name: str) -> torch.Tensor:
+        """A whole tensor, on the CPU."""
+        shape, dtype = self.specs[name]
+        out = torch.empty(shape, dtype=dtype, device="cpu")
+        self.read_into(name, Box.whole(shape), out)
+        return out
+
+    @abstractmethod
+    def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
+        """`out[...] = tensor[box.slices]`, for an `out` of any dtype, device and strides."""
+
+    def companion(self, name: str) -> dict[str, Any] | None:
+        """The content of a JSON file that comes with the tensors, such as "config.json"."""
+        path = self.path.parent / name
+        return read_json(path) if path.is_file() else None
