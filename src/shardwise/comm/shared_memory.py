@@ -92,6 +92,14 @@ class SharedMemory(Transport):
         self.reduce_scatter([Reduce(tensor, total, chunk, tensor.numel(), tensor.dtype)], 1.0)
         self.all_gather([Gather(own.copy_(total), tensor, chunk)])
 
+    def channel(self) -> int:
+        self._peers.check_unbroken()
+        return self._channel
+
+    def finish_sum(self, tensor: torch.Tensor) -> None:
+        self._check(tensor, torch.float32, tensor.numel())
+        self._run(self._library.sw_all_reduce, tensor.data_ptr(), tensor.numel(), native.DTYPE_CODES[torch.float32])
+
     def broadcast(self, tensor: torch.Tensor, source: int) -> None:
         for block in as_bytes(tensor).split(_MAILBOX_BYTES):
             block.copy_(self.stack(block)[source])

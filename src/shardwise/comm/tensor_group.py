@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
@@ -34,6 +36,12 @@ class TensorGroup:
         self._agree(op, tensor)
         with self._lockstep.committed():
             self._transport.all_reduce(tensor, op)
+
+    @contextmanager
+    def native_sums(self) -> Iterator[tuple[int | None, Callable[[torch.Tensor], None]]]:
+        """For a series of sums that the ranks have agreed on: the transport's `channel` and its `finish_sum`."""
+        with self._lockstep.committed():
+            yield self._transport.channel(), self._transport.finish_sum
 
     def broadcast_on_host(self, tensor: torch.Tensor) -> None:
         """Overwrites a contiguous CPU tensor with the first rank's."""

@@ -72,6 +72,14 @@ class Transport(ABC):
     @abstractmethod
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp = "sum") -> None: ...
 
+    def channel(self) -> int | None:
+        """The address through which native code may call `sw_all_reduce` itself, if there is one."""
+        return None
+
+    def finish_sum(self, tensor: torch.Tensor) -> None:
+        """Completes a sum of fp32 values that native code began on the channel, or without one could not begin."""
+        self.all_reduce(tensor)
+
     @abstractmethod
     def broadcast(self, tensor: torch.Tensor, source: int) -> None: ...
 

@@ -1,0 +1,123 @@
+"""Calls the native decoder. csrc/decoder.h has the layout of the cache."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from array import array
+from collections.abc import Callable, Sequence
+from ctypes import c_int64, c_void_p
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise.errors import UsageError
+from shardwise.kernels import native
+from shardwise.kernels.decoder.network import Network
+from shardwise.kernels.decoder.shapes import misfit
+from shardwise.kernels.decoder.structs import Description, Step
+
+CHUNK = 128  # the most tokens in one call
+PAGE = 128  # positions whose keys and values lie together
+PHASES = ("embedding", "norms", "qkv", "attention", "output", "up", "activation", "down", "sums", "head")
+_SLACK = 32  # what attention may read past the end of a page's last values
+
+# Adds up fp32 values over the tensor ranks. Given a channel, native code does, and leaves it only to finish a slow sum.
+Sums = tuple[int | None, Callable[[Tensor], None]]
+
+
+class Run(NamedTuple):
+    """New tokens of one sequence."""
+
+    slot: int
+    start: int  # the position of the first
+    tokens: array[int]  # of the type "q"
+    wanted: int  # how many of the last get logits
+
+
+class Workspace:
+    """The activations of a call. One thread uses it at a time."""
+
+    def __init__(self) -> None:
+        self.step, self.memory = Step(), torch.empty(0, dtype=torch.float32, device="cpu")
+        self._nanoseconds = (c_int64 * len(PHASES))()
+
+    def profile(self) -> dict[str, float]:
+        """The seconds spent in each phase since the last call of this. The first call starts the clock."""
+        seconds = {phase: spent * 1e-9 for phase, spent in zip(PHASES, self._nanoseconds, strict=True)}
+        self._nanoseconds[:] = [0] * len(PHASES)
+        self.step.nanoseconds = ctypes.addressof(self._nanoseconds)
+        return seconds
+
+
+def is_available() -> bool:
+    return hasattr(native.library(), "sw_decode")
+
+
+@functools.cache
+def _typed(library: Any) -> Any:
+    library.sw_decoder_floats.restype, library.sw_decoder_floats.argtypes = c_int64, [c_void_p, c_int64]
+    library.sw_decode.restype, library.sw_decode.argtypes = None, [c_void_p]
+    return library
+
+
+class Program:
+    def __init__(self, network: Network) -> None:
+        if reason := misfit(network):
+            raise UsageError(f"The native decoder cannot run this network: {reason}. Check its policy.")
+        self.network, self._library = network, _typed(native.library())
+        self.token_size = len(network.blocks) * 2 * len(network.heads.keys) * network.heads.size  # in the cache
+        self.page_size = PAGE * self.token_size + _SLACK
+        self._description = Description(network, self.page_size)
+        self._address = ctypes.addressof(self._description.struct)
+        positions = network.positions
+        self._context = 2**62 if positions is None else positions.outputs - network.first_position
+
+    def new_workspace(self) -> Workspace:
+        return Workspace()
+
+    def run(
+        self,
+        workspace: Workspace,
+        pages: Tensor,
+        runs: Sequence[Run],
+        logits: Tensor,
+        row: int,
+        sums: Sums | None = None,
+    ) -> bool:
+        """Fills `logits` from `row` on. `pages` is [slots, pages, page_size]. False if fp16 could not hold a value."""
+        table, tokens = self._table(pages, runs)
+        width, wanted = self.network.logits, sum(table[3::4])
+        if row < 0 or not native.is_plain(logits, torch.float32, max(len(logits), row + wanted) * width):
+            raise UsageError(f"The decoder needs contiguous fp32 logits, [{row + wanted} or more, {width}].")
+        step, threads = workspace.step, torch.get_num_threads()
+        if step.threads != threads or step.network != self._address:
+            size = self._library.sw_decoder_floats(self._address, threads)
+            workspace.memory = torch.empty(size, dtype=torch.float32, device="cpu")
+            step.network, step.threads = self._address, threads
+        step.runs, step.run_count, step.tokens = table.buffer_info()[0], len(runs), tokens.buffer_info()[0]
+        step.logits, step.half = logits.data_ptr() + 4 * row * width, pages.dtype == torch.float16
+        step.workspace, step.is_split, step.channel = workspace.memory.data_ptr(), sums is not None, sums and sums[0]
+        step.stage = step.overflowed = 0
+        while True:
+            self._library.sw_decode(ctypes.addressof(step))
+            if sums is None or not step.unsummed:
+                return not step.overflowed
+            sums[1](workspace.memory[: step.unsummed])
+
+    def _table(self, pages: Tensor, runs: Sequence[Run]) -> tuple[array[int], array[int]]:
+        slots, count, _ = pages.shape
+        dtype = torch.float16 if pages.dtype == torch.float16 else torch.float32
+        if not native.is_plain(pages, dtype, slots * count * self.page_size):
+            raise UsageError(f"The decoder needs a contiguous fp16 or fp32 cache, [slots, pages, {self.page_size}].")
+        first, stride = pages.data_ptr(), count * self.page_size * pages.itemsize
+        table, tokens, room = array("q"), array("q"), min(count * PAGE, self._context)
+        for slot, start, own, wanted in runs:
+            if not (0 <= slot < slots and 0 <= start < start + len(own) <= room and 0 <= wanted <= len(own)):
+                raise UsageError(f"{len(own)} tokens from position {start} of slot {slot} are outside the cache.")
+            table.extend((first + slot * stride, start, len(own), wanted))
+            tokens.extend(own)
+        if not 0 < len(tokens) <= CHUNK:
+            raise UsageError(f"The decoder takes 1 to {CHUNK} tokens in a call, not {len(tokens)}.")
+        return table, tokens
