@@ -98,7 +98,7 @@ def refused_set_ups():
     with pytest.raises(sw.ConfigError, match="does not divide 4"):
         run(None, tensor_size=3).engine(0, model)
     for sizes in [(2, 2, 4, 4), (1, 2, 2, 2)]:
-        with pytest.raises(sw.ShardwiseError, match=r"different calls|another config"):
+        with pytest.raises(sw.ShardwiseError, match=r"different calls|another tensor-parallel size"):
             run(None, tensor_size=sizes[rank]).engine(0, model)
     with pytest.raises(sw.ConfigError, match="tensor parallelism"):
         run(None, make_optimizer=torch.optim.Adafactor).engine(0, model)

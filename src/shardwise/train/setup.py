@@ -166,6 +166,7 @@ def _check_ranks_agree(
     mesh: Mesh, settings: Config, slots: Sequence[Slot], trained: Sequence[Slot], source: Any, seed: int
 ) -> None:
     facts = {
+        "tensor-parallel size": settings.tensor_size,
         "config": [settings.stage, settings.precision, settings.accumulation_steps, settings.clip_norm, settings.fp16],
         "model (its parameters' names, shapes or dtypes)": [(s.name, s.layout.shape, s.dtype) for s in slots],
         "policy": [(slot.unit.name, slot.layout.cut) for slot in slots],
