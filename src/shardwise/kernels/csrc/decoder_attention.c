@@ -1,0 +1,180 @@
+// Spreads one layer's attention over the threads. Each KV head is read once for all the queries that share it.
+#include "decoder.h"
+
+// Tokens of one sequence that go over its cache together.
+struct band {
+    int32_t row, count, out_row;
+};
+
+struct attention {
+    struct pass *pass;
+    const struct block *block;
+    int64_t layer, group, width; // the last is in bytes
+    int64_t band_count, parts, shares;
+    struct band bands[CHUNK];
+};
+
+static int64_t group_of(const struct network *network) { return network->heads / max64(1, network->kv_heads); }
+
+int64_t sw_attention_floats(const struct network *network) {
+    const int64_t queries = max64(QUERIES, group_of(network)), size = network->head_size;
+    return round_up(queries * size, 16) + (queries + QUERY_ROWS) * state_size(size);
+}
+
+static char *page_of(const struct attention *task, const struct run *run, int64_t page, int64_t head) {
+    const struct network *network = task->pass->network;
+    const int64_t within = (task->layer * network->kv_heads + head) * 2 * PAGE * network->head_size;
+    return run->pages + (page * network->page_size + within) * task->width;
+}
+
+// A query or a key, with its norm and its position.
+static void shape_head(const struct attention *task, int64_t row, int64_t start, const struct norm *norm, float *out) {
+    const struct pass *pass = task->pass;
+    const struct network *network = pass->network;
+    const float *cosines = pass->turns + 2 * row * network->pairs;
+    pass->loops->normalize(norm, pass->wide + row * pass->wide_stride + start, out, network->head_size);
+    if (task->block->rotates)
+        pass->loops->rotate(out, cosines, cosines + network->pairs, network->pairs, network->neighbours);
+}
+
+static void store_token(const struct attention *task, int64_t row, int64_t head, float *own) {
+    const struct pass *pass = task->pass;
+    const struct network *network = pass->network;
+    const int64_t size = network->head_size, position = pass->places[row].position, place = position % PAGE;
+    const int64_t key_at = place / TILE * TILE * size + place % TILE, value_at = (PAGE + place) * size;
+    const float *value = pass->wide + row * pass->wide_stride + network->values[head];
+    char *page = page_of(task, pass->places[row].run, position / PAGE, head);
+    shape_head(task, row, network->keys[head], &task->block->key_norm, own);
+    int overflowed = pass->loops->store(own, page + key_at * task->width, TILE, size, pass->step->half);
+    overflowed |= pass->loops->store(value, page + value_at * task->width, 1, size, pass->step->half);
+    if (overflowed) __atomic_store_n(&pass->step->overflowed, 1, __ATOMIC_RELAXED);
+}
+
+// A sequence's single token is stored by the thread that reads it next, which saves a phase.
+static int is_stored_late(const struct attention *task, const struct run *run) {
+    return run->count == 1 && (run->wanted || task->layer + 1 < task->pass->network->layers);
+}
+
+static void store_tile(void *context, int64_t item, int thread) {
+    const struct attention *task = context;
+    const struct pass *pass = task->pass;
+    const int64_t first = item / pass->network->kv_heads * TILE, head = item % pass->network->kv_heads;
+    for (int64_t row = first; row < min64(pass->rows, first + TILE); row++)
+        if (!is_stored_late(task, pass->places[row].run)) store_token(task, row, head, pass->own + thread * pass->own_size);
+}
+
+// The pages that a band sees. They are cut into parts alike for any number of threads.
+struct reach {
+    int64_t first, stop, each;
+};
+
+static struct reach reach_of(const struct attention *task, struct band band) {
+    const int64_t position = task->pass->places[band.row].position, window = task->block->window;
+    const int64_t first = window ? max64(0, position + 1 - window) / PAGE : 0;
+    const int64_t stop = (position + band.count - 1) / PAGE + 1;
+    return (struct reach){first, stop, (stop - first + task->parts - 1) / task->parts};
+}
+
+static struct queries queries_of(const struct attention *task, struct band band, int64_t head, float *own) {
+    const struct network *network = task->pass->network;
+    const int64_t size = network->head_size, group = task->group;
+    const float scaling = task->block->scaling;
+    float *query = own;
+    for (int64_t row = band.row; row < band.row + band.count; row++)
+        for (int64_t member = 0; member < group; member++, query += size)
+            shape_head(task, row, network->queries[head * group + member], &task->block->query_norm, query);
+    for (int64_t i = 0; i < band.count * group * size; i++) own[i] *= scaling;
+    const float *slopes = network->slopes ? network->slopes + head * group : NULL;
+    const int64_t position = task->pass->places[band.row].position;
+    return (struct queries){own, slopes, NULL, band.count * group, group, size, position, task->block->window};
+}
+
+static float *states_of_part(const struct attention *task, int64_t unit) {
+    return task->pass->parts + unit * task->group * state_size(task->pass->network->head_size);
+}
+
+static float *mixed_at(const struct attention *task, int64_t row, int64_t query_head) {
+    const struct network *network = task->pass->network;
+    return task->pass->mixed + (row * network->heads + query_head) * network->head_size;
+}
+
+// A unit is one part of one KV head for one band. A share is a stretch of units, so it knows what it reads next.
+static void attend_share(void *context, int64_t share, int thread) {
+    const struct attention *task = context;
+    const struct pass *pass = task->pass;
+    const int64_t size = pass->network->head_size, kv_heads = pass->network->kv_heads, stride = state_size(size);
+    const int64_t units = task->band_count * kv_heads * task->parts, start = units * share / task->shares;
+    float *own = pass->own + thread * pass->own_size;
+    float *scratch = own + round_up(max64(QUERIES, task->group) * size, 16), *states = scratch + QUERY_ROWS * stride;
+    struct queries queries = {0};
+    for (int64_t unit = start; unit < units * (share + 1) / task->shares; unit++) {
+        const int64_t part = unit % task->parts, head = unit / task->parts % kv_heads;
+        const struct band band = task->bands[task->band_count - 1 - unit / task->parts / kv_heads]; // longest first
+        const struct run *run = pass->places[band.row].run;
+        const struct reach reach = reach_of(task, band);
+        const int64_t first = reach.first + part * reach.each, stop = min64(reach.stop, first + reach.each);
+        if (unit == start || !part) queries = queries_of(task, band, head, own);
+        if (first < stop && stop == reach.stop && is_stored_late(task, run)) store_token(task, band.row, head, scratch);
+        queries.states = task->parts > 1 ? states_of_part(task, unit) : states;
+        for (int64_t i = 0; i < queries.count; i++) queries.states[i * stride + weight_at(size)] = 0;
+        for (int64_t page = first; page < stop; page++) {
+            const char *next = page + 1 < reach.stop ? page_of(task, run, page + 1, head)
+                                                     : page_of(task, run, reach.first, min64(head + 1, kv_heads - 1));
+            pass->loops->attend(&queries, page_of(task, run, page, head), page * PAGE, pass->step->half, next, scratch);
+        }
+        for (int64_t i = 0; i < queries.count && task->parts == 1; i++)
+            pass->loops->finish(states + i * stride,
+                                mixed_at(task, band.out_row + i / task->group, head * task->group + i % task->group), size);
+    }
+}
+
+static void join_parts(const struct attention *task) {
+    const struct pass *pass = task->pass;
+    const int64_t size = pass->network->head_size, kv_heads = pass->network->kv_heads, stride = state_size(size);
+    for (int64_t whole = 0; whole < task->band_count * kv_heads; whole++) {
+        const int64_t row = task->bands[task->band_count - 1 - whole / kv_heads].out_row;
+        for (int64_t member = 0; member < task->group; member++) {
+            float *state = states_of_part(task, whole * task->parts) + member * stride;
+            for (int64_t part = 1; part < task->parts; part++)
+                pass->loops->merge(state, state + part * task->group * stride, size);
+            pass->loops->finish(state, mixed_at(task, row, whole % kv_heads * task->group + member), size);
+        }
+    }
+}
+
+// Returns whether any token is to be stored beforehand. In the last layer only tokens that get logits attend.
+static int find_bands(struct attention *task) {
+    const struct step *step = task->pass->step;
+    const int64_t longest = max64(1, QUERIES / task->group), is_last = task->layer + 1 == step->network->layers;
+    int stores = 0;
+    for (int64_t index = 0, end = 0, out_row = 0; index < step->run_count; index++) {
+        const struct run *run = step->runs + index;
+        end += run->count;
+        stores |= !is_stored_late(task, run);
+        for (int64_t row = end - (is_last ? run->wanted : run->count), count; row < end; row += count, out_row += count)
+            task->bands[task->band_count++] = (struct band){row, count = min64(longest, end - row), out_row};
+    }
+    return stores;
+}
+
+void sw_attend(struct pass *pass, int64_t layer) {
+    const struct network *network = pass->network;
+    if (!network->heads) return;
+    struct attention task;
+    task.pass = pass, task.block = network->blocks + layer, task.layer = layer, task.group = group_of(network);
+    task.width = pass->step->half ? 2 : 4, task.band_count = 0, task.parts = 1;
+    if (find_bands(&task)) sw_spread(pass->team, round_up(pass->rows, TILE) / TILE * network->kv_heads, store_tile, &task);
+    const int64_t threads = sw_team_size(pass->team), wholes = task.band_count * network->kv_heads;
+    const int decodes = pass->rows == pass->step->run_count;
+    if (decodes && threads > 1 && wholes < 4 * threads && pass->rows <= PARTED_ROWS) {
+        int64_t pages = 1;
+        for (int64_t band = 0; band < task.band_count; band++) {
+            const struct reach reach = reach_of(&task, task.bands[band]);
+            pages = max64(pages, reach.stop - reach.first);
+        }
+        task.parts = min64(pages, PARTS);
+    }
+    task.shares = min64(wholes * task.parts, !decodes ? wholes : pass->rows == 1 ? threads : 4 * threads);
+    sw_spread(pass->team, task.shares, attend_share, &task);
+    if (task.parts > 1) join_parts(&task);
+}
