@@ -126,7 +126,7 @@ def _planes(bits: int, device: torch.device) -> Iterator[tuple[int, int, Tensor]
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    """Integer codes [..., count], each from 0 to 2**bits - 1, as bytes. The last unit is padded with the middle code."""
+    """Integer codes [..., count], each from 0 to 2**bits - 1, as bytes. The last unit is padded."""
     format = Format(bits)
     if codes.is_floating_point() or (codes.numel() and not 0 <= int(codes.min()) <= int(codes.max()) < 1 << bits):
         raise ConfigError(
@@ -162,12 +162,12 @@ def centered(weight: Packed) -> Tensor:
     format, count = weight.format, weight.in_features
     codes = unpack(weight.codes, format.bits, count).float()
     codes -= format.middle if weight.zeros is None else weight.zeros.repeat_interleave(format.group_size, 1)[:, :count]
-    return _in_groups(codes, format)
+    return in_groups(codes, format.group_size)
 
 
-def _in_groups(values: Tensor, format: Format) -> Tensor:
-    missing = -values.shape[1] % format.group_size
-    return (pad(values, (0, missing)) if missing else values).unflatten(1, (-1, format.group_size))
+def in_groups(values: Tensor, size: int) -> Tensor:
+    missing = -values.shape[1] % size
+    return (pad(values, (0, missing)) if missing else values).unflatten(1, (-1, size))
 
 
 def dequantize(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -188,7 +188,7 @@ def lookup(weight: Packed, ids: Tensor, dtype: torch.dtype = torch.float32) -> T
 def spans(format: Format) -> tuple[float, ...]:
     """What `quantize` tries: how many steps a group's extreme (if asymmetric, its range) should span."""
     if not format.symmetric:
-        return tuple((1 << format.bits) - 1 + more for more in (0, 0.25, 0.5, 0.75, 1, -0.25))
+        return tuple((1 << format.bits) - 1 + more for more in (0, 0.2, 0.4, 0.6, 0.8, 1, -0.2, -0.4))
     if format.bits == 8:
         return tuple(127 - 0.75 * index for index in range(8))
     return tuple(format.middle + more for more in (0, 0.25, 0.5, 0.75, -0.25, -0.5, -0.75, -1))
@@ -209,7 +209,7 @@ def quantize(weight: Tensor, format: Format, out: Packed | None = None) -> Packe
     """Rounds to nearest, giving each group the best of a few scales. `kernels.quantize` gives the same bytes faster."""
     out = destination(weight, format, out)
     for start, stop in row_blocks(*out.shape, weight.device):
-        codes, scales, zeros = _round(_in_groups(weight[start:stop].float(), format), format)
+        codes, scales, zeros = _round(in_groups(weight[start:stop].float(), format.group_size), format)
         out.codes[start:stop] = pack(codes.flatten(1)[:, : -(-out.in_features // UNIT) * UNIT], format.bits)
         out.scales[start:stop] = scales[..., 0]
         if out.zeros is not None:

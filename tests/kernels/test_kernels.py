@@ -10,21 +10,6 @@ SIZES = [0, 1, 17, 1025, 200_003]
 HALVES = [torch.bfloat16, torch.float16]
 
 
-@pytest.fixture(params=[*native.INSTRUCTION_SETS, "torch"])
-def kernels(request, monkeypatch):
-    monkeypatch.setenv("SHARDWISE_KERNELS", request.param)
-    native.library.cache_clear()
-    try:
-        native.library()
-    except ConfigError as error:
-        pytest.skip(str(error))
-    else:
-        torch.manual_seed(0)
-        yield
-    finally:
-        native.library.cache_clear()
-
-
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("decoupled", [True, False])

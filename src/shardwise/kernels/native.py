@@ -46,6 +46,8 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sw_sum_squares": (c_double, [c_void_p, c_int64, c_int]),
     "sw_sum": (None, [c_void_p, c_int, c_int, c_void_p, c_int64, c_double, c_int]),
     "sw_adopt_edits": (None, [c_void_p, c_void_p, c_int, c_int64]),
+    "sw_linear": (c_int, [c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_int]),
+    "sw_quantize": (c_int, [c_void_p, c_void_p, c_void_p, c_int]),
     "sw_channel_bytes": (c_int64, [c_int, c_int64]),
     "sw_all_gather": (c_int, [c_void_p, c_void_p, c_void_p, c_int64, c_int64]),
     "sw_all_reduce": (c_int, [c_void_p, c_void_p, c_int64, c_int]),

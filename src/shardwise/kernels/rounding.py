@@ -1,5 +1,33 @@
 """Quantizes weights natively, to the bytes that `formats.quantize` gives."""
 
-from shardwise.formats import quantize
+from __future__ import annotations
 
-__all__ = ["quantize"]
+import ctypes
+
+import torch
+from torch import Tensor
+
+from shardwise import formats
+from shardwise.formats import Format, Packed
+from shardwise.kernels.matrices import describe, is_native
+from shardwise.kernels.native import library
+
+COPIED_AT_ONCE = 1 << 18  # values of a weight that is transposed, or of another dtype
+
+
+def quantize(weight: Tensor, format: Format, out: Packed | None = None) -> Packed:
+    """A float matrix [out_features, in_features] in `format`, written into `out` if that is given."""
+    out, native = formats.destination(weight, format, out), library()
+    if native is None or not weight.is_cpu or not is_native(out):
+        return formats.quantize(weight, format, out)
+    spans = (ctypes.c_float * 8)(*formats.spans(format))
+    rows, columns = out.shape
+    step = max(1, rows if is_native(weight) else COPIED_AT_ONCE // max(1, columns))
+    for start in range(0, rows, step):
+        block, target = weight.detach()[start : start + step], out.rows(start, min(rows, start + step))
+        if not is_native(block):
+            block = block.float().resolve_neg().contiguous()
+        source, written = ctypes.byref(describe(block)), ctypes.byref(describe(target))
+        if not native.sw_quantize(source, written, spans, torch.get_num_threads()):
+            formats.quantize(block, format, target)  # raises, with the reason
+    return out

@@ -11,6 +11,7 @@ enum dtype { F32, BF16, F16, F64 };
 
 static inline int64_t dtype_size(int dtype) { return dtype == F64 ? 8 : dtype == F32 ? 4 : 2; }
 static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // The caller folds the bias corrections, the clipping and the loss scale into these.
 struct adam {
@@ -37,3 +38,7 @@ struct loops {
 };
 
 extern const struct loops *sw_loops;
+
+// What sw_select allows beyond the loops above. Each level includes those before it, and AVX2 includes FMA and F16C.
+enum instructions { USE_PORTABLE, USE_AVX2, USE_AVX512_VNNI };
+extern enum instructions sw_instructions;

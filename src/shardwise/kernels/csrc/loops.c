@@ -1,5 +1,8 @@
 // The hot loops in plain C, and the choice of the instruction set that they run with.
 #include <math.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include "halves.h"
 
@@ -118,6 +121,17 @@ COMPILE_LOOPS(avx512, __attribute__((target("avx512f,avx512bw,avx512vl"))))
 #endif
 
 const struct loops *sw_loops = &portable;
+enum instructions sw_instructions = USE_PORTABLE;
+
+static enum instructions instructions_beside(const struct loops *loops) {
+#ifdef __x86_64__
+    unsigned eax, ebx, ecx, edx;
+    if (loops != &portable && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_FMA && ecx & bit_F16C)
+        return loops == &avx512 && __builtin_cpu_supports("avx512vnni") ? USE_AVX512_VNNI : USE_AVX2;
+#endif
+    (void)loops;
+    return USE_PORTABLE;
+}
 
 int sw_abi_version(void) { return ABI_VERSION; }
 
@@ -130,6 +144,8 @@ int sw_select(const char *name) {
         __builtin_cpu_supports("avx512vl"))
         chosen = &avx512;
 #endif
-    if (chosen) sw_loops = chosen;
-    return chosen != NULL;
+    if (!chosen) return 0;
+    sw_loops = chosen;
+    sw_instructions = instructions_beside(chosen);
+    return 1;
 }

@@ -1,37 +1,25 @@
 // The optimizer's passes over a shard, spread over torch's own OpenMP threads.
-#include <stdatomic.h>
-
-#include "common.h"
+#include "team.h"
 
 enum { MAX_BLOCKS = 256, MIN_BLOCK = 1 << 16 };
-
-// GOMP_parallel of the runtime that torch has loaded. Borrowing it avoids a second pool that fights the first.
-static void (*run_on_threads)(void (*)(void *), void *, unsigned threads, unsigned flags);
-
-void sw_borrow_threads(void *gomp_parallel) { run_on_threads = gomp_parallel; }
 
 struct job {
     void (*run_block)(void *task, int64_t block, int64_t start, int64_t count);
     void *task;
     int64_t count, block_size;
-    _Atomic int64_t next_block;
 };
 
-static void take_blocks(void *data) {
-    struct job *job = data;
-    for (int64_t block; (block = job->next_block++) * job->block_size < job->count;) {
-        int64_t start = block * job->block_size;
-        job->run_block(job->task, block, start, min64(job->block_size, job->count - start));
-    }
+static void take_block(void *data, int64_t block, int thread) {
+    (void)thread;
+    const struct job *job = data;
+    int64_t start = block * job->block_size;
+    job->run_block(job->task, block, start, min64(job->block_size, job->count - start));
 }
 
 // The blocks depend on `count` alone, so results do not depend on the number of threads.
 static void run_blocks(void (*run_block)(void *, int64_t, int64_t, int64_t), void *task, int64_t count, int threads) {
-    struct job job = {run_block, task, count, (count / MAX_BLOCKS / MIN_BLOCK + 1) * MIN_BLOCK, 0};
-    if (run_on_threads && threads > 1 && count > MIN_BLOCK)
-        run_on_threads(take_blocks, &job, threads, 0);
-    else
-        take_blocks(&job);
+    struct job job = {run_block, task, count, (count / MAX_BLOCKS / MIN_BLOCK + 1) * MIN_BLOCK};
+    sw_spread_once(threads, divide_up(count, job.block_size), take_block, &job);
 }
 
 struct adam_task {

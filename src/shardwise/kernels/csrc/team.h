@@ -18,3 +18,6 @@ int sw_team_size(const struct team *);
 // two calls that overlap share it, so it can index scratch memory. Only the leader calls this, and not from `work`.
 // A phase costs some tenths of a microsecond, and an item some hundredths. `count` is below 2^31.
 void sw_spread(struct team *, int64_t count, void (*work)(void *context, int64_t item, int thread), void *context);
+
+// A region with one phase.
+void sw_spread_once(int threads, int64_t count, void (*work)(void *context, int64_t item, int thread), void *context);

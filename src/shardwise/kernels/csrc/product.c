@@ -1,0 +1,158 @@
+// Cuts products into tiles, and spreads those over a team.
+#include <stdlib.h>
+
+#include "tiles.h"
+
+enum {
+    LINE = 64,
+    PREPARED_BY_ONE = 8192, // fewer activations are not worth a phase
+    MULTIPLIED_BY_ONE = 1 << 16,
+    SLAB_ROWS = 512, // bounds the scratch memory of sw_linear
+};
+
+static const struct tile_kernels *kernels(void) {
+#ifdef __x86_64__
+    if (sw_instructions == USE_AVX512_VNNI) return &sw_tiles_vnni;
+    if (sw_instructions == USE_AVX2) return &sw_tiles_avx2;
+#endif
+    return &sw_tiles_portable;
+}
+
+int64_t sw_scratch_bytes(int64_t rows, int64_t columns) {
+    return LINE + rows * divide_up(columns, UNIT) * (int64_t)(sizeof(struct wide) + sizeof(struct narrow));
+}
+
+static struct wide *wide_row(const struct input *input, int64_t row) {
+    char *aligned = (char *)input->scratch + -(uintptr_t)input->scratch % LINE;
+    return (struct wide *)aligned + row * divide_up(input->columns, UNIT);
+}
+
+static struct narrow *narrow_row(const struct input *input, int64_t row) {
+    return (struct narrow *)wide_row(input, input->rows) + row * divide_up(input->columns, UNIT);
+}
+
+static int any_has_bits(const struct product *products, int count, int least, int most) {
+    for (int i = 0; i < count; i++)
+        if (products[i].matrix->bits >= least && products[i].matrix->bits <= most) return 1;
+    return 0;
+}
+
+void sw_prepare_row(const struct input *input, int64_t row, const struct product *products, int count) {
+    const float *values = input->values + row * input->stride;
+    if (any_has_bits(products, count, 1, NARROW_BITS))
+        kernels()->prepare_narrow(values, input->columns, narrow_row(input, row));
+    if (any_has_bits(products, count, NARROW_BITS + 1, 8))
+        kernels()->prepare_wide(values, input->columns, wide_row(input, row));
+}
+
+struct job {
+    const struct input *input;
+    const struct product *products;
+    int count;
+    int64_t tiles_across, block_rows;
+};
+
+static void prepare_item(void *context, int64_t row, int thread) {
+    (void)thread;
+    const struct job *job = context;
+    sw_prepare_row(job->input, row, job->products, job->count);
+}
+
+INLINE void store_sums(const struct product *product, int64_t row, int64_t first, int count, float *restrict sums) {
+    float *restrict out = product->out + row * product->out_stride + first;
+    if (product->bias)
+        for (int i = 0; i < count; i++) sums[i] += product->bias[first + i];
+    if (product->accumulate)
+        for (int i = 0; i < count; i++) sums[i] += out[i];
+    memcpy(out, sums, count * sizeof(float));
+}
+
+static void multiply_item(void *context, int64_t item, int thread) {
+    (void)thread;
+    const struct job *job = context;
+    const struct input *input = job->input;
+    const struct product *product = job->products;
+    int64_t row = item / job->tiles_across * job->block_rows, across = item % job->tiles_across;
+    for (int64_t tiles; across >= (tiles = divide_up(product->matrix->rows, TILE_OUTPUTS)); product++) across -= tiles;
+    const struct matrix *matrix = product->matrix;
+    struct tile tile = {
+        .matrix = matrix,
+        .first_output = across * TILE_OUTPUTS,
+        .units = divide_up(input->columns, UNIT),
+        .outputs = min64(TILE_OUTPUTS, matrix->rows - across * TILE_OUTPUTS),
+        .inputs = min64(job->block_rows, input->rows - row),
+        .values = input->values + row * input->stride,
+        .narrow = matrix->bits ? narrow_row(input, row) : NULL,
+        .wide = matrix->bits ? wide_row(input, row) : NULL,
+        .value_stride = input->stride,
+    };
+    _Alignas(LINE) tile_sums sums[TILE_INPUTS];
+    if (!tile.units)
+        memset(sums, 0, sizeof sums);
+    else
+        (matrix->bits ? kernels()->packed : kernels()->floats)(&tile, sums);
+    for (int i = 0; i < tile.inputs; i++) {
+        if (tile.outputs == TILE_OUTPUTS)
+            store_sums(product, row + i, tile.first_output, TILE_OUTPUTS, sums[i]);
+        else
+            store_sums(product, row + i, tile.first_output, tile.outputs, sums[i]);
+    }
+}
+
+void sw_multiply_prepared(struct team *team, const struct input *input, const struct product *products, int count) {
+    if (!input->rows) return;
+    // Blocks of about equal size, in multiples of the four rows that the kernels take at once.
+    int64_t block_rows = 4 * divide_up(input->rows, 4 * divide_up(input->rows, TILE_INPUTS));
+    struct job job = {input, products, count, 0, block_rows};
+    for (int i = 0; i < count; i++) job.tiles_across += divide_up(products[i].matrix->rows, TILE_OUTPUTS);
+    sw_spread(team, job.tiles_across * divide_up(input->rows, block_rows), multiply_item, &job);
+}
+
+void sw_multiply(struct team *team, const struct input *input, const struct product *products, int count) {
+    if (any_has_bits(products, count, 1, 8)) {
+        struct team *preparers = input->rows * input->columns < PREPARED_BY_ONE ? NULL : team;
+        sw_spread(preparers, input->rows, prepare_item, &(struct job){input, products, count, 0, 0});
+    }
+    sw_multiply_prepared(team, input, products, count);
+}
+
+void sw_matrix_row(const struct matrix *matrix, int64_t row, float *out) {
+    const uint8_t *data = matrix->data + row * matrix->data_stride;
+    if (!matrix->bits) {
+        widen_floats(data, matrix->dtype, matrix->columns, out);
+        return;
+    }
+    for (int64_t start = 0; start < matrix->columns; start += UNIT, data += 4 * matrix->bits) {
+        int64_t group = start / matrix->group_size, count = min64(UNIT, matrix->columns - start);
+        float scale = from_f16(half_at(matrix->scales + row * matrix->scale_stride, group));
+        int zero = matrix->zeros ? matrix->zeros[row * matrix->zero_stride + group] : 1 << (matrix->bits - 1);
+        uint8_t codes[UNIT];
+        unpack_unit(data, matrix->bits, codes);
+        for (int64_t i = 0; i < count; i++) out[start + i] = (codes[i] - zero) * scale;
+    }
+}
+
+struct linear {
+    struct input input;
+    struct product product;
+};
+
+static void lead_linear(struct team *team, void *context) {
+    const struct linear *whole = context;
+    for (int64_t row = 0; row < whole->input.rows; row += SLAB_ROWS) {
+        struct linear slab = *whole;
+        slab.input.values += row * slab.input.stride;
+        slab.input.rows = min64(SLAB_ROWS, slab.input.rows - row);
+        slab.product.out += row * slab.product.out_stride;
+        sw_multiply(team, &slab.input, &slab.product, 1);
+    }
+}
+
+int sw_linear(const struct matrix *matrix, const float *bias, const float *x, int64_t rows, float *out, int threads) {
+    void *scratch = malloc(sw_scratch_bytes(matrix->bits ? min64(rows, SLAB_ROWS) : 0, matrix->columns));
+    if (!scratch) return 0;
+    struct linear linear = {{x, rows, matrix->columns, matrix->columns, scratch}, {matrix, bias, out, matrix->rows, 0}};
+    sw_with_team(rows * matrix->rows * matrix->columns < MULTIPLIED_BY_ONE ? 1 : threads, lead_linear, &linear);
+    free(scratch);
+    return 1;
+}
