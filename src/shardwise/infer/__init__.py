@@ -1,1 +1,6 @@
 """The inference engine."""
+
+from shardwise.infer.engine import InferenceEngine
+from shardwise.infer.setup import init_inference
+
+__all__ = ["InferenceEngine", "init_inference"]

@@ -1,0 +1,175 @@
+"""The settings of `init_inference`, in DeepSpeed's schema. Every key takes effect, is a hint, or is an error."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise.config.catalog import Refusal, _above_one, _keys
+from shardwise.config.reader import ConfigSource, Document, read_document
+from shardwise.config.schema import _short_dtype_name
+from shardwise.config.sift import _COMMENT_STARTS
+from shardwise.config.spelling import nearest
+from shardwise.errors import ConfigError
+
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "bfloat": "bfloat16", "auto": None}
+_DTYPES |= dict.fromkeys(("fp64", "float64", "double"), "float64")
+_SIZE, _SWITCH = "tensor_parallel.tp_size", "tensor_parallel.enabled"
+_FLOATS_ONLY = "Use the dtype bfloat16 or float16, and a greater tp_size to spread the weights over more ranks."
+
+_OTHER_SPELLINGS = {
+    "tp": "tensor_parallel",
+    "mp_size": _SIZE,
+    "mpu": "tensor_parallel.mpu",
+    "injection_dict": "injection_policy",
+    "ckpt_config": "checkpoint_config",
+    "checkpoint_config.checkpoint_dir": "checkpoint",
+    "checkpoint_config.base_dir": "base_dir",
+    "checkpoint_config.save_mp_checkpoint_path": "save_mp_checkpoint_path",
+    "ep_size": "moe.ep_size",
+    "moe.expert_group": "moe.ep_group",
+    **dict.fromkeys(("ep_group", "expert_group"), "moe.ep_group"),
+    **dict.fromkeys(("ep_mp_group", "expert_mp_group"), "moe.ep_mp_group"),
+}
+_HINTS = _keys(
+    "",
+    """
+    replace_with_kernel_inject kernel_inject replace_method enable_cuda_graph use_triton triton_autotune
+    triangular_masking tm keep_module_on_host set_empty_params return_tuple training_mp_size transposed_mode config args
+    max_out_tokens max_tokens min_out_tokens min_tokens tensor_parallel.tp_grain_size moe_experts moe_type
+    moe.enabled moe.moe_experts moe.num_experts moe.type
+    """,
+)
+
+
+def _is_set(value: Any) -> bool:
+    return value is not None
+
+
+_OWN_GROUPS = Refusal("process groups of your own", "Remove it: tp_size adjacent ranks form each group.", _is_set)
+_REFUSALS = {
+    "tensor_parallel.mpu": _OWN_GROUPS,
+    "tensor_parallel.tp_group": _OWN_GROUPS,
+    "moe.ep_size": Refusal("expert parallelism", "Remove it, or set it to 1.", _above_one),
+    "moe.ep_group": Refusal("expert parallelism", is_on=_is_set),
+    "moe.ep_mp_group": Refusal("expert parallelism", is_on=_is_set),
+    "quant": Refusal("quantized weights", f"Remove it. {_FLOATS_ONLY}"),
+    "zero": Refusal("ZeRO at inference", "Remove it; tp_size spreads the weights over the ranks."),
+    "save_mp_checkpoint_path": Refusal(
+        "a copy of the weights for one tp_size", "Remove it: each rank reads only its own cuts of any checkpoint.", bool
+    ),
+    "injection_policy_tuple": Refusal("names with no class", "Use injection_policy={Block: (names)}.", bool),
+}
+
+
+def _dtype(value: Any) -> str | None:
+    name = _short_dtype_name(value).strip()
+    if name in _DTYPES:
+        return _DTYPES[name]
+    if name.lstrip("qu").startswith(("int", "float8", "fp8")):
+        raise ValueError(f"shardwise does not quantize weights. {_FLOATS_ONLY}")
+    raise ValueError("use float32, bfloat16, float16 or float64, or leave it out to keep the model's own.")
+
+
+def _count(value: Any) -> int:
+    if isinstance(value, bool) or not str(value).strip().isdecimal() or int(value) < 1:
+        raise ValueError("it must be a whole number of ranks, 1 or more.")
+    return int(value)
+
+
+def _instance_of(kinds: Any, description: str) -> Callable[[Any], Any]:
+    def check(value: Any) -> Any:
+        if not isinstance(value, kinds):
+            raise ValueError(f"it must be {description}.")
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    return check
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "dtype": _dtype,
+    _SIZE: _count,
+    _SWITCH: _instance_of(bool, "true or false"),
+    "checkpoint": _instance_of(str | os.PathLike | Mapping, "a hub id, a path, or the dict of a checkpoint JSON"),
+    "base_dir": _instance_of(str | os.PathLike, "a path"),
+    "injection_policy": _instance_of(Mapping, "a dict such as {Block: ('attention.out', 'mlp.down')}"),
+}
+_BLOCKS = ("tensor_parallel", "moe", "checkpoint_config")
+_KNOWN = (*_READERS, *_BLOCKS, *_REFUSALS, *_HINTS, *_OTHER_SPELLINGS)
+
+
+@dataclass(frozen=True)
+class InferenceConfig:
+    dtype: str | None  # the name of a torch dtype; None keeps the model's own
+    tensor_size: int
+    checkpoint: str | Mapping[str, Any] | None
+    base_dir: str | None
+    injection_policy: Mapping[Any, Any] | None
+    hints: tuple[str, ...]
+
+
+def load_inference_config(source: ConfigSource | None, keywords: Mapping[str, Any]) -> InferenceConfig:
+    documents = [read_document({} if source is None else source), Document(dict(keywords), "init_inference")]
+    values: dict[str, Any] = {}
+    seen: dict[str, tuple[str, Any]] = {}  # each key: how it was written, and its value
+    for document in documents:
+        for key, written, value in _leaves(document, document.values):
+            if value is None and key in _READERS:
+                continue
+            if key in _READERS:
+                value = values[key] = _read(document, key, written, value)
+            else:
+                _check_hint(document, key, written, value)
+            earlier, earlier_value = seen.setdefault(key, (written, value))
+            if earlier_value != value:
+                raise document.error(
+                    written, f"{written}={value!r} contradicts {earlier}={earlier_value!r}, given before it. Keep one."
+                )
+    if values.get("base_dir") and not values.get("checkpoint"):
+        raise ConfigError("base_dir says where the files of a checkpoint are, but there is no checkpoint=. Give both.")
+    hints = [written for key, (written, _) in seen.items() if key not in _READERS]
+    switched_off = values.get(_SWITCH) is False
+    return InferenceConfig(
+        dtype=values.get("dtype"),
+        tensor_size=1 if switched_off else values.get(_SIZE, 1),
+        checkpoint=values.get("checkpoint"),
+        base_dir=values.get("base_dir") or None,
+        injection_policy=values.get("injection_policy") or None,
+        hints=(*hints, *([seen[_SIZE][0]] if switched_off and _SIZE in seen else [])),
+    )
+
+
+def _leaves(
+    document: Document, block: Mapping[str, Any], prefix: str = "", written_prefix: str = ""
+) -> Iterator[tuple[str, str, Any]]:
+    for name, value in block.items():
+        key, written = _OTHER_SPELLINGS.get(f"{prefix}{name}", f"{prefix}{name}"), f"{written_prefix}{name}"
+        if key == "moe" and isinstance(value, bool):
+            value = {"enabled": value}
+        if key not in _BLOCKS:
+            yield key, written, value
+        elif isinstance(value, Mapping):
+            yield from _leaves(document, value, f"{key}.", f"{written}.")
+        elif value is not None:
+            example = ' such as {"tp_size": 2}' if key == "tensor_parallel" else ""
+            raise document.error(written, f"'{written}' must be a block{example}, not {value!r}.")
+
+
+def _read(document: Document, key: str, written: str, value: Any) -> Any:
+    try:
+        return _READERS[key](value)
+    except ValueError as error:
+        raise document.error(written, f"'{written}' is {value!r}, but {error}") from None
+
+
+def _check_hint(document: Document, key: str, written: str, value: Any) -> None:
+    name = key.rpartition(".")[2]
+    if key in _REFUSALS:
+        feature, remedy, is_on = _REFUSALS[key]
+        if is_on(value):
+            raise document.error(written, f"'{written}' asks for {feature}, which shardwise does not support. {remedy}")
+    elif key not in _HINTS and not name.startswith(_COMMENT_STARTS):
+        by_last_name = {known.rpartition(".")[2]: known for known in reversed(_KNOWN)}
+        match = nearest(name, by_last_name)
+        remedy = f"Did you mean '{by_last_name[match]}'?" if match else "Remove it."
+        raise document.error(written, f"unknown key '{written}'. {remedy}")

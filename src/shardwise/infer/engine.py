@@ -1,0 +1,85 @@
+"""The inference engine, called like the model that it holds."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Self
+
+from torch import nn
+
+from shardwise.comm import Mesh
+from shardwise.errors import UsageError
+from shardwise.infer.adapters import Adapters
+from shardwise.infer.group import ServingGroup
+from shardwise.nn.split import Split
+
+
+class InferenceEngine(nn.Module):
+    """Made by `shardwise.init_inference`. The ranks of a group make the same calls. Unknown names go to `module`."""
+
+    def __init__(self, module: nn.Module, split: Split, group: ServingGroup, mesh: Mesh) -> None:
+        super().__init__()
+        self.module, self.training = module, False
+        self.device, self.tensor_size = mesh.device, mesh.tensor_size
+        self.tensor_rank, self.data_rank, self.data_size = mesh.coord.tensor, mesh.coord.data, mesh.data_size
+        self._group, self._adapters = group, Adapters(module, split, group)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if "module" not in self.__dict__.get("_modules", ()):
+                raise
+            return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """What is read from the model is set on it: `engine.generation_config = ...` would otherwise do nothing."""
+        is_own = "_adapters" not in vars(self) or name in vars(self) or name == "module" or hasattr(type(self), name)
+        if is_own or not hasattr(self.module, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.module, name, value)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with self._group.together("a call of the model"):
+            return self.module(*args, **kwargs)
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's own `generate`. Every rank of a group gets the same tokens."""
+        with self._group.together("generate"):
+            generate = getattr(self.module, "generate", None)
+            if generate is None:
+                raise UsageError(
+                    f"{type(self.module).__name__} has no generate. Call the engine itself, or use a class that has "
+                    "one, such as AutoModelForCausalLM."
+                )
+            return generate(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            raise UsageError("An inference engine does not train. Build the model anew, and call initialize.")
+        return super().train(False)
+
+    def load_adapter(self, folder_or_hub_id: str | os.PathLike[str], name: str = "default") -> None:
+        """Reads this rank's cuts of a LoRA adapter in PEFT's format, and makes it the active one."""
+        self._adapters.load(folder_or_hub_id, name)
+
+    def set_adapter(self, name: str | None) -> None:
+        """Makes an adapter the active one, unmerged, or with None gives the base model."""
+        self._adapters.choose(name)
+
+    def merge_adapter(self) -> None:
+        """Adds the active adapter into the weights, where it costs no time."""
+        self._adapters.merge()
+
+    def unmerge_adapter(self) -> None:
+        """Gives the weights back exactly the values that they had. The adapter stays active."""
+        self._adapters.unmerge()
+
+    def delete_adapter(self, name: str) -> None:
+        """Frees an adapter. If it was the active one, the base model answers from now on."""
+        self._adapters.delete(name)
+
+    @property
+    def active_adapter(self) -> str | None:
+        return self._adapters.active

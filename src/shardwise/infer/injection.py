@@ -1,0 +1,117 @@
+"""Turns a model's layers into those of inference, in place. Its names, its objects and its own forward code stay."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from shardwise.comm import Mesh
+from shardwise.errors import UsageError
+from shardwise.infer.group import ServingGroup
+from shardwise.infer.placement import Matrix, Placement
+from shardwise.infer.weights import Weights
+from shardwise.materialize.buffers import place_buffers
+from shardwise.nn.frozen import Frozen, FrozenWhole, Fused, conv1d_class, only_multiplies
+from shardwise.nn.low_rank import AdaptableEmbedding, OneTotal
+from shardwise.nn.parallel import become
+from shardwise.nn.split import Split, check_not_split
+from shardwise.nn.wrapped import base_layer
+from shardwise.policy.plan import Plan
+
+_MARK = "_injected_by_shardwise"
+
+
+def check_untouched(model: nn.Module) -> None:
+    if any(_MARK in vars(module) or isinstance(module, Frozen) for module in model.modules()):
+        raise UsageError("This model has been through init_inference already. Use that engine, or build it anew.")
+    training = sys.modules.get("shardwise.train.sharding")  # without it there is no training engine
+    owners = [] if training is None else [training.owner_of(param) for param in model.parameters()]
+    if any(owner is not None and (not owner.released or owner.stage3 is not None) for owner in owners):
+        raise UsageError(
+            "This model belongs to a training engine, which can generate as it is. For an inference engine, call "
+            "engine.export(folder) or engine.save_checkpoint(folder), and give init_inference that folder."
+        )
+    check_not_split(model)
+
+
+class Injection:
+    """Constructing it checks the model and changes nothing."""
+
+    def __init__(self, model: nn.Module, plan: Plan, dtype: torch.dtype | None, mesh: Mesh) -> None:
+        self._model, self._plan, self._dtype, self._mesh = model, plan, dtype, mesh
+        self.group = ServingGroup(mesh)
+        self.split = Split(model, plan, self.group)
+        self.placement = Placement(model, self.split, dtype, mesh)
+        self._layers = dict(self._linear_layers())  # with whether each stores its weight transposed
+        self._matrices = list(self._fusions())
+
+    def commit(self, weights: Weights) -> None:
+        """Collective."""
+        model, is_split = self._model, self.group.size > 1
+        vars(model)[_MARK] = True
+        place_buffers(model, weights, self._dtype, self._mesh)
+        self.placement.commit(weights)
+        for name in (name for vocabulary in self._plan.vocabularies for name in vocabulary.embeddings if is_split):
+            become(model.get_submodule(name), AdaptableEmbedding)
+        self.split.install(trainable=False)
+        for layer, transposed in self._layers.items():
+            become(layer, Frozen if is_split else FrozenWhole, transposed=transposed)
+        for matrix in self._matrices:
+            fused = Fused(matrix.layers, matrix.weight, matrix.bias, matrix.widths)
+            for layer in matrix.layers:
+                layer.fused = fused
+        model.eval()
+        self._record_dtype()
+        if is_split:
+            self._share_all_reduces_with_peft()
+            self._keep_generation_in_step()
+
+    def _linear_layers(self) -> Iterator[tuple[nn.Module, bool]]:
+        plan = self._plan
+        inside = (projection for region in plan.regions for projection in (*region.columns, region.row))
+        named = [
+            (projection.name, projection.transposed) for projection in (*inside, *plan.gathering, *plan.scattering)
+        ]
+        for name, transposed in (*named, *((name, False) for each in plan.vocabularies for name in each.heads)):
+            layer = base_layer(self._model.get_submodule(name))
+            if self.group.size > 1:
+                yield layer, transposed
+            elif only_multiplies(layer) and id(layer.weight) in self.placement.targets:
+                yield layer, conv1d_class(layer) is not None
+
+    def _fusions(self) -> Iterator[Matrix]:
+        holders = Counter(id(param) for module in self._model.modules() for param in module._parameters.values())
+        fused: set[nn.Module] = set()
+        for region in self._plan.regions:
+            layers = [base_layer(self._model.get_submodule(column.name)) for column in region.columns]
+            if not region.same_input or len(layers) < 2 or not self._layers.keys() - fused >= set(layers):
+                continue
+            params = [param for layer in layers for param in layer.parameters(recurse=False)]
+            dtypes = {self.placement.targets[id(param)].dtype for param in params}
+            is_plain = all(layer._parameters.keys() <= {"weight", "bias"} for layer in layers)
+            if is_plain and len(dtypes) == 1 and all(holders[id(param)] == 1 for param in params):
+                fused.update(layers)
+                yield self.placement.fuse([(layer, self._layers[layer]) for layer in layers])
+
+    def _record_dtype(self) -> None:
+        configs = (vars(module).get("config") for module in self._model.modules())
+        for config in configs if self._dtype is not None else ():
+            if hasattr(type(config), "model_type"):
+                config.dtype = self._dtype  # type: ignore[union-attr]
+
+    def _share_all_reduces_with_peft(self) -> None:
+        for row in (*(region.row for region in self._plan.regions), *self._plan.scattering):
+            wrapper = self._model.get_submodule(row.name)
+            if base_layer(wrapper) is not wrapper:
+                become(wrapper, OneTotal)
+
+    def _keep_generation_in_step(self) -> None:
+        for module in self._model.modules():
+            if hasattr(type(module), "_get_stopping_criteria"):
+                from shardwise.infer.generation import keep_in_step
+
+                keep_in_step(module, self.group)

@@ -1,0 +1,149 @@
+"""Gives each parameter its storage on this rank: its cut, in its dtype, and for fused layers in their one matrix."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.comm import Mesh
+from shardwise.comm.buffers import allocate
+from shardwise.errors import ModelError
+from shardwise.infer.weights import Weights
+from shardwise.layout import Coord, Layout, Piece, Shape
+from shardwise.materialize import replace_data
+from shardwise.nn.split import Split
+
+
+@dataclass(eq=False)
+class Target:
+    """What a parameter is to become."""
+
+    name: str
+    param: nn.Parameter
+    dtype: torch.dtype
+    shape: Shape
+    pieces: list[Piece]
+    is_cut: bool
+
+
+class Matrix:
+    """The storage of layers that are fused, [outputs, inputs]. It is allocated when its first stretch is filled."""
+
+    def __init__(self, layers: Sequence[tuple[Any, bool]], placement: Placement) -> None:
+        self.layers, self._device = [layer for layer, _ in layers], placement.device
+        weights = [(placement.targets[id(layer.weight)], transposed) for layer, transposed in layers]
+        self.widths = [target.shape[transposed] for target, transposed in weights]
+        first, transposed = weights[0]
+        self._inputs, self._dtype = first.shape[not transposed], first.dtype
+        self._transposed = [transposed for _, transposed in layers]
+
+    @functools.cached_property
+    def weight(self) -> Tensor:
+        return empty((sum(self.widths), self._inputs), self._dtype, self._device)
+
+    @functools.cached_property
+    def bias(self) -> Tensor | None:
+        if all(layer.bias is None for layer in self.layers):
+            return None
+        return empty((sum(self.widths),), self._dtype, self._device).zero_()  # Whisper's keys have none
+
+    def room_for(self, param: Tensor) -> Tensor:
+        index = next(i for i, layer in enumerate(self.layers) if param is layer.weight or param is layer.bias)
+        if self.bias is not None and param is self.layers[index].bias:
+            return self.bias.split(self.widths)[index].data
+        stretch = self.weight.split(self.widths)[index]
+        return (stretch.T if self._transposed[index] else stretch).data
+
+
+class Placement:
+    """Constructing it and `read_ahead` leave the model as it is. After `commit` has begun there is no way back."""
+
+    def __init__(self, model: nn.Module, split: Split, dtype: torch.dtype | None, mesh: Mesh) -> None:
+        self.device, self._mesh = mesh.device, mesh
+        self.targets: dict[int, Target] = {}
+        self._matrices: dict[int, Matrix] = {}
+        self._read: dict[int, Tensor] = {}
+        coord, wide = Coord(tensor=mesh.coord.tensor), _kept_in_float32(model, dtype)
+        for name, param in model.named_parameters():
+            wanted = param.dtype if dtype is None or not param.is_floating_point() else dtype
+            if wanted == dtype and any(re.search(pattern.replace("*", ".*"), name) for pattern in wide):
+                wanted = torch.float32
+            if _is_dense(param):
+                layout = Layout(tuple(param.shape), 1, False, mesh.tensor_size, cut := split.cut_of(param))
+                shape, pieces = layout.local_shape(coord), layout.pieces(coord)
+                self.targets[id(param)] = Target(name, param, wanted, shape, pieces, cut is not None)
+            elif mesh.world_size > 1 or (wanted, mesh.device) != (param.dtype, param.device):
+                raise ModelError(
+                    f"{name} is a {type(param).__name__} ({param.layout}), and only dense tensors can be split, cast, "
+                    "moved or sent to other ranks. Give the model's plain floating-point weights."
+                )
+
+    def fuse(self, layers: Sequence[tuple[nn.Module, bool]]) -> Matrix:
+        """Each layer comes with whether it stores its weight transposed."""
+        matrix = Matrix(layers, self)
+        self._matrices |= {id(param): matrix for layer, _ in layers for param in layer.parameters(recurse=False)}
+        return matrix
+
+    def read_ahead(self, weights: Weights) -> None:
+        """Reads what replaces a meta tensor, which takes no more memory now than later."""
+        for key, target in self.targets.items():
+            if target.param.is_meta:
+                weights.fill(target.name, target.pieces, self._read.setdefault(key, self._room_for(target)))
+
+    def commit(self, weights: Weights) -> None:
+        """Collective. Each whole weight is let go of as soon as it is cut."""
+        for key, target in self.targets.items():
+            if (data := self._read.pop(key, None)) is None:
+                if weights.provides(target.name):
+                    weights.fill(target.name, target.pieces, data := self._room_for(target))
+                else:
+                    data = self._from_first_rank(target)
+            target.param.grad = None
+            replace_data(target.param.requires_grad_(False), data, reshape=True)
+        with suppress(AttributeError, OSError, TypeError):  # glibc keeps what was freed until it is asked
+            ctypes.CDLL(None).malloc_trim(0)
+
+    def _from_first_rank(self, target: Target) -> Tensor:
+        whole = target.param.detach().to(self.device)
+        if self._mesh.world_size > 1:
+            whole = whole.clone() if whole.is_inference() else whole
+            self._mesh.broadcast(whole := whole.contiguous(), 0, f"init_inference of {target.name}")
+        if not target.is_cut and id(target.param) not in self._matrices:
+            return whole.to(target.dtype)
+        room = self._room_for(target)
+        for piece in target.pieces:
+            room[piece.local.slices].copy_(whole[piece.logical.slices])
+        return room
+
+    def _room_for(self, target: Target) -> Tensor:
+        matrix = self._matrices.get(id(target.param))
+        room = empty(target.shape, target.dtype, self.device) if matrix is None else matrix.room_for(target.param)
+        if sum(piece.local.numel for piece in target.pieces) < room.numel():
+            room.zero_()  # a vocabulary's padding
+        return room
+
+
+def empty(shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
+    memory = allocate(math.prod(shape) * dtype.itemsize, device).untyped_storage()
+    return torch.empty(0, dtype=dtype, device=device).set_(memory, 0, shape)  # type: ignore[call-overload]
+
+
+def _is_dense(param: Tensor) -> bool:
+    plain = type(param).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return plain and param.layout == torch.strided and not nn.parameter.is_lazy(param)
+
+
+def _kept_in_float32(model: nn.Module, dtype: torch.dtype | None) -> list[str]:
+    """Patterns for the weights that transformers keeps out of 16 bits, where they overflow."""
+    strict = ["_keep_in_fp32_modules_strict"]
+    lists = {torch.float16: [*strict, "_keep_in_fp32_modules"], torch.bfloat16: strict}.get(dtype, [])  # type: ignore[arg-type]
+    return [pattern for name in lists for pattern in getattr(model, name, None) or ()]

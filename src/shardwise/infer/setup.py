@@ -1,0 +1,97 @@
+"""`init_inference`: checks everything that can be checked, and only then takes the model apart."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+from contextlib import ExitStack, closing
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.comm import Mesh, get_mesh
+from shardwise.config import ConfigSource
+from shardwise.config.inference import InferenceConfig, load_inference_config
+from shardwise.errors import ConfigError
+from shardwise.infer.engine import InferenceEngine
+from shardwise.infer.injection import Injection, check_untouched
+from shardwise.infer.weights import build_model, open_weights
+from shardwise.policy import Policy, make_plan
+
+
+def init_inference(
+    model: nn.Module | str | os.PathLike[str],
+    config: ConfigSource | None = None,
+    *,
+    policy: Policy | None = None,
+    **kwargs: Any,
+) -> InferenceEngine:
+    """Splits a model over `tensor_parallel={"tp_size": n}` ranks and fuses its layers, in place. All ranks call it.
+
+    `model` is a module, which takes rank 0's values or those of `checkpoint=`, or it is a hub id or a folder.
+    The keys of `config` and the keywords are DeepSpeed's, but the default dtype is the model's own.
+    """
+    with get_mesh().together("init_inference"):
+        settings = load_inference_config(config, kwargs)
+        _check_model_argument(model, settings)
+    mesh = _mesh_for(settings)
+    dtype = None if settings.dtype is None else getattr(torch, settings.dtype)
+    with ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
+        with mesh.together("init_inference, reading the weights"):
+            checkpoint: Any = settings.checkpoint
+            if not isinstance(model, nn.Module):
+                model, checkpoint = build_model(model, dtype), model
+            check_untouched(model)
+            plan = make_plan(model, mesh.tensor_size, policy, settings.injection_policy)
+            injection = Injection(model, plan, dtype, mesh)
+            weights = open_weights(model, checkpoint, base_dir=settings.base_dir, policy=policy)
+            stack.enter_context(closing(weights))
+            facts = {
+                "dtype": dtype,
+                "model (its tensors' names, shapes or dtypes)": _outline(model, mesh),
+                "checkpoint= or meta device": [weights.provides(name) for name, _ in model.named_parameters()],
+                "policy": plan,
+            }
+            _check_ranks_agree(mesh, facts)
+            injection.placement.read_ahead(weights)
+        with mesh.together("init_inference, splitting the model"):
+            injection.commit(weights)
+    if settings.hints and mesh.rank == 0:
+        message = "These settings of init_inference are not needed, and change nothing: %s."
+        logging.getLogger("shardwise").warning(message, ", ".join(settings.hints))
+    return InferenceEngine(model, injection.split, injection.group, mesh)
+
+
+def _check_model_argument(model: Any, settings: InferenceConfig) -> None:
+    if not isinstance(model, nn.Module | str | os.PathLike):
+        remedy = " Pass its `.model`." if isinstance(getattr(model, "model", None), nn.Module) else ""
+        raise ConfigError(
+            f"init_inference takes a torch.nn.Module, a hub id or a folder, not a {type(model).__name__}.{remedy}"
+        )
+    if not isinstance(model, nn.Module) and settings.checkpoint is not None:
+        raise ConfigError(
+            f"The model {os.fspath(model)!r} has its own weights, so checkpoint= contradicts it. Leave one out, or "
+            "build the model under OnDevice and pass that with checkpoint=."
+        )
+
+
+def _mesh_for(settings: InferenceConfig) -> Mesh:
+    world = get_mesh()
+    with world.together("init_inference, forming the groups"):
+        _check_ranks_agree(world, {"tp_size": settings.tensor_size})
+    return get_mesh(settings.tensor_size)
+
+
+def _outline(model: nn.Module, mesh: Mesh) -> list[Any]:
+    tensors = [*model.named_parameters(), *model.named_buffers()] if mesh.world_size > 1 else []
+    return [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors]
+
+
+def _check_ranks_agree(mesh: Mesh, facts: dict[str, Any]) -> None:
+    digests = mesh.share([hashlib.sha256(repr(fact).encode()).hexdigest()[:16] for fact in facts.values()])
+    for rank, theirs in enumerate(digests):
+        for what, digest, first in zip(facts, theirs, digests[0], strict=True):
+            if digest != first:
+                raise ConfigError(f"Rank {rank} has another {what} than rank 0. Give every rank the same.")
