@@ -10,6 +10,7 @@ from torch import nn
 
 from shardwise.errors import ConfigError
 from shardwise.policy import Policy, find_blocks, policy_for, register_policy, registry
+from tests.support.architectures import ARCHITECTURES
 
 
 class Net(nn.Module):
@@ -39,6 +40,8 @@ def stack(count: int, width: int = 4) -> nn.ModuleList:
 
 
 def pretrained(model_type: str, auto: str = "AutoModel") -> nn.Module:
+    if model_type in ("clip", "gpt_neo"):  # their depth is more than one number
+        return ARCHITECTURES[model_type].make()
     depth = {"num_layers": 2, "num_decoder_layers": 2} if model_type.endswith("t5") else {"num_hidden_layers": 2}
     with torch.device("meta"):
         return getattr(transformers, auto).from_config(transformers.AutoConfig.for_model(model_type, **depth))
@@ -48,7 +51,7 @@ def names(*lists: str) -> list[str]:
     return [f"{name}.{index}" for name in lists for index in range(2)]
 
 
-@pytest.mark.parametrize("model_type", sorted(registry._POLICIES))
+@pytest.mark.parametrize("model_type", sorted(registry._POLICIES.keys() - {"megatron-gpt"}))
 def test_each_policy_names_the_layers_of_its_architecture(model_type: str) -> None:
     model = pretrained(model_type)
     layers = {
@@ -69,7 +72,8 @@ def test_each_policy_names_the_layers_of_its_architecture(model_type: str) -> No
         ("bert", "AutoModelForMaskedLM", ["bert.encoder.layer"]),
         ("t5", "AutoModelForSeq2SeqLM", ["encoder.block", "decoder.block"]),
         ("t5", "AutoModelForTextEncoding", ["encoder.block"]),
-        ("opt", "AutoModelForCausalLM", ["model.decoder.layers"]),  # has no policy
+        ("opt", "AutoModelForCausalLM", ["model.decoder.layers"]),
+        ("olmo", "AutoModelForCausalLM", ["model.layers"]),  # has no policy
     ],
 )
 def test_task_heads_and_wrappers(model_type: str, auto: str, lists: list[str]) -> None:

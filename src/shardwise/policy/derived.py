@@ -170,6 +170,6 @@ class Layers:
             if meaning in cuts.whole and value == cuts.whole[meaning]:
                 yield Setting(self.tree.name(module), name, tuple(local[meaning] for local in cuts.local))
             elif meaning in ("heads", "kv_heads", "heads_per_kv") or (
-                meaning is None and 1 < value in cuts.whole.values()
+                meaning is None and value > 1 and value in cuts.whole.values()
             ):
                 raise self._guess(f"nothing says what '{name}' ({value}) of {self.tree.label(module)} counts")

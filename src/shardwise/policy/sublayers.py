@@ -36,7 +36,7 @@ class Rotary:
 
     base: Fact[float] = 10000.0
     size: Fact[int | None] = None
-    pairs: Fact[str] = "halves"  # feature i turns with i + size / 2, or with its neighbour
+    pairs: Fact[str] = "halves"  # feature i turns with i + ceil(size / 2), or with its "neighbours"
     variant: Fact[str] = "default"  # any other is a `rope_type` of transformers, which rescales the frequencies
 
     def _resolve(self, facts: Facts, head_size: int) -> Rotary:

@@ -11,8 +11,7 @@ from shardwise.policy.sublayers import MLP, Attention, Norm
 
 def _rotary_size(config: Any, layer: int) -> int:
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    size = int(head_size * config.rope_parameters.get("partial_rotary_factor", 1.0))
-    return size + size % 2  # features turn in pairs
+    return int(head_size * config.rope_parameters.get("partial_rotary_factor", 1.0))
 
 
 PARTLY_ROTARY = replace(llama.ROTARY, size=_rotary_size)

@@ -1,0 +1,137 @@
+"""Every registered policy splits its architecture rightly, and every fact in it is true."""
+
+import functools
+
+import pytest
+import torch
+from safetensors import safe_open
+
+from shardwise.policy import find_blocks, make_plan, policy_for, registry
+from shardwise.policy.backbones import describe
+from tests.policy.reference import ReferenceBlock
+from tests.policy.support import INPUTS, OWN_POLICY, OwnModel, assert_split_matches
+from tests.support.architectures import ARCHITECTURES
+
+TOWERS = {"clip_text_model", "clip_vision_model"}  # both are in the model of "clip"
+NAMES = sorted({name for name, policy in registry._POLICIES.items() if policy.splits} - TOWERS)
+tiny = functools.cache(lambda name: ARCHITECTURES[name].make())
+
+
+def ids(cases):
+    return [f"{name}-{'-'.join(changes)}".strip("-") for name, changes, *_ in cases]
+
+
+@pytest.mark.parametrize("tensor_size", [1, 2, 3])
+@pytest.mark.parametrize("name", NAMES)
+def test_logits_and_gradients_match_the_plain_model(name, tensor_size):
+    model = tiny(name)
+    cut = assert_split_matches(model, ARCHITECTURES[name].inputs(), tensor_size)
+    if tensor_size > 1:
+        blocks = tuple(f"{block}." for block in find_blocks(model))
+        wanted = {
+            key
+            for key, param in model.named_parameters()
+            if param.dim() == 2 and (key.startswith(blocks) or len(param) == 67)
+        }
+        # The only KV head, or one for each rank and to spare, may be whole on every rank.
+        assert {key for key in wanted - cut if not key.endswith(("k_proj.weight", "v_proj.weight"))} == set()
+
+
+_TWO_HEADS = {"n_head": 2}
+SPLITS = [
+    # Fewer heads than ranks, in each layout.
+    ("gpt2", _TWO_HEADS, 3),
+    ("bloom", _TWO_HEADS, 3),
+    ("gpt_neo", {"num_heads": 2}, 3),
+    ("opt", {"num_attention_heads": 2}, 3),
+    ("phi3", {"num_attention_heads": 2, "num_key_value_heads": 1}, 3),
+    ("qwen3", {"num_attention_heads": 2, "num_key_value_heads": 1}, 3),
+    ("megatron-gpt", {"num_attention_heads": 1, "ffn_hidden_size": 1}, 2),
+    ("codegen", {"n_head": 12}, 2),
+    ("llama", {"intermediate_size": 96, "vocab_size": 81}, 3),
+    ("gpt2", {"add_cross_attention": True}, 2),
+    ("bert", {"chunk_size_feed_forward": 1}, 2),
+    ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}, 2),
+]
+
+
+@pytest.mark.parametrize(("name", "changes", "tensor_size"), SPLITS, ids=ids(SPLITS))
+def test_other_configurations_match_too(name, changes, tensor_size):
+    assert assert_split_matches(ARCHITECTURES[name].make(**changes), ARCHITECTURES[name].inputs(), tensor_size)
+
+
+def test_blooms_sliced_products_are_switched_off():
+    model = ARCHITECTURES["bloom"].make(slow_but_exact=True, pretraining_tp=2)
+    for name, param in model.named_parameters():
+        if name.endswith(("dense.bias", "4h_to_h.bias")):  # transformers leaves these out on that path
+            param.requires_grad_(False).zero_()
+    assert_split_matches(model, INPUTS, 2)
+
+
+def assert_facts_are_true(model, inputs, policy=None):
+    calls, described = {}, describe(model, policy)
+    assert list(described) == list(find_blocks(model, policy))
+    for name in described:
+        model.get_submodule(name).register_forward_hook(
+            lambda _, args, kwargs, output, name=name: calls.update({name: (args, kwargs, output)}), with_kwargs=True
+        )
+    whole = model(**{key: value[:1] if torch.is_tensor(value) else value for key, value in inputs.items()})  # unpadded
+    relative_bias = None
+    for name, facts in described.items():
+        block, (args, kwargs, output) = model.get_submodule(name), calls[name]
+        for parameter, _ in facts.attention.head_parameters:
+            relative_bias = block.get_parameter(parameter)
+        reference = ReferenceBlock(facts, block, relative_bias)
+        computed = reference(
+            args[0] if args else kwargs["hidden_states"], getattr(whole, "encoder_last_hidden_state", None)
+        )
+        torch.testing.assert_close(computed, output[0] if isinstance(output, tuple) else output, rtol=1e-5, atol=1e-5)
+
+
+_ROPE = {"rope_type": "default", "rope_theta": 7.0}
+FACTS = [
+    *((name, {}) for name in NAMES),
+    ("llama", {"hidden_act": "relu", "rms_norm_eps": 0.1, "rope_parameters": _ROPE}),
+    ("mistral", {"sliding_window": None}),
+    ("smollm3", {"use_sliding_window": False}),
+    ("gemma", {"use_bidirectional_attention": True}),
+    ("gpt2", {"scale_attn_weights": False, "n_inner": None}),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "layer_norm_epsilon": 0.1}),
+    ("gptj", {"rotary_dim": 4, "activation_function": "silu"}),
+    ("gpt_neox", {"use_parallel_residual": False, "rotary_pct": 0.4}),
+    ("opt", {"do_layer_norm_before": False}),
+    ("opt", {"enable_bias": False, "layer_norm_elementwise_affine": False}),
+    ("bloom", {"apply_residual_connection_post_layernorm": True}),
+    ("bert", {"is_decoder": True}),
+    ("t5", {"feed_forward_proj": "gated-gelu"}),
+]
+
+
+@pytest.mark.parametrize(("name", "changes"), FACTS, ids=ids(FACTS))
+def test_the_facts_alone_reproduce_each_block(name, changes):
+    assert_facts_are_true(ARCHITECTURES[name].make(**changes), ARCHITECTURES[name].inputs())
+
+
+def test_the_facts_of_a_model_with_no_config():
+    assert_facts_are_true(OwnModel(), INPUTS, OWN_POLICY)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "megatron-gpt"])
+def test_file_names_lead_to_the_model_with_or_without_its_head(name, tmp_path):
+    model, policy = tiny(name), policy_for(name)
+    model.save_pretrained(tmp_path)
+    with safe_open(tmp_path / "model.safetensors", "pt") as file:
+        saved = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    whole, backbone = model.state_dict(), model.base_model.state_dict()
+    for key, value in saved.items():
+        assert torch.equal(whole[policy.name_in_model(key, whole)], value)
+    for key, value in backbone.items():
+        assert torch.equal(whole[policy.name_in_model(key, whole)], value)
+    assert {policy.name_in_model(key, backbone) for key in whole} >= backbone.keys()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_plan_needs_no_weights(name):
+    with torch.device("meta"):
+        empty = ARCHITECTURES[name].make()
+    assert make_plan(empty, 3) == make_plan(tiny(name), 3)
