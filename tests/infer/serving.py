@@ -1,9 +1,13 @@
 """What the inference tests share. Most of it runs on the ranks."""
 
+from contextlib import contextmanager
+
+import pytest
 import torch
 import torch.distributed as dist
 
 import shardwise as sw
+from shardwise.kernels import Product
 from tests.support.architectures import ARCHITECTURES, text_inputs
 
 
@@ -40,11 +44,19 @@ def assert_unchanged(model, before):
     torch.testing.assert_close(snapshot(model), before, rtol=0, atol=0)
 
 
-class Calls(torch.overrides.TorchFunctionMode):
-    """Counts the matrix products of linear layers."""
+@contextmanager
+def recorded(*methods):
+    """The calls of some functions, each given as (owner, name)."""
+    calls = []
 
-    count = 0
+    def recording(function):
+        return lambda *args: calls.append(args) or function(*args)
 
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.count += func is torch.nn.functional.linear
-        return func(*args, **(kwargs or {}))
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name in methods:
+            patch.setattr(owner, name, recording(getattr(owner, name)))
+        yield calls
+
+
+def matrix_products():
+    return recorded((torch.nn.functional, "linear"), (Product, "__call__"))

@@ -11,7 +11,17 @@ from safetensors.torch import load_file, save_file
 
 import shardwise as sw
 from shardwise.comm import TensorGroup
-from tests.infer.serving import Calls, assert_same_logits, assert_unchanged, build, logits, prompts, serve, snapshot
+from tests.infer.serving import (
+    assert_same_logits,
+    assert_unchanged,
+    build,
+    logits,
+    matrix_products,
+    prompts,
+    recorded,
+    serve,
+    snapshot,
+)
 from tests.support.ranks import run_ranks
 
 LINEAR = {"target_modules": "all-linear"}
@@ -84,11 +94,9 @@ def test_an_adapter_matches_peft_merged_or_not_and_leaves_no_trace(case, ranks, 
 
 def costs(engine):
     """The all-reduces and the matrix products of a pass."""
-    reduced, all_reduce = [], TensorGroup.all_reduce
-    with pytest.MonkeyPatch.context() as patch, Calls() as products:
-        patch.setattr(TensorGroup, "all_reduce", lambda *args: reduced.append(all_reduce(*args)))
+    with recorded((TensorGroup, "all_reduce")) as reduced, matrix_products() as products:
         logits(engine)
-    return len(reduced), products.count
+    return len(reduced), len(products)
 
 
 def swaps(folder, expected):

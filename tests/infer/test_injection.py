@@ -11,7 +11,16 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import shardwise as sw
 from shardwise.materialize.source import Source
-from tests.infer.serving import Calls, assert_same_logits, assert_unchanged, build, logits, prompts, serve, snapshot
+from tests.infer.serving import (
+    assert_same_logits,
+    assert_unchanged,
+    build,
+    logits,
+    matrix_products,
+    prompts,
+    serve,
+    snapshot,
+)
 from tests.support import models
 from tests.support.architectures import ARCHITECTURES, logits_of
 from tests.support.ranks import run_ranks
@@ -76,9 +85,9 @@ def fuses():
     assert model.lm_head.weight is model.model.embed_tokens.weight
     weights = [layer.weight for layer in (attention.q_proj, attention.k_proj, attention.v_proj)]
     assert {weight.untyped_storage().nbytes() for weight in weights} == {sum(weight.nbytes for weight in weights)}
-    with Calls() as products:
+    with matrix_products() as products:
         engine(**prompts())
-    assert products.count == 4 * len(model.model.layers) + 1
+    assert len(products) == 4 * len(model.model.layers) + 1
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -100,6 +109,19 @@ def test_an_unsplit_model_can_still_be_cast_copied_and_saved(tmp_path):
     assert_unchanged(type(engine.module).from_pretrained(tmp_path), snapshot(build()))
     assert_same_logits(copy.deepcopy(engine.module), build())
     assert_same_logits(engine.double(), build().double())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [0, 1, 300])
+def test_few_rows_and_many_round_once(dtype, rows):
+    plain, fused = (
+        m.model.layers[0].mlp for m in (build().to(dtype).double(), sw.init_inference(build(), dtype=dtype))
+    )
+    for name, width in {"gate_proj": 36, "up_proj": 36, "down_proj": 37}.items():
+        hidden = torch.randn(width, rows).to(dtype).T
+        torch.testing.assert_close(getattr(fused, name)(hidden), getattr(plain, name)(hidden.double()).to(dtype))
+    with torch.autocast("cpu"):
+        assert fused.down_proj(hidden).dtype == torch.bfloat16
 
 
 def input_gradients():

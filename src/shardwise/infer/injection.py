@@ -18,6 +18,7 @@ from shardwise.materialize.buffers import place_buffers
 from shardwise.nn.frozen import Frozen, FrozenWhole, Fused, conv1d_class, only_multiplies
 from shardwise.nn.low_rank import AdaptableEmbedding, OneTotal
 from shardwise.nn.parallel import become
+from shardwise.nn.product import Multiplier
 from shardwise.nn.split import Split, check_not_split
 from shardwise.nn.wrapped import base_layer
 from shardwise.policy.plan import Plan
@@ -59,7 +60,7 @@ class Injection:
             become(model.get_submodule(name), AdaptableEmbedding)
         self.split.install(trainable=False)
         for layer, transposed in self._layers.items():
-            become(layer, Frozen if is_split else FrozenWhole, transposed=transposed)
+            become(layer, Frozen if is_split else FrozenWhole, transposed=transposed, multiply=Multiplier())
         for matrix in self._matrices:
             fused = Fused(matrix.layers, matrix.weight, matrix.bias, matrix.widths)
             for layer in matrix.layers:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from shardwise.nn import _linear
 from shardwise.nn.low_rank import LowRank
-from shardwise.nn.product import multiply
+from shardwise.nn.product import Multiplier
 
 
 class Fused:
@@ -18,7 +18,7 @@ class Fused:
 
     def __init__(self, layers: Sequence[Any], weight: Tensor, bias: Tensor | None, widths: Sequence[int]) -> None:
         self.weight, self.bias, self.widths = weight, bias, list(widths)  # the weight is [outputs, inputs]
-        self._layers = list(layers)
+        self._layers, self._multiply = list(layers), Multiplier()
         self._parameters = [layer._parameters for layer in layers]
         self._addresses = self._current_addresses()
         self._waiting: tuple[Tensor | None, int, dict[nn.Module, Tensor]] = (None, 0, {})
@@ -31,7 +31,7 @@ class Fused:
                 for each in self._layers:
                     each.fused = None
                 return None
-            stretches = multiply(input, self.weight, self.bias).split_with_sizes(self.widths, -1)
+            stretches = self._multiply(input, self.weight, self.bias).split_with_sizes(self.widths, -1)
             outputs = dict(zip(self._layers, stretches, strict=True))
             output = outputs.pop(layer)
             self._waiting = input, _version(input), outputs
@@ -50,6 +50,7 @@ def _version(tensor: Tensor) -> int:
 class Frozen(nn.Module):
     """Goes over a tensor-parallel layer, and computes its `product`: all that lies between the collectives."""
 
+    multiply: Multiplier
     transposed = False
     fused: Fused | None = None
     updates: tuple[LowRank, ...] = ()
@@ -59,7 +60,7 @@ class Frozen(nn.Module):
         if fused is not None and not input.requires_grad and not torch.compiler.is_compiling():
             output = fused.output(self, input)
         if output is None:
-            output = multiply(input, weight.T if self.transposed else weight, bias)
+            output = self.multiply(input, weight.T if self.transposed else weight, bias)
         for update in self.updates:
             output = update.added(self, input, output)
         return output
