@@ -13,6 +13,7 @@ from shardwise.cli.app import app
 from tests.recipes.tiny import documents, save_tiny_model, write_records
 
 TRAIN = ["train", "base", "--data", "a.jsonl", "--out", "run", "--steps", "4", "--batch-size", "3", "--lr", "0.01"]
+LORA = [*TRAIN, "--lora-rank", "3"]
 
 
 @pytest.fixture
@@ -81,6 +82,19 @@ def test_one_rank_new_ranks_and_torchrun_train_alike(folder):
     assert tuned["kl"] > base["kl"] == 0
 
 
+def test_the_lora_flags_reach_the_adapter_and_eval_takes_it(folder):
+    flags = [*LORA, "--lora-alpha", "7.5", "--lora-dropout", "0.1", "--lora-targets", "up_proj, self_attn.v_proj"]
+    assert "The adapter is in run/model" in invoke(*flags).stdout
+    config = json.loads((folder / "run/model/adapter_config.json").read_text())
+    keys = ["r", "lora_alpha", "lora_dropout", "target_modules", "base_model_name_or_path"]
+    assert [config[key] for key in keys] == [3, 7.5, 0.1, ["up_proj", "v_proj"], str(folder / "base")]
+    apart = result_of("eval", "run/model", "--data", "a.jsonl", "--against", "base")
+    assert "The model is in run/model" in invoke(*flags, "--merge").stdout
+    merged = result_of("eval", "run/model", "--data", "a.jsonl", "--against", "base")
+    assert merged["perplexity"] == pytest.approx(apart["perplexity"], rel=1e-5)
+    assert apart["kl"] > 1e-3
+
+
 def test_a_mistake_under_torchrun_is_told_once(folder):
     done = torchrun(*TRAIN, "--data", "absent.txt")
     assert done.returncode != 0
@@ -115,6 +129,15 @@ MISTAKES = {
     "misspelt key": (write("c.json", '{\n"zero": 1}'), [*TRAIN, "--config", "c.json"], "c.json, line 2"),
     "unknown optimizer": (write("c.json", '{"optimizer": {"type": "Adem"}}'), [*TRAIN, "--config", "c.json"], "Adem"),
     "contradiction": (write("c.json", '{"train_batch_size": 4}'), [*TRAIN, "--config", "c.json"], "contradicts"),
+    "tp that does not divide": (None, [*TRAIN, "--tp", "3"], "--tp 3 does not divide the 2 ranks"),
+    "no such target": (None, [*LORA, "--lora-targets", "q_proj,c_fc"], "'c_fc' names no layer"),
+    "the head as target": (None, [*LORA, "--lora-targets", "lm_head"], "Choose from down_proj, embed_tokens"),
+    "no target": (None, [*LORA, "--lora-targets", " , "], "names no layer"),
+    "dropout of all": (None, [*LORA, "--lora-dropout", "1"], "less than 1"),
+    "alpha of nothing": (None, [*LORA, "--lora-alpha", "nan"], "positive"),
+    "alpha without a rank": (None, [*TRAIN, "--lora-alpha", "8"], "Add --lora-rank"),
+    "merge without a rank": (None, [*TRAIN, "--merge"], "Add --lora-rank"),
+    "an adapter to train": (write("base/adapter_config.json", "{}"), TRAIN, "holds an adapter"),
     "out is a file": (None, [*TRAIN, "--out", "a.jsonl/run"], "not a folder"),
     "finished run": (lambda folder: save_tiny_model(folder / "old/model"), [*TRAIN, "--out", "old"], "exists"),
 }

@@ -35,8 +35,8 @@ def prepare(folder, ranks, architecture="llama", config=None, steps=STEPS, recom
     return request.prepare(ranks, folder, ignore)
 
 
-def train_plainly(job, make_optimizer, clip=math.inf, schedule=lambda step: 1):
-    model, rows = AutoModelForCausalLM.from_pretrained(job.model.folder), job.tokens.open()
+def train_plainly(job, make_optimizer, clip=math.inf, schedule=lambda step: 1, model=None):
+    model, rows = model or AutoModelForCausalLM.from_pretrained(job.model.folder), job.tokens.open()
     optimizer, losses, norms = make_optimizer(model.parameters()), [], []
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
     for step in range(job.terms.steps):
@@ -64,6 +64,10 @@ def metrics(job, name):
         ("gpt_neox", 3, {"stage": 1, "batch_size": 7, "micro_batch_size": 2}),
         ("phi", 2, {"stage": 3, "batch_size": 4}),
         ("bloom", 2, {"stage": 3, "batch_size": 3}),
+        ("llama", 4, {"tp": 2, "stage": 3, "batch_size": 5, "micro_batch_size": 2, "recompute": True}),
+        ("gpt2", 3, {"tp": 3, "stage": 1, "batch_size": 3}),
+        ("gemma2", 2, {"tp": 2, "stage": 0, "batch_size": 2}),
+        ("phi", 2, {"tp": 2, "stage": 2, "batch_size": 2}),
     ],
     ids=str,
 )
@@ -73,6 +77,8 @@ def test_any_ranks_and_accumulation_match_plain_training(tmp_path, architecture,
     model, losses, norms = train_plainly(job, lambda parameters: torch.optim.SGD(parameters, lr=0.05, momentum=0.5))
     assert [result["losses"] for result in results] == [pytest.approx(losses, rel=1e-5)] * ranks
     assert metrics(job, "grad_norm") == pytest.approx(norms, rel=1e-5)
+    rows = [row for step in range(STEPS) for row in batch_rows(step, options["batch_size"], job.tokens.rows, 0)]
+    assert results[0]["tokens"] == sum(len(ids) - 1 for ids in row_documents(job.tokens.open()[rows]))
     tuned = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
     torch.testing.assert_close(tuned.state_dict(), model.state_dict())
 

@@ -3,9 +3,13 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from shardwise.comm import get_mesh
 from shardwise.errors import UsageError
+from shardwise.layout import Cut, Part
+from shardwise.nn.parallel import Share
 from shardwise.recipes import loss as loss_module
 from shardwise.recipes.loss import LogitRule, head_cross_entropy
+from tests.support.ranks import run_ranks
 
 WORDS, FEATURES = 101, 16
 
@@ -70,6 +74,38 @@ def test_it_allocates_one_chunk_of_logits_and_one_gradient_of_the_weight(frozen)
         head_cross_entropy(hidden, weight, None, targets, LogitRule(WORDS)).backward()
     expected = [7 * WORDS, hidden.numel()] + ([] if frozen else [weight.numel()])
     assert [size for size in seen.floats() if size >= WORDS] == expected
+
+
+def check_split_head(rule, pad_to, dtype):
+    group, cut = get_mesh(3).group, Cut(0, (Part(WORDS),), pad_to=pad_to)
+    (hidden, *whole), targets = head(23, dtype)
+    targets %= rule.width
+    own = [group.own(tensor.detach(), cut, 0).requires_grad_() for tensor in whole]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loss_module, "CPU_CHUNK_LOGITS", 2 * WORDS)
+        with Allocations(hidden, *own) as seen:
+            ours = head_cross_entropy(hidden, *own, targets, rule, 0.25, Share(group, cut))
+    assert max(seen.floats()) <= max(own[0].numel(), hidden.numel()) < len(hidden) * WORDS
+    theirs = 0.25 * plain([hidden, *whole], targets, rule)
+    of_hidden, *of_whole = torch.autograd.grad(theirs, [hidden, *whole])
+    expected = [of_hidden, *(group.own(gradient, cut, 0) for gradient in of_whole)]
+    tolerance = {"rtol": 4e-3, "atol": 4e-3} if dtype == torch.float16 else {}
+    torch.testing.assert_close(ours, theirs.float(), **tolerance)
+    torch.testing.assert_close(torch.autograd.grad(ours, [hidden, *own]), expected, **tolerance)
+
+
+@pytest.mark.parametrize(
+    ("rule", "pad_to", "dtype"),
+    [
+        (LogitRule(WORDS), 8, torch.float32),
+        (LogitRule(WORDS, 0.3), 64, torch.float32),  # the last rank has only padding
+        (LogitRule(50, 2.0, 1.5), 1, torch.float32),  # or only logits that the model drops
+        (LogitRule(WORDS), 8, torch.float16),
+    ],
+    ids=str,
+)
+def test_a_head_that_is_split_by_vocabulary_gives_the_same(rule, pad_to, dtype):
+    run_ranks(3, check_split_head, rule, pad_to, dtype)
 
 
 def test_a_second_backward_pass_is_refused():

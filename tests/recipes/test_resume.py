@@ -94,6 +94,15 @@ def assert_same_run(request, resumed, whole):
     assert board_steps(request.out) == list(range(1, request.steps + 1))
 
 
+def test_a_run_goes_on_with_another_tensor_size(tmp_path):
+    request = make_request(tmp_path, "llama", model_changes={})
+    run(with_flags(request, tp=2), 4, stop_at=2)
+    run(with_flags(request, stage=1), 3, stop_at=5)
+    resumed = run(with_flags(request, tp=2), 2)
+    assert resumed["losses"] == pytest.approx(unbroken(request)["losses"], rel=1e-5)
+    assert "changes" not in resumed["notes"]
+
+
 COSINE = {"scheduler": {"type": "WarmupCosineLR"}}
 # Its rate follows from the one before, and not from the step.
 EXPONENTIAL = {"optimizer": {"type": "SGD", "params": {"momentum": 0.9}}}
@@ -106,6 +115,7 @@ OVERFLOWING = {"fp16": {"enabled": True, "initial_scale_power": 19, "hysteresis"
     [
         (1, {"stage": 0, "micro_batch_size": 2}),
         (2, {"stage": 3}),
+        (4, {"stage": 2, "tp": 2}),
         (2, {"stage": 2, "precision": "bf16", "config": COSINE}),
         (2, {"stage": 1, "config": EXPONENTIAL, "lr": None}),
         (2, {"stage": 3, "config": OVERFLOWING}),

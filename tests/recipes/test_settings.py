@@ -74,6 +74,33 @@ def test_a_flag_that_contradicts_the_file_is_refused(resolve, config, flags):
         resolve(config, **flags)
 
 
+AUTOTP, TP = {"tensor_parallel": {"autotp_size": 2}}, {"tensor_parallel": {"tp": {"tp_size": 2}}}
+
+
+@pytest.mark.parametrize(
+    ("config", "tp"), [({}, 2), (AUTOTP, None), (TP, 2), ({"tensor_parallel": {"autotp_size": 0}}, 2)], ids=str
+)
+def test_the_batch_goes_by_data_ranks(resolve, config, tp):
+    settings = resolve(config | {MICRO: 5}, ranks=6, tp=tp)
+    assert (settings.tensor_size, settings.batch_size, settings.config[TOTAL]) == (2, 15, 15)
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "words"),
+    [
+        (None, 2, "--tp 2 does not divide the 3 ranks.*--ranks 4"),
+        (TP, None, r"tp_size = 2 in .*ds.json does not divide"),
+        (AUTOTP, 3, "--tp 3 contradicts tensor_parallel.autotp_size = 2"),
+        (TP, 1, "--tp 1 contradicts"),
+        ({"tensor_parallel": {"autotp_size": "two"}}, None, "whole number"),
+        ({"tensor_parallel": 3}, 3, "must be an object"),
+    ],
+)
+def test_a_tensor_size_that_cannot_be_is_refused(resolve, config, tp, words):
+    with pytest.raises(ConfigError, match=words):
+        resolve(config, ranks=3, tp=tp)
+
+
 def test_a_fault_in_the_file_keeps_its_line(resolve):
     with pytest.raises(ConfigError, match=r"ds\.json, line 3: unknown key 'zero_optimization\.stag'"):
         resolve({"zero_optimization": {"stag": 2}})

@@ -41,7 +41,7 @@ def export_adapters(
     shapes: Mapping[int, Shape] | None = None,
     base: str | None = None,
 ) -> None:
-    """Called like `export_model`. `base` says where the base weights came from, if the model does not know."""
+    """Called like `export_model`."""
     check_dtype(dtype)
     outline = Outline(model, shapes)
     wrapped = _with_computed_inputs(outline, fetch)

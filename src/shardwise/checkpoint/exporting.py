@@ -27,13 +27,14 @@ def export_folder(
     source: Source | None = None,
     shapes: Mapping[int, Shape] | None = None,
     merge: bool = False,
+    base: str | None = None,
 ) -> None:
-    """Called like `export_model`."""
+    """Called like `export_model`. An adapter names `base` as its base model, or else what the model's config names."""
     if merge:
         merged = Merged(model, fetch, shapes, compute=writer)
         export_model(merged.model, folder, merged.fetch, writer=writer, dtype=dtype, source=source)
     elif is_adapted(model):
-        export_adapters(model, folder, fetch, writer=writer, dtype=dtype, shapes=shapes)
+        export_adapters(model, folder, fetch, writer=writer, dtype=dtype, shapes=shapes, base=base)
     elif is_transformers_model(model) and has_adapter_layers(model):
         raise ModelError(
             f"Only a part of this {type(model).__name__} is a PEFT model, so neither PEFT nor transformers could load "

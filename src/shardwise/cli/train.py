@@ -16,6 +16,9 @@ def train(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets the metrics, checkpoints, and DIR/model.")],
     ranks: Ranks = None,
     stage: Annotated[int | None, typer.Option(metavar="S", min=0, max=3, help="ZeRO stage. Default: 3.")] = None,
+    tp: Annotated[
+        int | None, typer.Option(metavar="T", min=1, help="Ranks that split each layer between them. Default: 1.")
+    ] = None,
     steps: Annotated[
         int | None, typer.Option(metavar="K", min=1, help="Optimizer steps. Default: one pass over the data.")
     ] = None,
@@ -27,7 +30,9 @@ def train(
         int | None,
         typer.Option(metavar="M", min=1, help="Most rows that a rank runs at once. Default: 1,024 tokens' worth."),
     ] = None,
-    lr: Annotated[float | None, typer.Option(metavar="RATE", help="Peak learning rate. Default: 1e-4.")] = None,
+    lr: Annotated[
+        float | None, typer.Option(metavar="RATE", help="Peak learning rate. Default: 1e-4, or 1e-3 with LoRA.")
+    ] = None,
     precision: Annotated[
         Precision | None, typer.Option(help="Of the forward and backward pass. Default: fp32.")
     ] = None,
@@ -42,6 +47,22 @@ def train(
         int | None, typer.Option(metavar="K", min=1, help="Steps between checkpoints. Default: 10 minutes' worth.")
     ] = None,
     keep: Annotated[int | None, typer.Option(metavar="N", min=1, help="Checkpoints to keep. Default: 2.")] = None,
+    lora_rank: Annotated[
+        int | None, typer.Option(metavar="R", min=1, help="Train a LoRA adapter of this rank, and freeze the model.")
+    ] = None,
+    lora_alpha: Annotated[
+        float | None, typer.Option(metavar="A", help="The adapter is scaled by A / R. Default: 16.")
+    ] = None,
+    lora_dropout: Annotated[
+        float | None, typer.Option(metavar="P", help="On the adapter's inputs. Default: 0.")
+    ] = None,
+    lora_targets: Annotated[
+        str | None,
+        typer.Option(metavar="NAMES", help="Such as q_proj,v_proj. Default: all linear layers of the blocks."),
+    ] = None,
+    merge: Annotated[
+        bool, typer.Option("--merge", help="Write DIR/model with the adapter merged in, and not the adapter alone.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Fine-tune a causal language model on a data file.
@@ -53,10 +74,12 @@ def train(
       shardwise train HuggingFaceTB/SmolLM2-135M --data notes.txt --out run --ranks 2 --stage 3 --steps 20
     """
     from shardwise.cli.execute import execute
+    from shardwise.recipes.lora import LoraFlags
     from shardwise.recipes.requests import TrainRequest
     from shardwise.recipes.settings import DEFAULT_KEEP, Flags, Saving
 
-    flags = Flags(config, stage, batch_size, micro_batch_size, lr, precision.value if precision else None)
+    lora = LoraFlags(lora_rank, lora_alpha, lora_dropout, lora_targets, merge)
+    flags = Flags(config, stage, batch_size, micro_batch_size, lr, precision.value if precision else None, tp, lora)
     saving = Saving(save_every, keep or DEFAULT_KEEP)
     request = TrainRequest(model, data, out, flags, steps, seq_len, seed, activation_checkpointing, saving)
     execute(request, ranks, as_json, summarize)
@@ -74,5 +97,5 @@ def summarize(result: dict[str, Any]) -> str:
     if skipped:
         lines.append(f"{skipped:,} of the steps were skipped, as their gradients were not finite.")
     if result["model"]:
-        lines.append(f"The model is in {result['model']}")
+        lines.append(f"The {'adapter' if result['adapter'] else 'model'} is in {result['model']}")
     return "\n".join(lines)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shardwise.checkpoint.contents import DamageError
 from shardwise.checkpoint.opening import candidates, open_tag
+from shardwise.checkpoint.staging import ADAPTER_CONFIG
 from shardwise.comm import get_mesh
 from shardwise.errors import CheckpointError, ConfigError, ModelError
 from shardwise.recipes.continuity import Record
@@ -36,7 +37,11 @@ class Saver:
             if self._log:
                 self._log.sync()
         self._engine.save_checkpoint(
-            self._folder, client_state=record.to_client_state(), asynchronous=asynchronous, keep_last=self._saving.keep
+            self._folder,
+            client_state=record.to_client_state(),
+            exclude_frozen_parameters=bool(record.terms.lora),
+            asynchronous=asynchronous,
+            keep_last=self._saving.keep,
         )
         self._saved_at = time.monotonic()
 
@@ -87,7 +92,7 @@ def refuse_as_model(name: str, folder: Path) -> None:
     """Raises if a folder that was given as a model holds checkpoints."""
     inner = str(Path(name, "checkpoints"))
     given = name if _holds_checkpoint(folder) else inner if _holds_checkpoint(checkpoints_of(folder)) else None
-    if given == inner and (folder / "model/config.json").is_file():
+    if given == inner and any((folder / "model" / each).is_file() for each in ("config.json", ADAPTER_CONFIG)):
         raise ModelError(f"{name} is a run's folder, not a model. Its model is {Path(name, 'model')}.")
     if given is not None:
         raise ModelError(

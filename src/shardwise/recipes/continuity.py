@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ from shardwise.recipes.settings import Settings
 
 _KEY = "shardwise_train"
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-_LAYOUT_KEYS = (*_BATCH_KEYS, "zero_optimization")  # they change how a step is computed, and not what it is
+_LAYOUT_KEYS = (*_BATCH_KEYS, "zero_optimization", "tensor_parallel")  # how a step is computed, and not what it is
 _FOLLOW_STEPS = ("scheduler.params.total_num_steps", "scheduler.params.warmup_num_steps")
 # The optimizer's other options decide which state it has, or act only as that state is made.
 _TUNABLE = tuple(f"optimizer.params.{name}" for name in ("lr", "betas", "eps", "weight_decay"))
 _LABELS = {"optimizer.params.lr": "the learning rate"}
+_LORA_DROPOUT = "--lora-dropout"
 _FRESH_START = "or choose another --out to start a new run"
 
 
@@ -33,6 +34,7 @@ class Terms:
     seq_len: int
     steps: int
     config: dict[str, Any]  # see `config_terms`
+    lora: dict[str, str] = field(default_factory=dict)  # by flag; empty in a full fine-tune
 
 
 @dataclass
@@ -64,7 +66,7 @@ def config_terms(settings: Settings) -> dict[str, Any]:
     kept = {key: value for key, value in settings.config.items() if key not in _LAYOUT_KEYS}
     terms = json.loads(json.dumps(dict(_flatten(kept)), default=str))
     terms["optimizer.type"] = terms["optimizer.type"].lower()
-    config = load_config(settings.config | {"train_batch_size": None}, 1)
+    config = load_config(settings.config | {"train_batch_size": None}, settings.tensor_size)
     if config.precision == "fp16" and not config.fp16.loss_scale:
         terms["fp16.initial_scale_power"] = config.fp16.initial_scale_power
     else:
@@ -88,6 +90,8 @@ def check_continuation(saved: Record, now: Terms, out: Path) -> list[str]:
         for key in keys
         if key != "fp16.initial_scale_power"  # it came or went with fp16 itself
     ]
+    if (old := was.lora.get(_LORA_DROPOUT)) != (new := now.lora.get(_LORA_DROPOUT)):
+        changes.append(f"{_LORA_DROPOUT} from {old} to {new}")
     if changes and now.steps == saved.step:
         raise ConfigError(
             f"the run in {out} has done its {now.steps:,} steps, so changing {changes[0]} would have no effect. "
@@ -102,6 +106,13 @@ def _faults(was: Terms, now: Terms) -> Iterator[str]:
     """Causes before effects: another model or row length also gives other tokens."""
     if was.model_digest != now.model_digest:
         yield f"began from {was.model}, and {now.model} now has other weights or another config. Give that model"
+    if was.lora and not now.lora:
+        yield f"trains a LoRA adapter, and this command all weights. Give --lora-rank {was.lora['--lora-rank']}"
+    if now.lora and not was.lora:
+        yield "trains all weights, and this command a LoRA adapter. Drop --lora-rank"
+    for flag in _changed(was.lora, now.lora):
+        if flag != _LORA_DROPOUT:
+            yield f"has {flag} {was.lora[flag]}, and this command has {now.lora[flag]}. Give {flag} {was.lora[flag]}"
     for name in ("seq_len", "batch_size", "seed"):
         if (old := getattr(was, name)) != (new := getattr(now, name)):
             flag = f"--{name.replace('_', '-')}"

@@ -19,6 +19,7 @@ from shardwise.recipes.encoding import Marked
 from shardwise.recipes.events import Note, Progress, Report
 from shardwise.recipes.language_model import LanguageModel
 from shardwise.recipes.lock import holding
+from shardwise.recipes.lora import Lora
 from shardwise.recipes.metrics import MetricsLog, peak_memory
 from shardwise.recipes.model_folder import ModelFolder
 from shardwise.recipes.packing import TokenFile, count_targets
@@ -45,13 +46,15 @@ class Finetune:
     activation_checkpointing: bool
     saving: Saving | None
     sample_prompt: str | None
+    lora: Lora | None = None
 
     def __call__(self, report: Report) -> dict[str, Any]:
-        mesh, log = get_mesh(), None
+        mesh, log, merge = get_mesh(), None, bool(self.lora and self.lora.merge)
         with ExitStack() as stack:
             resuming, exported = self._claim_folder(stack)
-            report(Progress("Loading the checkpoint" if resuming else "Loading the model"))
-            engine = self._build_engine(blank=resuming)
+            blank = resuming and self.lora is None  # an adapter's checkpoint lacks the base
+            report(Progress("Loading the checkpoint" if blank else "Loading the model"))
+            engine = self._build_engine(blank)
             record = self._resume(engine, report) if resuming else Record(self.terms)
             model, start = self._language_model(engine, record, report), record.step
             with mesh.together("opening the metrics"):
@@ -63,9 +66,10 @@ class Finetune:
                 with stop_request.deferred(_STOPPING) if self.saving else nullcontext():
                     self._train(engine, model, record, log, report)
             # The time spent tells a step's weights from those of another attempt at it.
-            if self.saving and exported != (origin := [record.step, record.seconds]):
+            origin = [record.step, record.seconds, *(["merged"] if merge else [])]
+            if self.saving and exported != origin:
                 report(Progress("Saving the model"))
-                self._export(engine, origin)
+                self._export(engine, origin, merge)
         losses = [log.losses.get(step + 1, math.nan) for step in range(record.step)] if log else None
         result = {
             "losses": mesh.share(losses)[0],
@@ -75,6 +79,7 @@ class Finetune:
             "steps": record.step,
             "skipped_steps": engine.skipped_steps,
             "model": str(self.out / "model") if self.saving else None,
+            "adapter": bool(self.lora and self.saving and not merge),
         }
         if self.sample_prompt is not None:
             report(Progress("Writing a sample"))
@@ -98,11 +103,12 @@ class Finetune:
             self.settings.config,
             self.activation_checkpointing,
             blank,
+            self.lora,
             seed=self.terms.seed,
             lr_scheduler=schedule if self.settings.default_schedule else None,
         )
         engine.module.train()
-        torch.manual_seed(self.terms.seed + get_mesh().coord.data)  # dropout differs between the ranks' rows
+        torch.manual_seed(self.terms.seed + get_mesh(self.settings.tensor_size).coord.data)  # other rows, other dropout
         return engine
 
     def _resume(self, engine: Engine, report: Report) -> Record:
@@ -164,12 +170,12 @@ class Finetune:
                 "Run the same command again to go on.",
             )
 
-    def _export(self, engine: Engine, origin: Any) -> None:
+    def _export(self, engine: Engine, origin: Any, merge: bool) -> None:
         mesh, folder = get_mesh(), ModelFolder(self.out)
         try:
             if mesh.rank == 0:
                 folder.clear_staging()
-            engine.export(folder.staging)
+            engine.export(folder.staging, merge=merge)
             with mesh.together("saving the model"):
                 if mesh.rank == 0:
                     self.model.tokenizer().save_pretrained(folder.staging)
@@ -197,7 +203,7 @@ class Finetune:
 
 def check_optimizer(settings: Settings) -> None:
     """Build the config's optimizer and scheduler for one number, so that their faults show before any rank starts."""
-    config = load_config(settings.config | {"train_batch_size": None}, 1)
+    config = load_config(settings.config | {"train_batch_size": None}, settings.tensor_size)
     if config.optimizer:
         optimizer = build_optimizer(config.optimizer, [torch.zeros(1, 1, requires_grad=True)])
         if config.scheduler:
@@ -206,7 +212,7 @@ def check_optimizer(settings: Settings) -> None:
 
 def train_step(engine: Engine, model: LanguageModel, rows: Marked, settings: Settings) -> float:
     """One update from the global batch `rows`. The ranks' results average to its mean loss."""
-    mesh, turns = get_mesh(), settings.accumulation_steps
+    mesh, turns = get_mesh(settings.tensor_size), settings.accumulation_steps
     own = rows[mesh.coord.data :: mesh.data_size]
     # The engine averages over ranks and micro-batches; this turns that into the mean over the batch's targets.
     factor = mesh.data_size * turns / count_targets(rows)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.errors import ModelError
+from shardwise.nn.parallel import ColumnParallel, OutputParallel
 from shardwise.recipes.batches import Batch, make_batch
 from shardwise.recipes.encoding import Marked
 from shardwise.recipes.loss import LogitRule, head_cross_entropy
@@ -24,9 +25,15 @@ class LanguageModel:
     """`call` runs `module`: it is the engine, or the module itself. Building one is collective."""
 
     def __init__(self, module: Any, call: Callable[..., Any], device: torch.device) -> None:
-        self._call, self._device, self._name = call, device, type(module).__name__
-        self._head = module.get_output_embeddings()
-        if getattr(type(self._head), "forward", None) is not nn.Linear.forward:
+        plain = module.get_base_model() if hasattr(module, "get_base_model") else module
+        self._call, self._device, self._name = call, device, type(plain).__name__
+        self._head: Any = plain.get_output_embeddings()
+        if hasattr(self._head, "modules_to_save"):  # PEFT's trained copy
+            self._head = self._head.modules_to_save[self._head.active_adapters[0]]
+        kind, self._share = type(self._head), None
+        if isinstance(self._head, OutputParallel | ColumnParallel) and len(self._head.share.cut.parts) == 1:
+            kind, self._share = kind.__bases__[-1], self._head.share
+        if getattr(kind, "forward", None) is not nn.Linear.forward:
             raise self._unsupported("its head is not a plain linear layer")
         training = module.training
         module.eval()
@@ -42,8 +49,8 @@ class LanguageModel:
         """`factor` times the summed cross-entropy of the batch's targets."""
 
         def compute(hidden: Tensor) -> Tensor:
-            picked = hidden.flatten(0, 1).index_select(0, batch.places)
-            return head_cross_entropy(picked, self._head.weight, self._head.bias, batch.targets, self.rule, factor)
+            picked, head = hidden.flatten(0, 1).index_select(0, batch.places), self._head
+            return head_cross_entropy(picked, head.weight, head.bias, batch.targets, self.rule, factor, self._share)
 
         return self._at_head(compute, batch.input_ids, batch.position_ids)
 

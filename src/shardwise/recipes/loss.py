@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shardwise.errors import UsageError
+from shardwise.nn.parallel import Share
 
 # Logits in a chunk: enough for the matrix products to run at full speed.
 CPU_CHUNK_LOGITS = 1 << 24
@@ -36,15 +37,26 @@ def chunk_tokens(width: int, device: torch.device) -> int:
 
 
 def head_cross_entropy(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, factor: float = 1.0
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    rule: LogitRule,
+    factor: float = 1.0,
+    share: Share | None = None,
 ) -> Tensor:
-    """`factor` times the summed loss, in fp32. `hidden` is [tokens, features] and `weight` [vocabulary, features]."""
+    """`factor` times the summed loss, in fp32. `hidden` is [tokens, features] and `weight` [vocabulary, features].
+
+    With a `share`, the head has only this tensor rank's tokens, and the ranks exchange three numbers a target.
+    """
     device = hidden.device.type
+    if share is not None:
+        hidden = share.enter(hidden)
     if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     hidden = hidden.to(weight.dtype)
-    return _HeadCrossEntropy.apply(hidden, weight, bias, targets, rule, factor, torch.is_grad_enabled())
+    return _HeadCrossEntropy.apply(hidden, weight, bias, targets, rule, factor, share, torch.is_grad_enabled())
 
 
 class _HeadCrossEntropy(torch.autograd.Function):
@@ -62,14 +74,15 @@ class _HeadCrossEntropy(torch.autograd.Function):
         targets: Tensor,
         rule: LogitRule,
         factor: float,
+        share: Share | None,
         grad_enabled: bool,
     ) -> Tensor:
         ctx.deferred = weight.dtype == torch.float16
         if ctx.deferred:
             ctx.save_for_backward(hidden, weight, bias, targets)
-            ctx.rule, ctx.factor = rule, factor
+            ctx.rule, ctx.factor, ctx.share = rule, factor, share
         wanted = ctx.needs_input_grad[:3] if grad_enabled and not ctx.deferred else (False, False, False)
-        loss, ctx.gradients = _sweep(hidden, weight, bias, targets, rule, factor, wanted)
+        loss, ctx.gradients = _sweep(hidden, weight, bias, targets, rule, factor, share, wanted)
         return loss * factor
 
     @staticmethod
@@ -78,7 +91,7 @@ class _HeadCrossEntropy(torch.autograd.Function):
         if ctx.deferred:
             hidden, weight, bias, targets = ctx.saved_tensors
             wanted = ctx.needs_input_grad[:3]
-            _, gradients = _sweep(hidden, weight, bias, targets, ctx.rule, upstream * ctx.factor, wanted)
+            _, gradients = _sweep(hidden, weight, bias, targets, ctx.rule, upstream * ctx.factor, ctx.share, wanted)
         elif ctx.gradients is None:
             raise UsageError("the chunked loss gives its gradients away in one backward pass. Compute it again.")
         else:
@@ -87,7 +100,7 @@ class _HeadCrossEntropy(torch.autograd.Function):
             for gradient in gradients:
                 if gradient is not None:
                     gradient.mul_(upstream)
-        return (*gradients, None, None, None, None)
+        return (*gradients, None, None, None, None, None)
 
 
 def _sweep(
@@ -97,11 +110,14 @@ def _sweep(
     targets: Tensor,
     rule: LogitRule,
     factor: Tensor | float,
+    share: Share | None,
     wanted: tuple[bool, ...],
 ) -> tuple[Tensor, _Gradients]:
     """The summed loss, and `factor` times the `wanted` gradients."""
-    tokens, width = len(hidden), rule.width
-    chunks = max(1, -(-tokens // chunk_tokens(width, hidden.device)))
+    first, stop = (0, rule.width) if share is None else share.span
+    tokens, width = len(hidden), max(0, min(stop, rule.width) - first)
+    usual_width = -(-rule.width // (share.group.size if share else 1))  # the ranks must cut the same chunks
+    chunks = max(1, -(-tokens // chunk_tokens(usual_width, hidden.device)))
     size = max(1, -(-tokens // chunks))
     grad_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
     grad_weight = hidden.new_empty(weight.shape) if wanted[1] else None
@@ -116,12 +132,18 @@ def _sweep(
             raw = torch.mm(inputs, weight[:width].T, out=buffer[: len(inputs)])
             logits = rule.apply_((raw if bias is None else raw.add_(bias[:width])).float())
             slope = None if rule.cap is None or not any(wanted) else logits.div(rule.cap).square_().neg_().add_(1)
-            picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, labels)
-            total = logits.exp_().sum(1, keepdim=True)
+            if share is None:
+                picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, labels)
+                total = at_labels = logits.exp_().sum(1, keepdim=True)
+            else:
+                foreign = (labels < first) | (labels >= first + width)
+                labels = (labels - first).masked_fill_(foreign, 0)[:, : min(1, width)]
+                picked, total = _exponentiate_together(logits, labels, foreign, share)
+                at_labels = total.masked_fill(foreign, 0)
             loss += (total.log() - picked).sum()
             if not any(wanted):
                 continue
-            grad = logits.scatter_add_(1, labels, -total).mul_(factor * rule.scale / total)
+            grad = logits.scatter_add_(1, labels, -at_labels).mul_(factor * rule.scale / total)
             if slope is not None:
                 grad.mul_(slope)
             if grad_bias is not None:
@@ -132,3 +154,16 @@ def _sweep(
             if grad_weight is not None:
                 grad_weight[:width].addmm_(raw.T, inputs, beta=1 if start else 0)
     return loss, (grad_hidden, grad_weight, None if grad_bias is None else grad_bias.to(hidden.dtype))
+
+
+def _exponentiate_together(logits: Tensor, labels: Tensor, foreign: Tensor, share: Share) -> tuple[Tensor, Tensor]:
+    """In place, less the peak over all ranks. Returns the labels' logits less that peak, and the exponentials' sum.
+
+    A rank may have no token at all, and then `logits` and `labels` have no column.
+    """
+    peak = logits.amax(1, keepdim=True) if logits.shape[1] else logits.new_full(foreign.shape, -torch.inf)
+    share.group.all_reduce(peak, "max")
+    picked = logits.sub_(peak).gather(1, labels).sum(1, keepdim=True).masked_fill_(foreign, 0)
+    sums = torch.stack([picked, logits.exp_().sum(1, keepdim=True)])
+    share.group.all_reduce(sums)
+    return sums[0], sums[1]

@@ -9,6 +9,7 @@ from typing import Any
 import xxhash
 
 from shardwise.errors import ConfigError, ModelError
+from shardwise.recipes.adapter_folder import find_adapter_weights
 from shardwise.storage import WeightFiles, read_json
 from shardwise.storage.durable import sync
 from shardwise.storage.folder import find_weights
@@ -31,10 +32,8 @@ class ModelFolder:
             raise ConfigError(
                 f"{self.path} exists and {why}, and training would replace it. Remove it or choose another --out."
             )
-        weights = find_weights(self.path)
         changed = {name for name in present & written.keys() if _digest(self.path / name) != written[name]}
-        if weights is not None and weights.name not in written:
-            changed.add(weights.name)
+        changed |= {weights.name for weights in self._weights() if weights.name not in written}
         if changed and (not all(name.endswith(".safetensors") for name in changed) or self._weights_open()):
             raise ConfigError(
                 f"{self.path / min(changed)} is not the file that this run wrote, and going on would replace it. "
@@ -76,10 +75,13 @@ class ModelFolder:
                 return record.get("origin"), files
         return None, {}
 
+    def _weights(self) -> list[Path]:
+        return list(filter(None, (find_weights(self.path), find_adapter_weights(self.path))))
+
     def _weights_open(self) -> bool:
         """Weights that do not open are damaged, and nobody's work."""
         try:
-            WeightFiles(self.path).close()
+            WeightFiles(next(iter(self._weights()), self.path)).close()
         except ModelError:
             return False
         return True

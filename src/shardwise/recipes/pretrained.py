@@ -1,9 +1,10 @@
 """A model's folder: its config and tokenizer, and an engine filled from its weights."""
 
 import json
+import os
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,16 @@ import torch
 import transformers
 import xxhash
 
+from shardwise.checkpoint.staging import ADAPTER_CONFIG
 from shardwise.errors import ConfigError, ModelError
 from shardwise.layout import Box
 from shardwise.materialize import OnDevice, open_source
+from shardwise.recipes.adapter_folder import AdapterFolder
 from shardwise.recipes.checkpoints import refuse_as_model
+from shardwise.recipes.lora import Lora
 from shardwise.recipes.packing import TokenFile
 from shardwise.storage import WeightFiles, read_json, resolve_folder
+from shardwise.storage.folder import find_weights
 from shardwise.train import Engine, initialize
 
 _SAMPLE = 1024  # elements at each end of a tensor
@@ -26,11 +31,26 @@ _SAMPLE = 1024  # elements at each end of a tensor
 class Pretrained:
     name: str
     folder: Path
+    adapter: AdapterFolder | None = None  # if so, `folder` is its base's
 
     @staticmethod
-    def find(name: str) -> "Pretrained":
+    def find(name: str, adapters: bool = False) -> "Pretrained":
         """Download the model if need be, and check that it is one that predicts the next token."""
         model = Pretrained(name, resolve_folder(name).resolve())
+        if (model.folder / ADAPTER_CONFIG).exists():
+            if not adapters:
+                raise ModelError(
+                    f"{name} holds an adapter, and not a model to build on. Give its base, or the two merged: the "
+                    "command that trained it writes that when run again with --merge."
+                )
+            model = replace(model, adapter=(adapter := AdapterFolder.open(model.folder)))
+            if find_weights(model.folder) is None:  # as in transformers, a model beside the adapter is its base
+                try:
+                    return replace(model, folder=Pretrained.find(adapter.base).folder)
+                except ModelError as error:
+                    raise ModelError(
+                        f"cannot use the base model that {name}'s {ADAPTER_CONFIG} names: {error}"
+                    ) from error
         if not (model.folder / "config.json").exists():
             refuse_as_model(name, model.folder)
         config = model.config()
@@ -46,7 +66,10 @@ class Pretrained:
         return self._read("config", transformers.AutoConfig.from_pretrained)
 
     def tokenizer(self) -> Any:
-        tokenizer = self._read("tokenizer", transformers.AutoTokenizer.from_pretrained)
+        holder = self
+        if self.adapter and self.adapter.weights.with_name("tokenizer_config.json").is_file():
+            holder = replace(self, folder=self.adapter.weights.parent)
+        tokenizer = holder._read("tokenizer", transformers.AutoTokenizer.from_pretrained)
         # With no files to read, transformers makes up a tokenizer of special tokens alone.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise ModelError(f"{self.name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
@@ -85,17 +108,28 @@ class Pretrained:
                 "Save the model with its own tokenizer, or resize its embeddings."
             )
 
+    def check_lora(self, lora: Lora) -> Lora:
+        """`lora` with its targets resolved, once PEFT has accepted it."""
+        with OnDevice(dtype=torch.float32):
+            model = self._build()
+            lora = lora.resolved(model)
+            lora.wrap(model, self.name)
+        return lora
+
     def engine(
-        self, config: dict[str, Any], activation_checkpointing: bool = False, blank: bool = False, **options: Any
+        self,
+        config: dict[str, Any],
+        activation_checkpointing: bool = False,
+        blank: bool = False,
+        lora: Lora | None = None,
+        **options: Any,
     ) -> Engine:
         """Build on the meta device and stream the weights into this rank's shards. Collective.
 
         If `blank`, the weights are left unread and start as zeros, for a checkpoint to fill.
         """
         with OnDevice(dtype=torch.float32):
-            model = transformers.AutoModelForCausalLM.from_config(
-                self.config(), dtype=torch.float32, trust_remote_code=False
-            )
+            model = self._build()
             for parameter in model.parameters() if blank else ():
                 torch.nn.init.zeros_(parameter)
         if (self.folder / "generation_config.json").is_file():
@@ -107,7 +141,21 @@ class Pretrained:
         if blank:
             with closing(open_source(model, self.folder, 0)) as source:
                 model._weight_conversions = source.transforms  # as from_pretrained does: exports keep the files' names
-        return initialize(model=model, config=config, weights=None if blank else self.folder, **options)[0]
+        with OnDevice(dtype=torch.float32):
+            if lora is not None:
+                is_folder = os.path.isdir(os.path.expanduser(self.name))
+                model = lora.wrap(model, str(self.folder) if is_folder else self.name)
+                options["model_parameters"] = [param for param in model.parameters() if param.requires_grad]
+            elif self.adapter is not None:
+                model = self.adapter.wrap(model)
+        engine = initialize(model=model, config=config, weights=None if blank else self.folder, **options)[0]
+        if self.adapter is not None:
+            self.adapter.fill(engine)
+        return engine
+
+    def _build(self) -> Any:
+        config = self.config()
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
     def _read(self, what: str, load: Callable[..., Any]) -> Any:
         try:

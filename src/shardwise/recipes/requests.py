@@ -40,11 +40,13 @@ class TrainRequest:
     sample_prompt: str | None = None
 
     def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
+        lora = self.flags.lora.checked()
         settings = resolve_settings(self.flags, ranks, self.seq_len or TRAIN_SEQ_LEN, self.steps)
         _check_out(self.out)
         report(Progress("Checking the data"))
         size = check_data(self.data)
         report(Progress("Finding the model"))
+        from shardwise.materialize.report import listing
         from shardwise.recipes.checkpoints import newest_record
         from shardwise.recipes.continuity import Terms, check_continuation, config_terms
         from shardwise.recipes.finetune import Finetune, check_optimizer
@@ -57,6 +59,7 @@ class TrainRequest:
         saved = newest_record(self.out)
         ModelFolder(self.out).check(resuming=saved is not None)
         model = Pretrained.find(self.model)
+        lora = lora and model.check_lora(lora)
         seq_len = model.seq_len(self.seq_len, TRAIN_SEQ_LEN)
         tokens = write_token_file(self.data, size, model.tokenizer(), seq_len, scratch / "tokens", report)
         model.check_tokens(tokens)
@@ -72,21 +75,26 @@ class TrainRequest:
             seq_len=seq_len,
             steps=steps,
             config=config_terms(settings),
+            lora=lora.flags() if lora else {},
         )
         if saved is not None:
             check_continuation(saved, terms, self.out)
+        copies, split = ranks // settings.tensor_size, settings.tensor_size > 1
         report(
             Note(
                 f"{steps:,} steps of {settings.batch_size} x {seq_len} tokens, "
                 f"{steps * settings.batch_size / tokens.rows:,.2f} passes over the data's {tokens.targets:,} tokens; "
-                f"ZeRO stage {settings.stage} on {ranks} rank{'s' * (ranks > 1)}."
+                f"ZeRO stage {settings.stage} on {ranks} rank{'s' * (ranks > 1)}"
+                f"{f', {copies} data x {settings.tensor_size} tensor' * split}."
             )
         )
-        if settings.batch_size < ranks:
-            report(Note(f"Only {settings.batch_size} of the {ranks} ranks get a row. Raise --batch-size to use all."))
-        return Finetune(
-            model, tokens, settings, self.out, terms, self.activation_checkpointing, self.saving, self.sample_prompt
-        )
+        if lora:
+            report(Note(f"LoRA of rank {lora.rank} on {listing(lora.targets)}."))
+        if settings.batch_size < copies:
+            busy = settings.batch_size * settings.tensor_size
+            report(Note(f"Only {busy} of the {ranks} ranks get a row. Raise --batch-size to use all."))
+        options = self.activation_checkpointing, self.saving, self.sample_prompt, lora
+        return Finetune(model, tokens, settings, self.out, terms, *options)
 
 
 @dataclass(frozen=True)
@@ -106,8 +114,8 @@ class EvalRequest:
         from shardwise.recipes.packing import write_token_file
         from shardwise.recipes.pretrained import Pretrained
 
-        model = Pretrained.find(self.model)
-        against = None if self.against is None else Pretrained.find(self.against)
+        model = Pretrained.find(self.model, adapters=True)
+        against = None if self.against is None else Pretrained.find(self.against, adapters=True)
         models, tokenizer = [model, against] if against else [model], model.tokenizer()
         if against and not _same_ids(tokenizer, against.tokenizer()):
             raise ModelError(

@@ -1,20 +1,23 @@
 """One engine config out of a command's flags, the user's config file and the defaults."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from shardwise.config import load_config, read_config
 from shardwise.errors import ConfigError
+from shardwise.recipes.lora import LoraFlags
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
 DEFAULT_STAGE = 3
 DEFAULT_BATCH_SIZE = 8
 DEFAULT_LR = 1e-4
+DEFAULT_LORA_LR = 1e-3
 DEFAULT_KEEP = 2
 MICRO_BATCH_TOKENS = 1024
+_TENSOR_SIZE_KEYS = [f"tensor_parallel.{key}" for key in ("autotp_size", "tp.tp_size", "tensor_parallel.tp_size")]
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Flags:
     micro_batch_size: int | None = None
     lr: float | None = None
     precision: Precision | None = None
+    tp: int | None = None
+    lora: LoraFlags = field(default_factory=LoraFlags)
 
 
 @dataclass(frozen=True)
@@ -37,30 +42,34 @@ class Saving:
 
 @dataclass(frozen=True)
 class Settings:
-    """The engine's batch, micro-batch x accumulation x ranks, is `batch_size` rounded up; spare slots stay empty."""
+    """The engine's batch, micro-batch x accumulation x data ranks, is `batch_size` rounded up with empty slots."""
 
     config: dict[str, Any]
     batch_size: int
     micro_batch_size: int
     accumulation_steps: int
     stage: int
+    tensor_size: int
     default_schedule: bool  # the file describes neither an optimizer nor a scheduler
 
 
 def resolve_settings(flags: Flags, ranks: int, seq_len: int, steps: int | None) -> Settings:
     """`steps` may be None while the data is unread: the config is then good for checking only."""
     merge = _Merge(flags.config)
+    default_lr = DEFAULT_LORA_LR if flags.lora.rank else DEFAULT_LR
     if flags.lr is not None and not 0 < flags.lr < math.inf:
-        raise ConfigError(f"--lr must be a positive number, not {flags.lr}. Try {DEFAULT_LR}.")
+        raise ConfigError(f"--lr must be a positive number, not {flags.lr}. Try {default_lr}.")
     if isinstance(merge.config.get("zero_optimization"), bool):
         merge.config["zero_optimization"] = {"stage": int(merge.config["zero_optimization"])}
     merge.settle("zero_optimization.stage", DEFAULT_STAGE, "--stage", flags.stage)
     unscheduled = not {"optimizer", "scheduler"} & merge.config.keys()
     _settle_precision(merge, flags.precision)
-    _settle_optimizer(merge, flags.lr, steps or 1 << 30)
-    batch, micro, accumulation = _settle_batch(merge, flags, ranks, seq_len)
+    _settle_optimizer(merge, flags.lr, default_lr, steps or 1 << 30)
+    tensor_size = _settle_tensor_size(merge, flags.tp, ranks)
+    data_size = ranks // tensor_size
+    batch, micro, accumulation = _settle_batch(merge, flags, data_size, seq_len)
     merge.config |= {
-        "train_batch_size": micro * accumulation * ranks,
+        "train_batch_size": micro * accumulation * data_size,
         "train_micro_batch_size_per_gpu": micro,
         "gradient_accumulation_steps": accumulation,
     }
@@ -70,7 +79,7 @@ def resolve_settings(flags: Flags, ranks: int, seq_len: int, steps: int | None) 
         raise merge.locate(error, ranks) from None
     if not config.managed_accumulation:
         raise ConfigError(f"{flags.config}: managed_gradient_accumulation is for loops of your own. Remove the key.")
-    return Settings(merge.config, batch, micro, accumulation, config.stage, unscheduled)
+    return Settings(merge.config, batch, micro, accumulation, config.stage, tensor_size, unscheduled)
 
 
 def warmup_steps(steps: int) -> int:
@@ -146,11 +155,11 @@ def _settle_precision(merge: _Merge, precision: Precision | None) -> None:
         )
 
 
-def _settle_optimizer(merge: _Merge, lr_flag: float | None, steps: int) -> None:
+def _settle_optimizer(merge: _Merge, lr_flag: float | None, default_lr: float, steps: int) -> None:
     if "optimizer" not in merge.config:
         merge.settle("optimizer.params.weight_decay", 0.0)
     merge.settle("optimizer.type", "AdamW")
-    lr = merge.settle("optimizer.params.lr", DEFAULT_LR, "--lr", lr_flag)
+    lr = merge.settle("optimizer.params.lr", default_lr, "--lr", lr_flag)
     scheduler = merge.get("scheduler.type")
     if scheduler in ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR"):
         merge.settle("scheduler.params.warmup_num_steps", max(2, warmup_steps(steps)))
@@ -160,6 +169,29 @@ def _settle_optimizer(merge: _Merge, lr_flag: float | None, steps: int) -> None:
             merge.settle("scheduler.params.warmup_max_lr", lr, "--lr", lr_flag)
     elif scheduler is not None and lr_flag is not None:
         raise merge.contradiction(f"--lr {lr_flag}", f"the {scheduler} scheduler, which sets the rate itself,")
+
+
+def _settle_tensor_size(merge: _Merge, flag: int | None, ranks: int) -> int:
+    sizes = {key: value for key in _TENSOR_SIZE_KEYS if (value := merge.get(key)) is not None}
+    for key, value in sizes.items():
+        if type(value) is not int or value < 0:
+            raise ConfigError(f"{merge.path}: {key} must be a whole number of ranks, not {value!r}.")
+    if any(sizes.values()):  # as in DeepSpeed, 0 leaves it unset
+        key, size = max(sizes.items(), key=lambda item: item[1])
+        if flag not in (None, size):
+            raise merge.contradiction(f"--tp {flag}", f"{key} = {size}")
+        origin = f"{key} = {size} in {merge.path}"
+    else:
+        size, origin = flag or 1, f"--tp {flag}"
+        if size > 1:
+            merge.settle("tensor_parallel.autotp_size", size)
+            merge.config["tensor_parallel"]["autotp_size"] = size
+    if ranks % size:
+        raise ConfigError(
+            f"{origin} does not divide the {ranks} rank{'s' * (ranks > 1)}: each copy of the model takes {size}. "
+            f"Run on a multiple, such as --ranks {-(-ranks // size) * size}."
+        )
+    return size
 
 
 def _settle_batch(merge: _Merge, flags: Flags, ranks: int, seq_len: int) -> tuple[int, int, int]:
@@ -179,7 +211,7 @@ def _settle_batch(merge: _Merge, flags: Flags, ranks: int, seq_len: int) -> tupl
         where = "--batch-size" if flags.batch_size else "train_batch_size"
         raise ConfigError(
             f"{where} {batch} contradicts {merge.path}: a micro-batch of {micro} x {accumulation} accumulation steps "
-            f"x {ranks} ranks makes {micro * accumulation * ranks}. Leave one of the three out."
+            f"x {ranks} data-parallel ranks makes {micro * accumulation * ranks}. Leave one of the three out."
         )
     accumulation = accumulation or -(-share // (micro or max(1, MICRO_BATCH_TOKENS // seq_len)))
     return batch, micro or -(-share // accumulation), accumulation

@@ -1,0 +1,116 @@
+"""The LoRA adapter that a fine-tune trains: its flags, and putting it on a model."""
+
+import math
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardwise.errors import ConfigError
+
+DEFAULT_ALPHA = 16.0  # not a multiple of the rank, so that one learning rate suits all ranks
+
+
+@dataclass(frozen=True)
+class LoraFlags:
+    """None: not given."""
+
+    rank: int | None = None
+    alpha: float | None = None
+    dropout: float | None = None
+    targets: str | None = None
+    merge: bool = False
+
+    def checked(self) -> "Lora | None":
+        if self.rank is None:
+            given = [f"--lora-{name}" for name in ("alpha", "dropout", "targets") if getattr(self, name) is not None]
+            if given := given + ["--merge"] * self.merge:
+                raise ConfigError(f"{given[0]} is for a LoRA run. Add --lora-rank, such as --lora-rank 16, or drop it.")
+            return None
+        if self.alpha is not None and not 0 < self.alpha < math.inf:
+            raise ConfigError(f"--lora-alpha must be a positive number, not {self.alpha}. Try {DEFAULT_ALPHA:g}.")
+        if self.dropout is not None and not 0 <= self.dropout < 1:
+            raise ConfigError(f"--lora-dropout must be at least 0 and less than 1, not {self.dropout}. Try 0.05.")
+        names = tuple((self.targets or "").replace(",", " ").split())
+        if self.targets is not None and not names:
+            raise ConfigError("--lora-targets names no layer. Give names such as q_proj,v_proj, or drop the flag.")
+        targets = () if names == ("all-linear",) else names
+        return Lora(self.rank, float(self.alpha or DEFAULT_ALPHA), float(self.dropout or 0), targets, self.merge)
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: float
+    dropout: float
+    targets: tuple[str, ...]  # ends of layers' names; none: the blocks' linear layers
+    merge: bool
+
+    def resolved(self, model: Any) -> "Lora":
+        """With targets that all exist in `model`, spelled the same however the user has named those layers."""
+        from torch import nn
+        from transformers.pytorch_utils import Conv1D
+
+        from shardwise.policy import find_blocks
+
+        modules, head = dict(model.named_modules()), model.get_output_embeddings()
+        linear = [name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)]
+        embeddings = [name for name, module in modules.items() if isinstance(module, nn.Embedding)]
+        allowed = {name for name in (*linear, *embeddings) if modules[name] is not head}
+        choices = ", ".join(sorted(_short_names(allowed, modules, exact=False)))
+        blocks = tuple(f"{name}." for name in find_blocks(model))
+        chosen = set() if self.targets else {name for name in linear if name.startswith(blocks)}
+        for target in self.targets:
+            found = _ending_in(target, modules)
+            if not found or found - allowed:
+                cause = "names no layer of" if not found else "is no linear layer or embedding below the head of"
+                raise ConfigError(f"--lora-targets: {target!r} {cause} {type(model).__name__}. Choose from {choices}.")
+            chosen |= found
+        if not chosen:
+            raise ConfigError(f"{type(model).__name__} has no linear layers in blocks. Give --lora-targets: {choices}.")
+        return replace(self, targets=tuple(sorted(_short_names(chosen, modules))))
+
+    def wrap(self, model: Any, base: str) -> Any:
+        """`model` as a PEFT model. `base` is how the adapter will name it."""
+        import peft
+
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=self.rank,
+            lora_alpha=int(self.alpha) if self.alpha.is_integer() else self.alpha,  # type: ignore[arg-type]
+            lora_dropout=self.dropout,
+            target_modules=list(self.targets),
+        )
+        model.name_or_path = base
+        try:
+            return add_adapter(model, config)
+        except ValueError as error:
+            cause = " ".join(str(error).split())
+            raise ConfigError(
+                f"PEFT cannot adapt {type(model).__name__}: {cause} Give other --lora-targets."
+            ) from error
+
+    def flags(self) -> dict[str, str]:
+        numbers = {"--lora-rank": self.rank, "--lora-alpha": self.alpha, "--lora-dropout": self.dropout}
+        texts = {flag: str(value).removesuffix(".0") for flag, value in numbers.items()}
+        return texts | {"--lora-targets": ",".join(self.targets)}
+
+
+def add_adapter(model: Any, config: Any) -> Any:
+    import peft
+
+    with warnings.catch_warnings():
+        # PEFT mends the first itself, and the second is about its own merging.
+        warnings.filterwarnings("ignore", r".*(fan_in_fan_out|tie_word_embeddings|base_model_name_or_path)")
+        return peft.get_peft_model(model, config)
+
+
+def _ending_in(target: str, names: Any) -> set[str]:
+    return {name for name in names if f".{name}".endswith(f".{target}")}
+
+
+def _short_names(chosen: set[str], names: Any, exact: bool = True) -> set[str]:
+    """Each layer by its last name, unless that would take in a layer that is not chosen."""
+    short = set()
+    for last in {name.rpartition(".")[2] for name in chosen}:
+        short |= _ending_in(last, chosen) if exact and _ending_in(last, names) - chosen else {last}
+    return short
