@@ -49,7 +49,7 @@ class Cache:
             self.capacity = max(capacity, self.capacity)
 
     def widen(self) -> None:
-        """Changes to fp32, for a model whose keys or values are too large for fp16."""
+        """Changes to fp32, for a model whose keys, values or scores are too large for fp16."""
         with self.lock:
             self._move_to(self._empty(self.capacity, torch.float32))
 

@@ -49,13 +49,13 @@ def reference_logits(model: nn.Module, reading: Reading, group: ServingGroup | N
 
 def compare(ours: Tensor, expected: Tensor, reading: Reading) -> None:
     limit = _LIMIT_IN_FP32 if reading.is_fp32 else _LIMIT_WHEN_ROUNDED
-    error = float(torch.stack([_error(*rows) for rows in zip(ours, expected, strict=True)]).mean())
+    error = float(torch.stack([_error(*rows) for rows in zip(ours, expected, strict=True)]).quantile(0.5))
     if not error <= limit:
         raise Declined(f"it computes something that its policy does not describe (logits differ by {error:.1%})")
 
 
 def _error(ours: Tensor, expected: Tensor) -> Tensor:
     """Leaves out what rounding the logits themselves explains: some models add a thousand to all of them."""
-    rounding = torch.finfo(expected.dtype).eps * expected.abs().max().float()
+    rounding = torch.finfo(expected.dtype).eps / 2 * expected.float().abs().mean()
     expected = expected.float()
     return ((ours - expected).std(correction=0) - rounding).clamp(min=0) / expected.std(correction=0).clamp(min=1e-30)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import zlib
 from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor, nn
 
 from shardwise.errors import ConfigError, UsageError
@@ -72,7 +72,7 @@ class FusedDecoder:
             raise UsageError("This cache belongs to another decoder, as after a change of adapter. Make a new one.")
         with cache.lock:
             runs = self._checked_runs(cache, slots, tokens, all_logits)
-            if self._group is not None and not self._group.same(xxhash.xxh3_64_intdigest(repr((runs, cache.dtype)))):
+            if self._group is not None and not self._group.same(zlib.crc32(repr((runs, cache.dtype)).encode())):
                 raise UsageError(
                     "The ranks of a tensor-parallel group gave the decoder different tokens or caches. They hold one "
                     "model between them: give them the same prompts and settings."
@@ -88,7 +88,7 @@ class FusedDecoder:
             return logits
 
     def _run(self, cache: Cache, runs: list[Run], logits: Tensor) -> bool:
-        """False if a key or a value was too large for the cache, on any rank."""
+        """False if a key, a value or a score was too large for an fp16 cache, on any rank."""
         row, group = 0, self._group
         for chunk in _chunks(runs):
             if group is None:
@@ -139,10 +139,11 @@ class FusedDecoder:
     def _compared_with(self, model: nn.Module, reading: Reading) -> FusedDecoder | str:
         try:
             tokens, expected = reference_logits(model, reading, self._group)
-            cache = self.new_cache(1, len(tokens), torch.float32)
+            cache = self.new_cache(1, len(tokens))
             compare(self.step(cache, [0], [tokens], all_logits=True), expected, reading)
         except Declined as reason:
             return str(reason)
+        self.cache_dtype = cache.dtype
         return self
 
 

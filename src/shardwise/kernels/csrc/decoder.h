@@ -66,7 +66,7 @@ struct step {
     int64_t run_count, half, threads, is_split;
     int64_t stage;      // where to go on
     int64_t unsummed;   // if not 0, the caller adds up this many floats at the workspace's start, and calls again
-    int64_t overflowed; // a key or a value was too large for fp16
+    int64_t overflowed; // a key, a value or a score was too large for fp16
 };
 
 // Queries of one KV head, token after token. A state is a weighted sum of values, then its peak score and its weight.

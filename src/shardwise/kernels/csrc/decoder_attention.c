@@ -1,5 +1,10 @@
 // Spreads one layer's attention over the threads. Each KV head is read once for all the queries that share it.
+#include <math.h>
+
 #include "decoder.h"
+
+// Keys in fp16 move a score by about 1 in 10,000 of it, and the softmax turns that into as large a share of a weight.
+enum { LARGEST_HALF_SCORE = 1024 };
 
 // Tokens of one sequence that go over its cache together.
 struct band {
@@ -37,6 +42,8 @@ static void shape_head(const struct attention *task, int64_t row, int64_t start,
         pass->loops->rotate(out, cosines, cosines + network->pairs, network->pairs, network->neighbours);
 }
 
+static void note_overflow(const struct pass *pass) { __atomic_store_n(&pass->step->overflowed, 1, __ATOMIC_RELAXED); }
+
 static void store_token(const struct attention *task, int64_t row, int64_t head, float *own) {
     const struct pass *pass = task->pass;
     const struct network *network = pass->network;
@@ -47,7 +54,7 @@ static void store_token(const struct attention *task, int64_t row, int64_t head,
     shape_head(task, row, network->keys[head], &task->block->key_norm, own);
     int overflowed = pass->loops->store(own, page + key_at * task->width, TILE, size, pass->step->half);
     overflowed |= pass->loops->store(value, page + value_at * task->width, 1, size, pass->step->half);
-    if (overflowed) __atomic_store_n(&pass->step->overflowed, 1, __ATOMIC_RELAXED);
+    if (overflowed) note_overflow(pass);
 }
 
 // A sequence's single token is stored by the thread that reads it next, which saves a phase.
@@ -122,6 +129,8 @@ static void attend_share(void *context, int64_t share, int thread) {
                                                      : page_of(task, run, reach.first, min64(head + 1, kv_heads - 1));
             pass->loops->attend(&queries, page_of(task, run, page, head), page * PAGE, pass->step->half, next, scratch);
         }
+        for (int64_t i = 0; i < queries.count && pass->step->half && first < stop; i++)
+            if (fabsf(queries.states[i * stride + peak_at(size)]) > LARGEST_HALF_SCORE) note_overflow(pass);
         for (int64_t i = 0; i < queries.count && task->parts == 1; i++)
             pass->loops->finish(states + i * stride,
                                 mixed_at(task, band.out_row + i / task->group, head * task->group + i % task->group), size);

@@ -1,0 +1,81 @@
+"""What the decoder cannot compute exactly, it declines with the reason."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+
+from shardwise.kernels import native
+from shardwise.policy import policy_for
+from tests.infer.decoder.support import assert_decodes_like, built, inject, make
+from tests.support.architectures import grouped, transformer
+
+DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}}
+LLAMA = policy_for("llama")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "reason"),
+    [
+        ("bert", {}, "no causal decoder"),
+        ("t5", {}, "several stacks"),
+        ("opt", {"word_embed_proj_dim": 12}, "does not describe model.decoder.project_"),
+        ("opt", {"do_layer_norm_before": False}, "path of the residual"),
+        ("llama", DYNAMIC, "'dynamic'"),
+        ("llama", {"hidden_act": "mish"}, "'mish'"),
+    ],
+)
+def test_architectures(name, changes, reason):
+    assert reason in inject(make(name, **changes))[1].get()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("name", "changes", "policy", "reason"),
+    [
+        ("granite", {"attention_multiplier": 0.5, "logits_scaling": 1.02}, LLAMA, "after the output layer"),
+        ("granite", {"attention_multiplier": 0.5, "residual_multiplier": 0.3}, LLAMA, "logits differ"),
+        ("granite", {}, None, "no policy"),
+        ("gemma", {"head_dim": 4}, LLAMA, "logits differ"),
+        ("gemma2", {"head_dim": 4, "hidden_act": "gelu_new"}, LLAMA, "attn_logit_softcapping"),
+        ("mistral", {"sliding_window": 30}, LLAMA, "sliding window"),
+        ("qwen3", {"head_dim": 4}, LLAMA, "does not describe model.layers.0.self_attn.q_norm"),
+        ("llama", {}, replace(LLAMA, norm=None), "does not state its norm"),
+        ("llama", {}, replace(LLAMA, parallel_residual=True), "logits differ"),
+    ],
+)
+def test_policies_that_do_not_tell_all(name, changes, policy, reason, dtype):
+    model = transformer(name, **grouped(4, 2), **changes)
+    assert reason in inject(model, policy=policy, dtype=dtype)[1].get()
+
+
+def test_a_slightly_wrong_fact_shows_in_fp32():
+    policy = replace(LLAMA, attention=replace(LLAMA.attention, scaling=0.49))
+    assert "logits differ" in inject(make("llama"), policy=policy)[1].get()
+
+
+def test_the_decoder_follows_changes_to_the_model():
+    engine, current = inject(make("llama"))
+    model, first = engine.module, built(current)
+    model(torch.tensor([[1]]))
+    assert current.get() is first
+    with model.model.layers[1].mlp.register_forward_hook(lambda *_: None):
+        assert current.get() == "model.layers.1.mlp has a forward hook"
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: None):
+        assert "hook on all modules" in current.get()
+    model.model.norm.forward = lambda hidden: hidden
+    assert current.get() == "the forward of model.norm was replaced"
+    del model.model.norm.forward
+    model.double()
+    assert "no packed, fp32, bf16 or fp16 matrix" in current.get()
+    assert_decodes_like(first, make("llama"))  # it keeps what it points to alive
+    model.float()
+    model(torch.tensor([[1]]), output_hidden_states=True)  # leaves hooks behind that only watch
+    assert_decodes_like(built(current), make("llama"))
+    assert_decodes_like(built(copy.deepcopy(current)), make("llama"))
+
+
+def test_without_native_kernels(monkeypatch):
+    monkeypatch.setattr(native, "library", lambda: None)
+    assert "native kernels" in inject(make("llama"))[1].get()
