@@ -62,6 +62,19 @@ def test_the_base_is_loaded_and_the_adapter_starts_as_in_peft(tmp_path, family, 
     torch.testing.assert_close(model(TOKENS).logits, logits)
 
 
+@pytest.mark.parametrize(
+    "config",
+    [peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), peft.IA3Config(task_type="CAUSAL_LM")],
+    ids=["prompt", "ia3"],
+)
+def test_other_kinds_of_adapter(tmp_path, config):
+    base = tensors_of(saved(tmp_path, "llama"))
+    model = materialize(on_meta(lambda model: peft.get_peft_model(model, config), "llama"), tmp_path)
+    loaded = {name.replace(".base_layer", ""): value for name, value in tensors_of(model.get_base_model()).items()}
+    assert all(torch.equal(loaded[name], value) for name, value in base.items())
+    assert model(input_ids=TOKENS).logits.isfinite().all()
+
+
 def test_real_adapters_stay_and_only_untouched_copies_follow_their_original(tmp_path):
     base = saved(tmp_path, "llama")
     model = wrapped(scrambled(lambda: tiny("llama")), modules_to_save=["input_layernorm"], init_lora_weights=False)

@@ -65,7 +65,7 @@ def test_any_box_is_read_into_any_tensor(files, data):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("index", [0, 1])
+@pytest.mark.parametrize("index", [0, 1, 2])
 def test_only_the_box_is_read_and_the_file_is_not_mapped(files, monkeypatch, index):
     counts, preadv = [], os.preadv
     with WeightFiles(files[index]) as file:
@@ -74,6 +74,21 @@ def test_only_the_box_is_read_and_the_file_is_not_mapped(files, monkeypatch, ind
         file.read_into("cube", Box((0, 2, 0), (2, 3, 7)), torch.empty(2, 1, 7, dtype=torch.float16))
         assert str(files[index]) not in Path("/proc/self/maps").read_text()
     assert counts == [2 * 6 * 7 * 4, 7 * 4, 7 * 4]
+
+
+def test_short_reads_go_on_and_a_failed_one_is_named(files, monkeypatch):
+    box, preadv = Box((0, 1, 2), (5, 4, 7)), os.preadv
+
+    def fail(*_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    with WeightFiles(files[0]) as file:
+        monkeypatch.setattr(os, "preadv", lambda descriptor, memory, at: preadv(descriptor, [memory[0][:7]], at))
+        file.read_into("cube", box, out := torch.empty(box.shape))
+        assert torch.equal(out, CUBE[box.slices])
+        monkeypatch.setattr(os, "preadv", fail)
+        with pytest.raises(ModelError, match=r"a\.safetensors: Input/output error"):
+            file.read_into("cube", box, out)
 
 
 @pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])

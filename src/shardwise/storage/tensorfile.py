@@ -128,8 +128,19 @@ class TensorFile:
         for size, stride in zip(out.shape[:outer], strides, strict=False):
             starts = np.add.outer(starts, np.arange(size) * stride * out.itemsize).ravel()
         memory, length = bytes_of(out), run * out.itemsize
-        for index, start in enumerate(starts.tolist()):
-            self._read_exactly(start, memory[index * length : (index + 1) * length])
+        if len(starts) == 1:
+            self._read_exactly(first, memory)
+            return
+        # A cut along the columns takes a call for each row, so this loop does nothing else while all goes well.
+        descriptor, at = self._file.fileno(), 0
+        for start in starts.tolist():
+            try:
+                count = os.preadv(descriptor, (memory[at : at + length],), start)
+            except OSError:
+                count = 0
+            if count < length:
+                self._read_exactly(start + count, memory[at + count : at + length])
+            at += length
 
     def _bytes(self, offset: int, count: int) -> bytearray:
         content = bytearray(count)

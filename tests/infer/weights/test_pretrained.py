@@ -36,8 +36,7 @@ def test_dtypes_are_those_of_from_pretrained(tmp_path, family, dtype):
     reference.save_pretrained(tmp_path)
     edit_config(tmp_path, dtype=None)
     model = load(build_model(tmp_path, dtype), tmp_path)
-    edit = json.loads((tmp_path / "config.json").read_bytes())
-    (tmp_path / "config.json").write_text(json.dumps(edit))
+    reference.config.save_pretrained(tmp_path)
     assert_identical(model, type(reference).from_pretrained(tmp_path, dtype=dtype or "auto"))
 
 
@@ -97,6 +96,13 @@ def test_an_adapter_is_not_taken_for_a_model(tmp_path, inside):
     with pytest.raises(ModelError, match="load_adapter"):
         open_weights(on_meta(tiny, "llama"), tmp_path)
     assert build_model(tmp_path / inside / "model.safetensors", None)
+
+
+def test_an_adapter_on_the_hub_is_not_taken_for_a_model(tmp_path, monkeypatch):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: tmp_path)
+    with pytest.raises(ModelError, match=r"load_adapter\('somebody/lora'\)"):
+        build_model("somebody/lora", None)
 
 
 @pytest.mark.parametrize("build", [tiny, lambda *args: on_meta(tiny, *args)], ids=["real", "meta"])
