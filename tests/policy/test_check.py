@@ -55,9 +55,12 @@ def test_a_wrong_layout_is_found_in_its_first_layer(name, layout, layer, fresh):
         sw.check_policy(model, INPUTS, with_attention(policy_for(name), layout=layout))
 
 
-def test_a_forgotten_head_norm_is_found_by_its_gradient():
+def test_a_weight_that_the_policy_forgets_is_found_by_its_gradient():
+    model = OwnModel()
+    for block in model.stack:
+        block.attention.k_norm = nn.Linear(4, 4)
     with pytest.raises(sw.ConfigError, match=r"in backward the first layer that differs is 'stack.1.attention.k_norm'"):
-        sw.check_policy(OwnModel(), INPUTS, with_attention(OWN_POLICY, head_norms=["attention.q_norm"]))
+        sw.check_policy(model, INPUTS, with_attention(OWN_POLICY, head_norms=["attention.q_norm"]))
 
 
 def test_a_forgotten_attribute_is_found_where_the_model_fails():

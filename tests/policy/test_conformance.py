@@ -11,6 +11,7 @@ from shardwise.policy.backbones import describe
 from tests.policy.reference import ReferenceBlock
 from tests.policy.support import INPUTS, OWN_POLICY, OwnModel, assert_split_matches
 from tests.support.architectures import ARCHITECTURES
+from tests.support.models import VOCABULARY
 
 TOWERS = {"clip_text_model", "clip_vision_model"}  # both are in the model of "clip"
 NAMES = sorted({name for name, policy in registry._POLICIES.items() if policy.splits} - TOWERS)
@@ -31,10 +32,11 @@ def test_logits_and_gradients_match_the_plain_model(name, tensor_size):
         wanted = {
             key
             for key, param in model.named_parameters()
-            if param.dim() == 2 and (key.startswith(blocks) or len(param) == 67)
+            if param.dim() == 2 and (key.startswith(blocks) or len(param) == VOCABULARY)
         }
-        # The only KV head, or one for each rank and to spare, may be whole on every rank.
-        assert {key for key in wanted - cut if not key.endswith(("k_proj.weight", "v_proj.weight"))} == set()
+        if getattr(model.config, "num_key_value_heads", None) == 1:  # every rank holds the only one
+            wanted = {key for key in wanted if not key.endswith(("k_proj.weight", "v_proj.weight"))}
+        assert wanted <= cut
 
 
 _TWO_HEADS = {"n_head": 2}
@@ -49,6 +51,8 @@ SPLITS = [
     ("megatron-gpt", {"num_attention_heads": 1, "ffn_hidden_size": 1}, 2),
     ("codegen", {"n_head": 12}, 2),
     ("llama", {"intermediate_size": 96, "vocab_size": 81}, 3),
+    ("llama", {"hidden_act": "prelu"}, 2),
+    ("opt", {"activation_function": "prelu"}, 2),
     ("gpt2", {"add_cross_attention": True}, 2),
     ("bert", {"chunk_size_feed_forward": 1}, 2),
     ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}, 2),

@@ -102,6 +102,7 @@ def test_a_custom_layout_with_no_policy_gets_a_clear_error():
         (with_attention(OWN_POLICY, output="attention.proj"), "has no module 'proj'. Its modules: mix, out"),
         (with_attention(OWN_POLICY, attributes={"attention.n": "heads"}), "has no 'n'"),
         (with_attention(OWN_POLICY, attributes={"attention.nq": "kv_heads"}), "is the kv_heads, 2, but it is 6"),
+        (with_attention(OWN_POLICY, head_norms=["attention.q_norm"]), "k_norm' .* which the policy does not name"),
         (with_attention(OWN_POLICY, head_norms=["norm1"]), "not of the head size"),
         (with_attention(OWN_POLICY, head_parameters={"attention.q_norm.weight": 0}), "dimension 0 holds 6 heads"),
         (with_attention(OWN_POLICY, layout="codegen"), "multiple of 4 heads"),

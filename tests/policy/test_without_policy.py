@@ -32,6 +32,23 @@ def test_a_tp_plan_matches_the_plain_model(model_type, settings, tensor_size, re
     assert {"model.embed_tokens.weight", "model.layers.1.self_attn.q_proj.weight"} <= cut
 
 
+def test_a_tp_plan_is_not_trusted_with_an_mlp_that_mixes_its_features():
+    """Gemma 3n's MLP takes a mean over its width, and its last layers borrow the keys of earlier ones."""
+    model = transformer(
+        "gemma3n_text",
+        **grouped(6, 2),
+        head_dim=6,
+        layer_types=["full_attention"] * 2,
+        num_kv_shared_layers=1,
+        activation_sparsity_pattern=[0.9, 0.0],
+        vocab_size_per_layer_input=67,
+        hidden_size_per_layer_input=5,
+    )
+    plan = make_plan(model, 3)
+    assert [region.owner for region in plan.regions] == ["model.layers.0.self_attn", "model.layers.1.self_attn"]
+    sw.check_policy(model, text_inputs(left=False), tensor_size=3)
+
+
 def test_an_unknown_style_is_refused_by_name():
     model = transformer("olmo", **grouped(4, 2))
     model.tp_plan = {**model.tp_plan, "model.layers.*.mlp.up_proj": "packed_colwise"}

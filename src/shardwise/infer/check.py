@@ -183,7 +183,8 @@ def _mismatch(expected: Tensor, found: Tensor, scale: float | None = None) -> st
 
 def _differences(expected: _Run, found: _Run, plan: Plan) -> Iterator[str]:
     columns = {region.row.name: [column.name for column in region.columns] for region in plan.regions}
-    for (name, wanted), (found_name, output) in zip_longest(expected.outputs, found.outputs, fillvalue=(None, None)):
+    end = ("nothing more", torch.empty(0))
+    for (name, wanted), (found_name, output) in zip_longest(expected.outputs, found.outputs, fillvalue=end):
         if name != found_name:
             yield f"It runs {found_name!r} where the original runs {name!r}."
         elif mismatch := _mismatch(wanted, output):

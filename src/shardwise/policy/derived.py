@@ -13,7 +13,7 @@ from shardwise.policy.plan import Region, Setting
 from shardwise.policy.reading import names_used, numbers_used, reads_weight
 from shardwise.policy.regions import bare_region, head_parameter
 from shardwise.policy.sublayers import Heads
-from shardwise.policy.tree import Tree
+from shardwise.policy.tree import Tree, is_norm
 
 _MEANINGS = {
     "head_size": r"head_(dim|size)|attention_head_size|key_value_proj_dim|d_(head|kv?)|dim_(per_)?head",
@@ -35,10 +35,6 @@ class Guess(ConfigError):
 def _meaning(attribute: str) -> str | None:
     name = attribute.removeprefix("config.")
     return next((meaning for meaning, pattern in _MEANINGS.items() if re.fullmatch(pattern, name)), None)
-
-
-def _is_norm(module: nn.Module) -> bool:
-    return "norm" in type(module).__name__.lower()
 
 
 @dataclass(frozen=True)
@@ -102,7 +98,7 @@ class Layers:
             raise self._unknown_layout()
         self._refuse_others(homes, [])
         apart = {module for layer in (*self.columns, self.row) for module in layer.modules()} | self.elsewhere
-        for module in (each for home in homes for each in home.modules() if each not in apart and not _is_norm(each)):
+        for module in (each for home in homes for each in home.modules() if each not in apart and not is_norm(each)):
             if found := names_used(module) & (_MIXING | _ATTENDING):
                 raise self._guess(f"{self.tree.label(module)} calls {min(found)}(), which may mix the features")
         return self._bare(mlp_cuts(self._width, (1,) * len(self.columns), ranks))
@@ -135,7 +131,7 @@ class Layers:
         return cuts._replace(columns=tuple(query if outputs == self._width else key for outputs in self._outputs()))
 
     def _head_norms(self, homes: list[nn.Module], head_size: int) -> list[nn.Module]:
-        norms = [child for home in homes for child in home.children() if _is_norm(child)]
+        norms = [child for home in homes for child in home.children() if is_norm(child)]
         shapes = [{param.shape for param in norm.parameters()} for norm in norms]
         fits = [found == {(head_size,)} or (self.vouched and not found) for found in shapes]
         is_ambiguous = head_size == self.tree.matrix(self.row).outputs
@@ -153,7 +149,7 @@ class Layers:
             for name, param in module.named_parameters(recurse=False):
                 if (module, name) not in self.head_parameters and (may_be_inside or param.shape != (hidden,)):
                     raise self._guess(f"nothing says what '{name}' of {self.tree.label(module)} does among them")
-            if module in near and _is_norm(module) and next(module.parameters(), None) is None:
+            if module in near and is_norm(module) and next(module.parameters(), None) is None:
                 raise self._guess(f"nothing says what {self.tree.label(module)} normalizes")
 
     def _refuse_weight_reads(self) -> None:

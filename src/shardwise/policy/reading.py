@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
+from typing import Any
 
 from torch import nn
 
@@ -14,7 +15,7 @@ _UNCHANGED_BY_A_CUT = ("dtype", "device", "requires_grad", "is_cuda")
 
 
 @lru_cache(maxsize=1024)
-def attribute_chains(kind: type[nn.Module]) -> frozenset[tuple[str, ...]]:
+def attribute_chains(kind: Any) -> frozenset[tuple[str, ...]]:
     """Each chain such as ("lm_head", "weight", "T") in `forward` and the methods that it reaches."""
     chains: set[tuple[str, ...]] = set()
     seen, pending = set(), ["forward"]

@@ -13,7 +13,9 @@ from shardwise.policy.cuts import Cuts, attention_cuts, mlp_cuts, per_head
 from shardwise.policy.facts import Facts
 from shardwise.policy.plan import HeadArgument, HeadParameter, Projection, Region, Setting
 from shardwise.policy.sublayers import MLP, Attention, Attributes
-from shardwise.policy.tree import Tree
+from shardwise.policy.tree import Tree, is_norm
+
+_LEARNED_ACTIVATIONS = ("PReLU", "XIELUActivation")  # a config may ask for these in any architecture
 
 
 def declared_regions(tree: Tree, backbone: Backbone, ranks: int) -> Iterator[Region]:
@@ -72,7 +74,9 @@ class _Block:
         matrices = (2,) if mlp.gate == mlp.up else (1,) * len(names)
         width = mlp._width(self.facts, self.hidden_size)
         cuts = mlp_cuts(width, matrices, self.ranks)
-        return self._region(names, mlp.down, cuts, mlp.attributes, f"MLP width {width}", same_input=True)
+        region = self._region(names, mlp.down, cuts, mlp.attributes, f"MLP width {width}", same_input=True)
+        learned = [module for module in self._beside(region) if type(module).__name__ in _LEARNED_ACTIVATIONS]
+        return replace(region, head_norms=tuple(map(self.tree.name, learned)))
 
     def attention(self, attention: Attention, same_input: bool) -> Region:
         heads = attention._heads(self.facts, self.hidden_size)
@@ -80,12 +84,23 @@ class _Block:
         sizes = f"{heads.queries} heads and {heads.keys} KV heads of size {heads.size}"
         region = self._region(attention.qkv, attention.output, cuts, attention.attributes, sizes, same_input)
         parameters = dict(self.facts.value(attention.head_parameters, "head_parameters"))
+        head_norms = tuple(self._head_norm(name, heads.size) for name in attention.head_norms)
+        for norm in filter(is_norm, self._beside(region) if heads.size != self.hidden_size else ()):
+            shapes = {param.shape for param in norm.parameters()}
+            if shapes == {(heads.size,)} and self.tree.name(norm) not in head_norms:
+                raise ConfigError(
+                    f"{self.tree.label(norm)} is a norm of single heads, which the policy does not name. Its gradient "
+                    "would count only one rank's heads. Add it to the attention's head_norms."
+                )
         return replace(
             region,
-            head_norms=tuple(self._head_norm(name, heads.size) for name in attention.head_norms),
+            head_norms=head_norms,
             head_parameters=tuple(self._head_parameter(name, dim, cuts) for name, dim in parameters.items()),
             head_arguments=tuple(self._head_argument(name, cuts) for name in attention.head_arguments),
         )
+
+    def _beside(self, region: Region) -> Iterator[nn.Module]:
+        return next(self.tree.ancestors(self.tree.modules[region.columns[0].name])).children()
 
     def _region(
         self,

@@ -53,6 +53,10 @@ def is_embedding(module: nn.Module) -> bool:
     return (scaled or _computes_like(module, "torch", "Embedding")) and not special
 
 
+def is_norm(module: nn.Module) -> bool:
+    return "norm" in type(module).__name__.lower()
+
+
 def is_peft(module: nn.Module) -> bool:
     return type(module).__module__.startswith("peft.")
 
