@@ -57,6 +57,11 @@ class Packed:
     zeros: Tensor | None = None  # uint8, shaped like the scales; None if symmetric
 
     def __post_init__(self) -> None:
+        self.check()
+
+    def check(self) -> None:
+        if type(self.in_features) is not int or self.in_features < 0:
+            raise ModelError(f"A packed matrix cannot have {self.in_features!r} inputs. Give a whole number.")
         if (self.zeros is None) != self.format.symmetric:
             raise ModelError("Asymmetric weights need zero points, and symmetric ones have none. Check the format.")
         rows, groups = self.codes.shape[:1], self.format.groups(self.in_features)

@@ -18,12 +18,13 @@ pytestmark = pytest.mark.usefixtures("kernels")
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 KINDS = [Format(8), Format(4), Format(3, 64, symmetric=False), Format(6, symmetric=False), *FLOATS]
 # Rows of the input, outputs and inputs: around the sizes of strips, bands, tiles, units and chunks.
-SHAPES = [(1, 1, 1), (2, 7, 33), (1, 41, 288), (3, 17, 95), (9, 24, 700), (2, 9, 1633), (70, 19, 1345)]
+SHAPES = [(1, 1, 1), (2, 7, 33), (1, 41, 288), (3, 17, 95), (9, 24, 700), (2, 35, 2650), (3, 600, 290), (70, 19, 1345)]
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def threads():
     before = torch.get_num_threads()
+    torch.set_num_threads(1)
     yield torch.set_num_threads
     torch.set_num_threads(before)
 
@@ -106,7 +107,7 @@ def test_activations_of_any_size(bits):
 def test_a_row_depends_on_neither_the_batch_nor_the_threads(kind, kernels, threads):
     if kernels == "torch":
         pytest.skip("PyTorch's own products make no such promise")
-    layer, x = Product(weight_of(kind, 45, 1700), torch.randn(45)), torch.randn(67, 1700)
+    layer, x = Product(weight_of(kind, 85, 900), torch.randn(85)), torch.randn(67, 900)
     threads(1)
     alone = torch.stack([layer(row) for row in x])
     for count, rows in [(1, 67), (2, 2), (3, 3), (8, 8), (3, 67)]:

@@ -13,6 +13,7 @@ from shardwise.formats import Packed
 from shardwise.kernels.native import DTYPE_CODES
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+ORDINARY = (Tensor, torch.nn.Parameter)  # a subclass may have no memory of its own
 
 
 class Matrix(ctypes.Structure):
@@ -28,12 +29,13 @@ class Matrix(ctypes.Structure):
 def is_native(weight: Packed | Tensor) -> bool:
     """Whether `describe` takes the weight."""
     if isinstance(weight, Packed):
+        weight.check()  # again, because a tensor can change its shape in place
         return all(map(_has_plain_rows, weight.tensors().values()))
     return weight.dtype in FLOATS and _has_plain_rows(weight)
 
 
 def _has_plain_rows(tensor: Tensor) -> bool:
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+    if type(tensor) not in ORDINARY or tensor.layout != torch.strided:
         return False
     if not tensor.is_cpu or tensor.dim() != 2 or tensor.is_neg():
         return False

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardwise.errors import UsageError
 from shardwise.formats import UNIT, Packed, dequantize, in_groups
-from shardwise.kernels.matrices import describe, is_native
+from shardwise.kernels.matrices import ORDINARY, describe, is_native
 from shardwise.kernels.native import library
 
 NARROW_BITS = 4  # weights of up to this many bits meet 8-bit activations, and the others 16-bit ones
@@ -35,7 +35,7 @@ class Product:
     def _whereabouts(self) -> list[Any]:
         if isinstance(self.weight, Tensor):
             return [self.weight.data_ptr(), self.weight.shape, self.weight.stride(), self.weight.dtype]
-        return [part.data_ptr() for part in self._parts]
+        return [(part.data_ptr(), part.shape) for part in self._parts]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Product, (self.weight, self.bias)
@@ -45,9 +45,9 @@ class Product:
         if self._bound[0] != self._whereabouts():  # share_memory_() and `.data =` move a tensor's values
             self._bind()
         native, matrix, shape, bias = library(), self._bound[1], x.shape, self.bias
-        fits = shape and shape[-1] == self._in_features and x.is_floating_point() and x.is_cpu
+        fits = shape and shape[-1] == self._in_features and x.is_floating_point() and x.is_cpu and type(x) in ORDINARY
         if bias is not None:
-            fits = fits and bias.is_cpu and bias.shape == (self._out_features,)
+            fits = fits and bias.shape == (self._out_features,) and bias.is_cpu and type(bias) in ORDINARY
         if native is None or matrix is None or not fits or not self._in_features:
             return product_twin(x, self.weight, bias)  # it also explains what does not fit
         values, bias = _plain(x), None if bias is None else _plain(bias)
@@ -77,8 +77,8 @@ def _check_layer(weight: Packed | Tensor, bias: Tensor | None) -> None:
         )
     if bias is not None and (bias.shape != weight.shape[:1] or bias.device != weight.device):
         raise UsageError(
-            f"A bias {list(bias.shape)} on {bias.device} does not fit a weight {list(weight.shape)} on {weight.device}. "
-            "Give one value for each row, on the weight's device."
+            f"A bias {list(bias.shape)} on {bias.device} does not fit a weight {list(weight.shape)} on "
+            f"{weight.device}. Give one value for each row, on the weight's device."
         )
 
 

@@ -3,7 +3,9 @@
 
 #include "common.h"
 
+#ifndef INLINE
 #define INLINE static inline __attribute__((always_inline))
+#endif
 
 INLINE uint32_t bits_of(float value) {
     uint32_t bits;

@@ -49,7 +49,7 @@ struct job {
     const struct input *input;
     const struct product *products;
     int count;
-    int64_t tiles_across, block_rows;
+    int64_t tiles_across, block_rows, span_tiles;
 };
 
 static void prepare_item(void *context, int64_t row, int thread) {
@@ -58,7 +58,8 @@ static void prepare_item(void *context, int64_t row, int thread) {
     sw_prepare_row(job->input, row, job->products, job->count);
 }
 
-INLINE void store_sums(const struct product *product, int64_t row, int64_t first, int count, float *restrict sums) {
+// Where each output's row follows the last one's.
+INLINE void store_run(const struct product *product, int64_t row, int64_t first, int count, float *restrict sums) {
     float *restrict out = product->out + row * product->out_stride + first;
     if (product->bias)
         for (int i = 0; i < count; i++) sums[i] += product->bias[first + i];
@@ -67,35 +68,75 @@ INLINE void store_sums(const struct product *product, int64_t row, int64_t first
     memcpy(out, sums, count * sizeof(float));
 }
 
-static void multiply_item(void *context, int64_t item, int thread) {
-    (void)thread;
-    const struct job *job = context;
+static void store_sums(const struct product *product, const struct tile *tile, int64_t row, float *sums) {
+    if (tile->band_step == 1) {
+        float run[DEEP_BANDS];
+        int64_t bands = tile->outputs / LANES;
+        for (int lane = 0; lane < LANES; lane++) {
+            for (int64_t band = 0; band < bands; band++) run[band] = sums[band * LANES + lane];
+            store_run(product, row, tile->first_row + lane * tile->lane_step, bands, run);
+        }
+    } else if (tile->outputs == TILE_OUTPUTS) {
+        store_run(product, row, tile->first_row, TILE_OUTPUTS, sums);
+    } else {
+        store_run(product, row, tile->first_row, tile->outputs, sums);
+    }
+}
+
+static void multiply_tile(const struct product *product, const struct tile *tile, int64_t row) {
+    _Static_assert(FEW_INPUTS * DEEP_BANDS * LANES <= TILE_INPUTS * TILE_OUTPUTS, "deep tiles need more room");
+    _Alignas(LINE) float sums[TILE_INPUTS * TILE_OUTPUTS];
+    if (tile->units)
+        (product->matrix->bits ? kernels()->packed : kernels()->floats)(tile, sums);
+    else
+        memset(sums, 0, sizeof sums);
+    for (int i = 0; i < tile->inputs; i++) store_sums(product, tile, row + i, sums + i * tile->width);
+}
+
+// Multiplies the block of the input that starts at `row` by at most `count` tiles, and returns how many it took.
+static int64_t multiply_tiles(const struct job *job, const struct product *product, int64_t row, int64_t first,
+                              int64_t count) {
     const struct input *input = job->input;
-    const struct product *product = job->products;
-    int64_t row = item / job->tiles_across * job->block_rows, across = item % job->tiles_across;
-    for (int64_t tiles; across >= (tiles = divide_up(product->matrix->rows, TILE_OUTPUTS)); product++) across -= tiles;
     const struct matrix *matrix = product->matrix;
     struct tile tile = {
         .matrix = matrix,
-        .first_output = across * TILE_OUTPUTS,
+        .first_row = first * TILE_OUTPUTS,
+        .lane_step = 1,
+        .band_step = LANES,
         .units = divide_up(input->columns, UNIT),
-        .outputs = min64(TILE_OUTPUTS, matrix->rows - across * TILE_OUTPUTS),
+        .outputs = min64(TILE_OUTPUTS, matrix->rows - first * TILE_OUTPUTS),
         .inputs = min64(job->block_rows, input->rows - row),
+        .width = TILE_OUTPUTS,
         .values = input->values + row * input->stride,
         .narrow = matrix->bits ? narrow_row(input, row) : NULL,
         .wide = matrix->bits ? wide_row(input, row) : NULL,
         .value_stride = input->stride,
     };
-    _Alignas(LINE) tile_sums sums[TILE_INPUTS];
-    if (!tile.units)
-        memset(sums, 0, sizeof sums);
-    else
-        (matrix->bits ? kernels()->packed : kernels()->floats)(&tile, sums);
-    for (int i = 0; i < tile.inputs; i++) {
-        if (tile.outputs == TILE_OUTPUTS)
-            store_sums(product, row + i, tile.first_output, TILE_OUTPUTS, sums[i]);
-        else
-            store_sums(product, row + i, tile.first_output, tile.outputs, sums[i]);
+    if (input->rows > FEW_INPUTS || tile.outputs < TILE_OUTPUTS) {
+        multiply_tile(product, &tile, row);
+        return 1;
+    }
+    // A core draws half as much again from the memory through eight distant sequential streams as through one. So a
+    // span of the matrix is cut into eight parts, one for each lane, and each tile takes the next rows of every part.
+    int64_t done = first % job->span_tiles, start = first - done;
+    int64_t span = min64(job->span_tiles, matrix->rows / TILE_OUTPUTS - start);
+    tile.first_row = start * TILE_OUTPUTS + done * BANDS;
+    tile.lane_step = span * BANDS;
+    tile.band_step = 1;
+    count = min64(min64(count, span - done), DEEP_BANDS / BANDS);
+    tile.outputs = tile.width = count * TILE_OUTPUTS;
+    multiply_tile(product, &tile, row);
+    return count;
+}
+
+static void multiply_run(void *context, int64_t item, int64_t end, int thread) {
+    (void)thread;
+    const struct job *job = context;
+    while (item < end) {
+        const struct product *product = job->products;
+        int64_t row = item / job->tiles_across * job->block_rows, across = item % job->tiles_across, tiles;
+        for (; across >= (tiles = divide_up(product->matrix->rows, TILE_OUTPUTS)); product++) across -= tiles;
+        item += multiply_tiles(job, product, row, across, end - item);
     }
 }
 
@@ -103,15 +144,16 @@ void sw_multiply_prepared(struct team *team, const struct input *input, const st
     if (!input->rows) return;
     // Blocks of about equal size, in multiples of the four rows that the kernels take at once.
     int64_t block_rows = 4 * divide_up(input->rows, 4 * divide_up(input->rows, TILE_INPUTS));
-    struct job job = {input, products, count, 0, block_rows};
+    struct job job = {input, products, count, 0, block_rows, 0};
     for (int i = 0; i < count; i++) job.tiles_across += divide_up(products[i].matrix->rows, TILE_OUTPUTS);
-    sw_spread(team, job.tiles_across * divide_up(input->rows, block_rows), multiply_item, &job);
+    job.span_tiles = divide_up(job.tiles_across, sw_team_size(team));
+    sw_spread_runs(team, job.tiles_across * divide_up(input->rows, block_rows), multiply_run, &job);
 }
 
 void sw_multiply(struct team *team, const struct input *input, const struct product *products, int count) {
     if (any_has_bits(products, count, 1, 8)) {
         struct team *preparers = input->rows * input->columns < PREPARED_BY_ONE ? NULL : team;
-        sw_spread(preparers, input->rows, prepare_item, &(struct job){input, products, count, 0, 0});
+        sw_spread(preparers, input->rows, prepare_item, &(struct job){input, products, count, 0, 0, 0});
     }
     sw_multiply_prepared(team, input, products, count);
 }

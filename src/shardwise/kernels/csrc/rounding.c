@@ -27,7 +27,8 @@ INLINE float step_of(const struct trials *trials, int trial, float value) {
 }
 
 // Returns 0 if a value is not finite, or the scale would be too large.
-INLINE int plan_trials(const struct rounding *job, const uint8_t *row, int64_t first, int64_t end, struct trials *trials) {
+INLINE int plan_trials(const struct rounding *job, const uint8_t *row, int64_t first, int64_t end,
+                       struct trials *trials) {
     // Floats of one sign are ordered as their bits are, and integers need no care for NaN.
     int32_t above = 0;
     uint32_t below = 1u << 31;
@@ -42,7 +43,8 @@ INLINE int plan_trials(const struct rounding *job, const uint8_t *row, int64_t f
         }
     }
     int bits = job->target->bits, symmetric = !job->target->zeros;
-    float high = float_of(above), depth = float_of(below << 1 >> 1), reach = symmetric ? larger(high, depth) : high + depth;
+    float high = float_of(above), depth = float_of(below << 1 >> 1);
+    float reach = symmetric ? larger(high, depth) : high + depth;
     if (!isfinite(high + depth) || reach / job->spans[0] > LARGEST_SCALE) return 0;
     float sign = symmetric && high > depth ? -1 : 1, top = (1 << bits) - 1, bottom = symmetric && bits == 8;
     float middle = 1 << (bits - 1), least_zero = symmetric ? middle : 0, most_zero = symmetric ? middle : top;
@@ -61,7 +63,8 @@ INLINE int plan_trials(const struct rounding *job, const uint8_t *row, int64_t f
     return 1;
 }
 
-INLINE int best_trial(const struct matrix *source, const uint8_t *row, int64_t first, int64_t end, const struct trials *trials) {
+INLINE int best_trial(const struct matrix *source, const uint8_t *row, int64_t first, int64_t end,
+                      const struct trials *trials) {
     float errors[8][TRIALS] = {{0}}; // eight partial sums, in the twin's order
     for (int64_t unit = first; unit < end; unit++) {
         float values[UNIT];

@@ -7,12 +7,12 @@
 #include <stdatomic.h>
 #include <time.h>
 
-enum { MAX_THREADS = 256, SPINS = 1000, YIELDS = 2000 };
+enum { MAX_THREADS = 256, RUNS = 3, SPINS = 1000, YIELDS = 2000 };
 
 struct share {
     _Alignas(128) _Atomic uint64_t items; // the next item in the low half, the end in the high half
     // Read only by a thread that has taken an item: until that is finished, the leader cannot begin another phase.
-    void (*work)(void *, int64_t, int);
+    void (*work)(void *, int64_t, int64_t, int);
     void *context;
 };
 
@@ -22,8 +22,8 @@ struct team {
     void (*lead)(struct team *, void *);
     void *context;
     _Atomic int helpers, dismissed;
-    _Alignas(128) _Atomic int64_t finished; // items, over all phases
-    _Alignas(128) int64_t issued;
+    _Alignas(128) _Atomic int64_t finished; // items that helpers have done, over all phases
+    _Alignas(128) int64_t issued;           // all items, less those that the leader has done
     struct share shares[MAX_THREADS];
 };
 
@@ -53,12 +53,17 @@ static void work_through_shares(struct team *team, int thread) {
         struct share *share = &team->shares[(thread + turn) % team->size];
         int64_t finished = 0;
         for (uint64_t items = share->items; any_left(items);) {
-            if (!atomic_compare_exchange_weak(&share->items, &items, items + 1)) continue;
-            share->work(share->context, (uint32_t)items, thread);
-            finished++;
+            // Long runs first, because taking one stalls the core, and short ones last, so that all finish together.
+            int64_t first = (uint32_t)items, count = divide_up((items >> 32) - first, RUNS);
+            if (!atomic_compare_exchange_weak(&share->items, &items, items + count)) continue;
+            share->work(share->context, first, first + count, thread);
+            finished += count;
             items = share->items;
         }
-        if (finished) team->finished += finished;
+        if (!thread)
+            team->issued -= finished;
+        else if (finished)
+            team->finished += finished;
     }
 }
 
@@ -100,9 +105,9 @@ void sw_with_team(int threads, void (*lead)(struct team *, void *), void *contex
 
 int sw_team_size(const struct team *team) { return team ? team->size : 1; }
 
-void sw_spread(struct team *team, int64_t count, void (*work)(void *, int64_t, int), void *context) {
+void sw_spread_runs(struct team *team, int64_t count, void (*work)(void *, int64_t, int64_t, int), void *context) {
     if (!team || count < 2) {
-        for (int64_t item = 0; item < count; item++) work(context, item, 0);
+        if (count > 0) work(context, 0, count, 0);
         return;
     }
     int64_t sharers = min64(team->size, count);
@@ -124,9 +129,17 @@ struct loop {
     void *context;
 };
 
-static void lead_loop(struct team *team, void *data) {
+static void run_items(void *data, int64_t first, int64_t end, int thread) {
     const struct loop *loop = data;
-    sw_spread(team, loop->count, loop->work, loop->context);
+    for (int64_t item = first; item < end; item++) loop->work(loop->context, item, thread);
+}
+
+void sw_spread(struct team *team, int64_t count, void (*work)(void *, int64_t, int), void *context) {
+    sw_spread_runs(team, count, run_items, &(struct loop){count, work, context});
+}
+
+static void lead_loop(struct team *team, void *loop) {
+    sw_spread_runs(team, ((const struct loop *)loop)->count, run_items, loop);
 }
 
 void sw_spread_once(int threads, int64_t count, void (*work)(void *, int64_t, int), void *context) {

@@ -19,5 +19,9 @@ int sw_team_size(const struct team *);
 // A phase costs some tenths of a microsecond, and an item some hundredths. `count` is below 2^31.
 void sw_spread(struct team *, int64_t count, void (*work)(void *context, int64_t item, int thread), void *context);
 
+// The same, with one call for each run of neighbouring items.
+void sw_spread_runs(struct team *, int64_t count, void (*work)(void *context, int64_t first, int64_t end, int thread),
+                    void *context);
+
 // A region with one phase.
 void sw_spread_once(int threads, int64_t count, void (*work)(void *context, int64_t item, int thread), void *context);

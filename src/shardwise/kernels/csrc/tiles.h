@@ -7,8 +7,12 @@
 #include "units.h"
 
 enum {
-    TILE_OUTPUTS = 16,
+    LANES = 8,
+    BANDS = 2,
+    TILE_OUTPUTS = BANDS * LANES,
     TILE_INPUTS = 64,
+    FEW_INPUTS = 3,  // up to here, the memory sets the pace rather than the arithmetic
+    DEEP_BANDS = 32, // with few inputs, a tile has up to this many bands
     NARROW_BITS = 4, // weights of up to this many bits meet 8-bit activations, and the others 16-bit ones
     NARROW_LIMIT = 127,
     WIDE_LIMIT = 32767,
@@ -30,22 +34,28 @@ struct wide {
 // Some rows of the input against some rows of a matrix.
 struct tile {
     const struct matrix *matrix;
-    int64_t first_output, units;
+    int64_t first_row, lane_step, band_step; // see row_of
+    int64_t units;
     int outputs, inputs;
+    int width; // `outputs`, rounded up to a multiple of TILE_OUTPUTS
     const float *values; // these three start at the tile's first row of the input
     const struct narrow *narrow;
     const struct wide *wide;
     int64_t value_stride;
 };
 
-typedef float tile_sums[TILE_OUTPUTS];
+// The row of the matrix behind an output of the tile. Outputs that the tile lacks repeat its last one.
+INLINE int64_t row_of(const struct tile *tile, unsigned output) {
+    output = min64(output, tile->outputs - 1);
+    return tile->first_row + output % LANES * tile->lane_step + output / LANES * tile->band_step;
+}
 
 struct tile_kernels {
     void (*prepare_narrow)(const float *values, int64_t columns, struct narrow *);
     void (*prepare_wide)(const float *values, int64_t columns, struct wide *);
-    // These fill sums[tile->inputs], which is aligned to 64 bytes. Columns past tile->outputs may get any value.
-    void (*packed)(const struct tile *, tile_sums *sums);
-    void (*floats)(const struct tile *, tile_sums *sums);
+    // These fill sums[tile->inputs][tile->width], aligned to 64 bytes. Past tile->outputs they put any value.
+    void (*packed)(const struct tile *, float *sums);
+    void (*floats)(const struct tile *, float *sums);
 };
 
 extern const struct tile_kernels sw_tiles_portable, sw_tiles_avx2, sw_tiles_vnni;

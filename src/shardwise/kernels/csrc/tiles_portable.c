@@ -1,7 +1,7 @@
 // Tiles in plain C, in loops that compilers vectorize.
 #include "tiles.h"
 
-enum { LANES = 16 };
+enum { PARTIALS = 16 };
 
 INLINE float quantize_unit(const float *row, int64_t columns, int64_t unit, float limit, int32_t *restrict codes) {
     float values[UNIT], scale;
@@ -31,9 +31,9 @@ INLINE float quantize_unit(const float *row, int64_t columns, int64_t unit, floa
 PREPARE(narrow, NARROW_LIMIT)
 PREPARE(wide, WIDE_LIMIT)
 
-INLINE void packed_row(const struct tile *tile, int bits, int output, tile_sums *sums) {
+INLINE void packed_row(const struct tile *tile, int bits, int output, float *sums) {
     const struct matrix *matrix = tile->matrix;
-    int64_t row = tile->first_output + output, unit = 0;
+    int64_t row = row_of(tile, output), unit = 0;
     for (int64_t group = 0; unit < tile->units; group++) {
         float scale = from_f16(half_at(matrix->scales + row * matrix->scale_stride, group));
         int16_t zero = matrix->zeros ? matrix->zeros[row * matrix->zero_stride + group] : 1 << (bits - 1);
@@ -48,20 +48,20 @@ INLINE void packed_row(const struct tile *tile, int bits, int output, tile_sums 
                 if (bits <= NARROW_BITS) {
 #pragma GCC unroll 1
                     for (int i = 0; i < UNIT; i++) dot += weights[i] * (int16_t)narrow->codes[i];
-                    sums[input][output] += dot * (scale * narrow->scale);
+                    sums[input * tile->width + output] += dot * (scale * narrow->scale);
                 } else {
                     const struct wide *wide = tile->wide + input * tile->units + unit;
 #pragma GCC unroll 1
                     for (int i = 0; i < UNIT; i++) dot += weights[i] * wide->codes[i];
-                    sums[input][output] += dot * (scale * wide->scale);
+                    sums[input * tile->width + output] += dot * (scale * wide->scale);
                 }
             }
         }
     }
 }
 
-static void packed(const struct tile *tile, tile_sums *sums) {
-    memset(sums, 0, tile->inputs * sizeof *sums);
+static void packed(const struct tile *tile, float *sums) {
+    memset(sums, 0, tile->inputs * tile->width * sizeof *sums);
     int bits = tile->matrix->bits;
     for (int output = 0; output < tile->outputs; output++) {
         if (bits == 8)
@@ -74,27 +74,29 @@ static void packed(const struct tile *tile, tile_sums *sums) {
 }
 
 static float dot_floats(const float *restrict first, const float *restrict second, int64_t count) {
-    float lanes[LANES] = {0}, total = 0;
+    float lanes[PARTIALS] = {0}, total = 0;
     int64_t i = 0;
-    for (; i + LANES <= count; i += LANES)
-        for (int lane = 0; lane < LANES; lane++) lanes[lane] += first[i + lane] * second[i + lane];
+    for (; i + PARTIALS <= count; i += PARTIALS)
+        for (int lane = 0; lane < PARTIALS; lane++) lanes[lane] += first[i + lane] * second[i + lane];
     for (; i < count; i++) total += first[i] * second[i];
-    for (int lane = 0; lane < LANES; lane++) total += lanes[lane];
+    for (int lane = 0; lane < PARTIALS; lane++) total += lanes[lane];
     return total;
 }
 
-static void floats(const struct tile *tile, tile_sums *sums) {
+static void floats(const struct tile *tile, float *sums) {
     enum { CHUNK = 1024 };
     const struct matrix *matrix = tile->matrix;
-    memset(sums, 0, tile->inputs * sizeof *sums);
+    memset(sums, 0, tile->inputs * tile->width * sizeof *sums);
     for (int output = 0; output < tile->outputs; output++) {
-        const uint8_t *row = matrix->data + (tile->first_output + output) * matrix->data_stride;
+        const uint8_t *row = matrix->data + row_of(tile, output) * matrix->data_stride;
         for (int64_t start = 0; start < matrix->columns; start += CHUNK) {
             int64_t count = min64(CHUNK, matrix->columns - start);
             float weights[CHUNK];
             widen_floats(row + start * dtype_size(matrix->dtype), matrix->dtype, count, weights);
-            for (int input = 0; input < tile->inputs; input++)
-                sums[input][output] += dot_floats(weights, tile->values + input * tile->value_stride + start, count);
+            for (int input = 0; input < tile->inputs; input++) {
+                const float *values = tile->values + input * tile->value_stride + start;
+                sums[input * tile->width + output] += dot_floats(weights, values, count);
+            }
         }
     }
 }

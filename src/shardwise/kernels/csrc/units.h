@@ -3,6 +3,10 @@
 
 #include "halves.h"
 
+#ifndef UNROLLED // builds with sanitizers define it and INLINE otherwise, which saves minutes
+#define UNROLLED _Pragma("GCC unroll 16")
+#endif
+
 enum { UNIT = 32 };
 
 INLINE uint16_t half_at(const uint8_t *halves, int64_t index) {

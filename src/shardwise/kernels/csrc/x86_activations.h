@@ -3,7 +3,8 @@
 
 #include "x86_vectors.h"
 
-VECTOR void quantize_unit(const float *values, int64_t left, float limit, __m256i codes[4], float *scale, int32_t *sum) {
+VECTOR void quantize_unit(const float *values, int64_t left, float limit, __m256i codes[4], float *scale,
+                          int32_t *sum) {
     float padded[UNIT];
     if (left < UNIT) {
         float_unit((const uint8_t *)values, F32, left, 0, padded);
@@ -32,8 +33,7 @@ VECTOR void quantize_unit(const float *values, int64_t left, float limit, __m256
 
 // Undoes the interleaving of halves that two rounds of packing cause.
 VECTOR void store_in_order(void *target, __m256i packed) {
-    __m256i ordered = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-    _mm256_storeu_si256((__m256i_u *)target, ordered);
+    store32(target, _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
 ROUTINE void prepare_narrow(const float *values, int64_t columns, struct narrow *out) {
@@ -51,6 +51,7 @@ ROUTINE void prepare_wide(const float *values, int64_t columns, struct wide *out
         quantize_unit(values + start, columns - start, WIDE_LIMIT, codes, &out->scale, &out->sum);
         __m256i first = _mm256_packs_epi32(codes[0], codes[1]), second = _mm256_packs_epi32(codes[2], codes[3]);
         store_in_order(out->codes, _mm256_packus_epi32(_mm256_and_si256(first, low), _mm256_and_si256(second, low)));
-        store_in_order(out->codes + 16, _mm256_packus_epi32(_mm256_srli_epi32(first, 16), _mm256_srli_epi32(second, 16)));
+        __m256i odd = _mm256_packus_epi32(_mm256_srli_epi32(first, 16), _mm256_srli_epi32(second, 16));
+        store_in_order(out->codes + 16, odd);
     }
 }

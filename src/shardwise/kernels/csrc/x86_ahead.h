@@ -1,5 +1,5 @@
-// A kernel reads several rows at once, which the processor's prefetchers follow badly. So while it works, it asks for
-// the rows that come next, evenly and in the order of their addresses.
+// With many inputs, a kernel reads its weights in a burst and then computes for a long time. While it does, it asks
+// for the rows that come next, evenly and in the order of their addresses.
 #pragma once
 
 #include "x86_vectors.h"

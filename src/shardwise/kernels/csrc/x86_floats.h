@@ -27,21 +27,22 @@ VECTOR void add_floats(const uint8_t *const *rows, int dtype, const float *x, in
 
 // The last columns of the rows, padded with zeros to a whole vector.
 struct float_ends {
-    float weights[TILE_OUTPUTS][LANES], values[TILE_INPUTS][LANES];
+    float weights[DEEP_BANDS * LANES][LANES], values[TILE_INPUTS][LANES];
 };
 
 VECTOR void multiply_float_block(const struct tile *tile, int dtype, int output, int first_input, int inputs,
-                                 const struct float_ends *ends, tile_sums *sums, struct ahead *plan) {
+                                 const struct float_ends *ends, float *sums, struct ahead *plan) {
     const struct matrix *matrix = tile->matrix;
     const uint8_t *rows[FLOAT_OUTPUTS];
     UNROLLED for (int i = 0; i < FLOAT_OUTPUTS; i++)
-        rows[i] = matrix->data + min64(tile->first_output + output + i, matrix->rows - 1) * matrix->data_stride;
+        rows[i] = matrix->data + row_of(tile, output + i) * matrix->data_stride;
     const float *x = tile->values + first_input * tile->value_stride;
     float_partials partials;
-    UNROLLED for (int i = 0; i < inputs * FLOAT_OUTPUTS; i++) partials[i / FLOAT_OUTPUTS][i % FLOAT_OUTPUTS] = _mm256_setzero_ps();
+    UNROLLED for (int i = 0; i < inputs * FLOAT_OUTPUTS; i++)
+        partials[i / FLOAT_OUTPUTS][i % FLOAT_OUTPUTS] = _mm256_setzero_ps();
     struct ahead ahead = *plan;
     for (int64_t column = 0; column + LANES <= matrix->columns; column += LANES) {
-        request(&ahead, dtype == F32 && inputs == 1 ? 2 : 1);
+        request(&ahead, 1);
         add_floats(rows, dtype, x, tile->value_stride, inputs, column, partials);
     }
     *plan = ahead;
@@ -52,17 +53,20 @@ VECTOR void multiply_float_block(const struct tile *tile, int dtype, int output,
     UNROLLED for (int input = 0; input < inputs; input++) {
         const __m256 *p = partials[input];
         __m256 totals = _mm256_hadd_ps(_mm256_hadd_ps(p[0], p[1]), _mm256_hadd_ps(p[2], p[3]));
-        _mm_store_ps(sums[first_input + input] + output, _mm256_castps256_ps128(totals) + _mm256_extractf128_ps(totals, 1));
+        float *target = sums + (first_input + input) * tile->width + output;
+        _mm_store_ps(target, _mm256_castps256_ps128(totals) + _mm256_extractf128_ps(totals, 1));
     }
 }
 
-VECTOR void multiply_floats(const struct tile *tile, int dtype, const struct float_ends *ends, tile_sums *sums) {
-    int64_t blocks = divide_up(tile->inputs, FLOAT_INPUTS) + (dtype == F32 && tile->inputs % FLOAT_INPUTS == 1);
-    int64_t requests = blocks * divide_up(tile->matrix->columns, LANES);
+VECTOR void multiply_floats(const struct tile *tile, int dtype, const struct float_ends *ends, float *sums) {
+    int64_t requests = divide_up(tile->inputs, FLOAT_INPUTS) * divide_up(tile->matrix->columns, LANES);
     for (int output = 0; output < tile->outputs; output += FLOAT_OUTPUTS) {
-        struct ahead ahead = look_ahead(tile->matrix, tile->first_output + output + FLOAT_OUTPUTS, FLOAT_OUTPUTS, requests);
+        struct ahead ahead = {(uintptr_t)tile, 0};
+        if (tile->inputs > FEW_INPUTS)
+            ahead = look_ahead(tile->matrix, tile->first_row + output + FLOAT_OUTPUTS, FLOAT_OUTPUTS, requests);
         int input = 0;
-        for (; input + 3 <= tile->inputs; input += 3) multiply_float_block(tile, dtype, output, input, 3, ends, sums, &ahead);
+        for (; input + 3 <= tile->inputs; input += 3)
+            multiply_float_block(tile, dtype, output, input, 3, ends, sums, &ahead);
         if (tile->inputs - input == 2) multiply_float_block(tile, dtype, output, input, 2, ends, sums, &ahead);
         if (tile->inputs - input == 1) multiply_float_block(tile, dtype, output, input, 1, ends, sums, &ahead);
     }
@@ -73,14 +77,14 @@ static void copy_ends(const struct tile *tile, struct float_ends *ends) {
     int64_t count = matrix->columns % LANES, start = matrix->columns - count;
     memset(ends, 0, sizeof *ends);
     for (int output = 0; output < tile->outputs; output++) {
-        const uint8_t *row = matrix->data + (tile->first_output + output) * matrix->data_stride;
+        const uint8_t *row = matrix->data + row_of(tile, output) * matrix->data_stride;
         widen_floats(row + start * dtype_size(matrix->dtype), matrix->dtype, count, ends->weights[output]);
     }
     for (int input = 0; input < tile->inputs; input++)
         memcpy(ends->values[input], tile->values + input * tile->value_stride + start, count * sizeof(float));
 }
 
-ROUTINE void floats(const struct tile *tile, tile_sums *sums) {
+ROUTINE void floats(const struct tile *tile, float *sums) {
     struct float_ends ends;
     if (tile->matrix->columns % LANES) copy_ends(tile, &ends);
     if (tile->matrix->dtype == F32) multiply_floats(tile, F32, &ends, sums);

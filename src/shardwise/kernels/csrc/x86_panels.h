@@ -6,7 +6,6 @@
 #include "x86_bands.h"
 
 enum {
-    BANDS = TILE_OUTPUTS / LANES,
     STRIP = 4, // rows of activations whose sums are in registers at once
     NARROW_STEPS = UNIT / 4,
     WIDE_STEPS = UNIT / 2,
@@ -56,7 +55,7 @@ VECTOR void fill_panel(struct panel *panel, int side, int bits, int symmetric) {
             continue;
         }
         __m256i zeros = _mm256_set1_epi16(1 << (bits - 1));
-        if (!symmetric) zeros = band->zeros[unit] | _mm256_slli_epi32(band->zeros[unit], 16);
+        if (!symmetric) zeros = zeros_of(band, unit) | _mm256_slli_epi32(zeros_of(band, unit), 16);
         UNROLLED for (int i = 0; i < NARROW_STEPS; i++) {
             panel->steps[unit * WIDE_STEPS + i][side] = _mm256_sub_epi16(even_bytes(codes[i]), zeros);
             panel->steps[unit * WIDE_STEPS + NARROW_STEPS + i][side] = _mm256_sub_epi16(odd_bytes(codes[i]), zeros);
@@ -76,7 +75,8 @@ VECTOR void strip_dots(const __m256i (*steps)[BANDS], int wide, const char *x, i
             __m256i codes = repeat4(x + input * stride + 4 * step);
             UNROLLED for (int side = 0; side < BANDS; side++) {
                 __m256i sums = step ? dots[input][side] : _mm256_setzero_si256();
-                sums = wide ? add_word_products(sums, weights[side], codes) : add_byte_products(sums, weights[side], codes);
+                sums = wide ? add_word_products(sums, weights[side], codes)
+                            : add_byte_products(sums, weights[side], codes);
                 KEEP_ORDER(sums);
                 dots[input][side] = sums;
             }
@@ -85,29 +85,30 @@ VECTOR void strip_dots(const __m256i (*steps)[BANDS], int wide, const char *x, i
 }
 
 VECTOR void multiply_strip(const struct panel *panel, enum panel_kind kind, const struct tile *tile, int64_t first,
-                           int inputs, tile_sums *sums, struct ahead *plan) {
+                           int inputs, float *restrict sums, struct ahead *plan) {
     struct ahead ahead = *plan;
     int64_t size = kind == WIDE ? sizeof(struct wide) : sizeof(struct narrow), stride = tile->units * size;
     const char *x = kind == WIDE ? (const char *)(tile->wide + first) : (const char *)(tile->narrow + first);
-    __m256i shift = _mm256_set1_epi32(panel->bits - 1);
+    __m256i middle = _mm256_set1_epi32(1 << (panel->bits - 1));
     for (int64_t unit = 0, units = panel->units; unit < units; unit++, x += size) {
-        request(&ahead, kind == WIDE ? 4 : 2);
+        request(&ahead, kind == WIDE ? 8 : 4);
         __m256i dots[STRIP][BANDS];
-        strip_dots(panel->steps + unit * (kind == WIDE ? WIDE_STEPS : NARROW_STEPS), kind == WIDE, x, stride, inputs, dots);
-        UNROLLED for (int input = 0; input < inputs; input++) {
-            const struct wide *wide = (const void *)(x + input * stride);
-            const struct narrow *narrow = (const void *)(x + input * stride);
-            float scale = kind == WIDE ? wide->scale : narrow->scale;
-            UNROLLED for (int side = 0; side < BANDS; side++) {
-                const struct band *band = &panel->bands[side];
+        int steps = kind == WIDE ? WIDE_STEPS : NARROW_STEPS;
+        strip_dots(panel->steps + unit * steps, kind == WIDE, x, stride, inputs, dots);
+        UNROLLED for (int side = 0; side < BANDS; side++) {
+            __m256 scales = scales_of(&panel->bands[side], unit);
+            __m256i zeros = kind == NARROW_ASYMMETRIC ? zeros_of(&panel->bands[side], unit) : middle;
+            UNROLLED for (int input = 0; input < inputs; input++) {
+                const struct wide *wide = (const void *)(x + input * stride);
+                const struct narrow *narrow = (const void *)(x + input * stride);
                 __m256i exact = dots[input][side];
                 if (kind != WIDE) {
-                    __m256i sum = repeat4(&narrow->sum); // it fits 16 bits
-                    sum = kind == NARROW_SYMMETRIC ? _mm256_sllv_epi32(sum, shift) : _mm256_madd_epi16(sum, band->zeros[unit]);
-                    exact = _mm256_sub_epi32(total_byte_products(exact), sum);
+                    __m256i excess = _mm256_madd_epi16(repeat4(&narrow->sum), zeros); // the sum fits 16 bits
+                    exact = _mm256_sub_epi32(total_byte_products(exact), excess);
                 }
-                float *total = sums[input] + side * LANES;
-                _mm256_store_ps(total, add_unit(_mm256_load_ps(total), exact, band->scales[unit], scale));
+                float scale = kind == WIDE ? wide->scale : narrow->scale;
+                float *total = sums + input * TILE_OUTPUTS + side * LANES;
+                _mm256_store_ps(total, add_unit(_mm256_load_ps(total), exact, scales, scale));
             }
         }
     }
@@ -115,15 +116,18 @@ VECTOR void multiply_strip(const struct panel *panel, enum panel_kind kind, cons
 }
 
 VECTOR void multiply_strips(const struct panel *panel, enum panel_kind kind, const struct tile *tile, int64_t start,
-                            tile_sums *sums, struct ahead *ahead) {
+                            float *sums, struct ahead *ahead) {
     int input = 0;
     for (; input + STRIP <= tile->inputs; input += STRIP)
-        multiply_strip(panel, kind, tile, input * tile->units + start, STRIP, sums + input, ahead);
-    for (; input < tile->inputs; input++)
-        multiply_strip(panel, kind, tile, input * tile->units + start, 1, sums + input, ahead);
+        multiply_strip(panel, kind, tile, input * tile->units + start, STRIP, sums + input * TILE_OUTPUTS, ahead);
+    if (tile->inputs & 2)
+        multiply_strip(panel, kind, tile, input * tile->units + start, 2, sums + input * TILE_OUTPUTS, ahead);
+    input += tile->inputs & 2;
+    if (tile->inputs & 1)
+        multiply_strip(panel, kind, tile, input * tile->units + start, 1, sums + input * TILE_OUTPUTS, ahead);
 }
 
-ROUTINE void multiply_panel(const struct panel *panel, const struct tile *tile, int64_t start, tile_sums *sums,
+ROUTINE void multiply_panel(const struct panel *panel, const struct tile *tile, int64_t start, float *sums,
                             struct ahead *ahead) {
     if (panel->bits > NARROW_BITS)
         multiply_strips(panel, WIDE, tile, start, sums, ahead);
@@ -133,20 +137,19 @@ ROUTINE void multiply_panel(const struct panel *panel, const struct tile *tile, 
         multiply_strips(panel, NARROW_SYMMETRIC, tile, start, sums, ahead);
 }
 
-VECTOR void multiply_by_panels(const struct tile *tile, int bits, tile_sums *sums) {
+VECTOR void multiply_by_panels(const struct tile *tile, int bits, float *sums) {
     const struct matrix *matrix = tile->matrix;
-    int narrow = bits <= NARROW_BITS, strips = tile->inputs / STRIP + tile->inputs % STRIP;
-    int chunk = chunk_size(tile->units, PANEL_STEPS / (narrow ? NARROW_STEPS : WIDE_STEPS));
-    int64_t requests = strips * tile->units * (narrow ? 2 : 4);
-    struct ahead ahead = look_ahead(matrix, tile->first_output + TILE_OUTPUTS, TILE_OUTPUTS, requests);
+    int narrow = bits <= NARROW_BITS, strips = divide_up(tile->inputs, STRIP);
+    int chunk = divide_up(tile->units, divide_up(tile->units, PANEL_STEPS / (narrow ? NARROW_STEPS : WIDE_STEPS)));
+    int64_t requests = strips * tile->units * (narrow ? 4 : 8);
+    struct ahead ahead = look_ahead(matrix, tile->first_row + TILE_OUTPUTS, TILE_OUTPUTS, requests);
     struct panel panel;
     panel.bits = bits;
-    memset(sums, 0, tile->inputs * sizeof *sums);
+    memset(sums, 0, tile->inputs * TILE_OUTPUTS * sizeof *sums);
     for (int64_t start = 0; start < tile->units; start += chunk) {
         panel.units = min64(chunk, tile->units - start);
         _Pragma("GCC unroll 1") for (int side = 0; side < BANDS; side++) {
-            int64_t row = min64(tile->first_output + side * LANES, matrix->rows - 1);
-            open_band(matrix, row, start, panel.units, &panel.bands[side]);
+            open_band(tile, side * LANES, start, panel.units, &panel.bands[side]);
             fill_panel(&panel, side, bits, !matrix->zeros);
         }
         multiply_panel(&panel, tile, start, sums, &ahead);

@@ -7,14 +7,12 @@
 
 #define VECTOR TARGET INLINE
 #define ROUTINE TARGET static __attribute__((noinline))
-#define UNROLLED _Pragma("GCC unroll 16")
 // Stops the compiler from regrouping a chain of integer additions, after which it runs out of registers.
-#define KEEP_ORDER(vector) __asm__("" : "+v"(vector))
-
-enum { LANES = 8 };
+#define KEEP_ORDER(vector) __asm__ volatile("" : "+v"(vector))
 
 VECTOR __m256i load32(const void *source) { return _mm256_loadu_si256((const __m256i_u *)source); }
 VECTOR __m128i load16(const void *source) { return _mm_loadu_si128((const __m128i_u *)source); }
+VECTOR void store32(void *target, __m256i value) { _mm256_storeu_si256((__m256i_u *)target, value); }
 
 VECTOR __m128i load8(const void *source) {
     int64_t value;
