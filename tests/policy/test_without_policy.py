@@ -84,6 +84,13 @@ def test_an_injection_policy_matches_the_plain_model(model_type, auto, settings,
     sw.check_policy(model, text_inputs(left=False), tensor_size=3, injection_policy=injection_policy)
 
 
+def test_layers_that_may_read_another_input_are_not_fused():
+    model = transformer("bart", **_BART, decoder_attention_heads=5)
+    plan = make_plan(model, 2, injection_policy={block_class(model): ("out_proj", "fc2")})
+    assert [region.same_input for region in plan.regions] == [False, False, True]
+    assert all(region.same_input for region in make_plan(transformer("olmo", **grouped(4, 2)), 2).regions)
+
+
 def test_names_that_agree_with_a_policy_use_it():
     model = ARCHITECTURES["t5"].make()
     block, names = block_class(model), ("SelfAttention.o", "EncDecAttention.o", "DenseReluDense.wo")

@@ -25,6 +25,7 @@ _MEANINGS = {
 }
 _ATTENDING = {"softmax", "scaled_dot_product_attention", "get_interface", "matmul", "bmm", "baddbmm", "einsum"}
 _MIXING = {"mean", "sum", "std", "var", "norm", "normalize", "layer_norm", "rms_norm", "topk", "chunk", "split", "roll"}
+_OTHER_INPUT = re.compile(r"^(keys?|k|kv|context|memory|key_value_states)$|encoder_hidden|cross_attention")
 _PER_HEAD_ARGUMENTS = {"alibi", "position_bias"}
 
 
@@ -78,7 +79,11 @@ class Layers:
         return [self.tree.matrix(layer).outputs for layer in self.columns]
 
     def _bare(self, cuts: Cuts) -> Region:
-        return replace(bare_region(self.tree, self.columns, self.row, cuts), same_input=False)
+        """A wrong `same_input` costs only time: fused layers check that they were given one tensor."""
+        region = bare_region(self.tree, self.columns, self.row, cuts)
+        arguments = inspect.signature(next(self.tree.ancestors(self.columns[0])).forward).parameters
+        one_width = len({self.tree.matrix(layer).inputs for layer in self.columns}) == 1
+        return replace(region, same_input=one_width and not any(map(_OTHER_INPUT.search, arguments)))
 
     def _guess(self, reason: str) -> Guess:
         return Guess(

@@ -14,9 +14,14 @@ _NO_ARGUMENTS = (("PRECALL", 0), ("CALL", 0))
 _UNCHANGED_BY_A_CUT = ("dtype", "device", "requires_grad", "is_cuda")
 
 
-@lru_cache(maxsize=1024)
-def attribute_chains(kind: Any) -> frozenset[tuple[str, ...]]:
+def attribute_chains(module: nn.Module) -> frozenset[tuple[str, ...]]:
     """Each chain such as ("lm_head", "weight", "T") in `forward` and the methods that it reaches."""
+    kind: Any = type(module)
+    return _chains_of_class(kind)
+
+
+@lru_cache(maxsize=1024)
+def _chains_of_class(kind: Any) -> frozenset[tuple[str, ...]]:
     chains: set[tuple[str, ...]] = set()
     seen, pending = set(), ["forward"]
     while pending:
@@ -56,20 +61,20 @@ def reads_weight(module: nn.Module, layer_names: set[str]) -> bool:
     """Whether its code uses the weight of a layer that goes by one of these names, other than by calling the layer."""
     return any(
         name in layer_names and chain[index + 1 : index + 2] in (("weight",), ("bias",))
-        for chain in attribute_chains(type(module))
+        for chain in attribute_chains(module)
         if chain[-1] not in _UNCHANGED_BY_A_CUT
         for index, name in enumerate(chain)
     )
 
 
 def names_used(module: nn.Module) -> set[str]:
-    return {name for chain in attribute_chains(type(module)) for name in chain}
+    return {name for chain in attribute_chains(module) for name in chain}
 
 
 def numbers_used(module: nn.Module) -> dict[str, int]:
     """The whole numbers that its code reads from its attributes, and from its config's as "config.name"."""
     own, numbers = vars(module), {}
-    for first, *rest in sorted(attribute_chains(type(module))):
+    for first, *rest in sorted(attribute_chains(module)):
         if first == "config" and rest:
             numbers[f"config.{rest[0]}"] = getattr(own.get("config"), rest[0], None)
         else:
