@@ -51,6 +51,11 @@ def test_beams_and_caches(name, ranks, options):
     run_ranks(ranks, same_as_transformers, name, options)
 
 
+def draft():
+    with torch.random.fork_rng():
+        return build(num_hidden_layers=1)
+
+
 def sampling():
     engine, reference, options = serve(build()), build(), {**prompts(), **LENGTH, "do_sample": True, "top_k": 0}
     torch.manual_seed(0)
@@ -58,6 +63,11 @@ def sampling():
     torch.manual_seed(dist.get_rank())
     assert torch.equal(engine.generate(**options), expected)
     assert not torch.equal(engine.generate(**options), expected)
+    options |= {**prompts(rows=1), "min_new_tokens": None}
+    torch.manual_seed(0)
+    expected = reference.generate(**options, assistant_model=draft())
+    torch.manual_seed(dist.get_rank())
+    assert torch.equal(engine.generate(**options, assistant_model=draft()), expected)
 
 
 def test_ranks_with_different_seeds_sample_what_rank_0_would():
@@ -66,7 +76,7 @@ def test_ranks_with_different_seeds_sample_what_rank_0_would():
 
 class Streamer:
     def __init__(self, fails_at=None):
-        self.tokens, self.fails_at = [], fails_at
+        self.tokens, self.fails_at, self.ended = [], fails_at, False
 
     def put(self, tokens):
         if len(self.tokens) == self.fails_at:
@@ -75,6 +85,7 @@ class Streamer:
 
     def end(self):
         self.put(torch.empty(0))
+        self.ended = True
 
 
 def one_rank_differs():
@@ -87,8 +98,10 @@ def one_rank_differs():
     assert torch.equal(engine.generate(prompt, **LENGTH, streamer=[streamer, None][rank]), expected)
     assert streamer.tokens == [expected[0].tolist(), []][rank]
     for fails_at in (0, 9, 19):  # before the first pass, between two, and after the last
+        streamer = Streamer([fails_at, None][rank])
         with pytest.raises([BrokenPipeError, sw.RankError][rank], match="the reader has left"):
-            engine.generate(prompt, **LENGTH, streamer=[Streamer(fails_at), None][rank])
+            engine.generate(prompt, **LENGTH, streamer=streamer)
+        assert streamer.ended == (rank == 1)
     with pytest.raises(sw.UsageError, match="different tokens"):
         engine.generate(prompt, **LENGTH, suppress_tokens=[[0], [expected[0, 7].item()]][rank])
     with pytest.raises(sw.UsageError, match="different inputs"):

@@ -124,6 +124,14 @@ def test_few_rows_and_many_round_once(dtype, rows):
         assert fused.down_proj(hidden).dtype == torch.bfloat16
 
 
+def test_a_fused_weight_that_is_unfrozen_gets_its_gradient():
+    gradients = []
+    for model in (build().requires_grad_(False), sw.init_inference(build()).module):
+        keys = model.model.layers[0].self_attn.k_proj.weight.requires_grad_()
+        gradients += torch.autograd.grad(model(**ARCHITECTURES["llama"].inputs()).loss, keys)
+    torch.testing.assert_close(*gradients)
+
+
 def input_gradients():
     gradients = []
     for model in (build(), serve(build())):
@@ -151,6 +159,17 @@ def takes_the_first_ranks_values():
 
 def test_ranks_get_rank_0s_values_or_are_told():
     run_ranks(2, takes_the_first_ranks_values)
+
+
+def in_inference_mode():
+    with torch.inference_mode():
+        engine = serve(build(), dtype=torch.float64)
+        assert_same_logits(engine, build().double())
+    assert_same_logits(engine, build().double())
+
+
+def test_a_model_that_was_made_in_inference_mode():
+    run_ranks(2, in_inference_mode)
 
 
 def streams(folder):

@@ -109,10 +109,10 @@ class InferenceConfig:
 
 
 def load_inference_config(source: ConfigSource | None, keywords: Mapping[str, Any]) -> InferenceConfig:
-    documents = [read_document({} if source is None else source), Document(dict(keywords), "init_inference")]
+    config = read_document({} if source is None else source, example='{"dtype": "auto"}')
     values: dict[str, Any] = {}
     seen: dict[str, tuple[str, Any]] = {}  # each key: how it was written, and its value
-    for document in documents:
+    for document in (config, Document(dict(keywords), "init_inference")):
         for key, written, value in _leaves(document, document.values):
             if value is None and key in _READERS:
                 continue

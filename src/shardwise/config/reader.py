@@ -39,7 +39,7 @@ def read_config(source: ConfigSource) -> dict[str, Any]:
     return read_document(source).values
 
 
-def read_document(source: ConfigSource) -> Document:
+def read_document(source: ConfigSource, example: str = '{"train_batch_size": 8}') -> Document:
     if isinstance(source, Mapping):
         return Document(_copy(source))
     if not isinstance(source, str | os.PathLike):
@@ -47,10 +47,10 @@ def read_document(source: ConfigSource) -> Document:
     path = os.path.expanduser(source)
     if isinstance(source, str) and not os.path.exists(path):
         if (text := _from_base64(source)) is not None:
-            return _parse(text, "Base64 config")
+            return _parse(text, "Base64 config", example)
         if source.lstrip().startswith("{"):
             raise ConfigError("The config is JSON text, not a path. Pass json.loads() of it, or save it to a file.")
-    return _parse(_decode(_read(path), path), path)
+    return _parse(_decode(_read(path), path), path, example)
 
 
 def _error(name: str, line: int | None, message: str) -> ConfigError:
@@ -155,7 +155,7 @@ def _lines(block: _Block, text: str, prefix: str = "") -> dict[str, int]:
     return lines
 
 
-def _parse(text: str, name: str) -> Document:
+def _parse(text: str, name: str, example: str) -> Document:
     text = re.sub(r"\r\n?", "\n", text)
     try:
         root = _decoder(name).decode(text)
@@ -175,5 +175,5 @@ def _parse(text: str, name: str) -> Document:
         raise _error(name, None, "the brackets are nested too deeply for a config. Check the path.") from None
     if not isinstance(root, _Block) or not root:
         problem = "is empty" if root == {} else "is not a JSON object"
-        raise _error(name, None, f'the config {problem}. The least is {{"train_batch_size": 8}}.')
+        raise _error(name, None, f"the config {problem}. The least is {example}.")
     return Document(_copy(root), name, _lines(root, text))

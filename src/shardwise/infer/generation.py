@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -10,8 +12,9 @@ import torch
 import xxhash
 from transformers import StoppingCriteriaList
 
-from shardwise.errors import ConfigError, UsageError
+from shardwise.errors import ConfigError, RankError, UsageError
 from shardwise.infer.group import ServingGroup
+from shardwise.nn.agreement import CallCheck
 
 
 class _AgreedCriteria(StoppingCriteriaList):
@@ -40,13 +43,14 @@ def keep_in_step(model: Any, group: ServingGroup) -> None:
 
     @functools.wraps(kind.generate)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with group.together("generate"):
+        with _ending(kwargs.get("streamer")), group.together("generate"):
             settings = (kwargs.get("generation_config"), self.generation_config)
             caches = (kwargs.get("cache_implementation"), *(getattr(s, "cache_implementation", None) for s in settings))
             if "paged" in caches:
                 _refuse_paged_cache()
             if kwargs.get("synced_gpus"):
                 kwargs["synced_gpus"] = False  # a group is in step anyway, and must not wait for other groups
+            CallCheck(group, (), outermost=False)(self, (), {})  # a draft model samples before this one is called
             return own_generate(*args, **kwargs) if own_generate else kind.generate(self, *args, **kwargs)
 
     def stopping_criteria(self: Any, *args: Any, **kwargs: Any) -> _AgreedCriteria:
@@ -54,7 +58,7 @@ def keep_in_step(model: Any, group: ServingGroup) -> None:
         criteria.group = group
         return criteria
 
-    methods = {
+    methods: dict[str, Callable[..., Any]] = {
         "generate": generate,
         "_get_stopping_criteria": stopping_criteria,
         "init_continuous_batching": _refuse_paged_cache,
@@ -64,6 +68,17 @@ def keep_in_step(model: Any, group: ServingGroup) -> None:
     for name, method in methods.items():
         if hasattr(kind, name):
             setattr(model, name, MethodType(method, model))
+
+
+@contextmanager
+def _ending(streamer: Any) -> Iterator[None]:
+    """When another rank fails, a thread that reads this rank's stream must not wait for ever."""
+    try:
+        yield
+    except RankError:
+        if streamer is not None:
+            streamer.end()
+        raise
 
 
 def _decline(*_: Any, **__: Any) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from shardwise.comm import Mesh
-from shardwise.materialize.replace import materialize_buffers
+from shardwise.materialize.replace import materialize_buffers, replace_data
 from shardwise.materialize.source import Source
 
 _ROTARY_TABLE = re.compile(r"(\b|_)(rope|rotary)(\b|_)|(\b|_)freqs?(_\w*)?$", re.IGNORECASE)
@@ -20,7 +20,7 @@ def place_buffers(model: nn.Module, source: Source, dtype: torch.dtype | None, m
     materialize_buffers(model, source, mesh.device)
     for name, buffer in model.named_buffers():
         if dtype is not None and buffer.is_floating_point() and not _ROTARY_TABLE.search(name):
-            buffer.data = buffer.data.to(dtype)
+            replace_data(buffer, buffer.data.to(dtype))
         if mesh.world_size > 1:
             values = buffer.contiguous()
             mesh.broadcast(values, 0, f"the set-up of {name}")

@@ -25,7 +25,8 @@ def replace_data(param: torch.Tensor, data: torch.Tensor, reshape: bool = False)
             raise UsageError(f"A tensor of shape {tuple(param.shape)} cannot hold data of shape {tuple(data.shape)}.")
         if param.is_leaf and (param.shape, param.dtype, param.device) != (data.shape, data.dtype, data.device):
             param.grad = None
-        if param.is_leaf and torch._has_compatible_shallow_copy_type(param, data):
+        same_kind = param.is_inference() == data.is_inference()  # an inference tensor has no version counter to keep
+        if param.is_leaf and same_kind and torch._has_compatible_shallow_copy_type(param, data):
             param.data = data
             return
         # `torch.utils.swap_tensors` would also swap the attributes, and refuses while a view or a weak reference lives.

@@ -24,7 +24,7 @@ class Fused:
         self._waiting: tuple[Tensor | None, int, dict[nn.Module, Tensor]] = (None, 0, {})
 
     def output(self, layer: nn.Module, input: Tensor) -> Tensor | None:
-        """None once a layer has other weights, as after `model.half()`. The layers then multiply on their own."""
+        """None once a layer has other weights, as after `model.half()`, or trains. Each then multiplies alone."""
         known, version, outputs = self._waiting
         if known is not input or version != _version(input) or (output := outputs.pop(layer, None)) is None:
             if self._addresses != self._current_addresses():
@@ -40,7 +40,8 @@ class Fused:
         return output.contiguous()  # the model's own code may view it in any way
 
     def _current_addresses(self) -> list[int]:
-        return [param.data_ptr() for held in self._parameters for param in held.values() if param is not None]
+        params = [param for held in self._parameters for param in held.values() if param is not None]
+        return [0 if param.requires_grad else param.data_ptr() for param in params]
 
 
 def _version(tensor: Tensor) -> int:
