@@ -83,7 +83,8 @@ class Layers:
         region = bare_region(self.tree, self.columns, self.row, cuts)
         arguments = inspect.signature(next(self.tree.ancestors(self.columns[0])).forward).parameters
         one_width = len({self.tree.matrix(layer).inputs for layer in self.columns}) == 1
-        return replace(region, same_input=one_width and not any(map(_OTHER_INPUT.search, arguments)))
+        may_cross = len(self.columns) > 1 and any(map(_OTHER_INPUT.search, arguments))
+        return replace(region, same_input=one_width and not may_cross)
 
     def _guess(self, reason: str) -> Guess:
         return Guess(
