@@ -1,0 +1,158 @@
+"""What a quantized layer has for its `weight`: a tensor that reads as the dequantized values and cannot be written."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from shardwise.errors import UsageError
+from shardwise.nn.quantized import PackedMatrix
+
+aten = torch.ops.aten
+_OWN_ATTRIBUTES = ("matrix", "transposed", "_is_param")
+
+
+def _refuse_writing(*_: Any) -> NoReturn:
+    raise UsageError(
+        "This weight is quantized, so it cannot be changed in place. Change the floating-point model, and give that "
+        "to init_inference."
+    )
+
+
+class _ReadOnly(Tensor):
+    """Has no memory of its own. Views of it are read-only too, since a write to them would be lost."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __setitem__ = _refuse_writing
+
+    def floats(self) -> Tensor:
+        raise NotImplementedError
+
+    def tolist(self) -> Any:
+        return self.floats().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.floats().numpy(force=force)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+        written = [given.get(each.name) for each in func._schema.arguments if each.is_write]
+        if any(isinstance(leaf, _ReadOnly) for leaf in tree_leaves(written)):
+            _refuse_writing()
+        if (result := _while_packed(func, args, kwargs)) is not None:
+            return result
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:  # inference mode leaves that to us
+            return result
+        args, kwargs = tree_map_only(_ReadOnly, lambda tensor: tensor.floats(), (args, kwargs))
+        result = func(*args, **kwargs)
+        return tree_map_only(Tensor, _View, result) if func.is_view else result
+
+
+def _shell(cls: Any, shape: Sequence[int], **options: Any) -> Any:
+    with torch.inference_mode(False):  # a view of an ordinary tensor must be one too
+        return Tensor._make_wrapper_subclass(cls, shape, **options)  # type: ignore[attr-defined]
+
+
+class _View(_ReadOnly):
+    def __new__(cls, values: Tensor) -> _View:
+        return _shell(cls, values.shape, strides=values.stride(), dtype=values.dtype, device=values.device)
+
+    def __init__(self, values: Tensor) -> None:
+        self._floats = values
+
+    def floats(self) -> Tensor:
+        return self._floats
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._floats)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._floats.clone().__reduce_ex__(protocol)
+
+
+class QuantizedWeight(_ReadOnly):
+    """Has the shape that the layer's own weight had: [inputs, outputs] if `transposed`."""
+
+    def __new__(cls, matrix: PackedMatrix, transposed: bool, dtype: torch.dtype) -> QuantizedWeight:
+        return _shell(cls, matrix.shape[:: -1 if transposed else 1], dtype=dtype, device=matrix.packed.device)
+
+    def __init__(self, matrix: PackedMatrix, transposed: bool, dtype: torch.dtype) -> None:
+        self.matrix, self.transposed = matrix, transposed
+
+    def floats(self) -> Tensor:
+        values = self.matrix.floats(self.dtype)
+        return values.T.contiguous() if self.transposed else values
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        """`model.half()` and `model.to(device)` end here, with the dequantized values."""
+        if values is not self:
+            values = values.floats() if isinstance(values, _View) else values
+            trade_places(self, values.detach())
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"QuantizedWeight({list(self.shape)}, {self.matrix.packed.format}, {self.dtype}, {self.device})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _restored, (vars(self), self.dtype)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedWeight:
+        return _restored(copy.deepcopy(vars(self), memo), self.dtype)
+
+
+def _restored(attributes: dict[str, Any], dtype: torch.dtype) -> QuantizedWeight:
+    weight = QuantizedWeight(attributes["matrix"], attributes["transposed"], dtype)
+    vars(weight).update(attributes)
+    return weight
+
+
+def _while_packed(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """The result of an operation that needs no floats of the weight."""
+    first, last = (args[0], args[-1]) if args else (None, None)
+    if isinstance(first, QuantizedWeight):
+        if func in (aten.detach.default, aten.alias.default):
+            return QuantizedWeight(first.matrix, first.transposed, first.dtype)
+        if _transposes(func, args):
+            return QuantizedWeight(first.matrix, not first.transposed, first.dtype)
+        if func is aten.embedding.default and not first.transposed:
+            return first.matrix.lookup(args[1], first.dtype)
+    if func in (aten.mm.default, aten.addmm.default) and isinstance(last, QuantizedWeight) and last.transposed:
+        *added, input = args[:-1]
+        if not kwargs and type(input) is Tensor and input.dtype == last.dtype:
+            output = last.matrix.multiply(input.detach(), None)
+            return output.add_(added[0]) if added else output
+    return None
+
+
+def _transposes(func: Any, args: Sequence[Any]) -> bool:
+    if func is aten.permute.default:
+        return list(args[1]) == [1, 0]
+    return func is aten.t.default or (func is aten.transpose.int and {args[1] % 2, args[2] % 2} == {0, 1})
+
+
+def trade_places(param: Tensor, other: Tensor) -> None:
+    """Each object gets the other's values, quantized or not. `param` keeps its ties and a user's attributes."""
+    kinds = [QuantizedWeight if isinstance(each, QuantizedWeight) else nn.Parameter for each in (other, param)]
+    held = [{key: vars(each).pop(key) for key in _OWN_ATTRIBUTES if key in vars(each)} for each in (other, param)]
+    torch._C._swap_tensor_impl(param, other)
+    for tensor, kind, attributes in zip((param, other), kinds, held, strict=True):
+        tensor.__class__ = kind
+        vars(tensor).update(attributes, **({"_is_param": True} if kind is QuantizedWeight else {}))
+
+
+def floats_in_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """A hook. Whatever saves a state dict reads its tensors' memory, which a quantized weight does not have."""
+    weight = state.get(f"{prefix}weight")
+    if isinstance(weight, QuantizedWeight) and weight is not module._parameters["weight"]:
+        state[f"{prefix}weight"] = weight.floats()
