@@ -10,6 +10,7 @@ from torch import nn
 
 from shardwise.checkpoint.matching import logical_name
 from shardwise.layout import Shape
+from shardwise.nn.packed_base import packing_of
 
 _HOOKS = frozenset(name for name, value in vars(nn.Module()).items() if "hook" in name and isinstance(value, dict))
 
@@ -23,7 +24,8 @@ class Outline:
 
         def stand_in(param: nn.Parameter) -> nn.Parameter:
             shape = (shapes or {}).get(id(param), param.shape)
-            made = nn.Parameter(torch.empty(shape, dtype=param.dtype, device="meta"), param.requires_grad)
+            dtype = (packing_of(param) or param).dtype
+            made = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), param.requires_grad)
             self.names[made] = real_names[id(param)]
             return made
 

@@ -60,6 +60,9 @@ def train(
         str | None,
         typer.Option(metavar="NAMES", help="Such as q_proj,v_proj. Default: all linear layers of the blocks."),
     ] = None,
+    base_bits: Annotated[
+        int | None, typer.Option(metavar="B", min=2, max=8, help="Keep the frozen blocks packed at B bits (QLoRA).")
+    ] = None,
     merge: Annotated[
         bool, typer.Option("--merge", help="Write DIR/model with the adapter merged in, and not the adapter alone.")
     ] = False,
@@ -78,7 +81,7 @@ def train(
     from shardwise.recipes.requests import TrainRequest
     from shardwise.recipes.settings import DEFAULT_KEEP, Flags, Saving
 
-    lora = LoraFlags(lora_rank, lora_alpha, lora_dropout, lora_targets, merge)
+    lora = LoraFlags(lora_rank, lora_alpha, lora_dropout, lora_targets, merge, base_bits)
     flags = Flags(config, stage, batch_size, micro_batch_size, lr, precision.value if precision else None, tp, lora)
     saving = Saving(save_every, keep or DEFAULT_KEEP)
     request = TrainRequest(model, data, out, flags, steps, seq_len, seed, activation_checkpointing, saving)

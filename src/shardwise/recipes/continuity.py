@@ -111,8 +111,11 @@ def _faults(was: Terms, now: Terms) -> Iterator[str]:
     if now.lora and not was.lora:
         yield "trains all weights, and this command a LoRA adapter. Drop --lora-rank"
     for flag in _changed(was.lora, now.lora):
-        if flag != _LORA_DROPOUT:
-            yield f"has {flag} {was.lora[flag]}, and this command has {now.lora[flag]}. Give {flag} {was.lora[flag]}"
+        if flag not in was.lora:
+            yield f"has no {flag}, and this command has {now.lora[flag]}. Drop {flag}"
+        elif flag != _LORA_DROPOUT:
+            given = now.lora.get(flag, "none")
+            yield f"has {flag} {was.lora[flag]}, and this command has {given}. Give {flag} {was.lora[flag]}"
     for name in ("seq_len", "batch_size", "seed"):
         if (old := getattr(was, name)) != (new := getattr(now, name)):
             flag = f"--{name.replace('_', '-')}"

@@ -19,11 +19,12 @@ class LoraFlags:
     dropout: float | None = None
     targets: str | None = None
     merge: bool = False
+    base_bits: int | None = None
 
     def checked(self) -> "Lora | None":
         if self.rank is None:
             given = [f"--lora-{name}" for name in ("alpha", "dropout", "targets") if getattr(self, name) is not None]
-            if given := given + ["--merge"] * self.merge:
+            if given := given + ["--merge"] * self.merge + ["--base-bits"] * (self.base_bits is not None):
                 raise ConfigError(f"{given[0]} is for a LoRA run. Add --lora-rank, such as --lora-rank 16, or drop it.")
             return None
         if self.alpha is not None and not 0 < self.alpha < math.inf:
@@ -34,7 +35,8 @@ class LoraFlags:
         if self.targets is not None and not names:
             raise ConfigError("--lora-targets names no layer. Give names such as q_proj,v_proj, or drop the flag.")
         targets = () if names == ("all-linear",) else names
-        return Lora(self.rank, float(self.alpha or DEFAULT_ALPHA), float(self.dropout or 0), targets, self.merge)
+        alpha, dropout = float(self.alpha or DEFAULT_ALPHA), float(self.dropout or 0)
+        return Lora(self.rank, alpha, dropout, targets, self.merge, self.base_bits)
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Lora:
     dropout: float
     targets: tuple[str, ...]  # ends of layers' names; none: the blocks' linear layers
     merge: bool
+    base_bits: int | None = None  # of the blocks' frozen matrices; None leaves them in floats
 
     def resolved(self, model: Any) -> "Lora":
         """With targets that all exist in `model`, spelled the same however the user has named those layers."""
@@ -82,17 +85,30 @@ class Lora:
         )
         model.name_or_path = base
         try:
-            return add_adapter(model, config)
+            adapted = add_adapter(model, config)
         except ValueError as error:
             cause = " ".join(str(error).split())
             raise ConfigError(
                 f"PEFT cannot adapt {type(model).__name__}: {cause} Give other --lora-targets."
             ) from error
+        if self.base_bits is not None:
+            _pack_base(adapted, self.base_bits)
+        return adapted
 
     def flags(self) -> dict[str, str]:
         numbers = {"--lora-rank": self.rank, "--lora-alpha": self.alpha, "--lora-dropout": self.dropout}
         texts = {flag: str(value).removesuffix(".0") for flag, value in numbers.items()}
-        return texts | {"--lora-targets": ",".join(self.targets)}
+        packed = {} if self.base_bits is None else {"--base-bits": str(self.base_bits)}
+        return texts | {"--lora-targets": ",".join(self.targets)} | packed
+
+
+def _pack_base(model: Any, bits: int) -> None:
+    from shardwise.formats import Format
+    from shardwise.nn.packed_base import mark_packed
+    from shardwise.policy import find_blocks
+
+    if not mark_packed(model, find_blocks(model).values(), Format(bits)):
+        raise ConfigError("This model's blocks have no plain linear layers to pack. Drop --base-bits.")
 
 
 def add_adapter(model: Any, config: Any) -> Any:

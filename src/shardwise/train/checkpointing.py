@@ -172,7 +172,7 @@ class Saver:
             return None
         try:
             if self._export_steps is None:
-                shapes = {key: slot.layout.shape for key, slot in parts.sharding.slots.items()}
+                shapes = {key: slot.plain_shape for key, slot in parts.sharding.slots.items()}
                 self._export_steps = export_steps(model, self._transforms, shapes)
             return describe_model(model, self._export_steps)
         except Exception as error:  # an odd config must not cost the run its checkpoints

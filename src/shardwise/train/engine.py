@@ -209,7 +209,7 @@ class Engine(nn.Module):
                 slot = slots.get(name)
                 return (self.module.get_buffer(name) if slot is None else read_weight(self._sharding, slot)).cpu()
 
-            writer, shapes = self.global_rank == 0, {key: s.layout.shape for key, s in self._sharding.slots.items()}
+            writer, shapes = self.global_rank == 0, {key: s.plain_shape for key, s in self._sharding.slots.items()}
             export_folder(
                 self.module, folder, fetch, writer=writer, dtype=dtype, source=self._source, merge=merge, shapes=shapes
             )

@@ -13,7 +13,9 @@ from shardwise.comm import Mesh
 from shardwise.comm.buffers import allocate, zeros_back_to_back
 from shardwise.errors import ModelError
 from shardwise.kernels import wide_dtype
+from shardwise.layout import Box, Piece, overlaps
 from shardwise.materialize import materialize_buffers, replace_data
+from shardwise.nn.packed_base import Packing
 from shardwise.train.slots import Slot, Unit
 
 _ROTARY_TABLE = re.compile(r"(\b|_)(rope|rotary)(\b|_)|(\b|_)freqs?(_\w*)?$", re.IGNORECASE)
@@ -67,10 +69,25 @@ def place_parameters(units: Sequence[Unit], trained: Collection[Slot], source: A
                 pieces = slot.layout.pieces(slot.coord)
                 if sum(piece.local.numel for piece in pieces) < shard.numel():
                     shard.zero_()  # a vocabulary's padding
-                source.fill(slot.name, pieces, shard)
+                if slot.packing is None:
+                    source.fill(slot.name, pieces, shard)
+                else:
+                    _fill_packed(slot.name, slot.packing, source, pieces, shard)
             else:
                 slot.precise.copy_(slot.kept_of(given))
             slot.working.copy_(slot.precise)
+
+
+def _fill_packed(name: str, packing: Packing, source: Any, pieces: Sequence[Piece], shard: torch.Tensor) -> None:
+    """Reads and packs the rows of this rank's pieces, of one matrix at a time."""
+    for start, stop in {(piece.logical.start[0], piece.logical.stop[0]) for piece in pieces}:
+        box = Box.whole(packing.shape).along(int(packing.transposed), start, stop)
+        floats = torch.empty(box.shape, dtype=torch.float32, device="cpu")
+        source.fill(name, [Piece(box, Box.whole(box.shape))], floats)
+        packed = packing.pack(floats.T if packing.transposed else floats)
+        rows = Piece(Box.whole(packing.packed_shape).along(0, start, stop), Box.whole(packed.shape))
+        for there, here in overlaps([rows], pieces):
+            shard[here.slices].copy_(packed[there.slices])
 
 
 def add_masters(slots: Sequence[Slot], device: torch.device) -> None:

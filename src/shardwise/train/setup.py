@@ -15,6 +15,7 @@ from shardwise.comm import Mesh, get_mesh, init_distributed
 from shardwise.config import Config, ConfigSource, load_config
 from shardwise.errors import ConfigError, UsageError
 from shardwise.materialize import open_source
+from shardwise.nn.packed_base import install_packed
 from shardwise.nn.split import Split, check_not_split
 from shardwise.policy import Policy, find_blocks, make_plan
 from shardwise.policy.plan import Plan
@@ -90,6 +91,7 @@ def initialize(
             place_buffers(model, source, dtype, mesh)
             place_parameters(units, set(trained), source, mesh, settings.stage)
         split.install()
+        install_packed(model)
         sharding = Sharding(model, blocks, units, mesh, settings)
         sharding.optimizer = optimizer
         engine = Engine(model, sharding, settings, scheduler, source, make_loader)

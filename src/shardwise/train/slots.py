@@ -19,6 +19,7 @@ from shardwise.comm.transport import Gather
 from shardwise.errors import UsageError
 from shardwise.kernels import adopt_edits, wide_dtype
 from shardwise.layout import Cut, Layout
+from shardwise.nn.packed_base import packing_of
 from shardwise.nn.split import Split
 
 
@@ -38,7 +39,11 @@ class Slot:
     ) -> None:
         self.name, self.param, self.unit, self.dtype = name, param, unit, dtype
         self.coord, self._group = mesh.coord, mesh.group
-        self.layout = Layout(tuple(param.shape), mesh.data_size, stage > 0, mesh.tensor_size, cut)
+        self.plain_shape, self.packing = tuple(param.shape), packing_of(param)
+        shape = self.plain_shape
+        if self.packing is not None:
+            shape, cut, self.dtype = self.packing.packed_shape, self.packing.packed_cut(name, cut), torch.uint8
+        self.layout = Layout(shape, mesh.data_size, stage > 0, mesh.tensor_size, cut)
         self.shape = self.layout.local_shape(mesh.coord)
         self.numel = math.prod(self.shape)
         # A scalar is kept as one row, which also tells its elementwise optimizer state from a step count.

@@ -35,9 +35,10 @@ def assemble_logical(sharding: Sharding, slot: Slot, kept: torch.Tensor) -> torc
 
 
 def read_weight(sharding: Sharding, slot: Slot) -> torch.Tensor:
-    """In the most precise dtype in which it is kept."""
+    """In the most precise dtype in which it is kept, or in floats if it is packed."""
     sharding.keep_edits([slot])
-    return assemble_logical(sharding, slot, slot.precise)
+    weight = assemble_logical(sharding, slot, slot.precise)
+    return weight if slot.packing is None else slot.packing.unpack(weight)
 
 
 def write_weight(sharding: Sharding, slot: Slot, value: torch.Tensor) -> None:
