@@ -9,7 +9,7 @@ import torch
 
 from shardwise.comm.buffers import allocate
 from shardwise.errors import ConfigError, UsageError
-from shardwise.kernels.decoder import PAGE, Program
+from shardwise.kernels.decoder import PAGE, Program, Workspace
 
 
 class Cache:
@@ -18,7 +18,7 @@ class Cache:
     def __init__(self, program: Program, slots: int, capacity: int, dtype: torch.dtype) -> None:
         require_whole(slots, "A cache's number of slots", 1)
         require_whole(capacity, "A cache's capacity", 1)
-        self.program, self.workspace = program, program.new_workspace()
+        self.program, self.workspace = program, Workspace()
         self.capacity, self.lengths = capacity, (0,) * slots  # in tokens; read them, and leave changes to the methods
         self.pages = self._empty(capacity, dtype)
         self.lock = threading.RLock()  # native code must not lose the memory that it works on

@@ -9,50 +9,45 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.formats import Packed
 from shardwise.kernels.decoder import Linear, Update
 from shardwise.kernels.matrices import is_native
 from shardwise.nn.frozen import Frozen, conv1d_class, only_multiplies
 from shardwise.nn.low_rank import LowRank
+from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.nn.wrapped import base_layer
 
 _OBSERVING_HOOKS = ("shardwise.nn.", "transformers.utils.output_capturing")
-_SWITCHES = ("training", "forward", "updates", "packed", "_disable_adapters")
+_SWITCHES = ("training", "forward", "updates", "_disable_adapters")
 
 
 class Declined(Exception):
     """The decoder cannot compute what the model does. The text is a clause that says why."""
 
 
-def stored_weight(layer: nn.Module) -> Packed | Tensor | None:
-    return vars(layer).get("packed") or layer._parameters.get("weight")
-
-
-def holds_weights(module: nn.Module) -> bool:
-    return stored_weight(module) is not None or any(param is not None for param in module._parameters.values())
-
-
 def read_linear(name: str, module: nn.Module) -> Linear:
     layer = base_layer(module)
     if not (isinstance(layer, Frozen) or only_multiplies(layer)):
         raise Declined(f"{name} is a {type(layer).__name__}, and no plain linear layer")
-    weight = stored_weight(layer)
-    if isinstance(weight, Tensor) and getattr(layer, "transposed", conv1d_class(layer) is not None):
-        weight = _stored_by_output(weight)
-    return Linear(_checked(name, weight), layer._parameters.get("bias"), _update(name, module))
+    return _read(name, module, getattr(layer, "transposed", conv1d_class(layer) is not None))
 
 
 def read_embedding(name: str, module: nn.Module) -> Linear:
     layer = base_layer(module)
     if not isinstance(layer, nn.Embedding) or layer.max_norm is not None:
         raise Declined(f"{name} is a {type(layer).__name__}, and no plain embedding")
-    return Linear(_checked(name, stored_weight(layer)), None, _update(name, module))
+    return _read(name, module, False)
 
 
-def _checked(name: str, weight: Packed | Tensor | None) -> Packed | Tensor:
+def _read(name: str, module: nn.Module, transposed: bool) -> Linear:
+    held, own = base_layer(module)._parameters, None
+    weight: Any = held.get("weight")
+    if isinstance(weight, QuantizedWeight) and weight.transposed == transposed:
+        weight, own = weight.matrix.packed, weight.matrix.own
+    elif type(weight) is nn.Parameter:
+        weight = _stored_by_output(weight) if transposed else weight.detach()
     if weight is None or not is_native(weight):
         raise Declined(f"the weight of {name} is no packed, fp32, bf16 or fp16 matrix in the CPU's memory")
-    return weight.detach() if isinstance(weight, Tensor) else weight
+    return Linear(weight, held.get("bias"), _update(name, module), own)
 
 
 def _stored_by_output(weight: Tensor) -> Tensor:
@@ -98,7 +93,7 @@ def check_plain_call(name: str, module: nn.Module) -> None:
         raise Declined(f"{name} has a forward hook")
     if "forward" in vars(module):
         raise Declined(f"the forward of {name} was replaced")
-    if module.training and (isinstance(module, nn.Dropout) or holds_weights(module)):
+    if module.training and (isinstance(module, nn.Dropout) or module._parameters):
         raise Declined(f"{name} is in training mode")
 
 
@@ -112,7 +107,9 @@ def state_of(module: nn.Module) -> list[Any]:
     own = vars(module)
     state: list[Any] = [type(module), *module._forward_pre_hooks, *module._forward_hooks, *map(own.get, _SWITCHES)]
     for tensor in (*module._parameters.values(), *module._buffers.values()):
-        if tensor is not None and type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
+        if isinstance(tensor, QuantizedWeight):
+            state.append(tensor.matrix)
+        elif tensor is not None and type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
             state += tensor.data_ptr(), tensor.dtype, 0 if tensor.is_inference() else tensor._version
     if "base_layer" in module._modules:
         state.append(repr([own.get(name) for name in ("_active_adapter", "merged_adapters", "scaling")]))

@@ -159,7 +159,7 @@ class _Reader:
         """One norm outside the blocks comes after them. Of two, the first follows the embedding."""
         inside = {module for block in self._blocks for module in block.modules()}
         outside = [module for module in self._unread(self._root) if module not in inside]
-        vectors = [module for module in outside if len(getattr(layers.stored_weight(module), "shape", ())) == 1]
+        vectors = [module for module in outside if all(param.dim() == 1 for param in module.parameters())]
         *_, first, last = None, None, *(self._norm(module, policy) for module in vectors[:2])
         return first, last
 
@@ -182,7 +182,8 @@ class _Reader:
         return Norm(held.get("weight"), held.get("bias"), norm.eps, norm.offset, norm.kind == "layer")
 
     def _unread(self, root: nn.Module) -> list[nn.Module]:
-        return [module for module in root.modules() if module not in self._read and layers.holds_weights(module)]
+        unread = (module for module in root.modules() if module not in self._read)
+        return [module for module in unread if any(param is not None for param in module._parameters.values())]
 
 
 def _check_policy(policy: Any) -> None:
@@ -215,6 +216,6 @@ def _share(module: nn.Module) -> Any:
 
 
 def _embedding_scale(module: nn.Module) -> float:
-    layer = base_layer(module)
-    scale, weight = getattr(layer, "embed_scale", 1.0), layers.stored_weight(layer)
-    return float(scale.to(weight.dtype) if isinstance(scale, Tensor) and isinstance(weight, Tensor) else scale)
+    layer: Any = base_layer(module)
+    scale = getattr(layer, "embed_scale", 1.0)
+    return float(scale.to(layer.weight.dtype) if isinstance(scale, Tensor) else scale)

@@ -12,7 +12,8 @@ int sw_all_reduce(void *channel, char *values, int64_t total, int dtype);
 static int64_t lay_out(struct pass *pass, float *workspace, int64_t threads) {
     const struct network *network = pass->network;
     const int64_t hidden = network->hidden, mixed = network->heads * network->head_size;
-    const int64_t columns = max64(max64(hidden, network->widest), max64(mixed, network->largest_rank));
+    const int64_t inner = max64(max64(mixed, network->widest), network->padded);
+    const int64_t columns = max64(max64(hidden, inner), network->largest_rank); // of any product
     pass->wide_stride = round_up(network->widest, 32) + 16; // so that rows fall into different sets of the cache
     pass->own_size = round_up(max64(hidden, sw_attention_floats(network)), 32);
     float *prepared = NULL;
@@ -24,6 +25,7 @@ static int64_t lay_out(struct pass *pass, float *workspace, int64_t threads) {
         {&pass->normed, CHUNK * hidden},
         {&pass->wide, CHUNK * pass->wide_stride},
         {&pass->mixed, CHUNK * mixed},
+        {&pass->padded, CHUNK * network->padded},
         {&pass->narrow, MOST_LINEARS * CHUNK * network->largest_rank},
         {&pass->turns, CHUNK * 2 * network->pairs},
         {&pass->parts, PARTED_ROWS * PARTS * network->heads * state_size(network->head_size)},
@@ -90,7 +92,7 @@ static void make_normed(const struct pass *pass, const struct source *source, in
 
 static void make_activated(const struct pass *pass, const struct source *source, int64_t row, float *out) {
     const struct block *block = source->what;
-    const int64_t width = block->down.weight.columns;
+    const int64_t width = (block->up[0].weight.rows + block->up[1].weight.rows) / (block->gated ? 2 : 1);
     pass->loops->activate(block->activation, out, block->gated ? out + width : NULL, width);
 }
 
@@ -114,7 +116,8 @@ static void start_sum(struct pass *pass, int64_t rows) {
 }
 
 static void add_attention(struct pass *pass, const struct block *block, int64_t rows) {
-    const struct source mixed = {NULL, NULL, pass->mixed, rows, block->output.weight.columns, ACTIVATION};
+    const int64_t width = pass->network->heads * pass->network->head_size;
+    const struct source mixed = {NULL, NULL, pass->mixed, rows, width, ACTIVATION};
     sw_project(pass, &mixed, &block->output, 1, pass->residual, pass->network->hidden, 1);
     sw_spent(pass, OUTPUT);
 }

@@ -22,6 +22,8 @@ enum phase { EMBEDDING, NORMS, QKV, ATTENTION, OUTPUT, UP, ACTIVATION, DOWN, SUM
 struct linear {
     struct matrix weight, down, up; // `scale * up @ down` is added to the weight, if `up` has columns
     const float *bias;
+    const int64_t *spans; // where the inputs start and stop among the columns, unless they are all of them
+    int64_t span_count;
     float scale;
 };
 
@@ -46,7 +48,7 @@ struct network {
     const int64_t *queries, *keys, *values; // where each head starts among the outputs of `qkv`
     const float *slopes, *frequencies;
     int64_t layers, hidden, heads, kv_heads, head_size, pairs, neighbours;
-    int64_t embedding_is_cut, first_token, tokens, first_position, leads, page_size, widest, largest_rank;
+    int64_t embedding_is_cut, first_token, tokens, first_position, leads, page_size, widest, largest_rank, padded;
     float embedding_scale, rotary_gain;
 };
 
@@ -78,7 +80,7 @@ struct queries {
     int64_t position, window; // of the first token; 0 is no window
 };
 
-static inline int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
+static inline int64_t round_up(int64_t value, int64_t unit) { return divide_up(value, unit) * unit; }
 static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t state_size(int64_t head_size) { return round_up(head_size, TILE) + 16; }
 static inline int64_t peak_at(int64_t head_size) { return round_up(head_size, TILE); }
@@ -111,6 +113,7 @@ struct pass {
     float *normed;   // [CHUNK, hidden]
     float *wide;     // [CHUNK, wide_stride]: queries, keys and values, or the inside of the MLP
     float *mixed;    // [CHUNK, heads * head_size]
+    float *padded;   // [CHUNK, padded]: the input of a layer that has spans
     float *narrow;   // [MOST_LINEARS, CHUNK, largest_rank]
     float *turns;    // [CHUNK, 2, pairs]: cosines and sines
     float *parts;    // [PARTED_ROWS, kv_heads, PARTS, group] states

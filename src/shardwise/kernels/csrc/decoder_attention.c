@@ -67,7 +67,8 @@ static void store_tile(void *context, int64_t item, int thread) {
     const struct pass *pass = task->pass;
     const int64_t first = item / pass->network->kv_heads * TILE, head = item % pass->network->kv_heads;
     for (int64_t row = first; row < min64(pass->rows, first + TILE); row++)
-        if (!is_stored_late(task, pass->places[row].run)) store_token(task, row, head, pass->own + thread * pass->own_size);
+        if (!is_stored_late(task, pass->places[row].run))
+            store_token(task, row, head, pass->own + thread * pass->own_size);
 }
 
 // The pages that a band sees. They are cut into parts alike for any number of threads.
@@ -79,7 +80,7 @@ static struct reach reach_of(const struct attention *task, struct band band) {
     const int64_t position = task->pass->places[band.row].position, window = task->block->window;
     const int64_t first = window ? max64(0, position + 1 - window) / PAGE : 0;
     const int64_t stop = (position + band.count - 1) / PAGE + 1;
-    return (struct reach){first, stop, (stop - first + task->parts - 1) / task->parts};
+    return (struct reach){first, stop, divide_up(stop - first, task->parts)};
 }
 
 static struct queries queries_of(const struct attention *task, struct band band, int64_t head, float *own) {
@@ -105,35 +106,61 @@ static float *mixed_at(const struct attention *task, int64_t row, int64_t query_
     return task->pass->mixed + (row * network->heads + query_head) * network->head_size;
 }
 
-// A unit is one part of one KV head for one band. A share is a stretch of units, so it knows what it reads next.
+// One part of one KV head's pages, for one band.
+struct unit {
+    struct band band;
+    const struct run *run;
+    int64_t head, part, first, stop, is_last;
+};
+
+static struct unit unit_at(const struct attention *task, uint32_t index) {
+    const uint32_t kv_heads = task->pass->network->kv_heads, parts = task->parts, whole = index / parts;
+    const struct band band = task->bands[task->band_count - 1 - whole / kv_heads]; // the longest work comes first
+    const struct reach reach = reach_of(task, band);
+    const int64_t first = reach.first + index % parts * reach.each, stop = min64(reach.stop, first + reach.each);
+    const struct run *run = task->pass->places[band.row].run;
+    return (struct unit){band, run, whole % kv_heads, index % parts, first, stop, first < stop && stop == reach.stop};
+}
+
+static void conclude(const struct attention *task, const struct unit *unit, const struct queries *queries) {
+    const struct pass *pass = task->pass;
+    const int64_t size = queries->head_size;
+    const float *state = queries->states;
+    for (int64_t row = unit->band.out_row; row < unit->band.out_row + unit->band.count; row++)
+        for (int64_t member = 0; member < task->group; member++, state += state_size(size)) {
+            if (pass->step->half && state[weight_at(size)] && fabsf(state[peak_at(size)]) > LARGEST_HALF_SCORE)
+                note_overflow(pass);
+            if (task->parts == 1)
+                pass->loops->finish(state, mixed_at(task, row, unit->head * task->group + member), size);
+        }
+}
+
+// A share is a stretch of units, so it knows which page to fetch next.
 static void attend_share(void *context, int64_t share, int thread) {
     const struct attention *task = context;
     const struct pass *pass = task->pass;
-    const int64_t size = pass->network->head_size, kv_heads = pass->network->kv_heads, stride = state_size(size);
-    const int64_t units = task->band_count * kv_heads * task->parts, start = units * share / task->shares;
+    const int64_t size = pass->network->head_size, stride = state_size(size);
+    const int64_t units = task->band_count * pass->network->kv_heads * task->parts;
+    const int64_t start = units * share / task->shares, end = units * (share + 1) / task->shares;
     float *own = pass->own + thread * pass->own_size;
     float *scratch = own + round_up(max64(QUERIES, task->group) * size, 16), *states = scratch + QUERY_ROWS * stride;
     struct queries queries = {0};
-    for (int64_t unit = start; unit < units * (share + 1) / task->shares; unit++) {
-        const int64_t part = unit % task->parts, head = unit / task->parts % kv_heads;
-        const struct band band = task->bands[task->band_count - 1 - unit / task->parts / kv_heads]; // longest first
-        const struct run *run = pass->places[band.row].run;
-        const struct reach reach = reach_of(task, band);
-        const int64_t first = reach.first + part * reach.each, stop = min64(reach.stop, first + reach.each);
-        if (unit == start || !part) queries = queries_of(task, band, head, own);
-        if (first < stop && stop == reach.stop && is_stored_late(task, run)) store_token(task, band.row, head, scratch);
-        queries.states = task->parts > 1 ? states_of_part(task, unit) : states;
+    struct unit unit, following = unit_at(task, start);
+    for (int64_t index = start; index < end; index++) {
+        unit = following;
+        following = index + 1 < end ? unit_at(task, index + 1) : unit;
+        const struct unit *ahead = following.first < following.stop ? &following : &unit;
+        if (unit.is_last && is_stored_late(task, unit.run)) store_token(task, unit.band.row, unit.head, scratch);
+        if (index == start || !unit.part) queries = queries_of(task, unit.band, unit.head, own);
+        queries.states = task->parts > 1 ? states_of_part(task, index) : states;
         for (int64_t i = 0; i < queries.count; i++) queries.states[i * stride + weight_at(size)] = 0;
-        for (int64_t page = first; page < stop; page++) {
-            const char *next = page + 1 < reach.stop ? page_of(task, run, page + 1, head)
-                                                     : page_of(task, run, reach.first, min64(head + 1, kv_heads - 1));
-            pass->loops->attend(&queries, page_of(task, run, page, head), page * PAGE, pass->step->half, next, scratch);
+        for (int64_t page = unit.first; page < unit.stop; page++) {
+            const char *next = page + 1 < unit.stop ? page_of(task, unit.run, page + 1, unit.head)
+                                                    : page_of(task, ahead->run, ahead->first, ahead->head);
+            const char *current = page_of(task, unit.run, page, unit.head);
+            pass->loops->attend(&queries, current, page * PAGE, pass->step->half, next, scratch);
         }
-        for (int64_t i = 0; i < queries.count && pass->step->half && first < stop; i++)
-            if (fabsf(queries.states[i * stride + peak_at(size)]) > LARGEST_HALF_SCORE) note_overflow(pass);
-        for (int64_t i = 0; i < queries.count && task->parts == 1; i++)
-            pass->loops->finish(states + i * stride,
-                                mixed_at(task, band.out_row + i / task->group, head * task->group + i % task->group), size);
+        conclude(task, &unit, &queries);
     }
 }
 
@@ -172,7 +199,7 @@ void sw_attend(struct pass *pass, int64_t layer) {
     struct attention task;
     task.pass = pass, task.block = network->blocks + layer, task.layer = layer, task.group = group_of(network);
     task.width = pass->step->half ? 2 : 4, task.band_count = 0, task.parts = 1;
-    if (find_bands(&task)) sw_spread(pass->team, round_up(pass->rows, TILE) / TILE * network->kv_heads, store_tile, &task);
+    if (find_bands(&task)) sw_spread(pass->team, divide_up(pass->rows, TILE) * network->kv_heads, store_tile, &task);
     const int64_t threads = sw_team_size(pass->team), wholes = task.band_count * network->kv_heads;
     const int decodes = pass->rows == pass->step->run_count;
     if (decodes && threads > 1 && wholes < 4 * threads && pass->rows <= PARTED_ROWS) {
@@ -183,7 +210,7 @@ void sw_attend(struct pass *pass, int64_t layer) {
         }
         task.parts = min64(pages, PARTS);
     }
-    task.shares = min64(wholes * task.parts, !decodes ? wholes : pass->rows == 1 ? threads : 4 * threads);
+    task.shares = min64(wholes * task.parts, !decodes ? wholes : pass->rows == 1 ? threads : 2 * threads);
     sw_spread(pass->team, task.shares, attend_share, &task);
     if (task.parts > 1) join_parts(&task);
 }

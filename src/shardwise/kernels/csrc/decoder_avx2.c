@@ -3,9 +3,10 @@
 #include <immintrin.h>
 
 #include "decoder.h"
+#include "halves.h"
 
 #define TARGET __attribute__((target("avx2,fma,f16c")))
-#define VECTOR TARGET static inline __attribute__((always_inline))
+#define VECTOR TARGET INLINE
 
 enum { LANES = 8 };
 typedef float floats __attribute__((vector_size(4 * LANES)));

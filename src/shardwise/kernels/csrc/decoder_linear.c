@@ -15,17 +15,28 @@ void sw_spent(struct pass *pass, enum phase phase) {
 struct projection {
     const struct pass *pass;
     const struct source *source;
+    const struct linear *first;
     struct input input;
     struct product products[2 * MOST_LINEARS];
     int count;
     int64_t rows_each;
 };
 
+static void pad_row(const struct linear *linear, const float *in, float *out) {
+    memset(out, 0, linear->weight.columns * sizeof *out);
+    for (const int64_t *span = linear->spans; span < linear->spans + 2 * linear->span_count; span += 2) {
+        memcpy(out + span[0], in, (span[1] - span[0]) * sizeof *out);
+        in += span[1] - span[0];
+    }
+}
+
 static void prepare_rows(void *context, int64_t item, int thread) {
     const struct projection *task = context;
     const struct source *source = task->source;
     for (int64_t row = item * task->rows_each; row < min64(source->rows, (item + 1) * task->rows_each); row++) {
-        if (source->make) source->make(task->pass, source, row, source->values + row * source->stride);
+        float *values = source->values + row * source->stride;
+        if (source->make) source->make(task->pass, source, row, values);
+        if (task->first->spans) pad_row(task->first, values, task->pass->padded + row * task->input.stride);
         sw_prepare_row(&task->input, row, task->products, task->count);
     }
 }
@@ -44,7 +55,8 @@ static float *narrow_of(const struct pass *pass, int index) {
 void sw_project(struct pass *pass, const struct source *source, const struct linear *linears, int count, float *out,
                 int64_t stride, int accumulate) {
     const int64_t rows = source->rows, columns = linears->weight.columns;
-    struct projection task = {pass, source, {source->values, rows, columns, source->stride, pass->prepared}};
+    struct projection task = {pass, source, linears, {source->values, rows, columns, source->stride, pass->prepared}};
+    if (linears->spans) task.input.values = pass->padded, task.input.stride = columns;
     float *own = out;
     for (int i = 0; i < count; own += linears[i++].weight.rows) {
         const struct linear *linear = linears + i;
@@ -55,7 +67,7 @@ void sw_project(struct pass *pass, const struct source *source, const struct lin
     }
     if (!task.count || !columns) return;
     task.rows_each = max64(1, min64(8, rows / (2 * sw_team_size(pass->team))));
-    sw_spread(pass->team, (rows + task.rows_each - 1) / task.rows_each, prepare_rows, &task);
+    sw_spread(pass->team, divide_up(rows, task.rows_each), prepare_rows, &task);
     sw_spent(pass, source->phase);
     sw_multiply_prepared(pass->team, &task.input, task.products, task.count);
     own = out;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "decoder_vectors.h"
+#include "units.h"
 
 enum { TILE_VECTORS = TILE / LANES };
 
@@ -21,8 +22,7 @@ VECTOR void add_rows(int rows, int half, const float *factors, int64_t factor_st
         for (int line = 0; line < 2 - half; line++, cached.ahead += 64) __builtin_prefetch(cached.ahead, 0, 2);
         floats factor[QUERY_ROWS];
         for (int r = 0; r < rows; r++) factor[r] = splat(factors[r * factor_stride + i]);
-#pragma GCC unroll 8
-        for (int v = 0; v < TILE_VECTORS; v++) {
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
             const floats x = half ? load_halves(cached.rows + 2 * v * LANES) : load(cached.rows + 4 * v * LANES);
             for (int r = 0; r < rows; r++) sums[r][v] = multiply_add(factor[r], x, sums[r][v]);
         }
@@ -84,7 +84,7 @@ VECTOR void attend_rows(int rows, int half, const struct queries *queries, int64
     const char *values = keys + PAGE * size * width;
     _Alignas(64) float scores[QUERY_ROWS][PAGE];
     for (int64_t start = first / TILE * TILE; start < stop; start += TILE) {
-        const struct cached tile = {keys + start * size * width, values + start * size * width, size, TILE * width};
+        const struct cached tile = {keys + start * size * width, next + start * size * width, size, TILE * width};
         add_rows(rows, half, queries->values + index * size, size, tile, scores[0] + start, PAGE);
     }
     float *states = queries->states + index * stride;
@@ -99,8 +99,8 @@ VECTOR void attend_rows(int rows, int half, const struct queries *queries, int64
         weigh(scores[r], first / LANES * LANES, stop, from[r], to[r], state + peak_at(size), state + weight_at(size));
     }
     for (int64_t start = 0; start < size; start += TILE) {
-        const struct cached tile = {values + (first * size + start) * width, next + start * PAGE * width, stop - first,
-                                    size * width};
+        const char *ahead = next + (PAGE * size + start * (stop - first)) * width;
+        const struct cached tile = {values + (first * size + start) * width, ahead, stop - first, size * width};
         add_rows(rows, half, scores[0] + first, PAGE, tile, out + start, stride);
     }
     for (int r = 0; r < rows && !is_first; r++) merge(states + r * stride, scratch + r * stride, size);

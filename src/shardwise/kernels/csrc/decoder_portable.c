@@ -3,7 +3,7 @@
 #include "halves.h"
 
 #define TARGET
-#define VECTOR static inline __attribute__((always_inline))
+#define VECTOR INLINE
 
 enum { LANES = 4 };
 typedef float floats __attribute__((vector_size(4 * LANES)));

@@ -1,7 +1,7 @@
 """The native decoder. Its twin is the forward of the model that it was read from."""
 
 from shardwise.kernels.decoder.network import ACTIVATIONS, Block, Heads, Linear, Network, Norm, Rotary, Update
-from shardwise.kernels.decoder.program import CHUNK, PAGE, Program, Run, is_available
+from shardwise.kernels.decoder.program import CHUNK, PAGE, Program, Run, Workspace, is_available
 from shardwise.kernels.decoder.shapes import misfit
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "Rotary",
     "Run",
     "Update",
+    "Workspace",
     "is_available",
     "misfit",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ class Linear(NamedTuple):
     weight: Any  # [outputs, inputs], float or packed; an embedding's has a row for each token
     bias: Tensor | None = None
     update: Update | None = None
+    own: Sequence[tuple[int, int]] | None = None  # the columns that are inputs, where a cut kept packed groups whole
 
     @property
     def outputs(self) -> int:
@@ -30,7 +32,7 @@ class Linear(NamedTuple):
 
     @property
     def inputs(self) -> int:
-        return self.weight.shape[1]
+        return self.weight.shape[1] if self.own is None else sum(stop - start for start, stop in self.own)
 
 
 class Norm(NamedTuple):

@@ -74,9 +74,6 @@ class Program:
         positions = network.positions
         self._context = 2**62 if positions is None else positions.outputs - network.first_position
 
-    def new_workspace(self) -> Workspace:
-        return Workspace()
-
     def run(
         self,
         workspace: Workspace,

@@ -17,6 +17,8 @@ def misfit(network: Network) -> str | None:
 def _parts(network: Network) -> Iterator[tuple[str, bool]]:
     hidden, heads, embedding, rotary = network.hidden_size, network.heads, network.embedding, network.rotary
     yield "embedding", hidden > 0 and _update_fits(embedding, embedding.outputs, hidden)
+    whole = (embedding, network.positions, network.head, *(each for b in network.blocks for each in (*b.qkv, *b.up)))
+    yield "layers", all(linear is None or linear.own is None for linear in whole)
     yield "embedding", len(network.own_tokens or ()) <= embedding.outputs
     if network.positions is not None:
         yield "positions", network.positions.inputs == hidden and network.first_position >= 0
@@ -49,6 +51,8 @@ def _block_parts(block: Block, network: Network) -> Iterator[tuple[str, bool]]:
 
 def _fits(linear: Linear, inputs: int) -> bool:
     outputs = linear.outputs
+    if not all(0 <= start <= stop <= linear.weight.shape[1] for start, stop in linear.own or ()):
+        return False
     return linear.inputs == inputs and _has_size(linear.bias, outputs) and _update_fits(linear, inputs, outputs)
 
 

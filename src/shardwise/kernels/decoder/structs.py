@@ -19,7 +19,9 @@ def _struct(name: str, *groups: tuple[Any, str]) -> Any:
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
 
-_Linear = _struct("linear", (Matrix, "weight down up"), (c_void_p, "bias"), (c_float, "scale"))
+_Linear = _struct(
+    "linear", (Matrix, "weight down up"), (c_void_p, "bias spans"), (c_int64, "span_count"), (c_float, "scale")
+)
 _Norm = _struct("norm", (c_void_p, "weight bias"), (c_int64, "present centered"), (c_float, "eps offset"))
 _Block = _struct(
     "block",
@@ -37,7 +39,7 @@ _Network = _struct(
     (_Norm, "embedding_norm final_norm"),
     (c_void_p, "blocks queries keys values slopes frequencies"),
     (c_int64, "layers hidden heads kv_heads head_size pairs neighbours"),
-    (c_int64, "embedding_is_cut first_token tokens first_position leads page_size widest largest_rank"),
+    (c_int64, "embedding_is_cut first_token tokens first_position leads page_size widest largest_rank padded"),
     (c_float, "embedding_scale rotary_gain"),
 )
 Step = _struct(
@@ -52,7 +54,7 @@ class Description:
 
     def __init__(self, network: Network, page_size: int) -> None:
         self._kept: list[Any] = [network]
-        self._leads, self._largest_rank = network.leads, 0
+        self._leads, self._largest_rank, self._padded = network.leads, 0, 0
         heads, rotary, own_tokens = network.heads, network.rotary, network.own_tokens
         blocks = (_Block * len(network.blocks))(*map(self._block, network.blocks))
         self._kept.append(blocks)
@@ -87,6 +89,7 @@ class Description:
             page_size=page_size,
             widest=max(widths),
             largest_rank=self._largest_rank,
+            padded=self._padded,
             embedding_scale=network.embedding_scale,
             rotary_gain=1.0 if rotary is None else rotary.gain,
         )
@@ -110,8 +113,16 @@ class Description:
 
     def _linear(self, linear: Linear) -> Any:
         struct = _Linear(weight=describe(linear.weight), bias=self._floats(linear.bias))
+        columns = struct.weight.columns = struct.weight.columns if linear.inputs else 0
+        spans = linear.own if columns else None
+        if spans:
+            struct.spans, struct.span_count = self._array(c_int64, [end for span in spans for end in span]), len(spans)
+            self._padded = max(self._padded, columns)
         if linear.update is not None:
             down, up, struct.scale = linear.update
+            if spans:
+                places = torch.tensor([column for span in spans for column in range(*span)], device="cpu")
+                down = down.new_zeros(len(down), columns).index_copy_(1, places, down)
             struct.down, struct.up = self._factor(down), self._factor(up)
             self._largest_rank = max(self._largest_rank, up.shape[1])
         return struct
