@@ -244,9 +244,10 @@ def _round(groups: Tensor, format: Format) -> tuple[Tensor, Tensor, Tensor]:
         return (groups * inverse).round_().clamp_(bottom - zeros, top - zeros), scales, zeros
 
     best, least = torch.zeros_like(reach), torch.full_like(reach, torch.inf)
+    importance = groups.abs()  # plain squared error would sacrifice the largest weights, which matter most
     for span in steps:
         codes, scales, _ = codes_for(_up_to_half(reach / span) * sign)
-        error = _sum_in_order(codes.mul_(scales).sub_(groups).square_())
+        error = _sum_in_order(codes.mul_(scales).sub_(groups).square_().mul_(importance))
         best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
     codes, scales, zeros = codes_for(best)
     return codes.add_(zeros).to(torch.uint8), scales, zeros

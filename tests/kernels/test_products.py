@@ -10,7 +10,7 @@ import torch
 
 from shardwise import UsageError
 from shardwise.formats import Format, Packed, dequantize, pack
-from shardwise.kernels import Product, product, quantize
+from shardwise.kernels import Product, product, products, quantize
 from shardwise.kernels.products import round_activations
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -104,11 +104,11 @@ def test_activations_of_any_size(bits):
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
-def test_a_row_depends_on_neither_the_batch_nor_the_threads(kind, kernels, threads):
+def test_a_row_depends_on_neither_the_batch_nor_the_threads(kind, kernels, threads, monkeypatch):
     if kernels == "torch":
         pytest.skip("PyTorch's own products make no such promise")
     layer, x = Product(weight_of(kind, 85, 900), torch.randn(85)), torch.randn(67, 900)
-    threads(1)
+    monkeypatch.setattr(products, "WORTH_A_CROWD", 0)
     alone = torch.stack([layer(row) for row in x])
     for count, rows in [(1, 67), (2, 2), (3, 3), (8, 8), (3, 67)]:
         threads(count)

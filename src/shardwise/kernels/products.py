@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from shardwise.kernels.native import library
 
 NARROW_BITS = 4  # weights of up to this many bits meet 8-bit activations, and the others 16-bit ones
 TWIN_BLOCK = 1 << 20  # weights that the twin holds in floats at a time
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+WORTH_A_CROWD = 1 << 23  # multiplications that take as long as waking more threads than there are cores
 
 
 class Product:
@@ -53,7 +56,10 @@ class Product:
         values, bias = _plain(x), None if bias is None else _plain(bias)
         out = values.new_empty((*shape[:-1], self._out_features))
         rows, biases = values.numel() // self._in_features, None if bias is None else bias.data_ptr()
-        if not native.sw_linear(matrix, biases, values.data_ptr(), rows, out.data_ptr(), torch.get_num_threads()):
+        threads = torch.get_num_threads()
+        if threads > CORES and values.numel() * self._out_features < WORTH_A_CROWD:
+            threads = 1
+        if not native.sw_linear(matrix, biases, values.data_ptr(), rows, out.data_ptr(), threads):
             raise MemoryError("No memory is left for the quantized activations. Use a smaller batch.")
         return out if x.dtype is torch.float32 else out.to(x.dtype)
 

@@ -44,7 +44,8 @@ static inline void run_on_pthreads(void (*body)(void *), void *data, unsigned co
     (void)flags;
     pthread_t threads[count];
     struct region region = {body, data};
-    for (unsigned i = 1; i < count; i++) REQUIRE(!pthread_create(&threads[i], NULL, enter_region, &region), "no thread");
+    for (unsigned i = 1; i < count; i++)
+        REQUIRE(!pthread_create(&threads[i], NULL, enter_region, &region), "no thread");
     body(data);
     for (unsigned i = 1; i < count; i++) pthread_join(threads[i], NULL);
 }

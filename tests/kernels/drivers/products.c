@@ -13,7 +13,10 @@ static void *blocks[64];
 static int block_count;
 
 // With `shift` 1 the buffer is misaligned; with 0 a read before its start is caught too.
-static void *allocate(int64_t bytes, int shift) { return (char *)(blocks[block_count++] = malloc(bytes + shift)) + shift; }
+static void *allocate(int64_t bytes, int shift) {
+    blocks[block_count] = malloc(bytes + shift);
+    return (char *)blocks[block_count++] + shift;
+}
 
 static void *allocate_rows(int64_t rows, int64_t bytes, int gap, int64_t *stride) {
     *stride = bytes + gap;
@@ -51,7 +54,8 @@ static void round_activations(const float *x, int64_t columns, int bits, double 
         int64_t stop = min64(columns, start + 32);
         float largest = 0, limit = bits <= 4 ? 127 : 32767;
         for (int64_t i = start; i < stop; i++) largest = fmaxf(largest, fabsf(x[i]));
-        for (int64_t i = start; i < stop; i++) out[i] = bits ? rintf(x[i] * (limit / largest)) * (largest / limit) : x[i];
+        for (int64_t i = start; i < stop; i++)
+            out[i] = bits ? rintf(x[i] * (limit / largest)) * (largest / limit) : x[i];
     }
 }
 
@@ -98,7 +102,8 @@ static void check(int kind, int64_t rows, int64_t outputs, int64_t columns) {
     for (int p = 0; p < PRODUCTS; p++) {
         int64_t width = matrices[p].rows;
         float *out = allocate((rows * (width + 1) - 1) * sizeof(float), 0);
-        trial.products[p] = (struct product){&matrices[p], p || kind % 2 ? NULL : bias, out, width + 1, random_bits() % 2};
+        const float *own_bias = p || kind % 2 ? NULL : bias;
+        trial.products[p] = (struct product){&matrices[p], own_bias, out, width + 1, random_bits() % 2};
         wanted[p] = allocate(rows * width * sizeof(double), 0);
         bounds[p] = allocate(rows * width * sizeof(double), 0);
         expect(&trial.input, &trial.products[p], wanted[p], bounds[p]);
@@ -127,6 +132,7 @@ int main(void) {
     };
     sw_borrow_threads(run_on_pthreads);
     for (int kind = 0; kind < 10; kind++)
-        for (unsigned i = 0; i < sizeof shapes / sizeof *shapes; i++) check(kind, shapes[i][0], shapes[i][1], shapes[i][2]);
+        for (unsigned i = 0; i < sizeof shapes / sizeof *shapes; i++)
+            check(kind, shapes[i][0], shapes[i][1], shapes[i][2]);
     return 0;
 }

@@ -6,7 +6,7 @@
 enum {
     LINE = 64,
     PREPARED_BY_ONE = 8192, // fewer activations are not worth a phase
-    MULTIPLIED_BY_ONE = 1 << 16,
+    MULTIPLIED_BY_ONE = 1 << 17,
     SLAB_ROWS = 512, // bounds the scratch memory of sw_linear
 };
 

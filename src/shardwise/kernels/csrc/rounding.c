@@ -74,7 +74,7 @@ INLINE int best_trial(const struct matrix *source, const uint8_t *row, int64_t f
 #pragma GCC unroll 1
             for (int trial = 0; trial < TRIALS; trial++) {
                 float error = step_of(trials, trial, values[i]) * trials->scale[trial] - values[i];
-                errors[i % 8][trial] += error * error;
+                errors[i % 8][trial] += error * error * fabsf(values[i]);
             }
     }
     for (int half = 4; half; half /= 2)
