@@ -76,8 +76,9 @@ class Merged:
             return self._unwrapped(module.token_adapter)
         if isinstance(module, BaseTunerLayer):
             # New parameters, which parts them from any that they are tied to: the adapter changes only this use.
+            wrapper: Any = module
             plain = copy_with(module.get_base_layer(), lambda param: nn.Parameter(param.data, requires_grad=False))
-            self._origins |= {param: (module, name) for name, param in plain.named_parameters()}
+            self._origins |= {param: (wrapper, name) for name, param in plain.named_parameters()}
             return plain
         module._modules.update({name: self._unwrapped(m) for name, m in module._modules.items() if m is not None})
         return module
