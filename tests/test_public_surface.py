@@ -22,4 +22,4 @@ def test_init_inference_takes_deepspeeds_arguments():
     assert list(inspect.signature(sw.init_inference).parameters) == ["model", "config", "policy", "kwargs"]
     own = {name for name in vars(sw.InferenceEngine) if not name.startswith("_")}
     adapters = {"load_adapter", "set_adapter", "merge_adapter", "unmerge_adapter", "delete_adapter", "active_adapter"}
-    assert own == {"forward", "generate", "train", *adapters}
+    assert own == {"forward", "generate", "last_path", "train", *adapters}

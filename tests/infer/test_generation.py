@@ -61,8 +61,8 @@ def sampling():
     torch.manual_seed(0)
     expected = reference.generate(**options)
     torch.manual_seed(dist.get_rank())
-    assert torch.equal(engine.generate(**options), expected)
-    assert not torch.equal(engine.generate(**options), expected)
+    assert torch.equal(engine.module.generate(**options), expected)
+    assert not torch.equal(engine.module.generate(**options), expected)
     options |= {**prompts(rows=1), "min_new_tokens": None}
     torch.manual_seed(0)
     expected = reference.generate(**options, assistant_model=draft())

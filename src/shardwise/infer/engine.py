@@ -10,18 +10,21 @@ from torch import nn
 from shardwise.comm import Mesh
 from shardwise.errors import UsageError
 from shardwise.infer.adapters import Adapters
+from shardwise.infer.decoding import Generation, GenerationPath
 from shardwise.infer.group import ServingGroup
 from shardwise.nn.split import Split
+from shardwise.policy import Policy
 
 
 class InferenceEngine(nn.Module):
     """Made by `shardwise.init_inference`. The ranks of a group make the same calls. Unknown names go to `module`."""
 
-    def __init__(self, module: nn.Module, split: Split, group: ServingGroup, mesh: Mesh) -> None:
+    def __init__(self, module: nn.Module, split: Split, group: ServingGroup, mesh: Mesh, policy: Policy | None) -> None:
         super().__init__()
         self.module, self.training = module, False
         self.device, self.tensor_size = mesh.device, mesh.tensor_size
         self.tensor_rank, self.data_rank, self.data_size = mesh.coord.tensor, mesh.coord.data, mesh.data_size
+        self._generation = Generation(module, policy, group)
         self._group, self._adapters = group, Adapters(module, split, group)
 
     def __getattr__(self, name: str) -> Any:
@@ -45,15 +48,14 @@ class InferenceEngine(nn.Module):
             return self.module(*args, **kwargs)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """The model's own `generate`. Every rank of a group gets the same tokens."""
+        """As transformers' `generate`, through the fused decoder where it can. A group's ranks get the same tokens."""
         with self._group.together("generate"):
-            generate = getattr(self.module, "generate", None)
-            if generate is None:
-                raise UsageError(
-                    f"{type(self.module).__name__} has no generate. Call the engine itself, or use a class that has "
-                    "one, such as AutoModelForCausalLM."
-                )
-            return generate(*args, **kwargs)
+            return self._generation(self.module, args, kwargs)
+
+    @property
+    def last_path(self) -> GenerationPath | None:
+        """Of this thread's last `generate`: `name` is "fused", or it is "model" and `reason` says why."""
+        return self._generation.last_path
 
     def train(self, mode: bool = True) -> Self:
         if mode:

@@ -58,6 +58,7 @@ def keep_in_step(model: Any, group: ServingGroup) -> None:
         criteria.group = group
         return criteria
 
+    generate.kept_in_step = own_generate or kind.generate  # type: ignore[attr-defined]
     methods: dict[str, Callable[..., Any]] = {
         "generate": generate,
         "_get_stopping_criteria": stopping_criteria,

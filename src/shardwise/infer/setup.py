@@ -61,7 +61,7 @@ def init_inference(
     if settings.hints and mesh.rank == 0:
         message = "These settings of init_inference are not needed, and change nothing: %s."
         logging.getLogger("shardwise").warning(message, ", ".join(settings.hints))
-    return InferenceEngine(model, injection.split, injection.group, mesh)
+    return InferenceEngine(model, injection.split, injection.group, mesh, policy)
 
 
 def _check_model_argument(model: Any, settings: InferenceConfig) -> None:
