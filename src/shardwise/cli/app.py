@@ -8,6 +8,7 @@ from shardwise import __version__
 from shardwise.cli.checkpoint import checkpoint_app
 from shardwise.cli.demo import demo
 from shardwise.cli.evaluate import evaluate
+from shardwise.cli.generate import generate
 from shardwise.cli.train import train
 
 app = typer.Typer(
@@ -20,6 +21,7 @@ app = typer.Typer(
 app.command("demo")(demo)
 app.command("train")(train)
 app.command("eval")(evaluate)
+app.command("generate")(generate)
 app.add_typer(checkpoint_app, name="checkpoint")
 
 

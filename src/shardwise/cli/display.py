@@ -1,5 +1,8 @@
 """A job's progress on standard error: a bar on a terminal, plain lines in a log."""
 
+import os
+import signal
+import sys
 import time
 from contextlib import suppress
 from datetime import timedelta
@@ -10,8 +13,9 @@ from rich.console import Console
 from rich.table import Column
 from rich.text import Text
 
-from shardwise.cli.text import gigabytes, printable
-from shardwise.recipes.events import Event, Note, Progress
+from shardwise.cli.text import gigabytes, printable, write
+from shardwise.recipes.events import Event, Note, Output, Progress
+from shardwise.recipes.stopping import Interrupted
 
 _LINES_IN_A_STAGE = 20
 _SECONDS_BETWEEN_LINES = 60
@@ -42,10 +46,12 @@ class Display:
             self._end_stage()
 
     def __call__(self, event: Event) -> None:
+        if isinstance(event, Output):
+            return _stream(event)
         with suppress(OSError):  # a terminal that has hung up must not keep the job from saving
             self._show(event)
 
-    def _show(self, event: Event) -> None:
+    def _show(self, event: Progress | Note) -> None:
         if isinstance(event, Note):
             if event.text not in self._notes:
                 self._notes.add(event.text)
@@ -89,6 +95,15 @@ class Display:
 
     def _print(self, text: str) -> None:
         self._console.print(Text(printable(text)), soft_wrap=True)
+
+
+def _stream(output: Output) -> None:
+    stream = sys.stderr if output.is_aside else sys.stdout
+    try:
+        write(output.text, stream, end="")
+    except BrokenPipeError:  # as after `| head`; Python would try again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise Interrupted(signal.SIGPIPE, ", as nobody reads the output.") from None
 
 
 def _figures(event: Progress, seconds: float, first_done: int) -> str:

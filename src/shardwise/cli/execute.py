@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import shardwise as sw
 from shardwise.cli.display import Display
@@ -16,7 +16,7 @@ from shardwise.cli.failure import JobFailed
 from shardwise.cli.mailbox import Mailbox
 from shardwise.cli.notes import warnings_as_notes
 from shardwise.cli.signals import before_abrupt_exit, watching_signals
-from shardwise.cli.text import json_line, printable
+from shardwise.cli.text import json_line, write
 from shardwise.errors import CheckpointError, ConfigError, ShardwiseError
 from shardwise.recipes.events import Note, Report, ignore
 from shardwise.recipes.requests import Request
@@ -55,8 +55,8 @@ def execute(
         failure = JobFailed.from_error(error, outer_rank)
         _complain(f"Error: {failure.explain()}")
         sys.exit(failure.status)
-    if not outer_rank:
-        _write(json_line(result) if as_json else summarize(result), sys.stdout)
+    if not outer_rank and (text := json_line(result) if as_json else summarize(result)):
+        write(text, sys.stdout)
 
 
 def _run_here(request: Request, ranks: int, scratch: Path, report: Report) -> dict[str, Any]:
@@ -95,11 +95,6 @@ def _run_under_torchrun(request: Request, ranks: int | None, scratch: Path, repo
 
 def _complain(text: str) -> None:
     try:
-        _write(text, sys.stderr)
+        write(text, sys.stderr)
     except OSError:  # nobody reads it any more; Python would try again at exit, and change the exit status
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-
-
-def _write(text: str, stream: TextIO) -> None:
-    encoding = stream.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)

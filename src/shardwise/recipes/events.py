@@ -20,7 +20,15 @@ class Note:
     text: str
 
 
-Event = Progress | Note
+@dataclass(frozen=True)
+class Output:
+    """A piece of the result, shown at once and with no line break added."""
+
+    text: str
+    is_aside: bool = False  # it is about the result, so it goes where the progress goes
+
+
+Event = Progress | Note | Output
 Report = Callable[[Event], None]
 
 
