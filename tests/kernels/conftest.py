@@ -19,3 +19,12 @@ def kernels(request, monkeypatch):
         yield request.param
     finally:
         native.library.cache_clear()
+
+
+@pytest.fixture
+def threads():
+    """Starts a test on one thread, and gives it the function that changes their number."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

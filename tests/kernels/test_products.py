@@ -13,20 +13,12 @@ from shardwise.formats import Format, Packed, dequantize, pack
 from shardwise.kernels import Product, product, products, quantize
 from shardwise.kernels.products import round_activations
 
-pytestmark = pytest.mark.usefixtures("kernels")
+pytestmark = pytest.mark.usefixtures("kernels", "threads")
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 KINDS = [Format(8), Format(4), Format(3, 64, symmetric=False), Format(6, symmetric=False), *FLOATS]
 # Rows of the input, outputs and inputs: around the sizes of strips, bands, tiles, units and chunks.
 SHAPES = [(1, 1, 1), (2, 7, 33), (1, 41, 288), (3, 17, 95), (9, 24, 700), (2, 35, 2650), (3, 600, 290), (70, 19, 1345)]
-
-
-@pytest.fixture(autouse=True)
-def threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 def weight_of(kind, outputs, inputs):

@@ -9,7 +9,7 @@ from shardwise import ModelError, formats
 from shardwise.formats import Format, Packed
 from shardwise.kernels import quantize, rounding
 
-pytestmark = pytest.mark.usefixtures("kernels")
+pytestmark = pytest.mark.usefixtures("kernels", "threads")
 
 
 def assert_same_bytes(first, second):
@@ -27,6 +27,13 @@ def test_the_bytes_are_the_twins(bits):
     ):
         format = Format(bits, size, symmetric)
         assert_same_bytes(quantize(weight.to(dtype), format), formats.quantize(weight.to(dtype), format))
+
+
+def test_threads_do_not_change_the_bytes(threads):
+    weight = torch.randn(100, 70)
+    alone = quantize(weight, Format(4))
+    threads(3)
+    assert_same_bytes(quantize(weight, Format(4)), alone)
 
 
 def test_a_transposed_weight_goes_into_part_of_a_matrix(monkeypatch):
