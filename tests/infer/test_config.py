@@ -33,8 +33,7 @@ def test_a_switched_off_block_does_not_split():
         ({"dtype": "fp16"}, {"dtype": torch.float32}, "contradicts dtype"),
         ({"tp": {"tp_size": 2}}, {"mp_size": 4}, "mp_size=4 contradicts tp.tp_size=2"),
         ({"max_out_tokens": 5}, {"max_out_tokens": 6}, "contradicts"),
-        (None, {"dtype": torch.int8}, "does not quantize"),
-        (None, {"dtype": "int4"}, "does not quantize"),
+        (None, {"dtype": torch.int32}, "int2 to int8"),
         (None, {"dtype": "fp33"}, "use float32"),
         (None, {"tp_size": 2}, "Did you mean 'tensor_parallel.tp_size'"),
         (None, {"chekpoint": "x"}, "Did you mean 'checkpoint'"),
@@ -64,7 +63,9 @@ def test_hints_are_reported_once(caplog):
     with caplog.at_level(logging.WARNING, "shardwise"):
         sw.init_inference(nn.Linear(2, 2), config, max_tokens=9, tp={"tp_grain_size": 64})
     (record,) = caplog.records
-    assert record.getMessage().endswith("replace_with_kernel_inject, quant, moe.enabled, max_tokens, tp.tp_grain_size.")
+    assert record.getMessage().endswith(
+        "replace_with_kernel_inject, quant.enabled, moe.enabled, max_tokens, tp.tp_grain_size."
+    )
 
 
 def test_a_file_from_windows_reads_like_a_clean_one_and_errors_name_the_line(tmp_path):

@@ -25,7 +25,7 @@ from shardwise.errors import CheckpointError
 from shardwise.layout import Box, Piece
 from shardwise.storage import TensorSpec
 
-_TOKENIZER_FILES = (
+TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.*", "merges.txt", "chat_template.*", "spiece.model", "*processor_config.json"),
 )
@@ -110,7 +110,7 @@ def _write_small_files(description: Description, dtype: torch.dtype, folder: Pat
         if content is not None:
             (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
     if description.folder is not None:
-        for path in {path for pattern in _TOKENIZER_FILES for path in description.folder.glob(pattern)}:
+        for path in {path for pattern in TOKENIZER_FILES for path in description.folder.glob(pattern)}:
             if path.is_file():
                 shutil.copyfile(path, folder / path.name)
 

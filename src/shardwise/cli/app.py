@@ -9,6 +9,7 @@ from shardwise.cli.checkpoint import checkpoint_app
 from shardwise.cli.demo import demo
 from shardwise.cli.evaluate import evaluate
 from shardwise.cli.generate import generate
+from shardwise.cli.quantize import quantize
 from shardwise.cli.train import train
 
 app = typer.Typer(
@@ -22,6 +23,7 @@ app.command("demo")(demo)
 app.command("train")(train)
 app.command("eval")(evaluate)
 app.command("generate")(generate)
+app.command("quantize")(quantize)
 app.add_typer(checkpoint_app, name="checkpoint")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from shardwise.config import quantization
 from shardwise.config.catalog import Refusal, _above_one, _keys
 from shardwise.config.reader import ConfigSource, Document, read_document
 from shardwise.config.schema import _short_dtype_name
@@ -15,7 +16,6 @@ from shardwise.errors import ConfigError
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "bfloat": "bfloat16", "auto": None}
 _DTYPES |= dict.fromkeys(("fp64", "float64", "double"), "float64")
 _SIZE, _SWITCH = "tensor_parallel.tp_size", "tensor_parallel.enabled"
-_FLOATS_ONLY = "Use the dtype bfloat16 or float16, and a greater tp_size to spread the weights over more ranks."
 
 _OTHER_SPELLINGS = {
     "tp": "tensor_parallel",
@@ -31,10 +31,10 @@ _OTHER_SPELLINGS = {
     **dict.fromkeys(("ep_group", "expert_group"), "moe.ep_group"),
     **dict.fromkeys(("ep_mp_group", "expert_mp_group"), "moe.ep_mp_group"),
 }
-_HINTS = _keys(
+_HINTS = quantization.HINTS + _keys(
     "",
     """
-    replace_with_kernel_inject kernel_inject replace_method enable_cuda_graph use_triton triton_autotune
+    replace_with_kernel_inject kernel_inject replace_method use_triton triton_autotune
     triangular_masking tm keep_module_on_host set_empty_params return_tuple training_mp_size transposed_mode config args
     max_out_tokens max_tokens min_out_tokens min_tokens tensor_parallel.tp_grain_size moe_experts moe_type
     moe.enabled moe.moe_experts moe.num_experts moe.type
@@ -53,7 +53,7 @@ _REFUSALS = {
     "moe.ep_size": Refusal("expert parallelism", "Remove it, or set it to 1.", _above_one),
     "moe.ep_group": Refusal("expert parallelism", is_on=_is_set),
     "moe.ep_mp_group": Refusal("expert parallelism", is_on=_is_set),
-    "quant": Refusal("quantized weights", f"Remove it. {_FLOATS_ONLY}"),
+    **quantization.REFUSALS,
     "zero": Refusal("ZeRO at inference", "Remove it; tp_size spreads the weights over the ranks."),
     "save_mp_checkpoint_path": Refusal(
         "a copy of the weights for one tp_size", "Remove it: each rank reads only its own cuts of any checkpoint.", bool
@@ -66,9 +66,11 @@ def _dtype(value: Any) -> str | None:
     name = _short_dtype_name(value).strip()
     if name in _DTYPES:
         return _DTYPES[name]
-    if name.lstrip("qu").startswith(("int", "float8", "fp8")):
-        raise ValueError(f"shardwise does not quantize weights. {_FLOATS_ONLY}")
-    raise ValueError("use float32, bfloat16, float16 or float64, or leave it out to keep the model's own.")
+    if name in quantization.WIDTHS:
+        return name
+    raise ValueError(
+        "use float32, bfloat16, float16, float64 or int2 to int8, or leave it out to keep the model's own."
+    )
 
 
 def _count(value: Any) -> int:
@@ -88,23 +90,27 @@ def _instance_of(kinds: Any, description: str) -> Callable[[Any], Any]:
 
 _READERS: dict[str, Callable[[Any], Any]] = {
     "dtype": _dtype,
+    **quantization.READERS,
     _SIZE: _count,
     _SWITCH: _instance_of(bool, "true or false"),
+    "enable_cuda_graph": _instance_of(bool, "true or false"),
     "checkpoint": _instance_of(str | os.PathLike | Mapping, "a hub id, a path, or the dict of a checkpoint JSON"),
     "base_dir": _instance_of(str | os.PathLike, "a path"),
     "injection_policy": _instance_of(Mapping, "a dict such as {Block: ('attention.out', 'mlp.down')}"),
 }
-_BLOCKS = ("tensor_parallel", "moe", "checkpoint_config")
+_BLOCKS = ("tensor_parallel", "moe", "checkpoint_config", *quantization.BLOCKS)
 _KNOWN = (*_READERS, *_BLOCKS, *_REFUSALS, *_HINTS, *_OTHER_SPELLINGS)
 
 
 @dataclass(frozen=True)
 class InferenceConfig:
-    dtype: str | None  # the name of a torch dtype; None keeps the model's own
+    dtype: str | None  # the name of a floating dtype of torch; None keeps the model's own, or quantizes
+    quantization: quantization.Quantization | None
     tensor_size: int
     checkpoint: str | Mapping[str, Any] | None
     base_dir: str | None
     injection_policy: Mapping[Any, Any] | None
+    cuda_graph: bool
     hints: tuple[str, ...]
 
 
@@ -128,13 +134,17 @@ def load_inference_config(source: ConfigSource | None, keywords: Mapping[str, An
     if values.get("base_dir") and not values.get("checkpoint"):
         raise ConfigError("base_dir says where the files of a checkpoint are, but there is no checkpoint=. Give both.")
     hints = [written for key, (written, _) in seen.items() if key not in _READERS]
+    if (quantized := quantization.quantization_of(values)) is None:
+        hints = [written for key, (written, _) in seen.items() if key not in _READERS or key in quantization.READERS]
     switched_off = values.get(_SWITCH) is False
     return InferenceConfig(
-        dtype=values.get("dtype"),
+        dtype=None if quantized else values.get("dtype"),
+        quantization=quantized,
         tensor_size=1 if switched_off else values.get(_SIZE, 1),
         checkpoint=values.get("checkpoint"),
         base_dir=values.get("base_dir") or None,
         injection_policy=values.get("injection_policy") or None,
+        cuda_graph=values.get("enable_cuda_graph", False),
         hints=(*hints, *([seen[_SIZE][0]] if switched_off and _SIZE in seen else [])),
     )
 
@@ -144,7 +154,7 @@ def _leaves(
 ) -> Iterator[tuple[str, str, Any]]:
     for name, value in block.items():
         key, written = _OTHER_SPELLINGS.get(f"{prefix}{name}", f"{prefix}{name}"), f"{written_prefix}{name}"
-        if key == "moe" and isinstance(value, bool):
+        if key in ("moe", "quant") and isinstance(value, bool):
             value = {"enabled": value}
         if key not in _BLOCKS:
             yield key, written, value

@@ -11,7 +11,9 @@ from torch import nn
 
 from shardwise.comm import Mesh
 from shardwise.errors import UsageError
+from shardwise.formats import Format
 from shardwise.infer.group import ServingGroup
+from shardwise.infer.packing import Packing
 from shardwise.infer.placement import Matrix, Placement
 from shardwise.infer.weights import Weights
 from shardwise.materialize.buffers import place_buffers
@@ -22,6 +24,7 @@ from shardwise.nn.product import Multiplier
 from shardwise.nn.split import Split, check_not_split
 from shardwise.nn.wrapped import base_layer
 from shardwise.policy.plan import Plan
+from shardwise.quant.targets import Target
 
 _MARK = "_injected_by_shardwise"
 
@@ -42,11 +45,14 @@ def check_untouched(model: nn.Module) -> None:
 class Injection:
     """Constructing it checks the model and changes nothing."""
 
-    def __init__(self, model: nn.Module, plan: Plan, dtype: torch.dtype | None, mesh: Mesh) -> None:
+    def __init__(
+        self, model: nn.Module, plan: Plan, dtype: torch.dtype | None, formats: dict[Target, Format], mesh: Mesh
+    ) -> None:
         self._model, self._plan, self._dtype, self._mesh = model, plan, dtype, mesh
         self.group = ServingGroup(mesh)
         self.split = Split(model, plan, self.group)
-        self.placement = Placement(model, self.split, dtype, mesh)
+        self._packing = Packing(formats, self.split, mesh)
+        self.placement = Placement(model, self.split, dtype, self._packing, mesh)
         self._layers = dict(self._linear_layers())  # with whether each stores its weight transposed
         self._matrices = list(self._fusions())
 
@@ -61,6 +67,8 @@ class Injection:
         self.split.install(trainable=False)
         for layer, transposed in self._layers.items():
             become(layer, Frozen if is_split else FrozenWhole, transposed=transposed, multiply=Multiplier())
+        for layer in filter(only_multiplies, self._packing.layers()):  # those that the plan does not name
+            become(layer, FrozenWhole, transposed=conv1d_class(layer) is not None, multiply=Multiplier())
         for matrix in self._matrices:
             fused = Fused(matrix.layers, matrix.weight, matrix.bias, matrix.widths)
             for layer in matrix.layers:
@@ -92,6 +100,8 @@ class Injection:
             if not region.same_input or len(layers) < 2 or not self._layers.keys() - fused >= set(layers):
                 continue
             params = [param for layer in layers for param in layer.parameters(recurse=False)]
+            if any(id(param) in self._packing.windows for param in params):
+                continue  # each keeps its own width, and its place in a mapped file
             dtypes = {self.placement.targets[id(param)].dtype for param in params}
             is_plain = all(layer._parameters.keys() <= {"weight", "bias"} for layer in layers)
             if is_plain and len(dtypes) == 1 and all(holders[id(param)] == 1 for param in params):

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from shardwise.comm import Mesh
 from shardwise.comm.buffers import allocate
 from shardwise.errors import ModelError
+from shardwise.infer.packing import Packing
 from shardwise.infer.weights import Weights
 from shardwise.layout import Coord, Layout, Piece, Shape
 from shardwise.materialize import replace_data
@@ -67,8 +68,8 @@ class Matrix:
 class Placement:
     """Constructing it and `read_ahead` leave the model as it is. After `commit` has begun there is no way back."""
 
-    def __init__(self, model: nn.Module, split: Split, dtype: torch.dtype | None, mesh: Mesh) -> None:
-        self.device, self._mesh = mesh.device, mesh
+    def __init__(self, model: nn.Module, split: Split, dtype: torch.dtype | None, packing: Packing, mesh: Mesh) -> None:
+        self.device, self._packing, self._mesh = mesh.device, packing, mesh
         self.targets: dict[int, Target] = {}
         self._matrices: dict[int, Matrix] = {}
         self._read: dict[int, Tensor] = {}
@@ -81,10 +82,14 @@ class Placement:
                 layout = Layout(tuple(param.shape), 1, False, mesh.tensor_size, cut := split.cut_of(param))
                 shape, pieces = layout.local_shape(coord), layout.pieces(coord)
                 self.targets[id(param)] = Target(name, param, wanted, shape, pieces, cut is not None)
-            elif mesh.world_size > 1 or (wanted, mesh.device) != (param.dtype, param.device):
+            elif (
+                mesh.world_size > 1
+                or id(param) in packing.windows
+                or (wanted, mesh.device) != (param.dtype, param.device)
+            ):
                 raise ModelError(
                     f"{name} is a {type(param).__name__} ({param.layout}), and only dense tensors can be split, cast, "
-                    "moved or sent to other ranks. Give the model's plain floating-point weights."
+                    "quantized, moved or sent to other ranks. Give the model's plain floating-point weights."
                 )
 
     def fuse(self, layers: Sequence[tuple[nn.Module, bool]]) -> Matrix:
@@ -95,13 +100,18 @@ class Placement:
 
     def read_ahead(self, weights: Weights) -> None:
         """Reads what replaces a meta tensor, which takes no more memory now than later."""
+        self._packing.read_ahead(weights)
         for key, target in self.targets.items():
-            if target.param.is_meta:
+            if target.param.is_meta and key not in self._packing.windows:
                 weights.fill(target.name, target.pieces, self._read.setdefault(key, self._room_for(target)))
 
     def commit(self, weights: Weights) -> None:
         """Collective. Each whole weight is let go of as soon as it is cut."""
         for key, target in self.targets.items():
+            if key in self._packing.windows:
+                own = None if weights.provides(target.name) else self._whole_from_first_rank(target)
+                self._packing.commit(target.param, own, target.dtype)
+                continue
             if (data := self._read.pop(key, None)) is None:
                 if weights.provides(target.name):
                     weights.fill(target.name, target.pieces, data := self._room_for(target))
@@ -112,11 +122,15 @@ class Placement:
         with suppress(AttributeError, OSError, TypeError):  # glibc keeps what was freed until it is asked
             ctypes.CDLL(None).malloc_trim(0)
 
-    def _from_first_rank(self, target: Target) -> Tensor:
+    def _whole_from_first_rank(self, target: Target) -> Tensor:
         whole = target.param.detach().to(self.device)
         if self._mesh.world_size > 1:
             whole = whole.clone() if whole.is_inference() else whole
             self._mesh.broadcast(whole := whole.contiguous(), 0, f"init_inference of {target.name}")
+        return whole
+
+    def _from_first_rank(self, target: Target) -> Tensor:
+        whole = self._whole_from_first_rank(target)
         if not target.is_cut and id(target.param) not in self._matrices:
             return whole.to(target.dtype)
         room = self._room_for(target)

@@ -17,8 +17,9 @@ from shardwise.config.inference import InferenceConfig, load_inference_config
 from shardwise.errors import ConfigError
 from shardwise.infer.engine import InferenceEngine
 from shardwise.infer.injection import Injection, check_untouched
-from shardwise.infer.weights import build_model, open_weights
+from shardwise.infer.weights import activation_dtype, build_model, open_weights
 from shardwise.policy import Policy, make_plan
+from shardwise.quant.targets import formats_for, warn_of_floats
 
 
 def init_inference(
@@ -32,12 +33,15 @@ def init_inference(
 
     `model` is a module, which takes rank 0's values or those of `checkpoint=`, or it is a hub id or a folder.
     The keys of `config` and the keywords are DeepSpeed's, but the default dtype is the model's own.
+    `dtype=torch.int8` or "int4" quantizes the weights as they are read.
     """
     with get_mesh().together("init_inference"):
         settings = load_inference_config(config, kwargs)
         _check_model_argument(model, settings)
     mesh = _mesh_for(settings)
     dtype = None if settings.dtype is None else getattr(torch, settings.dtype)
+    if settings.quantization is not None:
+        dtype = activation_dtype(mesh.device)
     with ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
         with mesh.together("init_inference, reading the weights"):
             checkpoint: Any = settings.checkpoint
@@ -45,11 +49,14 @@ def init_inference(
                 model, checkpoint = build_model(model, dtype), model
             check_untouched(model)
             plan = make_plan(model, mesh.tensor_size, policy, settings.injection_policy)
-            injection = Injection(model, plan, dtype, mesh)
             weights = open_weights(model, checkpoint, base_dir=settings.base_dir, policy=policy)
             stack.enter_context(closing(weights))
+            if formats := formats_for(model, settings.quantization, weights):
+                dtype = dtype or activation_dtype(mesh.device)
+            injection = Injection(model, plan, dtype, formats, mesh)
             facts = {
                 "dtype": dtype,
+                "dtype or quant": [(target.name, format) for target, format in formats.items()],
                 "model (its tensors' names, shapes or dtypes)": _outline(model, mesh),
                 "checkpoint= or meta device": [weights.provides(name) for name, _ in model.named_parameters()],
                 "policy": plan,
@@ -58,10 +65,14 @@ def init_inference(
             injection.placement.read_ahead(weights)
         with mesh.together("init_inference, splitting the model"):
             injection.commit(weights)
-    if settings.hints and mesh.rank == 0:
+    if formats and mesh.rank == 0:
+        warn_of_floats(model, formats)
+    graphs = settings.cuda_graph and mesh.device.type == "cuda"
+    hints = [*settings.hints, *(["enable_cuda_graph"] if settings.cuda_graph and not graphs else [])]
+    if hints and mesh.rank == 0:
         message = "These settings of init_inference are not needed, and change nothing: %s."
-        logging.getLogger("shardwise").warning(message, ", ".join(settings.hints))
-    return InferenceEngine(model, injection.split, injection.group, mesh, policy)
+        logging.getLogger("shardwise").warning(message, ", ".join(hints))
+    return InferenceEngine(model, injection.split, injection.group, mesh, policy, graphs)
 
 
 def _check_model_argument(model: Any, settings: InferenceConfig) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from shardwise.errors import ModelError
+from shardwise.formats import Packed
 from shardwise.layout import Box
 from shardwise.materialize.adapters import Base, as_it_is, refuse_starts_from_other_weights, without_adapters
 from shardwise.materialize.building import adopt_generation_config
@@ -29,7 +30,7 @@ class Pretrained:
     def __init__(
         self, model: nn.Module, slots: Sequence[Slot], files: Tensors, policy: Policy | None, inference: bool
     ) -> None:
-        self._files, self._inference = files, inference
+        self._files, self._inference, self.is_quantized = files, inference, files.is_quantized
         self._specs: dict[str, TensorSpec] = {}
         self._origins: dict[str, Mosaic | Conversion] = {}
         self._converted: dict[str, torch.Tensor] = {}  # the outputs of the last conversion that had to be computed
@@ -57,6 +58,12 @@ class Pretrained:
 
     def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
         self._read_into(self._stored_as[name], box, out)
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._specs[self._stored_as[name]].dtype
+
+    def packed(self, name: str) -> tuple[Packed, bool] | None:
+        return self._files.packed(self._stored_as[name])
 
     def close(self) -> None:
         self._converted = {}

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from shardwise.errors import ConfigError, ModelError, UsageError
+from shardwise.formats import Packed
 from shardwise.layout import Piece
 from shardwise.materialize.history import is_dense_meta
 from shardwise.materialize.initial import InitialValues
@@ -30,10 +31,18 @@ class Source:
         self._initial: InitialValues | None = initial
         # What the load took of transformers' conversion mapping, so that an export can take the same way back.
         self.transforms: list[Any] | None = None if stored is None else stored.transforms
+        self.is_quantized = stored is not None and stored.is_quantized
 
     def provides(self, name: str) -> bool:
         """False for a tensor that has real values already and is not in the weights."""
         return name in self._provided
+
+    def stored_dtype(self, name: str) -> torch.dtype | None:
+        return self._stored.dtype(name) if self._stored is not None and name in self._stored else None
+
+    def packed(self, name: str) -> tuple[Packed, bool] | None:
+        """A tensor that the files hold quantized, as they hold it, and whether that is its transpose."""
+        return self._stored.packed(name) if self._stored is not None and name in self._stored else None
 
     def fill(self, name: str, pieces: Sequence[Piece], out: torch.Tensor) -> None:
         """`out[piece.local.slices] = tensor[piece.logical.slices]` for each piece, in the dtype and device of `out`."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from shardwise.nn import _linear
 from shardwise.nn.low_rank import LowRank
 from shardwise.nn.product import Multiplier
+from shardwise.nn.quantized_weight import QuantizedWeight
 
 
 class Fused:
@@ -60,7 +61,9 @@ class Frozen(nn.Module):
         output, fused = None, self.fused
         if fused is not None and not input.requires_grad and not torch.compiler.is_compiling():
             output = fused.output(self, input)
-        if output is None:
+        if type(weight) is QuantizedWeight and not input.requires_grad:
+            output = weight.matrix.multiply(input, bias)
+        elif output is None:
             output = self.multiply(input, weight.T if self.transposed else weight, bias)
         for update in self.updates:
             output = update.added(self, input, output)

@@ -7,18 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from shardwise.errors import UsageError
 from shardwise.formats import Packed, dequantize, lookup
 from shardwise.kernels import Product
+from shardwise.kernels.gpu import gpu_product
 
 Span = tuple[int, int]
-
-
-def gpu_product(input: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    """Every product by a packed matrix that is not on the CPU."""
-    return functional.linear(input, dequantize(weight, input.dtype), bias)
 
 
 class PackedMatrix:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise.comm import get_mesh
+from shardwise.infer import init_inference
 from shardwise.recipes.encoding import Marked
 from shardwise.recipes.events import Progress, Report
 from shardwise.recipes.language_model import LanguageModel
@@ -54,6 +55,9 @@ class Evaluate:
         }
 
     def _load(self, model: Pretrained) -> LanguageModel:
+        if model.is_quantized:
+            served = init_inference(model.folder, dtype=self.precision)
+            return LanguageModel(served.module, served, served.device)
         config: dict[str, Any] = {
             "train_micro_batch_size_per_gpu": 1,
             "zero_optimization": {"stage": 3 if get_mesh().data_size > 1 else 0},
@@ -70,10 +74,14 @@ def score(model: LanguageModel, reference: LanguageModel | None, rows: Marked) -
     """Over the targets of `rows`, the sums of the cross-entropy and of KL(reference || model)."""
     batch = model.batch(rows)
     sums = torch.zeros(2, device=batch.targets.device)
+    size = chunk_tokens(2 * model.rule.width, sums.device)
+    if reference is None and model.is_quantized:
+        for hidden, targets in zip(model.hidden(batch).split(size), batch.targets.split(size), strict=True):
+            sums[0] += torch.nn.functional.cross_entropy(model.logits(hidden), targets, reduction="sum")
+        return sums
     if reference is None:
         sums[0] = model.loss(batch)
         return sums
-    size = chunk_tokens(2 * model.rule.width, sums.device)
     # One of the two may have a padded vocabulary.
     width = min(model.rule.width, reference.rule.width)
     parts = (model.hidden(batch), reference.hidden(reference.batch(rows)), batch.targets)

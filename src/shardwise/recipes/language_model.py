@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.errors import ModelError
+from shardwise.nn.frozen import FrozenWhole
 from shardwise.nn.parallel import ColumnParallel, OutputParallel
+from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.recipes.batches import Batch, make_batch
 from shardwise.recipes.encoding import Marked
 from shardwise.recipes.loss import LogitRule, head_cross_entropy
@@ -33,7 +35,8 @@ class LanguageModel:
         kind, self._share = type(self._head), None
         if isinstance(self._head, OutputParallel | ColumnParallel) and len(self._head.share.cut.parts) == 1:
             kind, self._share = kind.__bases__[-1], self._head.share
-        if getattr(kind, "forward", None) is not nn.Linear.forward:
+        self.is_quantized = any(isinstance(param, QuantizedWeight) for param in module.parameters())
+        if getattr(kind, "forward", None) not in (nn.Linear.forward, FrozenWhole.forward):
             raise self._unsupported("its head is not a plain linear layer")
         training = module.training
         module.eval()
@@ -106,7 +109,8 @@ class LanguageModel:
         ids = torch.randint(min(self.rule.width, 1000), (3, _PROBE_TOKENS), generator=generator).to(self._device)
         document, neighbours = ids[:1].expand(2, -1), ids[1:]
         alone = self._at_head(torch.clone, torch.cat([document, neighbours], 1))[:, :_PROBE_TOKENS]
-        rounding = max(1e-4, 4 * torch.finfo(alone.dtype).eps)
+        # The kernels round a quantized layer's inputs, which makes more of a difference in the last bit.
+        rounding = max(0.03 if self.is_quantized else 1e-4, 4 * torch.finfo(alone.dtype).eps)
         if not alone.isfinite().all():
             raise ModelError(f"{self._name} puts out NaN or infinity. Check its weights, or use a wider precision.")
         if _distance(alone[0], alone[1]) > rounding:

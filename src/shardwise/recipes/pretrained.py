@@ -16,6 +16,7 @@ from shardwise.checkpoint.staging import ADAPTER_CONFIG
 from shardwise.errors import ConfigError, ModelError
 from shardwise.layout import Box
 from shardwise.materialize import OnDevice, open_source
+from shardwise.quant.folder import QuantizedFolder, is_quantized_folder
 from shardwise.recipes.adapter_folder import AdapterFolder
 from shardwise.recipes.checkpoints import refuse_as_model
 from shardwise.recipes.lora import Lora
@@ -37,6 +38,8 @@ class Pretrained:
     def find(name: str, adapters: bool = False) -> "Pretrained":
         """Download the model if need be, and check that it is one that predicts the next token."""
         model = Pretrained(name, resolve_folder(name).resolve())
+        if model.is_quantized and not adapters:
+            raise ModelError(f"{name} is quantized, and this takes a model in floats. Give the one it was made from.")
         if (model.folder / ADAPTER_CONFIG).exists():
             if not adapters:
                 raise ModelError(
@@ -59,8 +62,13 @@ class Pretrained:
                 f"{name} is a {config.model_type} model, and this command takes causal language models. "
                 "Use shardwise.initialize in a script of your own."
             )
-        WeightFiles(model.folder).close()  # opening them finds a missing or truncated file
+        # Opening them finds a missing or truncated file.
+        (QuantizedFolder if model.is_quantized else WeightFiles)(model.folder).close()
         return model
+
+    @property
+    def is_quantized(self) -> bool:
+        return is_quantized_folder(self.folder)
 
     def config(self) -> Any:
         return self._read("config", transformers.AutoConfig.from_pretrained)

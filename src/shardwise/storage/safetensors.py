@@ -88,7 +88,9 @@ class SafetensorsWriter:
     Leaving the `with` block syncs the file to disk. After an exception, or with a tensor left out, it is deleted.
     """
 
-    def __init__(self, path: Path, specs: Mapping[str, TensorSpec], metadata: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, path: Path, specs: Mapping[str, TensorSpec], metadata: Mapping[str, str] | None = None, alignment: int = 8
+    ) -> None:
         self.path = path
         header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
         end = 0
@@ -99,7 +101,7 @@ class SafetensorsWriter:
             header[name] = {"dtype": _CODES[spec.dtype], "shape": spec.shape, "data_offsets": (end, end + spec.nbytes)}
             end += spec.nbytes
         text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
+        text += b" " * (-(_LENGTH_BYTES + len(text)) % alignment)
         self._head = len(text).to_bytes(_LENGTH_BYTES, "little") + text
         self._waiting = {name: (len(self._head) + header[name]["data_offsets"][0], specs[name]) for name in specs}
 

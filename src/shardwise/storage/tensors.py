@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 
+from shardwise.formats import Packed
 from shardwise.layout import Box
 from shardwise.storage.jsonfile import read_json
 from shardwise.storage.tensorfile import TensorSpec
@@ -18,6 +19,7 @@ class Tensors(ABC):
     path: Path  # what messages call them
     specs: dict[str, TensorSpec]
     as_in_model: Collection[str] = ()  # those known to have the model's own names and layout, and to need no conversion
+    is_quantized = False
 
     def __enter__(self) -> Self:
         return self
@@ -38,6 +40,10 @@ class Tensors(ABC):
     @abstractmethod
     def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
         """`out[...] = tensor[box.slices]`, for an `out` of any dtype, device and strides."""
+
+    def packed(self, name: str) -> tuple[Packed, bool] | None:
+        """A tensor that is stored quantized, as it is stored, and whether that is its transpose."""
+        return None
 
     def companion(self, name: str) -> dict[str, Any] | None:
         """The content of a JSON file that comes with the tensors, such as "config.json"."""

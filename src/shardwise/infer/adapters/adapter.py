@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise.nn.frozen import Frozen
 from shardwise.nn.low_rank import AdaptableEmbedding, LowRank, Rounded
+from shardwise.nn.quantized_weight import QuantizedWeight, trade_places
 
 
 @dataclass(eq=False)
@@ -54,6 +55,9 @@ class Replacement:
         if self.unties:
             setattr(self.module, self.attribute, self.other)
             self.other = current
+            return
+        if isinstance(current, QuantizedWeight) or isinstance(self.other, QuantizedWeight):
+            trade_places(current, self.other)
             return
         kept = current.detach().clone()
         current.detach().copy_(self.other)  # in place, since it may be a stretch of a fused matrix

@@ -14,6 +14,7 @@ from shardwise.infer.adapters.adapter import Adapter
 from shardwise.infer.adapters.brought import BroughtAdapter, brought_adapters
 from shardwise.infer.adapters.reading import read_adapter
 from shardwise.infer.group import ServingGroup
+from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.nn.split import Split
 
 
@@ -45,6 +46,11 @@ class Adapters:
         with self._group.together("merge_adapter"):
             if self.active is None:
                 raise UsageError("No adapter is active, so there is none to merge. Call load_adapter or set_adapter.")
+            if any(isinstance(param, QuantizedWeight) for param in self._model.parameters()):
+                raise UsageError(
+                    "An adapter cannot be merged into quantized weights: rounding would erase most of it. Leave it "
+                    "unmerged, or merge it into the floating-point model and quantize that."
+                )
             self._by_name[self.active].merge()
 
     def unmerge(self) -> None:

@@ -8,15 +8,17 @@ from typing import Literal, NamedTuple
 
 from shardwise.checkpoint.opening import candidates
 from shardwise.errors import ModelError
+from shardwise.quant.folder import MANIFEST, WEIGHTS, is_quantized_folder
 from shardwise.storage import read_json, resolve_folder
 from shardwise.storage.folder import find_weights
+from shardwise.storage.hub import resolve_adapter_folder
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _DEEPSPEED_LIST = "ds_inference_config.json"
 
 
 class Found(NamedTuple):
-    kind: Literal["pretrained", "file", "list", "training"]  # "list" is DeepSpeed's checkpoint JSON
+    kind: Literal["pretrained", "file", "list", "training", "quantized"]  # "list" is DeepSpeed's checkpoint JSON
     path: Path
 
 
@@ -26,6 +28,8 @@ def locate(name: str | os.PathLike[str]) -> Found:
     if os.path.isfile(path):
         if path.name.startswith(("adapter_model.", _ADAPTER_CONFIG)):
             _refuse_adapter(path.parent, str(name))
+        if path.name in (MANIFEST, WEIGHTS):
+            return Found("quantized", path.parent)
         if path.suffix.lower() != ".json":
             return Found("file", path)
         return Found("pretrained" if "weight_map" in read_json(path) else "list", path)
@@ -35,12 +39,18 @@ def locate(name: str | os.PathLike[str]) -> Found:
         folder = resolve_folder(name)
     except ModelError as error:
         if error.__cause__ is None:  # the hub has it, but without a model's weights
-            _refuse_adapter(resolve_folder(name, weights=False), str(name))
+            _refuse_adapter(folder := resolve_folder(name, weights=False), str(name))
+            if is_quantized_folder(folder):
+                return Found("quantized", resolve_adapter_folder(name, [WEIGHTS]))
         raise
     return _in_folder(folder, str(name))
 
 
 def _in_folder(folder: Path, name: str) -> Found:
+    if is_quantized_folder(folder):
+        if (weights := find_weights(folder)) is not None:
+            raise ModelError(f"{name} holds both {WEIGHTS} and {weights.name}. Give the file that you mean.")
+        return Found("quantized", folder)
     for place in (folder, folder / "model"):  # `shardwise train` writes model/ and checkpoints/
         _refuse_adapter(place, name if place is folder else str(Path(name, "model")))
         if (weights := find_weights(place)) is not None:

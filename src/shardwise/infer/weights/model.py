@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwise.comm.world import choose_device
 from shardwise.errors import ConfigError, ModelError
 from shardwise.infer.weights.files import WholeFiles
 from shardwise.infer.weights.locating import locate
 from shardwise.infer.weights.opening import open_weights
 from shardwise.infer.weights.training import TrainedWeights
 from shardwise.materialize.building import adopt_generation_config, build_on_meta, model_classes, parse_config
+from shardwise.quant.folder import QuantizedFolder
 from shardwise.storage import Tensors, WeightFiles
 from shardwise.storage.statefile import StateFile
 
@@ -31,6 +33,8 @@ def build_model(path_or_hub_id: str | os.PathLike[str], dtype: torch.dtype | Non
     files: Tensors
     if kind == "file":
         files = WholeFiles(path, [StateFile(path)])
+    elif kind == "quantized":
+        files, dtype = QuantizedFolder(path), dtype or activation_dtype(choose_device())
     else:
         files = TrainedWeights(path) if kind == "training" else WeightFiles(path)
     with files:
@@ -48,6 +52,11 @@ def build_model(path_or_hub_id: str | os.PathLike[str], dtype: torch.dtype | Non
         if model.can_generate() and files.companion("generation_config.json") is None:
             model.generation_config = type(model.generation_config).from_model_config(content)  # as older models do
     return model.eval()
+
+
+def activation_dtype(device: torch.device) -> torch.dtype | None:
+    """Of a quantized model. None: the model's own."""
+    return torch.float32 if device.type == "cpu" else None
 
 
 def _build(config: Any, dtype: torch.dtype, name: str) -> Any:

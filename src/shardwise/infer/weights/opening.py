@@ -22,6 +22,7 @@ from shardwise.infer.weights.training import TrainedWeights
 from shardwise.materialize.replay import unobserved
 from shardwise.materialize.source import Source, source_of
 from shardwise.policy import Policy
+from shardwise.quant.folder import QuantizedFolder
 from shardwise.storage import Tensors, WeightFiles
 from shardwise.storage.statefile import StateFile
 from shardwise.storage.torchfile import TorchFile
@@ -66,6 +67,8 @@ def _open(
         return None
     if found.kind == "file":
         return _open_list(model, FileList(found.path, [found.path], megatron=False), policy)
+    if found.kind == "quantized":
+        return QuantizedFolder(found.path).verified()
     if found.kind == "pretrained":
         return WeightFiles(found.path)
     if files := _saved_by_megatron(found.path):

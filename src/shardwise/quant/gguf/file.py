@@ -1,0 +1,64 @@
+"""Writes a GGUF file, one tensor at a time. It appears under its name only when it is whole."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from shardwise.formats import UNIT, Format, Packed
+from shardwise.quant.contents import Item
+from shardwise.quant.folder import Entry
+from shardwise.quant.gguf.architecture import Architecture, cannot_write
+from shardwise.quant.gguf.blocks import WIDTHS, as_blocks, row_bytes
+from shardwise.quant.gguf.vocabulary import describe_tokenizer
+from shardwise.quant.writing import staged
+from shardwise.storage import TensorSpec
+from shardwise.storage.durable import sync
+
+
+def write_gguf(path: Path, model: Any, tokenizer: Any, items: Mapping[str, Item]) -> int:
+    """Returns the file's bytes. `model` may be on meta. What is not quantized is written in float32."""
+    architecture = Architecture(model)
+    writer = gguf.GGUFWriter(None, architecture.name)
+    writer.add_name(Path(model.config.name_or_path).name)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    tensors = {
+        name: Item(TensorSpec(tuple(tensor.shape), tensor.dtype), tensor.clone)
+        for name, tensor in architecture.describe(writer).items()
+    }
+    tensors |= {architecture.tensor_name(name): item for name, item in items.items()}
+    for name, item in tensors.items():
+        _announce(writer, name, item.spec)
+    widths = Counter(spec.format.bits for spec, _ in items.values() if isinstance(spec, Entry))
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_Q{widths.most_common()[0][0]}_0" if widths else "ALL_F32"])
+    describe_tokenizer(writer, tokenizer, model)
+    with staged(path.parent) as staging:
+        with closing(writer):
+            writer.write_header_to_file(draft := staging / path.name)
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for name, item in tensors.items():
+                rows = as_blocks(made) if isinstance(made := item.make(), Packed) else made.float()
+                writer.write_tensor_data(architecture.in_order(name, rows).contiguous().numpy())
+        sync(draft)
+        draft.replace(path)
+    return path.stat().st_size
+
+
+def _announce(writer: Any, name: str, spec: Entry | TensorSpec) -> None:
+    if isinstance(spec, TensorSpec):
+        writer.add_tensor_info(name, spec.shape, np.dtype(np.float32), spec.nbytes // spec.dtype.itemsize * 4)
+        return
+    (outputs, inputs), bits = spec.shape, spec.format.bits
+    if bits not in WIDTHS or spec.format != Format(bits):
+        raise cannot_write(f"{name} has {spec.format}, and GGUF takes 4, 5 or 8 bits in symmetric groups of {UNIT}")
+    if inputs % UNIT:
+        raise cannot_write(f"{name} has {inputs} inputs, and GGUF takes only multiples of {UNIT}")
+    width, kind = row_bytes(bits, inputs), gguf.GGMLQuantizationType[f"Q{bits}_0"]
+    writer.add_tensor_info(name, (outputs, width), np.dtype(np.uint8), outputs * width, kind)

@@ -1,0 +1,137 @@
+"""The matrices of a model that can be quantized, and the format of each."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardwise.config import did_you_mean
+from shardwise.config.quantization import Quantization
+from shardwise.errors import ConfigError, ModelError
+from shardwise.formats import UNIT, Format
+from shardwise.materialize import Source
+from shardwise.materialize.adapters import without_adapters
+from shardwise.materialize.slots import slots_of
+from shardwise.nn.frozen import conv1d_class
+
+_FLOAT_SHARE = 0.25  # of the values; beyond it the saving is not what a user expects
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """The weight of one layer, or of several that are tied."""
+
+    name: str  # as in `named_parameters()`
+    param: Tensor
+    layers: tuple[nn.Module, ...]
+    layer_names: tuple[str, ...]  # without PEFT's wrappers
+    transposed: bool  # stored as [inputs, outputs]
+    shape: tuple[int, int]  # [outputs, inputs]
+    is_side_table: bool  # an embedding of positions or token types: tiny, and added to every token
+
+    def matches(self, pattern: str) -> bool:
+        pattern = pattern.removesuffix(".weight")
+        return any(fnmatchcase(name, each) for name in self.layer_names for each in (pattern, f"*.{pattern}"))
+
+
+def find_targets(model: nn.Module) -> list[Target]:
+    """The weights of linear layers and embeddings. An adapter's are left out."""
+    holders = defaultdict(list)
+    for module in model.modules():
+        for attribute, param in module._parameters.items():
+            holders[id(param)].append((module, attribute))
+    base, targets = without_adapters(model, slots_of(model)), []
+    tokens = _token_embeddings(base.model)
+    for name, slot in base.slots.items():
+        param, held = slot.tensor, holders[id(slot.tensor)]
+        storage = {_is_transposed(layer) if attribute == "weight" else None for layer, attribute in held}
+        if storage not in ({False}, {True}) or param.dim() != 2 or not param.is_floating_point():
+            continue
+        transposed, layers = bool(storage.pop()), tuple(layer for layer, _ in held)
+        outputs, inputs = param.shape[:: -1 if transposed else 1]
+        if outputs and inputs >= UNIT:
+            is_side = bool(tokens) and all(isinstance(each, nn.Embedding) and each not in tokens for each in layers)
+            names = tuple(each.rpartition(".")[0] for each in slot.names)
+            targets.append(Target(name, param, layers, names, transposed, (outputs, inputs), is_side))
+    return targets
+
+
+def choose_formats(targets: Sequence[Target], asked: Quantization) -> dict[Target, Format]:
+    """Those that stay in floats are left out."""
+    for pattern, _ in asked.by_name:
+        if not any(target.matches(pattern) for target in targets):
+            names = {name.rpartition(".")[2] for target in targets for name in target.layer_names}
+            raise ConfigError(
+                f"quant.bits names {pattern!r}, but no quantized layer matches. {did_you_mean(pattern, names)}"
+            )
+    formats = {}
+    for target in targets:
+        usual = 8 if target.is_side_table else asked.bits
+        bits = next((bits for pattern, bits in asked.by_name if target.matches(pattern)), usual)
+        if bits is not None:
+            formats[target] = Format(bits, asked.group_size, asked.symmetric)
+    if not formats:
+        raise ModelError(
+            f"Nothing in this model is to be quantized: that takes an nn.Linear, Conv1D or nn.Embedding with {UNIT} or "
+            "more inputs. Keep it in floats."
+        )
+    return formats
+
+
+def formats_for(model: nn.Module, asked: Quantization | None, weights: Source) -> dict[Target, Format]:
+    """What was asked for, or what a quantized folder holds. Empty for a model in floats."""
+    if asked is None and not weights.is_quantized:
+        return {}
+    targets = find_targets(model)
+    if asked is not None and not weights.is_quantized:
+        return choose_formats(targets, asked)
+    formats, values = {}, Counter[Format]()
+    for target in targets:
+        if (found := weights.packed(target.name)) is not None:
+            if found[1] != target.transposed:
+                raise ModelError(f"{target.name} was quantized for another kind of layer. Use the folder's own model.")
+            formats[target] = found[0].format
+            values[found[0].format] += target.param.numel() * (not target.is_side_table)
+    if asked is not None and (asked.by_name or Format(asked.bits, asked.group_size, asked.symmetric) not in +values):
+        raise ConfigError(
+            f"These weights are quantized already ({', '.join(map(str, +values))}), and rounding them again would add "
+            "to their error. Leave dtype and quant out, or start from the floating-point model."
+        )
+    return formats
+
+
+def warn_of_floats(model: nn.Module, formats: dict[Target, Format]) -> None:
+    """Of matrices that no linear layer holds, such as stacked experts."""
+    known = {id(target.param) for target in find_targets(model)}
+    others = {name: param.numel() for name, param in model.named_parameters() if id(param) not in known}
+    share = sum(others.values()) / (sum(others.values()) + sum(target.param.numel() for target in formats))
+    if share > _FLOAT_SHARE:
+        logging.getLogger("shardwise").warning(
+            "%.0f%% of this model's values stay in floats, such as %s: only the weights of nn.Linear, Conv1D and "
+            "nn.Embedding are quantized.",
+            100 * share,
+            max(others, key=others.__getitem__),
+        )
+
+
+def _is_transposed(layer: nn.Module) -> bool | None:
+    """None for a layer that is not quantized."""
+    if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Embedding) and layer.max_norm is None):
+        return False
+    return True if conv1d_class(layer) is not None else None
+
+
+def _token_embeddings(model: Any) -> set[nn.Module]:
+    found: set[nn.Module] = set()
+    for module in model.modules():
+        try:
+            found.update(module.get_input_embeddings().modules())
+        except (AttributeError, NotImplementedError):
+            continue
+    return found

@@ -1,0 +1,107 @@
+"""What a tensor-parallel rank holds of a packed matrix. No group is split, so the values are the same at any size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardwise.errors import ModelError
+from shardwise.formats import Format, Packed
+from shardwise.kernels.rounding import quantize
+from shardwise.layout import Box, Cut, Piece
+from shardwise.materialize import Source
+from shardwise.nn.quantized import Span
+from shardwise.quant.targets import Target
+
+_BLOCK = 1 << 19  # values that are in floats at a time
+
+Reader = Callable[[Box, Tensor], None]  # fills a tensor with a box of the weight, as its layer stores it
+
+
+@dataclass(frozen=True)
+class Window:
+    target: Target
+    format: Format
+    rows: tuple[Span, ...]  # of the whole matrix; here they lie back to back
+    height: int  # with a vocabulary's padding
+    columns: tuple[Span, ...]  # whole groups
+    own: tuple[Span, ...] | None  # this rank's inputs among those columns, unless all are
+
+    @classmethod
+    def of(cls, target: Target, format: Format, cut: Cut | None = None, ranks: int = 1, rank: int = 0) -> Window:
+        outputs, inputs = target.shape
+        if cut is None:
+            return cls(target, format, ((0, outputs),), outputs, ((0, inputs),), None)
+        spans = tuple((start, stop) for start, stop, _ in cut.spans(ranks, rank) if start < stop)
+        if cut.dim == target.transposed:
+            return cls(target, format, spans, cut.local_size(ranks, rank), ((0, inputs),), None)
+        return cls(target, format, ((0, outputs),), outputs, *_whole_groups(spans, format.group_size, inputs))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.height, _length(self.columns)
+
+    @property
+    def is_one_box(self) -> bool:
+        return len(self.rows) == len(self.columns) == 1 and _length(self.rows) == self.height
+
+    def view(self, whole: Packed) -> Packed:
+        """If it `is_one_box`."""
+        return whole.rows(*self.rows[0]).columns(*self.columns[0])
+
+    def copy(self, whole: Packed, out: Packed) -> None:
+        for rows, columns, part in self._parts(out):
+            source = whole.rows(*rows).columns(*columns)
+            for tensor, values in zip(part.tensors().values(), source.tensors().values(), strict=True):
+                tensor.copy_(values)
+
+    def quantize(self, read: Reader, out: Packed) -> None:
+        step, transposed = max(1, _BLOCK // max(1, self.shape[1])), self.target.transposed
+        scratch = torch.empty(min(step, self.height) * self.shape[1], dtype=torch.float32, device=out.device)
+        for (first, end), (left, right), part in self._parts(out):
+            for start in range(first, end, step):
+                stop, order = min(end, start + step), -1 if transposed else 1
+                box = Box((start, left)[::order], (stop, right)[::order])
+                read(box, block := scratch[: box.numel].view(box.shape))
+                try:
+                    quantize(block.T if transposed else block, self.format, part.rows(start - first, stop - first))
+                except ModelError as error:
+                    raise ModelError(f"{self.target.name}: {error}") from None
+
+    def quantize_from(self, source: Source, out: Packed) -> None:
+        self.quantize(lambda box, block: source.fill(self.target.name, [Piece(box, Box.whole(box.shape))], block), out)
+
+    def _parts(self, out: Packed) -> Iterator[tuple[Span, Span, Packed]]:
+        """Each box of the whole matrix, with its place in `out`. Clears the padding."""
+        for tensor in out.rows(_length(self.rows), self.height).tensors().values():
+            tensor.zero_()
+        for rows, local_rows in _back_to_back(self.rows):
+            for columns, local_columns in _back_to_back(self.columns):
+                yield rows, columns, out.rows(*local_rows).columns(*local_columns)
+
+
+def _length(spans: tuple[Span, ...]) -> int:
+    return sum(stop - start for start, stop in spans)
+
+
+def _back_to_back(spans: tuple[Span, ...]) -> Iterator[tuple[Span, Span]]:
+    end = 0
+    for start, stop in spans:
+        yield (start, stop), (end, end := end + stop - start)
+
+
+def _whole_groups(spans: tuple[Span, ...], size: int, inputs: int) -> tuple[tuple[Span, ...], tuple[Span, ...] | None]:
+    """The runs of groups that ascending `spans` touch, and where the spans lie in them."""
+    runs: list[Span] = []
+    own = []
+    for start, stop in spans:
+        left, right = start // size * size, min(inputs, -(-stop // size) * size)
+        if runs and left <= runs[-1][1]:
+            left = runs.pop()[0]
+        shift = _length(tuple(runs)) - left
+        runs.append((left, right))
+        own.append((start + shift, stop + shift))
+    return tuple(runs), None if _length(tuple(runs)) == _length(spans) else tuple(own)
