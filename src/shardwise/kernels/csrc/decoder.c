@@ -15,7 +15,7 @@ static int64_t lay_out(struct pass *pass, float *workspace, int64_t threads) {
     const int64_t inner = max64(max64(mixed, network->widest), network->padded);
     const int64_t columns = max64(max64(hidden, inner), network->largest_rank); // of any product
     pass->wide_stride = round_up(network->widest, 32) + 16; // so that rows fall into different sets of the cache
-    pass->own_size = round_up(max64(hidden, sw_attention_floats(network)), 32);
+    pass->own_size = round_up(max64(columns + sw_scratch_bytes(1, columns) / 4 + 1, sw_attention_floats(network)), 32);
     float *prepared = NULL;
     const struct {
         float **buffer;
@@ -93,7 +93,8 @@ static void make_normed(const struct pass *pass, const struct source *source, in
 static void make_activated(const struct pass *pass, const struct source *source, int64_t row, float *out) {
     const struct block *block = source->what;
     const int64_t width = (block->up[0].weight.rows + block->up[1].weight.rows) / (block->gated ? 2 : 1);
-    pass->loops->activate(block->activation, out, block->gated ? out + width : NULL, width);
+    const float *in = pass->wide + row * pass->wide_stride;
+    pass->loops->activate(block->activation, in, block->gated ? in + width : NULL, out, width);
 }
 
 static struct source normed(const struct pass *pass, const struct norm *norm, int64_t rows) {
@@ -177,12 +178,13 @@ static void lead(struct team *team, void *context) {
     const struct network *network = pass->network;
     pass->team = team;
     sw_spent(pass, EMBEDDING);
-    while (step->stage <= 2 * network->layers) {
-        const int64_t count = run_stage(pass, step->stage++) * network->hidden;
-        step->unsummed = step->is_split && count && !add_up(pass, count) ? count : 0;
-        if (step->unsummed) return;
-    }
     step->unsummed = 0;
+    for (int64_t stage = step->stage; stage <= 2 * network->layers; stage++) {
+        const int64_t count = run_stage(pass, stage) * network->hidden;
+        if (!step->is_split || !count || add_up(pass, count)) continue;
+        step->stage = stage + 1, step->unsummed = count;
+        return;
+    }
     const struct source source = normed(pass, &network->final_norm, pass->wanted);
     if (pass->wanted) sw_project(pass, &source, &network->head, 1, step->logits, network->head.weight.rows, 0);
     sw_spent(pass, HEAD);

@@ -89,7 +89,7 @@ static inline int64_t weight_at(int64_t head_size) { return peak_at(head_size) +
 // The loops over single rows and pages, compiled once for each instruction set.
 struct decoder_loops {
     void (*normalize)(const struct norm *, const float *in, float *out, int64_t count); // may work in place
-    void (*activate)(int64_t activation, float *values, const float *factors, int64_t count);
+    void (*activate)(int64_t kind, const float *in, const float *factors, float *out, int64_t count); // likewise
     void (*rotate)(float *head, const float *cosines, const float *sines, int64_t pairs, int64_t neighbours);
     int (*store)(const float *in, char *out, int64_t stride, int64_t count, int64_t half); // whether it overflowed
     // Takes one head's page, which starts at `position`, into the states. `next` is worth fetching meanwhile.
@@ -108,7 +108,7 @@ struct pass {
     const struct network *network;
     const struct decoder_loops *loops;
     struct team *team;
-    int64_t rows, wanted, wide_stride, own_size, clock;
+    int64_t rows, wanted, wide_stride, own_size;
     float *residual; // [CHUNK, hidden]
     float *normed;   // [CHUNK, hidden]
     float *wide;     // [CHUNK, wide_stride]: queries, keys and values, or the inside of the MLP
@@ -123,6 +123,7 @@ struct pass {
         const struct run *run;
         int64_t position;
     } places[CHUNK];
+    int64_t clock; // far from what the helpers read
 };
 
 // Stores the keys and values in `wide`, and fills `mixed`.

@@ -71,7 +71,7 @@ static void store_tile(void *context, int64_t item, int thread) {
             store_token(task, row, head, pass->own + thread * pass->own_size);
 }
 
-// The pages that a band sees. They are cut into parts alike for any number of threads.
+// The pages that a band sees. Up to PARTS of them are a part each, so that cutting them changes no result.
 struct reach {
     int64_t first, stop, each;
 };
@@ -122,26 +122,27 @@ static struct unit unit_at(const struct attention *task, uint32_t index) {
     return (struct unit){band, run, whole % kv_heads, index % parts, first, stop, first < stop && stop == reach.stop};
 }
 
-static void conclude(const struct attention *task, const struct unit *unit, const struct queries *queries) {
+static void conclude(const struct attention *task, const struct unit *unit, const float *state) {
     const struct pass *pass = task->pass;
-    const int64_t size = queries->head_size;
-    const float *state = queries->states;
+    const int64_t size = pass->network->head_size;
     for (int64_t row = unit->band.out_row; row < unit->band.out_row + unit->band.count; row++)
         for (int64_t member = 0; member < task->group; member++, state += state_size(size)) {
-            if (pass->step->half && state[weight_at(size)] && fabsf(state[peak_at(size)]) > LARGEST_HALF_SCORE)
-                note_overflow(pass);
-            if (task->parts == 1)
-                pass->loops->finish(state, mixed_at(task, row, unit->head * task->group + member), size);
+            if (pass->step->half && fabsf(state[peak_at(size)]) > LARGEST_HALF_SCORE) note_overflow(pass);
+            pass->loops->finish(state, mixed_at(task, row, unit->head * task->group + member), size);
         }
 }
 
 // A share is a stretch of units, so it knows which page to fetch next.
+static int64_t start_of(const struct attention *task, int64_t share) {
+    return task->band_count * task->pass->network->kv_heads * task->parts * share / task->shares;
+}
+
+// The share that has a head's first part goes on in that part's states. Later shares leave states for each part.
 static void attend_share(void *context, int64_t share, int thread) {
     const struct attention *task = context;
     const struct pass *pass = task->pass;
     const int64_t size = pass->network->head_size, stride = state_size(size);
-    const int64_t units = task->band_count * pass->network->kv_heads * task->parts;
-    const int64_t start = units * share / task->shares, end = units * (share + 1) / task->shares;
+    const int64_t start = start_of(task, share), end = start_of(task, share + 1);
     float *own = pass->own + thread * pass->own_size;
     float *scratch = own + round_up(max64(QUERIES, task->group) * size, 16), *states = scratch + QUERY_ROWS * stride;
     struct queries queries = {0};
@@ -150,32 +151,35 @@ static void attend_share(void *context, int64_t share, int thread) {
         unit = following;
         following = index + 1 < end ? unit_at(task, index + 1) : unit;
         const struct unit *ahead = following.first < following.stop ? &following : &unit;
+        const int has_first = index - unit.part >= start, has_all = has_first && index - unit.part + task->parts <= end;
         if (unit.is_last && is_stored_late(task, unit.run)) store_token(task, unit.band.row, unit.head, scratch);
         if (index == start || !unit.part) queries = queries_of(task, unit.band, unit.head, own);
-        queries.states = task->parts > 1 ? states_of_part(task, index) : states;
-        for (int64_t i = 0; i < queries.count; i++) queries.states[i * stride + weight_at(size)] = 0;
+        if (!has_first || !unit.part) {
+            queries.states = has_all ? states : states_of_part(task, index);
+            for (int64_t i = 0; i < queries.count; i++) queries.states[i * stride + weight_at(size)] = 0;
+        }
         for (int64_t page = unit.first; page < unit.stop; page++) {
             const char *next = page + 1 < unit.stop ? page_of(task, unit.run, page + 1, unit.head)
                                                     : page_of(task, ahead->run, ahead->first, ahead->head);
             const char *current = page_of(task, unit.run, page, unit.head);
             pass->loops->attend(&queries, current, page * PAGE, pass->step->half, next, scratch);
         }
-        conclude(task, &unit, &queries);
+        if (has_all && unit.part + 1 == task->parts) conclude(task, &unit, states);
     }
 }
 
-static void join_parts(const struct attention *task) {
-    const struct pass *pass = task->pass;
-    const int64_t size = pass->network->head_size, kv_heads = pass->network->kv_heads, stride = state_size(size);
-    for (int64_t whole = 0; whole < task->band_count * kv_heads; whole++) {
-        const int64_t row = task->bands[task->band_count - 1 - whole / kv_heads].out_row;
-        for (int64_t member = 0; member < task->group; member++) {
-            float *state = states_of_part(task, whole * task->parts) + member * stride;
-            for (int64_t part = 1; part < task->parts; part++)
-                pass->loops->merge(state, state + part * task->group * stride, size);
-            pass->loops->finish(state, mixed_at(task, row, whole % kv_heads * task->group + member), size);
-        }
-    }
+static void join_parts(const struct attention *task, int64_t share) {
+    const int64_t size = task->pass->network->head_size, stride = state_size(size), start = start_of(task, share);
+    if (start % task->parts == 0) return;
+    const int64_t first = start - start % task->parts, end = min64(first + task->parts, start_of(task, share + 1));
+    float *states = states_of_part(task, first);
+    for (float *line = states_of_part(task, start); line < states_of_part(task, end); line += 16)
+        __builtin_prefetch(line);
+    for (int64_t index = start; index < end; index++)
+        for (int64_t member = 0; member < task->group; member++)
+            task->pass->loops->merge(states + member * stride, states_of_part(task, index) + member * stride, size);
+    const struct unit unit = unit_at(task, first);
+    if (end == first + task->parts) conclude(task, &unit, states);
 }
 
 // Returns whether any token is to be stored beforehand. In the last layer only tokens that get logits attend.
@@ -196,7 +200,7 @@ static int find_bands(struct attention *task) {
 void sw_attend(struct pass *pass, int64_t layer) {
     const struct network *network = pass->network;
     if (!network->heads) return;
-    struct attention task;
+    _Alignas(128) struct attention task;
     task.pass = pass, task.block = network->blocks + layer, task.layer = layer, task.group = group_of(network);
     task.width = pass->step->half ? 2 : 4, task.band_count = 0, task.parts = 1;
     if (find_bands(&task)) sw_spread(pass->team, divide_up(pass->rows, TILE) * network->kv_heads, store_tile, &task);
@@ -212,5 +216,5 @@ void sw_attend(struct pass *pass, int64_t layer) {
     }
     task.shares = min64(wholes * task.parts, !decodes ? wholes : pass->rows == 1 ? threads : 2 * threads);
     sw_spread(pass->team, task.shares, attend_share, &task);
-    if (task.parts > 1) join_parts(&task);
+    for (int64_t share = 1; share < task.shares && task.parts > 1; share++) join_parts(&task, share);
 }

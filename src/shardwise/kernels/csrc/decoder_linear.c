@@ -3,6 +3,11 @@
 
 #include "decoder.h"
 
+enum {
+    SHARE_UNIT = 16,               // outputs, a cache line of them
+    LARGEST_FIXED_SHARE = 3 << 19, // weights; beyond it, unequal cores would cost more than the fixed shares save
+};
+
 void sw_spent(struct pass *pass, enum phase phase) {
     if (!pass->step->nanoseconds) return;
     struct timespec time;
@@ -52,8 +57,62 @@ static float *narrow_of(const struct pass *pass, int index) {
     return pass->narrow + index * CHUNK * pass->network->largest_rank;
 }
 
+// With one row and small matrices, handing data from core to core takes longer than making it. So each thread makes
+// the row for itself, and multiplies it by a fixed share of the outputs.
+struct lone_row {
+    const struct pass *pass;
+    struct source source;
+    const struct linear *linears;
+    float *out;
+    int32_t count, accumulate;
+    int64_t outputs, each;
+};
+
+static struct matrix rows_of(struct matrix matrix, int64_t first, int64_t stop) {
+    matrix.rows = stop - first;
+    matrix.data += first * matrix.data_stride;
+    if (matrix.scales) matrix.scales += first * matrix.scale_stride;
+    if (matrix.zeros) matrix.zeros += first * matrix.zero_stride;
+    return matrix;
+}
+
+static void multiply_share(void *context, int64_t share, int thread) {
+    const struct lone_row task = *(const struct lone_row *)context;
+    const int64_t from = share * task.each, to = min64(task.outputs, from + task.each);
+    struct matrix matrices[MOST_LINEARS];
+    struct product products[MOST_LINEARS];
+    int count = 0;
+    for (int64_t i = 0, base = 0; i < task.count; base += task.linears[i++].weight.rows) {
+        const struct linear *linear = task.linears + i;
+        const int64_t first = max64(0, from - base), stop = min64(linear->weight.rows, to - base);
+        if (first >= stop) continue;
+        matrices[count] = rows_of(linear->weight, first, stop);
+        const float *bias = linear->bias ? linear->bias + first : NULL;
+        products[count] = (struct product){matrices + count, bias, task.out + base + first, 0, task.accumulate};
+        count++;
+    }
+    for (int64_t i = from; i < to && task.accumulate; i += SHARE_UNIT) __builtin_prefetch(task.out + i, 1);
+    const int64_t columns = task.linears->weight.columns;
+    float *own = task.pass->own + thread * task.pass->own_size;
+    if (task.source.make) task.source.make(task.pass, &task.source, 0, own);
+    const struct input input = {task.source.make ? own : task.source.values, 1, columns, columns, own + columns};
+    sw_multiply(NULL, &input, products, count);
+}
+
+static int project_lone_row(struct lone_row *task) {
+    for (int i = 0; i < task->count; task->outputs += task->linears[i++].weight.rows)
+        if (task->linears[i].spans || task->linears[i].up.columns) return 0;
+    task->each = round_up(divide_up(task->outputs, sw_team_size(task->pass->team)), SHARE_UNIT);
+    const int64_t weights = task->each * task->linears->weight.columns;
+    if (!weights || weights > LARGEST_FIXED_SHARE) return 0;
+    sw_spread(task->pass->team, divide_up(task->outputs, task->each), multiply_share, task);
+    return 1;
+}
+
 void sw_project(struct pass *pass, const struct source *source, const struct linear *linears, int count, float *out,
                 int64_t stride, int accumulate) {
+    _Alignas(128) struct lone_row lone = {pass, *source, linears, out, count, accumulate};
+    if (source->rows == 1 && project_lone_row(&lone)) return;
     const int64_t rows = source->rows, columns = linears->weight.columns;
     struct projection task = {pass, source, linears, {source->values, rows, columns, source->stride, pass->prepared}};
     if (linears->spans) task.input.values = pass->padded, task.input.stride = columns;

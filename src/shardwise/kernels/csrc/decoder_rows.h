@@ -41,20 +41,20 @@ VECTOR floats activated(enum activation kind, floats x) {
     }
 }
 
-VECTOR void activate_all(enum activation kind, float *values, const float *factors, int64_t count) {
+VECTOR void activate_all(enum activation kind, const float *in, const float *factors, float *out, int64_t count) {
     int64_t i = 0;
     for (; i + LANES <= count; i += LANES)
-        save(values + i, activated(kind, load(values + i)) * (factors ? load(factors + i) : splat(1)));
+        save(out + i, activated(kind, load(in + i)) * (factors ? load(factors + i) : splat(1)));
     if (i == count) return;
-    const floats last = activated(kind, load_some(values + i, count - i));
-    save_some(values + i, factors ? last * load_some(factors + i, count - i) : last, count - i);
+    const floats last = activated(kind, load_some(in + i, count - i));
+    save_some(out + i, factors ? last * load_some(factors + i, count - i) : last, count - i);
 }
 
-TARGET static void activate(int64_t kind, float *values, const float *factors, int64_t count) {
-    if (kind == SILU) activate_all(SILU, values, factors, count);
-    else if (kind == GELU) activate_all(GELU, values, factors, count);
-    else if (kind == GELU_TANH) activate_all(GELU_TANH, values, factors, count);
-    else activate_all(kind, values, factors, count);
+TARGET static void activate(int64_t kind, const float *in, const float *factors, float *out, int64_t count) {
+    if (kind == SILU) activate_all(SILU, in, factors, out, count);
+    else if (kind == GELU) activate_all(GELU, in, factors, out, count);
+    else if (kind == GELU_TANH) activate_all(GELU_TANH, in, factors, out, count);
+    else activate_all(kind, in, factors, out, count);
 }
 
 VECTOR void turn(float *restrict first, float *restrict second, int64_t step, const float *restrict cosines,
