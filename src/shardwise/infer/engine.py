@@ -19,12 +19,20 @@ from shardwise.policy import Policy
 class InferenceEngine(nn.Module):
     """Made by `shardwise.init_inference`. The ranks of a group make the same calls. Unknown names go to `module`."""
 
-    def __init__(self, module: nn.Module, split: Split, group: ServingGroup, mesh: Mesh, policy: Policy | None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        split: Split,
+        group: ServingGroup,
+        mesh: Mesh,
+        policy: Policy | None,
+        graphs: bool = False,
+    ) -> None:
         super().__init__()
         self.module, self.training = module, False
         self.device, self.tensor_size = mesh.device, mesh.tensor_size
         self.tensor_rank, self.data_rank, self.data_size = mesh.coord.tensor, mesh.coord.data, mesh.data_size
-        self._generation = Generation(module, policy, group)
+        self._generation = Generation(module, policy, group, graphs)
         self._group, self._adapters = group, Adapters(module, split, group)
 
     def __getattr__(self, name: str) -> Any:
@@ -54,7 +62,7 @@ class InferenceEngine(nn.Module):
 
     @property
     def last_path(self) -> GenerationPath | None:
-        """Of this thread's last `generate`: `name` is "fused", or it is "model" and `reason` says why."""
+        """Of this thread's last `generate`: `name` is "fused" or "graph", or it is "model" and `reason` says why."""
         return self._generation.last_path
 
     def train(self, mode: bool = True) -> Self:

@@ -14,6 +14,7 @@ from shardwise.infer.decoder import CurrentDecoder
 from shardwise.infer.decoding.context import check_prompt
 from shardwise.infer.decoding.loop import Decoder
 from shardwise.infer.decoding.prefix import PrefixCache
+from shardwise.infer.graphed import CurrentGraphs, GraphedDecoder
 from shardwise.infer.group import ServingGroup
 from shardwise.policy import Policy
 
@@ -21,8 +22,8 @@ _OWN_GENERATE = "the model has a generate of its own"
 
 
 class GenerationPath(NamedTuple):
-    name: Literal["fused", "model"]
-    reason: str | None = None  # why the fused decoder did not run
+    name: Literal["fused", "graph", "model"]
+    reason: str | None = None  # why the fused decoder, or a CUDA graph, did not run
 
 
 class _OfThread(threading.local):
@@ -33,9 +34,9 @@ class _OfThread(threading.local):
 
 
 class Generation:
-    def __init__(self, model: nn.Module, policy: Policy | None, group: ServingGroup) -> None:
+    def __init__(self, model: nn.Module, policy: Policy | None, group: ServingGroup, graphs: bool = False) -> None:
         self._group, self._last = group, _OfThread()
-        self._on_cpu = CurrentDecoder(model, policy, group)
+        self._current = (CurrentGraphs if graphs else CurrentDecoder)(model, policy, group)
 
     @property
     def last_path(self) -> GenerationPath | None:
@@ -61,13 +62,16 @@ class Generation:
         from shardwise.infer.decoding.fused import FusedLoop
 
         assert not isinstance(options, str)
-        self._last.path = GenerationPath("fused")
+        self._last.path = GenerationPath("graph" if isinstance(decoder, GraphedDecoder) else "fused")
         loop = FusedLoop(decoder, self._group, options, kept, self._decline)
-        return model.generate(**{**options, "custom_generate": loop})
+        tokens = model.generate(**{**options, "custom_generate": loop})
+        if isinstance(decoder, GraphedDecoder) and decoder.fault is not None:
+            self._decline(decoder.fault)
+        return tokens
 
     def _decoder(self) -> Decoder | str:
         """The one place that picks a decoder: another device's needs only to be a `Decoder`."""
-        return self._on_cpu.get()
+        return self._current.get()
 
     def _decline(self, reason: str) -> None:
         self._last.path = GenerationPath("model", reason)
