@@ -1,4 +1,5 @@
 import torch
+import torch.distributed as dist
 
 import shardwise as sw
 from shardwise.infer.decoder import CurrentDecoder, FusedDecoder
@@ -16,8 +17,9 @@ def make(name, **changes):
     return ARCHITECTURES[name].make(**{**COVERED.get(name, {}), **changes})
 
 
-def inject(model, ranks=1, policy=None, **settings):
-    """The engine, and what gives its decoder."""
+def inject(model, policy=None, **settings):
+    """The engine, split over all ranks, and what gives its decoder."""
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
     engine = sw.init_inference(model, policy=policy, tensor_parallel={"tp_size": ranks}, **settings)
     return engine, CurrentDecoder(engine.module, policy, engine._group)
 

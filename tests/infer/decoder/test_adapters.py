@@ -3,7 +3,6 @@
 import warnings
 
 import pytest
-import torch.distributed as dist
 
 from tests.infer.decoder.support import assert_decodes_like, built, inject, make
 from tests.infer.test_adapters import CASES, LINEAR, adapted
@@ -12,14 +11,10 @@ from tests.support.ranks import run_ranks
 CHOSEN = ("patterns", "one layer", "Conv1D", "interleaved", "head and embedding", "tied and scaled", "saved modules")
 
 
-def ranks():
-    return dist.get_world_size() if dist.is_initialized() else 1
-
-
 def load_merge_and_drop(folder):
     for case in CHOSEN:
         name, options = CASES[case]
-        engine, current = inject(make(name), ranks())
+        engine, current = inject(make(name))
         base, reference = built(current), adapted(name, options)
         engine.load_adapter(folder / case)
         for step in (lambda: None, engine.merge_adapter):
@@ -32,7 +27,7 @@ def load_merge_and_drop(folder):
 
 def brought_along():
     for case in ("patterns", "Conv1D", "tied and scaled"):
-        engine, current = inject(adapted(*CASES[case]), ranks())
+        engine, current = inject(adapted(*CASES[case]))
         assert_decodes_like(built(current), adapted(*CASES[case]))
         engine.set_adapter(None)
         assert_decodes_like(built(current), make(CASES[case][0]))

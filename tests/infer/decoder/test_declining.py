@@ -12,6 +12,7 @@ from tests.infer.decoder.support import assert_decodes_like, built, inject, make
 from tests.support.architectures import grouped, transformer
 
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}}
+UNCAPPED = {"hidden_act": "gelu_new", "attn_logit_softcapping": None, "layer_types": ["full_attention"] * 2}
 LLAMA = policy_for("llama")
 
 
@@ -40,7 +41,7 @@ def test_architectures(name, changes, reason):
         ("gemma", {"head_dim": 4}, LLAMA, "logits differ"),
         ("gemma2", {"head_dim": 4, "hidden_act": "gelu_new"}, LLAMA, "attn_logit_softcapping"),
         ("mistral", {"sliding_window": 30}, LLAMA, "sliding window"),
-        ("qwen3", {"head_dim": 4}, LLAMA, "does not describe model.layers.0.self_attn.q_norm"),
+        ("gemma2", UNCAPPED, LLAMA, "does not describe model.layers.0.pre_feedforward_layernorm"),
         ("llama", {}, replace(LLAMA, norm=None), "does not state its norm"),
         ("llama", {}, replace(LLAMA, parallel_residual=True), "logits differ"),
     ],
@@ -50,9 +51,10 @@ def test_policies_that_do_not_tell_all(name, changes, policy, reason, dtype):
     assert reason in inject(model, policy=policy, dtype=dtype)[1].get()
 
 
-def test_a_slightly_wrong_fact_shows_in_fp32():
-    policy = replace(LLAMA, attention=replace(LLAMA.attention, scaling=0.49))
-    assert "logits differ" in inject(make("llama"), policy=policy)[1].get()
+@pytest.mark.parametrize(("dtype", "scaling"), [("float32", 0.49), ("int8", 0.42)])
+def test_a_slightly_wrong_fact_shows(dtype, scaling):
+    policy = replace(LLAMA, attention=replace(LLAMA.attention, scaling=scaling))  # it is 0.5
+    assert "logits differ" in inject(make("llama"), policy=policy, dtype=dtype)[1].get()
 
 
 def test_the_decoder_follows_changes_to_the_model():

@@ -4,7 +4,6 @@ import warnings
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from shardwise.formats import Packed
 from tests.infer.decoder.support import assert_decodes_like, built, inject, make
@@ -23,13 +22,9 @@ SETTINGS = [
 ]
 
 
-def ranks():
-    return dist.get_world_size() if dist.is_initialized() else 1
-
-
 def agree(folder):
     for name, settings, tolerance in SETTINGS:
-        engine, current = inject(make(name), ranks(), **settings)
+        engine, current = inject(make(name), **settings)
         decoder = built(current)
         assert isinstance(decoder._program.network.blocks[0].down.weight, Packed)
         assert decoder.cache_dtype == torch.float16

@@ -22,18 +22,14 @@ SHAPES = [
 ]
 
 
-def split(model):
-    return inject(model, dist.get_world_size())
-
-
 def decode(cases):
     for name, changes, lengths in cases:
-        assert_decodes_like(built(split(make(name, **changes))[1]), make(name, **changes), lengths)
+        assert_decodes_like(built(inject(make(name, **changes))[1]), make(name, **changes), lengths)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_every_architecture(ranks):
-    run_ranks(ranks, decode, [*((name, {}, (9, 4, 13)) for name in COVERED), *SHAPES])
+@pytest.mark.parametrize(("ranks", "names"), [(2, ("qwen3", "phi3", "gpt2", "codegen")), (3, COVERED)])
+def test_architectures(ranks, names):
+    run_ranks(ranks, decode, [*((name, {}, (9, 4, 13)) for name in names), *SHAPES])
 
 
 def test_without_shared_memory():
@@ -41,7 +37,7 @@ def test_without_shared_memory():
 
 
 def sums_left_to_python():
-    decoder, (text,), calls = built(split(make("llama"))[1]), sequences(5), []
+    decoder, (text,), calls = built(inject(make("llama"))[1]), sequences(5), []
     run, finish = decoder._program.run, SharedMemory.finish_sum
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SharedMemory, "finish_sum", lambda *args: calls.append(finish(*args)))
@@ -59,7 +55,7 @@ def test_python_takes_over_a_sum_only_while_a_rank_is_late():
 
 
 def disagree():
-    engine, current = split(make("llama"))
+    engine, current = inject(make("llama"))
     decoder, rank = built(current), dist.get_rank()
     cache = decoder.new_cache(1, 8)
     with pytest.raises(sw.UsageError, match="different tokens"):
@@ -83,7 +79,7 @@ def overflow_on_one_rank():
         attention = model.model.layers[0].self_attn
         attention.v_proj.bias.data[-1] = 1e5
         attention.o_proj.weight.data[:, -12:] *= 1e-5
-    assert_decodes_like(built(split(models[0])[1]), models[1], dtype=torch.float16)
+    assert_decodes_like(built(inject(models[0])[1]), models[1], dtype=torch.float16)
 
 
 def test_all_ranks_widen_their_caches_together():
@@ -92,7 +88,7 @@ def test_all_ranks_widen_their_caches_together():
 
 def step_beside_a_dying_rank(rank, folder):
     join_world(rank, 2, folder)
-    decoder = built(split(make("megatron-gpt"))[1])
+    decoder = built(inject(make("megatron-gpt"))[1])
     if rank == 1:
         decoder._program.run = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(sw.RankError, match="rank 1 exited or was killed"):

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise.formats import Format
 from shardwise.infer.decoder.layers import Declined
 from shardwise.infer.decoder.reading import Reading
 from shardwise.infer.group import ServingGroup
 
 _PLACES = (0.011, 0.23, 0.007, 0.41, 0.09, 0.019)  # of the tokens, as shares of the vocabulary
 # How far the logits may differ, as a share of their spread. Both sides round, and many layers amplify that.
-_LIMIT_IN_FP32, _LIMIT_WHEN_ROUNDED = 2e-3, 0.15
+_IN_FP32, _WITH_FP16_CACHE, _WITH_COARSE_ACTIVATIONS = 2e-3, 0.02, 0.15
+_COARSE_BITS = 4  # up to here, products round their activations to 8 bits
 
 
 def reference_logits(model: nn.Module, reading: Reading, group: ServingGroup | None) -> tuple[list[int], Tensor]:
@@ -48,10 +50,16 @@ def reference_logits(model: nn.Module, reading: Reading, group: ServingGroup | N
 
 
 def compare(ours: Tensor, expected: Tensor, reading: Reading) -> None:
-    limit = _LIMIT_IN_FP32 if reading.is_fp32 else _LIMIT_WHEN_ROUNDED
+    limit = _IN_FP32 if reading.formats == {torch.float32} else _WITH_FP16_CACHE
+    if expected.dtype != torch.float32 or any(map(_is_coarse, reading.formats)):
+        limit = _WITH_COARSE_ACTIVATIONS
     error = float(torch.stack([_error(*rows) for rows in zip(ours, expected, strict=True)]).quantile(0.5))
     if not error <= limit:
         raise Declined(f"it computes something that its policy does not describe (logits differ by {error:.1%})")
+
+
+def _is_coarse(format: Format | torch.dtype) -> bool:
+    return format.bits <= _COARSE_BITS if isinstance(format, Format) else format != torch.float32
 
 
 def _error(ours: Tensor, expected: Tensor) -> Tensor:

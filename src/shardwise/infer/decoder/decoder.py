@@ -29,7 +29,7 @@ class FusedDecoder:
     def __init__(self, reading: Reading, group: ServingGroup | None) -> None:
         self.vocabulary = reading.vocabulary  # tokens are below this
         self.context = reading.context  # the most tokens in a sequence, where positions are learned; otherwise None
-        self.cache_dtype = torch.float32 if reading.is_fp32 else torch.float16
+        self.cache_dtype = torch.float32 if reading.formats == {torch.float32} else torch.float16
         self._program, self._head_cut, self._group = Program(reading.network), reading.head_cut, group
 
     @classmethod

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from shardwise.comm import TensorGroup
 from shardwise.errors import ConfigError, ModelError
+from shardwise.formats import Format
 from shardwise.infer.decoder import layers
 from shardwise.infer.decoder.heads import local_heads, read_rotary
 from shardwise.infer.decoder.layers import Declined
@@ -31,7 +32,7 @@ class Reading(NamedTuple):
     network: Network
     vocabulary: int
     context: int | None
-    is_fp32: bool
+    formats: set[Format | torch.dtype]  # of its matrices
     head: nn.Module
     head_cut: Cut | None
 
@@ -59,7 +60,7 @@ class _Reader:
             backbone.policy.resolve(tree.config(block), layer) for layer, block in enumerate(backbone.blocks)
         ]
         self._read: set[nn.Module] = set()
-        self._is_fp32 = True
+        self._formats: set[Format | torch.dtype] = set()
 
     def read(self) -> Reading:
         tree, policy = self._tree, self._policies[0]
@@ -98,7 +99,7 @@ class _Reader:
             raise Declined(misfit)
         vocabulary, context = rows.cut.size if rows else embedding.outputs, positions and positions.outputs
         context = context and context - first_position
-        return Reading(network, vocabulary, context, self._is_fp32, head_module, columns and columns.cut)
+        return Reading(network, vocabulary, context, self._formats, head_module, columns and columns.cut)
 
     def _check_config(self, config: Any) -> None:
         for name in _UNDESCRIBED:
@@ -171,7 +172,7 @@ class _Reader:
 
     def _noted(self, module: nn.Module, linear: Linear) -> Linear:
         self._read.update(module.modules())
-        self._is_fp32 &= isinstance(linear.weight, Tensor) and linear.weight.dtype == torch.float32
+        self._formats.add(linear.weight.dtype if isinstance(linear.weight, Tensor) else linear.weight.format)
         return linear
 
     def _norm(self, module: nn.Module, policy: Any) -> Norm:
