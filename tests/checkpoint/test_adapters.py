@@ -163,10 +163,16 @@ def test_unfrozen_and_resized_base_weights_come_along(tmp_path):
     torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(resized(), tmp_path / "out")), logits(model))
 
 
-def test_the_dtype_and_the_base_can_be_chosen(tmp_path):
-    export(adapted(), tmp_path, dtype=torch.bfloat16, base="owner/name")
+def test_the_dtype_can_be_chosen(tmp_path):
+    export(adapted(), tmp_path, dtype=torch.bfloat16)
     assert {tensor.dtype for tensor in load_file(tmp_path / "adapter_model.safetensors").values()} == {torch.bfloat16}
-    assert read_config(tmp_path / "adapter_config.json")["base_model_name_or_path"] == "owner/name"
+
+
+def test_the_base_is_where_the_weights_came_from(tmp_path):
+    models.seeded(models.llama).save_pretrained(tmp_path / "base")
+    model = adapted(partial(models.llama, name_or_path="owner/another"))
+    sw.initialize(model=model, config={"train_batch_size": 1}, weights=tmp_path / "base")[0].export(tmp_path / "out")
+    torch.testing.assert_close(logits(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")), logits(model))
 
 
 def test_a_full_disk_leaves_the_earlier_adapter_and_no_rank_waiting(tmp_path, monkeypatch):

@@ -27,13 +27,13 @@ def export_folder(
     source: Source | None = None,
     shapes: Mapping[int, Shape] | None = None,
     merge: bool = False,
-    base: str | None = None,
 ) -> None:
-    """Called like `export_model`. An adapter names `base` as its base model, or else what the model's config names."""
+    """Called like `export_model`. An adapter's base model is the source's, or else the one in the model's config."""
     if merge:
         merged = Merged(model, fetch, shapes, compute=writer)
         export_model(merged.model, folder, merged.fetch, writer=writer, dtype=dtype, source=source)
     elif is_adapted(model):
+        base = None if source is None else source.origin
         export_adapters(model, folder, fetch, writer=writer, dtype=dtype, shapes=shapes, base=base)
     elif is_transformers_model(model) and has_adapter_layers(model):
         raise ModelError(

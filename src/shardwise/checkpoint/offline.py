@@ -18,7 +18,7 @@ from shardwise.checkpoint.contents import Checkpoint, Key
 from shardwise.checkpoint.deepspeed import DeepSpeedCheckpoint, write_universal
 from shardwise.checkpoint.folder import as_folder, as_tag, list_tags, logger
 from shardwise.checkpoint.model_config import describe_from_config, find_config
-from shardwise.checkpoint.offline_export import export_checkpoint
+from shardwise.checkpoint.offline_export import export_checkpoint, refuse_adapters
 from shardwise.checkpoint.opening import open_checkpoint
 from shardwise.checkpoint.rewrite import write_checkpoint
 from shardwise.checkpoint.values import dtype_name
@@ -79,6 +79,7 @@ def export(
     if os.path.isdir(target) and (found := find_weights(target)):
         raise ConfigError(f"{found} exists, and the export would replace it. Remove it, or choose another --out.")
     with open_checkpoint(folder, tag) as checkpoint:
+        refuse_adapters(checkpoint, as_transformers=False)
         if excluded := checkpoint.run.excluded:
             raise CheckpointError(
                 f"{checkpoint.path} was saved without {len(excluded)} frozen weight(s), such as {excluded[0]}, so it "

@@ -32,6 +32,7 @@ class Source:
         # What the load took of transformers' conversion mapping, so that an export can take the same way back.
         self.transforms: list[Any] | None = None if stored is None else stored.transforms
         self.is_quantized = stored is not None and stored.is_quantized
+        self.origin: str | None = None  # the hub id or the folder, by which an adapter can name its base
 
     def provides(self, name: str) -> bool:
         """False for a tensor that has real values already and is not in the weights."""
@@ -78,7 +79,9 @@ def open_source(
         raise ConfigError(f"weights= takes a hub id or a folder, not a {type(weights).__name__}.")
     with unobserved():
         files = None if weights is None else WeightFiles(_locate(weights))
-    return source_of(model, files, seed, policy)
+    source = source_of(model, files, seed, policy)
+    source.origin = None if weights is None else _origin(weights)
+    return source
 
 
 def source_of(
@@ -141,6 +144,14 @@ def _check_structure(slots: Sequence[Slot]) -> None:
                     f"{first.names[0]} and {slot.names[0]} are two parameters over the same memory, which filling "
                     "them would part. Tie them by assigning one Parameter to both modules, or clone one."
                 )
+
+
+def _origin(weights: str | os.PathLike[str]) -> str | None:
+    path = Path(os.path.abspath(os.path.expanduser(weights)))
+    if not path.exists():
+        return os.fspath(weights)
+    in_hub_cache = path.parent.name == "snapshots"  # the model's own name says more
+    return str(path) if path.is_dir() and not in_hub_cache else None
 
 
 def _locate(weights: str | os.PathLike[str]) -> Path:
