@@ -11,7 +11,8 @@ step makes them, so the rank that lags is served first. Three kinds exist:
 
 Under tensor parallelism a rank announces each wish to its *partners*, the ranks of its tensor group, first. When all of
 them want a collective of their own, the rest of the job need not hear of it. Otherwise they all go on to the job's
-exchange, so that no rank waits for a partner that in turn waits for the whole job.
+exchange, so that no rank waits for a partner that in turn waits for the whole job. Engines of several tensor sizes give
+a rank groups within groups, and a wish goes through them from the smallest outwards.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ import torch
 from shardwise import errors
 from shardwise.comm.peers import Peers
 from shardwise.comm.reminder import Reminder
-from shardwise.comm.transport import Alone, Transport
+from shardwise.comm.transport import Transport
 from shardwise.errors import RankError, ShardwiseError
 
 _KIND = 1 << 40
@@ -59,7 +60,13 @@ class Lockstep:
         self._reminder = None if peers is None else Reminder(peers.rank)
         self._services: weakref.WeakValueDictionary[int, Services] = weakref.WeakValueDictionary()
         self._next_number = 0
-        self.partners: Transport = Alone()  # on the host; all ranks change it together, right after a meeting
+        self._groups: list[Transport] = []  # of partners, on the host; each lies within the next
+
+    def add_partners(self, partners: Transport) -> None:
+        """All ranks call it together, right after a meeting. Earlier groups that straddle the new ones are dropped."""
+        size = partners.size
+        nested = [old for old in self._groups if old.size != size and not max(old.size, size) % min(old.size, size)]
+        self._groups = sorted([*nested, partners], key=lambda group: group.size)
 
     def register(self, services: Services, units: int) -> int:
         """Collective. Numbers an engine's units, and returns the first number."""
@@ -84,12 +91,13 @@ class Lockstep:
 
     def agree(self, partners: Transport, digest: int) -> bool:
         """Returns when all partners are at a collective of their own, and whether their digests of it are equal."""
-        wish = _AMONG_PARTNERS + digest % _KIND
+        wish = _AMONG_PARTNERS + partners.size * _KIND + digest % _KIND
         while True:
             with self._reminder or nullcontext():
-                least, greatest = partners.extremes(wish)
-            if least >= _AMONG_PARTNERS:
-                return least == greatest
+                for group in self._groups if partners in self._groups else [partners]:
+                    least, greatest = group.extremes(wish)
+                    if group is partners and least // _KIND == greatest // _KIND:
+                        return least == greatest
             self._exchange(wish, _SPLIT_PASS)
 
     def share(self, value: Any) -> list[Any]:
@@ -107,7 +115,7 @@ class Lockstep:
         except Exception as error:
             if isinstance(error, RankError) or getattr(error, "raised_on_all_ranks", False):
                 raise
-            self.partners.extremes(_FAILED)
+            self._announce(_FAILED)
             self._host.extremes(_FAILED)
             shared = self._shared_failure(error, label)
             if shared is error:
@@ -128,9 +136,13 @@ class Lockstep:
     def _pursue(self, wish: int, label: str = "") -> None:
         while True:
             with self._reminder or nullcontext():
-                self.partners.extremes(wish)
+                self._announce(wish)
             if self._exchange(wish, label) == wish:
                 return
+
+    def _announce(self, wish: int) -> None:
+        for group in self._groups:
+            group.extremes(wish)
 
     def _exchange(self, wish: int, label: str) -> int:
         """One round among all ranks. Carries out the least wish, and returns it."""

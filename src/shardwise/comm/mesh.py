@@ -43,6 +43,7 @@ class _Job:
         self.size: int = 1 if group is None else group.size()
         self.device = choose_device()
         self.meshes: dict[int, Mesh] = {}
+        self._last_split = 1
         if self.size > 1:
             store = dist.PrefixStore(f"shardwise/{next(_job_numbers)}", dist.distributed_c10d._get_default_store())
             self._peers = Peers(store, self.rank, self.size, timeout_seconds())
@@ -50,14 +51,15 @@ class _Job:
         self.everyone = self.connect([range(self.size)], self.device)
 
     def mesh(self, tensor_size: int) -> Mesh:
-        regroup = tensor_size not in (1, self.lockstep.partners.size)
+        regroup = tensor_size not in (1, self._last_split)
         if regroup:
             with self.lockstep.together(f"a set-up with tensor-parallel size {tensor_size}"):
                 check_tensor_size(tensor_size, self.size)
         if tensor_size not in self.meshes:
             self.meshes[tensor_size] = Mesh(self, tensor_size)
         if regroup:
-            self.lockstep.partners = self.meshes[tensor_size].group.host
+            self._last_split = tensor_size
+            self.lockstep.add_partners(self.meshes[tensor_size].group.host)
         return self.meshes[tensor_size]
 
     def connect(self, groups: Sequence[range], device: torch.device) -> Transport:
