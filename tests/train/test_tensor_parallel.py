@@ -11,6 +11,7 @@ import shardwise as sw
 from shardwise.train.hessian import hessian_vector_product
 from shardwise.train.whole import assemble_logical
 from tests.support import models
+from tests.support.architectures import ARCHITECTURES
 from tests.support.models import loss_of, seeded
 from tests.support.ranks import TRANSPORTS, run_ranks
 from tests.support.training import Run, assert_equal, assert_identical, describe_engine, rows_of
@@ -267,3 +268,28 @@ def copy_computes_alike():
 
 def test_a_deep_copy_is_a_split_model_of_its_own():
     run_ranks(2, copy_computes_alike)
+
+
+def generate_in_chunks(model):
+    options = {"cache_implementation": "static", "prefill_chunk_size": 2, "min_new_tokens": 3, "max_new_tokens": 3}
+    return model.eval().generate(BATCHES[0]["input_ids"], **options)
+
+
+def generate_in_chunks_when_split():
+    return generate_in_chunks(run(three_heads).engine(1))
+
+
+def test_a_static_cache_gets_this_ranks_heads():
+    assert_identical(run_ranks(2, generate_in_chunks_when_split), [generate_in_chunks(seeded(three_heads))] * 2)
+
+
+def shared_between_blocks():
+    model = ARCHITECTURES["qwen3"].make()
+    first, second = model.model.layers
+    second.mlp, second.self_attn.q_norm = first.mlp, first.self_attn.q_norm
+    second.self_attn.v_proj.weight = first.self_attn.v_proj.weight
+    return model
+
+
+def test_blocks_may_share_modules_and_weights():
+    run(shared_between_blocks).check(2, 3)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from shardwise.errors import UsageError
 from shardwise.nn.parallel import Entry, OutputParallel
 
 _GPU_CALLS_COMPARED = 4  # reading a GPU's values makes the host wait, so later only the shapes are compared
+_CACHE = re.compile(r"(^|_)past(_|$)|caches?$")  # such an argument holds this rank's own heads
 
 
 def _generators(device: torch.device) -> list[torch.Generator]:
@@ -50,7 +52,7 @@ class CallCheck:
 
     def _digest(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         digest = xxhash.xxh3_64(bytes([module.training, torch.is_grad_enabled()]))
-        for value in (*args, *(kwargs[name] for name in sorted(kwargs))):
+        for value in (*args, *(kwargs[name] for name in sorted(kwargs) if not _CACHE.search(name))):
             for tensor in [value] if isinstance(value, Tensor) else tree_leaves(value):
                 if type(tensor) is Tensor and tensor.layout == torch.strided:
                     digest.update(repr((tuple(tensor.shape), tensor.dtype)).encode())

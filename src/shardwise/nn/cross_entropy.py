@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import torch
+import xxhash
 from torch import Tensor
 from torch.nn import functional
 
 from shardwise.comm import TensorGroup
+from shardwise.errors import UsageError
 from shardwise.kernels import wide_dtype
 from shardwise.layout import Cut
 from shardwise.nn.collectives import total
@@ -33,6 +35,11 @@ def split_cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """torch's `cross_entropy`, in fp32 or wider. `local` is [tokens, this rank's vocabulary], without padding."""
+    if target.is_cpu and not group.same(xxhash.xxh3_64_intdigest(target.numpy().tobytes())):
+        raise UsageError(
+            "The ranks of a tensor-parallel group gave cross_entropy different targets, or only some called it. Give "
+            "them the same batch, and split the data by engine.data_rank and engine.data_size."
+        )
     start, stop, _ = cut.spans(group.size, group.rank)[0]
     ignored, target = target == ignore_index, target.masked_fill(target == ignore_index, 0)
     check_tokens(target, cut.size)

@@ -152,5 +152,6 @@ def _mixed(layer: type, original: type) -> type:
 
 
 def become(module: nn.Module, layer: type, **attributes: Any) -> None:
-    module.__class__ = _mixed(layer, type(module))
+    if not isinstance(module, layer):  # blocks may share a module
+        module.__class__ = _mixed(layer, type(module))
     vars(module).update(attributes)

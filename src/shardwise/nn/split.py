@@ -68,6 +68,10 @@ class Split:
             heads = [inner for inner in module.modules() if isinstance(inner, OutputParallel)]
             check = CallCheck(self._group, heads, outermost=module is self._model)
             module.register_forward_pre_hook(check, with_kwargs=True, prepend=True)
+            vars(module).update({name: method for name, method in _OVERRIDES.items() if hasattr(type(module), name)})
+        for module in self._model.modules() if trainable else ():
+            if isinstance(module, VocabularyParallel):  # called on its own, to make `inputs_embeds`
+                module.register_forward_pre_hook(CallCheck(self._group, (), outermost=False), with_kwargs=True)
 
     def _at(self, name: str) -> nn.Module:
         return self._model.get_submodule(name)
@@ -178,3 +182,18 @@ def _refuse_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
             f"Each tensor-parallel rank has only a part of {prefix.rstrip('.') or 'this layer'}, so a state dict would "
             "be no model. Call engine.export(folder) or engine.save_16bit_model(folder) on every rank."
         )
+
+
+def _refuse_resizing(*_: Any, **__: Any) -> None:
+    raise UsageError(
+        "Each tensor-parallel rank has only a part of the vocabulary, so it cannot be resized. Call "
+        "resize_token_embeddings before initialize or init_inference."
+    )
+
+
+def _unknown(*_: Any, **__: Any) -> None:
+    return None
+
+
+# Methods of transformers' models that would take a rank's part for the whole.
+_OVERRIDES = {"resize_token_embeddings": _refuse_resizing, "_get_static_cache_init_shape": _unknown}

@@ -62,7 +62,10 @@ def _plan(tree: Tree, ranks: int, policy: Policy | None, injection_policy: Mappi
 def _refuse_repeats(regions: tuple[Region, ...]) -> None:
     for name, count in Counter(layer.name for region in regions for layer in (*region.columns, region.row)).items():
         if count > 1:
-            raise ConfigError(f"The policy names '{name}' twice. A fused qkv is named once, with its layout.")
+            raise ConfigError(
+                f"The policy names '{name}' twice. A fused qkv is named once, with its layout. Blocks may share "
+                "a weight, or a whole attention or MLP, but not one of its layers."
+            )
 
 
 def _refuse_learned_caches(tree: Tree) -> None:
