@@ -110,3 +110,61 @@ def refused_set_ups():
 
 def test_a_refused_set_up_leaves_the_model_as_it_was():
     run_ranks(4, refused_set_ups, timeout=30)
+
+
+def losses_over_cuts(stage):
+    model = seeded(models.llama, tie_word_embeddings=False)
+    engine, tokens = run(None).engine(stage, model), BATCH["input_ids"]
+    losses = [
+        lambda: model(inputs_embeds=model.model.embed_tokens.weight[tokens % 8], labels=tokens).loss,
+        lambda: (model.model(tokens)[0] @ model.lm_head.weight.T).logsumexp(-1).mean(),
+        lambda: model(**BATCH).loss + 1e-9 * sum(param.norm() for param in model.parameters()),
+    ]
+    for loss in [*losses, *losses[1:]]:  # the last come after the thorough passes
+        with pytest.raises(sw.UsageError, match="other than through its layer"):
+            engine.backward(loss())
+    model.lm_head.requires_grad_(False)
+    with pytest.raises(sw.UsageError, match="different losses"):
+        engine.backward(losses[1]())
+    engine.backward(model(**BATCH).loss + model.model.norm.weight.norm())
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_loss_that_takes_a_cut_for_the_whole_is_refused(stage):
+    run_ranks(2, losses_over_cuts, stage)
+
+
+def around_the_models_call():
+    engine = engine_at(1)
+    embed, tokens = engine.get_input_embeddings(), BATCH["input_ids"]
+    mine = tokens.roll(engine.global_rank, 0)
+    with pytest.raises(sw.UsageError, match="same batch"):
+        embed(mine)
+    with pytest.raises(sw.UsageError, match="different targets"):
+        torch.nn.functional.cross_entropy(engine(tokens).logits.flatten(0, 1), mine.flatten())
+    with pytest.raises(sw.UsageError, match="cannot be resized"):
+        engine.resize_token_embeddings(models.VOCABULARY + 3)
+    engine(tokens, kv_cache=[torch.zeros(1 + engine.global_rank)])
+    torch.manual_seed(engine.global_rank)
+    embeddings = embed(tokens)
+    return (embeddings + torch.randn_like(embeddings)).detach()
+
+
+def test_code_around_the_models_call_stays_in_step():
+    assert_identical(*run_ranks(2, around_the_models_call))
+
+
+def two_sizes(sizes):
+    first, second = (run(models.llama, tensor_size=size).engine(3) for size in sizes)
+    for engine in (first, second):
+        with pytest.raises(sw.RankError, match="different calls"):
+            engine(**BATCH) if engine.global_rank == 0 else engine.barrier()
+    with pytest.raises(sw.RankError, match="different calls"):
+        (first if first.global_rank % 2 else second)(**BATCH)
+    norms = [run(None).step(engine, 0) for engine in (first, second)]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-5)
+
+
+@pytest.mark.parametrize("sizes", [(2, 4), (4, 2)])
+def test_an_engine_of_another_size_does_not_turn_an_error_into_a_hang(sizes):
+    run_ranks(4, two_sizes, sizes, timeout=60)

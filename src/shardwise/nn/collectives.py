@@ -95,6 +95,12 @@ def own(whole: Tensor, cut: Cut, group: TensorGroup) -> Tensor:
     return _Own.apply(whole, cut, group)
 
 
+def starts_from_whole(node: Any) -> bool:
+    """Whether this node of a graph leads from a value that is the same on all ranks to this rank's own work."""
+    function = getattr(node, "_forward_cls", None)
+    return function is _Own or (function is _Fork and getattr(node.add_up, "func", None) is not add_up_copies)
+
+
 def has_copies(cut: Cut, ranks: int) -> bool:
     """Whether several ranks hold one stretch, as when there are fewer KV heads than ranks."""
     return not all(primary for rank in range(ranks) for _, _, primary in cut.spans(ranks, rank))

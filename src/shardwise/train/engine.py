@@ -22,6 +22,7 @@ from shardwise.train.checkpointing_load import LoadOptions, load
 from shardwise.train.checkpointing_state import Parts
 from shardwise.train.clearing import ClearsShardsToo
 from shardwise.train.loader import Loader
+from shardwise.train.loss_check import LossCheck
 from shardwise.train.loss_scale import LossScaler
 from shardwise.train.sharding import Sharding
 from shardwise.train.slots import Slot
@@ -61,6 +62,7 @@ class Engine(nn.Module):
             ]
             sharding.attachments += [*self._updater.guards, *clearing]
         self._scaler = LossScaler(config.fp16) if "fp16" in (config.precision, config.autocast_dtype) else None
+        self._check_loss = LossCheck(self._mesh)
         self._accumulation_steps = config.accumulation_steps
         self._accumulated = 0  # calls of `step` since the last update
         self._forced_boundary: bool | None = None
@@ -94,6 +96,7 @@ class Engine(nn.Module):
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             given = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
             raise UsageError(f"backward needs the loss as one number, not {given}. Pass labels, or take the mean.")
+        self._check_loss(loss)
         loss = loss / self._accumulation_steps if scale_wrt_gas else loss
         self._sharding.backward(self.scale(loss), retain_graph)
         return loss

@@ -38,7 +38,7 @@ def _outside_transforms() -> AbstractContextManager[Any]:
     return stack
 
 
-class _StandFor(torch.autograd.Function):
+class StandFor(torch.autograd.Function):
     """Makes a gathered weight stand for its parameter, which so gets its gradient as it does at the other stages."""
 
     @staticmethod
@@ -53,7 +53,7 @@ class _StandFor(torch.autograd.Function):
 
 
 def _stand_for_parameter(slot: Slot, whole: torch.Tensor) -> torch.Tensor:
-    return _StandFor.apply(slot.param, [whole])
+    return StandFor.apply(slot.param, [whole])
 
 
 class Stage3:
