@@ -47,7 +47,7 @@ def check_formats(device):
 def check_several_blocks(device):
     for bits, rows, outputs, inputs in [(4, 1, 9, 1061), (8, 3, 17, 531), (4, 19, 67, 45), (8, 70, 131, 45)]:
         weight = random_weight(Format(bits, 96, bits == 8), outputs, inputs, device)
-        assert_right(triton_product, random_input(rows, inputs, torch.float32, device), weight)
+        assert_right(triton_product, random_input(rows, inputs, DTYPES[bits == 8], device), weight)
 
 
 def check_layouts(device):

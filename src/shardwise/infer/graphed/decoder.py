@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from shardwise.errors import UsageError
 from shardwise.infer.decoder import FusedDecoder
-from shardwise.infer.decoder.comparison import compare
 from shardwise.infer.decoder.layers import Declined
 from shardwise.infer.graphed.buffers import Buffers, bucket, plain_mode
 from shardwise.infer.graphed.cache import GraphCache, Lender
@@ -23,6 +22,7 @@ from shardwise.kernels.decoder import Run
 from shardwise.policy import Policy
 
 CHUNK = 1024  # tokens of a prompt at a time, which bounds the size of their mask
+_IN_FP32, _IN_16_BITS = 2e-3, 0.15  # how far logits may be from a plain call's, as a share of their spread
 
 
 class GraphedDecoder:
@@ -130,7 +130,10 @@ class GraphedDecoder:
         for text, ours in zip(texts, torch.stack(steps, 1), strict=True):
             with plain_mode(outline.device):
                 expected = model(input_ids=torch.tensor([text], device=outline.device), return_dict=True).logits
-            compare(ours, expected[0, -3:].cpu(), outline)  # type: ignore[arg-type]
+            expected, precision = expected[0, -3:].to("cpu", torch.float32), torch.finfo(outline.dtype)
+            allowed = expected.std(-1) * (_IN_FP32 if precision.bits >= 32 else _IN_16_BITS)
+            if not ((ours - expected).std(-1) <= allowed + precision.eps * expected.abs().mean(-1)).all():
+                raise Declined("it computes something that its policy does not describe")
 
 
 def _reason(error: Exception) -> str:

@@ -9,7 +9,6 @@ from torch import nn
 
 from shardwise.errors import ConfigError, ModelError
 from shardwise.infer.decoder.layers import Declined, check_plain_call
-from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.policy import Policy, Rotary
 from shardwise.policy.backbones import find_backbones
 from shardwise.policy.tree import Tree
@@ -26,7 +25,6 @@ class Outline(NamedTuple):
     context: int | None
     dtype: torch.dtype
     device: torch.device
-    is_fp32: bool
 
 
 def read_outline(model: Any, policy: Policy | None) -> Outline:
@@ -48,7 +46,6 @@ def read_outline(model: Any, policy: Policy | None) -> Outline:
     _check_attention(model, config, window)
     is_learned = any(each.attention.positions == "learned" for each in policies)
     embedding = model.get_input_embeddings().weight
-    is_rounded = any(isinstance(each, QuantizedWeight) or each.dtype != torch.float32 for each in model.parameters())
     return Outline(
         layers=len(policies),
         kv_heads=kv_heads,
@@ -58,7 +55,6 @@ def read_outline(model: Any, policy: Policy | None) -> Outline:
         context=config.max_position_embeddings if is_learned else None,
         dtype=embedding.dtype,
         device=embedding.device,
-        is_fp32=not is_rounded,
     )
 
 

@@ -66,7 +66,7 @@ def plan_launch(x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor) -> 
     zeros = None if weight.zeros is None else _dense_rows(weight.zeros)
     tensors = x, codes, scales, zeros, None if bias is None else bias.resolve_neg().contiguous(), out
     strides = [0 if tensor is None else tensor.stride(0) for tensor in (x, codes, scales, zeros)]
-    rows = _block_rows(len(x))
+    rows = min(_block_rows(len(x)), 16 if x.dtype is torch.float32 else 64)  # more in float32 would spill registers
     if rows == 1:
         kernel, constants = programs.few_rows, {"OUTPUTS": 8, "UNITS": 16}
     else:
