@@ -54,6 +54,16 @@ def test_the_reply_is_transformers():
     assert result_of(*ASK, "--raw", "--repetition-penalty", "9")["text"] == penalized
 
 
+def test_a_reply_that_is_cut_says_why():
+    assert "because --max-new-tokens is 6" in invoke(*ASK).stderr
+    assert "context of 128 tokens is full" in invoke(*BASE, "--raw", "--prompt", "<end>" * 126).stderr
+
+
+def test_a_quantized_folder_runs_as_dtype_does():
+    result_of("quantize", "base", "--bits", "4.5", "--method", "rtn", "--out", "packed")
+    assert result_of("generate", "packed", *ASK[2:])["text"] == result_of(*ASK, "--dtype", "int4")["text"]
+
+
 def test_a_batch_on_two_ranks():
     assert result_of(*ASK, "--prompt", "a", "--tp", "2")["texts"] == [expected("the shard holds"), expected("a")]
 

@@ -89,7 +89,7 @@ class Writer:
             self._stops.append(ending)  # a tuned model's config often lacks the token that ends a turn
         tokens = {"eos_token_id": self._stops or None, "pad_token_id": next(iter(self._stops), None)}
         vars(config).update(dict.fromkeys(_UNSET + _EXTRA_OUTPUTS) | tokens | request.sampling.settings())
-        self._context, self._prompt_tokens = context_of(engine.module), 0
+        self._context, self._prompt_tokens, self._room = context_of(engine.module), 0, 0
         if request.sampling.seed is not None:
             torch.manual_seed(request.sampling.seed)
 
@@ -106,7 +106,8 @@ class Writer:
         replies = Replies(tokenizer, [[] if self._job.has_template else each for each in prompts], self._stops, show)
         tokens = torch.tensor([[0] * (width - len(each)) + each for each in prompts], device=engine.device)
         mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts], device=engine.device)
-        options: dict[str, Any] = {"max_new_tokens": min(most, self._context - width) if self._context else most}
+        self._room = min(most, self._context - width) if self._context else most
+        options: dict[str, Any] = {"max_new_tokens": self._room}
         if kept is not None:
             options["cache"] = kept
         if is_interrupted is not None:
@@ -117,9 +118,9 @@ class Writer:
 
     def why_cut(self, replies: Replies) -> str | None:
         most = self._job.request.max_new_tokens
-        if all(replies.stopped) or self._engine.generation_config.stop_strings:
+        if all(replies.stopped) or max(replies.counts) < self._room:
             return None
-        if max(replies.counts) == most:
+        if self._room == most:
             return f"The text ends here because --max-new-tokens is {most:,}."
         return f"The text ends here because the model's context of {self._context:,} tokens is full."
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList, SuppressTokensLogitsProcessor
 
 import shardwise as sw
@@ -52,6 +53,17 @@ def test_unequal_prompts_get_transformers_tokens(name):
     assert_same(sw.init_inference(build(name)), build(name), **prompts(rows=5), **LENGTH)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, "int4"])
+def test_a_quantized_models_tokens_are_its_layers_best(dtype):
+    """Both paths round activations, and one keeps keys in fp16, so they may break a near tie differently."""
+    engine, batch = sw.init_inference(build(), dtype=dtype), prompts()
+    tokens = engine.generate(**batch, **LENGTH, eos_token_id=None)
+    assert engine.last_path.name == "fused"
+    mask = torch.nn.functional.pad(batch["attention_mask"], (0, 11), value=1)
+    logits = engine(tokens, attention_mask=mask).logits[:, 6:-1]
+    assert (logits.amax(2, keepdim=True) - logits.gather(2, tokens[:, 7:, None])).max() < 0.05 * logits.std()
+
+
 @pytest.mark.filterwarnings("ignore:Using the model-agnostic")
 @pytest.mark.parametrize(
     "options",
@@ -91,6 +103,7 @@ def test_other_ways_to_give_a_prompt(pair):
         ({"position_ids": 2 * torch.arange(7).expand(3, 7)}, "position_ids is set"),
         ({"logits_processor": LogitsProcessorList([SuppressTokensLogitsProcessor(STOPS)])}, "logits_processor is set"),
         ({"generation_config": GenerationConfig(no_repeat_ngram_size=1)}, "sets no_repeat_ngram_size"),
+        ({"stopping_criteria": [transformers.MaxLengthCriteria(21)]}, "takes the place of max_length"),
         (prompts(left=False), "padding on the left"),
     ],
 )

@@ -35,6 +35,7 @@ def expected_probabilities(sampler, scores):
         {},
         {"temperature": 0.3, "repetition_penalty": 1.7},
         {"top_k": 1},
+        {"top_k": 1008},
         {"top_k": 5000},
         {"top_p": 0.9},
         {"top_p": 0.0},

@@ -13,7 +13,7 @@ _STRETCHING = ("linear", "dynamic", "yarn")
 
 def context_of(model: Any) -> int | None:
     """None if its config names no limit."""
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     config = config.get_text_config() if hasattr(config, "get_text_config") else config
     limit = getattr(config, "max_position_embeddings", None)
     if not isinstance(limit, int) or limit < 1:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, MaxLengthCriteria
 
 _FOLLOWED = {
     *("inputs", "input_ids", "attention_mask", "generation_config", "streamer", "stopping_criteria", "max_time"),
@@ -20,8 +20,8 @@ _WITHOUT_EFFECT = {
     *("decoder_start_token_id", "length_penalty", "early_stopping"),  # of encoder-decoders, and of beams
 }
 _SETTINGS = tuple(vars(GenerationConfig()))
-_NEUTRAL = {key: (value,) for key, value in GenerationConfig._get_default_generation_params().items()}
-_NEUTRAL["cache_implementation"] = ("dynamic", "hybrid")
+_DEFAULTS = GenerationConfig._get_default_generation_params()
+_NEUTRAL = {"cache_implementation": ("dynamic", "hybrid"), **{key: (value,) for key, value in _DEFAULTS.items()}}
 _POSITIONAL = tuple(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
 _OF_THE_LOOP = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
@@ -50,6 +50,9 @@ def uncovered_option(model: Any, options: dict[str, Any]) -> str | None:
     given = options.get("generation_config")
     if given is not None and not isinstance(given, GenerationConfig):
         return "generation_config is no GenerationConfig"
+    for criterion in options.get("stopping_criteria") or ():
+        if isinstance(criterion, MaxLengthCriteria) or hasattr(criterion, "eos_token_id"):
+            return "a stopping criterion takes the place of max_length or eos_token_id"
     settings: dict[str, Any] = {}
     for config in (model.generation_config, given):
         settings |= {key: value for key in _SETTINGS if (value := getattr(config, key, None)) is not None}

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from shardwise.errors import ModelError
 
 Scores = NDArray[np.float32]
+_COLUMN = 32
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Sampler:
         if not np.isfinite(best):
             raise ModelError(f"The model's largest logit is {best}. Check its weights, or use a wider dtype.")
         if 0 < self.top_k < len(row):
-            tokens = np.flatnonzero(row >= np.partition(row, -self.top_k)[-self.top_k])
+            tokens = _largest(row, self.top_k)
             row = row[tokens]
         with np.errstate(over="ignore", under="ignore"):
             weights = np.exp((row - best) * np.float32(min(1 / self.temperature, 1e38)))
@@ -74,6 +75,16 @@ class Sampler:
 
 def _keep(places: NDArray[np.intp], tokens: NDArray[np.intp] | None, weights: Scores) -> tuple[Any, Scores]:
     return places if tokens is None else tokens[places], weights[places]
+
+
+def _largest(row: Scores, count: int) -> NDArray[np.intp]:
+    """The places of the `count` largest scores, and of any that tie with the least of them."""
+    # The largest of the maxima of short columns are a floor that few scores pass, and much quicker to find.
+    depth = min(_COLUMN, len(row) // count)
+    maxima = row[: len(row) // depth * depth].reshape(depth, -1).max(0)
+    places = np.flatnonzero(row >= np.partition(maxima, -count)[-count])
+    scores = row[places]
+    return places[scores >= np.partition(scores, -count)[-count]]
 
 
 def _nucleus(weights: Scores, share: float) -> NDArray[np.intp]:
