@@ -74,7 +74,7 @@ def measure(options, scratch):
     results = {"transformers, fp32": {"perplexity": float(np.exp(losses.mean())), "kl": 0.0}}
     own = llama_cpp_files(options.model, options.folder, options.peer_python)
     files = {f"llama.cpp's {kind}": str(path) for kind, path in own.items()}
-    for label, bits, outer in ("8 bits", 8.5, None), ("4 bits", 4.5, None), ("4 bits, embedding at 8", 4.5, 8):
+    for label, bits, outer in ("8 bits", 8.5, 8), ("4 bits", 4.5, 4), ("4 bits, embedding at 8", 4.5, 8):
         for gguf in (False, True):
             written = Quantize(options.model, bits, scratch / label, gguf, outer)(ignore)
         files[f"{label}, in llama.cpp"] = written["path"]

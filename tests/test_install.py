@@ -1,4 +1,4 @@
-"""The package installs and trains with and without a C compiler, and needs no tool at run time."""
+"""The package installs, trains and runs int8 with and without a C compiler, and needs no tool at run time."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import shardwise as sw
 from tests.support import models
 from tests.support.training import Run, assert_equal
 
@@ -17,12 +18,19 @@ ROOT = Path(__file__).parents[1]
 SCRIPT = """
 import json, shardwise
 from shardwise.kernels import native
-from tests.test_install import RUN
+from tests.test_install import RUN, int8_outputs
 
 weights = {name: weight.tolist() for name, weight in RUN.train(3)["weights"].items()}
-print(json.dumps([shardwise.__file__, native.library() is not None, weights]))
+print(json.dumps([shardwise.__file__, native.library() is not None, weights, int8_outputs()]))
 """
 RUN = Run(models.MLP, models.batches(models.vector_batch), clipping=0.1)
+
+
+def int8_outputs():
+    torch.manual_seed(0)
+    layers = torch.nn.Embedding(9, 40), torch.nn.Linear(40, 70), torch.nn.Tanh(), torch.nn.Linear(70, 5)
+    engine = sw.init_inference(torch.nn.Sequential(*layers), dtype=torch.int8)
+    return engine(torch.arange(9, device=engine.device)).tolist()
 
 
 @pytest.mark.parametrize("compiler", [True, False], ids=["compiler", "no compiler"])
@@ -54,7 +62,8 @@ def test_install_import_and_train(compiler, tmp_path):
     output = subprocess.run(
         [sys.executable, "-c", SCRIPT], env=no_tools, cwd=tmp_path, stdout=subprocess.PIPE, check=True
     )
-    location, has_native, weights = json.loads(output.stdout)
+    location, has_native, weights, outputs = json.loads(output.stdout)
     assert Path(location).is_relative_to(site)
     assert has_native == compiler
+    torch.testing.assert_close(torch.tensor(outputs), torch.tensor(int8_outputs()), rtol=0, atol=1e-4)
     assert_equal({name: torch.tensor(weight) for name, weight in weights.items()}, RUN.reference()["weights"])

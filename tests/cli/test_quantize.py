@@ -39,9 +39,10 @@ def test_the_widest_width_within_the_budget(folder):
 
 def test_eval_takes_a_quantized_folder_on_either_side(folder):
     result_of(*QUANTIZE, "--bits", "5.5")
-    dequantized(base(), 5).save_pretrained("rounded")
+    rounded = dequantized(base(), 5, widths={"embed_tokens": 8})
+    rounded.save_pretrained("rounded")
     tiny_tokenizer().save_pretrained("rounded")
-    expected = math.exp(plain_loss(dequantized(base(), 5), encode_all(documents(12))).item())
+    expected = math.exp(plain_loss(rounded, encode_all(documents(12))).item())
     assert result_of("eval", "out", "--data", "a.jsonl")["perplexity"] == pytest.approx(expected, rel=1e-4)
     for pair in ("{}", "base"), ("base", "{}"):
         ours, floats = ([each.format(name) for each in pair] for name in ("out", "rounded"))

@@ -191,6 +191,9 @@ def test_copying_saving_and_casting(tmp_path):
     assert torch.equal(logits(twin), logits(model))
     pickled = pickle.loads(pickle.dumps(model.lm_head.weight))
     assert torch.equal(formats.dequantize(pickled.matrix.packed), reference.lm_head.weight)
+    assert torch.equal(logits(twin.share_memory()), logits(model))
+    with pytest.raises(sw.UsageError, match="no memory in floats"):
+        model.lm_head.weight.data_ptr()
     model.save_pretrained(tmp_path)
     assert_same_values(type(reference).from_pretrained(tmp_path), reference)
     torch.testing.assert_close(logits(model.double()), logits(reference.double()))

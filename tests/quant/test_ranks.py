@@ -28,7 +28,7 @@ def test_a_rank_holds_its_cut_of_the_whole_matrixs_values(format, cut):
                 expected[piece.local.slices] = dequantize(whole)[piece.logical.slices]
             window = Window.of(target, format, cut, ranks, rank)
             rounded, copied = (Packed.empty(format, *window.shape) for _ in range(2))
-            window.quantize(lambda box, out: out.copy_(layer.weight[box.slices]), rounded)
+            window.quantize_tensor(layer.weight, rounded)
             window.copy(whole, copied)
             for packed in (rounded, copied, *([window.view(whole)] if window.is_one_box else [])):
                 matrix, x = PackedMatrix(packed, window.own), torch.randn(3, expected.shape[1])

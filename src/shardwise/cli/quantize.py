@@ -35,9 +35,8 @@ def quantize(
         FileFormat, typer.Option("--format", help="A folder for init_inference, or a file for llama.cpp.")
     ] = FileFormat.shardwise,
     embedding_bits: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=2, max=8, help="Code bits of the embedding and output. Default: the blocks'."),
-    ] = None,
+        int, typer.Option(metavar="N", min=2, max=8, help="Bits of a code in the embedding and the output layer.")
+    ] = 8,
     tokenizer: Annotated[
         str | None, typer.Option(metavar="MODEL", help="Take the tokenizer from here: a checkpoint holds none.")
     ] = None,

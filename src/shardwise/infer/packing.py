@@ -52,7 +52,7 @@ class Packing:
         """`whole` has the values, unless they came from files."""
         window, packed = self.windows[id(param)], self._packed.pop(id(param))
         if whole is not None:
-            _quantize_tensor(whole, window, packed)
+            window.quantize_tensor(whole, packed)
         unwatch(param)
         trade_places(param, QuantizedWeight(PackedMatrix(packed, window.own), window.target.transposed, dtype))
         for layer in window.target.layers:
@@ -67,13 +67,9 @@ class Packing:
         return zip(keys, (outline.map(lambda _: next(tensors)) for outline in outlines), strict=True)
 
 
-def _quantize_tensor(whole: Tensor, window: Window, out: Packed) -> None:
-    window.quantize(lambda box, block: block.copy_(whole[box.slices]), out)  # type: ignore[arg-type]
-
-
 def _check_values(window: Window) -> None:
     values = window.target.param.detach()
     low, high = map(float, values.aminmax())
     if not abs(low) + abs(high) < LARGEST_SCALE:  # then rounding may fail, and says why
         whole = Window.of(window.target, window.format)
-        _quantize_tensor(values, whole, Packed.empty(whole.format, *whole.shape, values.device))
+        whole.quantize_tensor(values, Packed.empty(whole.format, *whole.shape, values.device))

@@ -33,6 +33,9 @@ class _ReadOnly(Tensor):
     def floats(self) -> Tensor:
         raise NotImplementedError
 
+    def data_ptr(self) -> NoReturn:
+        raise UsageError("This weight is quantized, so it has no memory in floats. Take its values with clone().")
+
     def tolist(self) -> Any:
         return self.floats().tolist()
 
@@ -57,7 +60,7 @@ class _ReadOnly(Tensor):
 
 def _shell(cls: Any, shape: Sequence[int], **options: Any) -> Any:
     with torch.inference_mode(False):  # a view of an ordinary tensor must be one too
-        return Tensor._make_wrapper_subclass(cls, shape, **options)  # type: ignore[attr-defined]
+        return Tensor._make_wrapper_subclass(cls, shape, storage_size=0, **options)  # type: ignore[attr-defined]
 
 
 class _View(_ReadOnly):

@@ -44,8 +44,8 @@ def find_targets(model: nn.Module) -> list[Target]:
     """The weights of linear layers and embeddings. An adapter's are left out."""
     holders = defaultdict(list)
     for module in model.modules():
-        for attribute, param in module._parameters.items():
-            holders[id(param)].append((module, attribute))
+        for attribute, own in module._parameters.items():
+            holders[id(own)].append((module, attribute))
     base, targets = without_adapters(model, slots_of(model)), []
     tokens = _token_embeddings(base.model)
     for name, slot in base.slots.items():
@@ -91,16 +91,16 @@ def formats_for(model: nn.Module, asked: Quantization | None, weights: Source) -
     targets = find_targets(model)
     if asked is not None and not weights.is_quantized:
         return choose_formats(targets, asked)
-    formats, values = {}, Counter[Format]()
+    formats = {}
     for target in targets:
         if (found := weights.packed(target.name)) is not None:
             if found[1] != target.transposed:
                 raise ModelError(f"{target.name} was quantized for another kind of layer. Use the folder's own model.")
             formats[target] = found[0].format
-            values[found[0].format] += target.param.numel() * (not target.is_side_table)
-    if asked is not None and (asked.by_name or Format(asked.bits, asked.group_size, asked.symmetric) not in +values):
+    usual = [format for format, _ in Counter(formats.values()).most_common(1)]
+    if asked is not None and (asked.by_name or Format(asked.bits, asked.group_size, asked.symmetric) not in usual):
         raise ConfigError(
-            f"These weights are quantized already ({', '.join(map(str, +values))}), and rounding them again would add "
+            f"These weights are quantized already ({', '.join(map(str, usual))}), and rounding them again would add "
             "to their error. Leave dtype and quant out, or start from the floating-point model."
         )
     return formats

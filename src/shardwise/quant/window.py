@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from shardwise.errors import ModelError
 from shardwise.formats import Format, Packed
+from shardwise.kernels.matrices import FLOATS
 from shardwise.kernels.rounding import quantize
 from shardwise.layout import Box, Cut, Piece
 from shardwise.materialize import Source
@@ -18,7 +20,7 @@ from shardwise.quant.targets import Target
 
 _BLOCK = 1 << 19  # values that are in floats at a time
 
-Reader = Callable[[Box, Tensor], None]  # fills a tensor with a box of the weight, as its layer stores it
+Reader = Callable[[Box], Tensor]  # gives a box of the weight, as its layer stores it
 
 
 @dataclass(frozen=True)
@@ -59,20 +61,33 @@ class Window:
                 tensor.copy_(values)
 
     def quantize(self, read: Reader, out: Packed) -> None:
-        step, transposed = max(1, _BLOCK // max(1, self.shape[1])), self.target.transposed
-        scratch = torch.empty(min(step, self.height) * self.shape[1], dtype=torch.float32, device=out.device)
+        transposed, step = self.target.transposed, self._rows_at_once
         for (first, end), (left, right), part in self._parts(out):
             for start in range(first, end, step):
                 stop, order = min(end, start + step), -1 if transposed else 1
-                box = Box((start, left)[::order], (stop, right)[::order])
-                read(box, block := scratch[: box.numel].view(box.shape))
+                block = read(Box((start, left)[::order], (stop, right)[::order]))
                 try:
                     quantize(block.T if transposed else block, self.format, part.rows(start - first, stop - first))
                 except ModelError as error:
                     raise ModelError(f"{self.target.name}: {error}") from None
 
+    def quantize_tensor(self, whole: Tensor, out: Packed) -> None:
+        self.quantize(lambda box: whole[box.slices], out)
+
     def quantize_from(self, source: Source, out: Packed) -> None:
-        self.quantize(lambda box, block: source.fill(self.target.name, [Piece(box, Box.whole(box.shape))], block), out)
+        name = self.target.name
+        dtype = stored if (stored := source.stored_dtype(name)) in FLOATS else torch.float32
+        scratch = _scratch(self._rows_at_once * max(1, self.shape[1]), dtype, out.device)
+
+        def read(box: Box) -> Tensor:
+            source.fill(name, [Piece(box, Box.whole(box.shape))], block := scratch[: box.numel].view(box.shape))
+            return block
+
+        self.quantize(read, out)
+
+    @property
+    def _rows_at_once(self) -> int:
+        return max(1, _BLOCK // max(1, self.shape[1]))
 
     def _parts(self, out: Packed) -> Iterator[tuple[Span, Span, Packed]]:
         """Each box of the whole matrix, with its place in `out`. Clears the padding."""
@@ -81,6 +96,13 @@ class Window:
         for rows, local_rows in _back_to_back(self.rows):
             for columns, local_columns in _back_to_back(self.columns):
                 yield rows, columns, out.rows(*local_rows).columns(*local_columns)
+
+
+def _scratch(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On the host it bypasses malloc, which would keep many such blocks after they are freed."""
+    if device.type != "cpu":
+        return torch.empty(count, dtype=dtype, device=device)
+    return torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize, access=mmap.ACCESS_COPY), dtype=dtype)
 
 
 def _length(spans: tuple[Span, ...]) -> int:

@@ -30,7 +30,7 @@ class Quantize:
     bits: float
     out: Path
     gguf: bool = False
-    embedding_bits: int | None = None  # of the matrices outside the blocks
+    embedding_bits: int = 8  # of the matrices outside the blocks
     tokenizer: str | None = None
 
     def __call__(self, report: Report) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class Quantize:
         if wider := [each for each in costs if each > bits and round(costs[bits], 4) < self.bits]:
             note += f" For {wider[0]} bits, give --bits {round(costs[wider[0]], 4):g}."
         report(Note(note))
-        outer = {target: 8 if target.is_side_table else self.embedding_bits or bits for target in targets}
+        outer = {target: 8 if target.is_side_table else self.embedding_bits for target in targets}
         return {target: Format(width) for target, width in (outer | dict.fromkeys(inner, bits)).items()}
 
     def _check_not_rounded_twice(self, model: Any, weights: Weights, formats: dict[Target, Format]) -> None:
@@ -99,7 +99,7 @@ class Quantize:
 
             path = self.out if self.out.suffix == ".gguf" and not self.out.is_dir() else self.out / "model.gguf"
             return path, write_gguf(path, model, tokenizer.tokenizer(), items)
-        small_files = partial(_write_small_files, model, tokenizer and tokenizer.folder)
+        small_files = partial(_write_small_files, model, None if tokenizer is None else tokenizer.folder)
         return self.out, write_folder(self.out, items, small_files, (*_TOKENIZER_FILES, "generation_config.json"))
 
 
@@ -113,7 +113,7 @@ def _write_small_files(model: Any, tokenizer: Path | None, folder: Path) -> None
     model.config.to_json_file(folder / "config.json")
     if model.can_generate():
         model.generation_config.to_json_file(folder / "generation_config.json")
-    for path in {path for pattern in _TOKENIZER_FILES if tokenizer for path in tokenizer.glob(pattern)}:
-        if tokenizer is not None and path.is_file():
+    if tokenizer is not None:
+        for path in {path for pattern in _TOKENIZER_FILES for path in tokenizer.glob(pattern) if path.is_file()}:
             (copy := folder / path.relative_to(tokenizer)).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
