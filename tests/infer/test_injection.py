@@ -264,6 +264,8 @@ def test_a_model_that_has_an_engine_is_refused():
     for again in (engine, engine.module, engine.module.model):
         with pytest.raises(sw.UsageError, match="already"):
             sw.init_inference(again)
+        with pytest.raises(sw.UsageError, match="cannot train"):
+            sw.initialize(model=again, config={"train_batch_size": 1})
     trainer = sw.initialize(model=build(), config={"train_batch_size": 1})[0]
     for trained in (trainer, trainer.module):
         with pytest.raises(sw.UsageError, match="training engine"):

@@ -17,7 +17,7 @@ from shardwise.infer.packing import Packing
 from shardwise.infer.placement import Matrix, Placement
 from shardwise.infer.weights import Weights
 from shardwise.materialize.buffers import place_buffers
-from shardwise.nn.frozen import Frozen, FrozenWhole, Fused, conv1d_class, only_multiplies
+from shardwise.nn.frozen import INJECTED, Frozen, FrozenWhole, Fused, conv1d_class, is_injected, only_multiplies
 from shardwise.nn.low_rank import AdaptableEmbedding, OneTotal
 from shardwise.nn.parallel import become
 from shardwise.nn.product import Multiplier
@@ -26,11 +26,9 @@ from shardwise.nn.wrapped import base_layer
 from shardwise.policy.plan import Plan
 from shardwise.quant.targets import Target
 
-_MARK = "_injected_by_shardwise"
-
 
 def check_untouched(model: nn.Module) -> None:
-    if any(_MARK in vars(module) or isinstance(module, Frozen) for module in model.modules()):
+    if is_injected(model):
         raise UsageError("This model has been through init_inference already. Use that engine, or build it anew.")
     training = sys.modules.get("shardwise.train.sharding")  # without it there is no training engine
     owners = [] if training is None else [training.owner_of(param) for param in model.parameters()]
@@ -59,7 +57,7 @@ class Injection:
     def commit(self, weights: Weights) -> None:
         """Collective."""
         model, is_split = self._model, self.group.size > 1
-        vars(model)[_MARK] = True
+        vars(model)[INJECTED] = True
         place_buffers(model, weights, self._dtype, self._mesh)
         self.placement.commit(weights)
         for name in (name for vocabulary in self._plan.vocabularies for name in vocabulary.embeddings if is_split):

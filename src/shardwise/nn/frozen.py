@@ -13,6 +13,8 @@ from shardwise.nn.low_rank import LowRank
 from shardwise.nn.product import Multiplier
 from shardwise.nn.quantized_weight import QuantizedWeight
 
+INJECTED = "_injected_by_shardwise"  # an attribute of the model, which may have none of these layers
+
 
 class Fused:
     """Layers with one input, whose weights are stretches of one matrix. The first that is called computes for all."""
@@ -75,6 +77,10 @@ class FrozenWhole(Frozen):
 
     def forward(self, input: Tensor) -> Tensor:
         return self.product(input, self._parameters["weight"], self._parameters.get("bias"))  # type: ignore[arg-type]
+
+
+def is_injected(model: nn.Module) -> bool:
+    return any(INJECTED in vars(module) or isinstance(module, Frozen) for module in model.modules())
 
 
 def conv1d_class(layer: nn.Module) -> Any:

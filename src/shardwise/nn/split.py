@@ -180,7 +180,7 @@ def _refuse_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
     if not keep_vars:
         raise UsageError(
             f"Each tensor-parallel rank has only a part of {prefix.rstrip('.') or 'this layer'}, so a state dict would "
-            "be no model. Call engine.export(folder) or engine.save_16bit_model(folder) on every rank."
+            "be no model. In training, call engine.export(folder) or engine.save_16bit_model(folder) on every rank."
         )
 
 

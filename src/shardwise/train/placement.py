@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -14,11 +13,9 @@ from shardwise.comm.buffers import allocate, zeros_back_to_back
 from shardwise.errors import ModelError
 from shardwise.kernels import wide_dtype
 from shardwise.layout import Box, Piece, overlaps
-from shardwise.materialize import materialize_buffers, replace_data
+from shardwise.materialize import replace_data
 from shardwise.nn.packed_base import Packing
 from shardwise.train.slots import Slot, Unit
-
-_ROTARY_TABLE = re.compile(r"(\b|_)(rope|rotary)(\b|_)|(\b|_)freqs?(_\w*)?$", re.IGNORECASE)
 
 
 def check_placeable(model: nn.Module) -> None:
@@ -106,17 +103,3 @@ def _allocate_masters(slots: Sequence[Slot], device: torch.device) -> dict[Slot,
 def _poison(dtype: torch.dtype) -> float:
     """What code that gets past the gathering reads, so that it cannot pass for a weight."""
     return torch.nan if dtype.is_floating_point or dtype.is_complex else 0
-
-
-@torch.no_grad()
-def place_buffers(model: nn.Module, source: Any, dtype: torch.dtype | None, mesh: Mesh) -> None:
-    """Every rank starts with rank 0's buffers. Those of a model that is being cast go along, but for rotary tables."""
-    materialize_buffers(model, source, mesh.device)
-    for name, buffer in model.named_buffers():
-        if dtype is not None and buffer.is_floating_point() and not _ROTARY_TABLE.search(name):
-            buffer.data = buffer.data.to(dtype)
-        if mesh.world_size > 1:
-            values = buffer.contiguous()
-            mesh.broadcast(values, 0, f"initialize of {name}")
-            if values is not buffer:
-                buffer.data = values

@@ -15,6 +15,8 @@ from shardwise.comm import Mesh, get_mesh, init_distributed
 from shardwise.config import Config, ConfigSource, load_config
 from shardwise.errors import ConfigError, UsageError
 from shardwise.materialize import open_source
+from shardwise.materialize.buffers import place_buffers
+from shardwise.nn.frozen import is_injected
 from shardwise.nn.packed_base import install_packed
 from shardwise.nn.split import Split, check_not_split
 from shardwise.policy import Policy, find_blocks, make_plan
@@ -23,7 +25,7 @@ from shardwise.train.elementwise import check_shardable
 from shardwise.train.engine import HALF_DTYPES, Engine, logger
 from shardwise.train.loader import Loader
 from shardwise.train.optimizers import build_optimizer
-from shardwise.train.placement import check_placeable, place_buffers, place_parameters
+from shardwise.train.placement import check_placeable, place_parameters
 from shardwise.train.schedules import build_scheduler
 from shardwise.train.sharding import Sharding, owner_of
 from shardwise.train.slots import Slot, make_units
@@ -115,6 +117,8 @@ def _one_config(args: Any, config: ConfigSource | None, config_params: ConfigSou
 
 def _earlier_engines(model: nn.Module) -> set[Sharding]:
     """A new engine takes a model over from an old one, as when a notebook's cell runs again."""
+    if is_injected(model):
+        raise UsageError("This model has been through init_inference, so it cannot train. Build it anew.")
     check_not_split(model)
     earlier = {sharding for param in model.parameters() if (sharding := owner_of(param)) is not None}
     if any(sharding.stage3 is not None for sharding in earlier):
