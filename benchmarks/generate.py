@@ -109,7 +109,7 @@ def race(ours, peer, case, rounds):
 
 def compare(model, bits, file, options):
     cases, label = make_cases(model, options), f"{model.rpartition('/')[2]}, {bits} bits"
-    job, rows = {"model": model, "bits": bits, "threads": options.threads}, []
+    job, rows = {"model": model, "bits": bits, "head_bits": options.head_bits, "threads": options.threads}, []
     with ExitStack() as stack:
         peer = stack.enter_context(worker(options.peer_python, job | {"file": str(file)}))
         ours = stack.enter_context(worker(sys.executable, job))
@@ -136,6 +136,7 @@ def main():
     parser.add_argument("--folder", type=Path, required=True, help="keeps llama.cpp's files between runs")
     parser.add_argument("--models", nargs="+", default=MODELS, help="hub ids of Llamas")
     parser.add_argument("--bits", type=int, nargs="+", choices=LARGEST_KL, default=[*LARGEST_KL])
+    parser.add_argument("--head-bits", type=int, default=8, help="of our output layer; a Q4_0 file keeps it at 8")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--context", type=int, default=1000, help="tokens before the long case")

@@ -38,7 +38,8 @@ class Shardwise:
         torch.set_num_threads(job["threads"])
         self.resident, self.bare, self.bare_code = resident_bytes, resident_bytes("VmRSS"), resident_bytes("RssFile")
         Path("/proc/self/clear_refs").write_text("5")
-        self.engine, self.kept = init_inference(job["model"], dtype=f"int{job['bits']}"), PrefixCache()
+        widths = {"dtype": f"int{job['bits']}", "quant": {"bits": {"lm_head": job["head_bits"]}}}
+        self.engine, self.kept = init_inference(job["model"], **widths), PrefixCache()
 
     def run(self, prompts, steps, resumes, setting):
         import torch

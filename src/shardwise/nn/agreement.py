@@ -57,7 +57,7 @@ class CallCheck:
                 if type(tensor) is Tensor and tensor.layout == torch.strided:
                     digest.update(repr((tuple(tensor.shape), tensor.dtype)).encode())
                     if self._compares_values(tensor):
-                        digest.update(tensor.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy())
+                        digest.update(tensor.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy().data)
         return digest.intdigest()
 
     def _compares_values(self, tensor: Tensor) -> bool:
@@ -68,7 +68,7 @@ class CallCheck:
     def _align_generators(self, device: torch.device) -> None:
         for generator in _generators(device):
             state = generator.get_state()
-            if not self._group.same(xxhash.xxh3_64_intdigest(state.numpy())):
+            if not self._group.same(xxhash.xxh3_64_intdigest(state.numpy().data)):
                 self._group.broadcast_on_host(state)
                 generator.set_state(state)
 

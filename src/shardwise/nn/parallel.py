@@ -153,5 +153,5 @@ def _mixed(layer: type, original: type) -> type:
 
 def become(module: nn.Module, layer: type, **attributes: Any) -> None:
     if not isinstance(module, layer):  # blocks may share a module
-        module.__class__ = _mixed(layer, type(module))
+        module.__class__ = _mixed(layer, type(module))  # type: ignore[arg-type]
     vars(module).update(attributes)

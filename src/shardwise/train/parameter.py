@@ -111,7 +111,7 @@ class ShardedParameter(nn.Parameter):
     def _on_meta(self) -> torch.Tensor:
         return torch.empty(self.shape, device="meta")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ShardedParameter({_link(self)[0].name}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def __format__(self, spec: str) -> str:
