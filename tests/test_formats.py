@@ -172,3 +172,11 @@ def test_impossible_requests_are_refused():
     for weight in (torch.ones(32), torch.ones(2, 32, dtype=torch.int8)):
         with pytest.raises(ModelError, match="matrix of floats"):
             quantize(weight, Format(4))
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_a_group_far_longer_than_the_row_costs_no_memory(symmetric):
+    weight = torch.randn(3, 77, generator=torch.Generator().manual_seed(0))
+    fitting, longer = (quantize(weight, Format(4, size, symmetric)) for size in (96, 2**16))
+    assert formats.centered(longer).shape == (3, 1, 96)
+    assert torch.equal(dequantize(longer), dequantize(fitting))

@@ -45,6 +45,10 @@ class Format:
     def groups(self, in_features: int) -> int:
         return -(-in_features // self.group_size)
 
+    def padded_group(self, in_features: int) -> int:
+        """A group that is longer than the row is padded only to whole units."""
+        return min(self.group_size, max(1, -(-in_features // UNIT)) * UNIT)
+
 
 @dataclass(frozen=True, eq=False)
 class Packed:
@@ -163,11 +167,11 @@ def row_blocks(rows: int, columns: int, device: torch.device) -> Iterator[tuple[
 
 
 def centered(weight: Packed) -> Tensor:
-    """`code - zero` in float32 [rows, groups, group_size], with zeros past the last column."""
+    """`code - zero` in float32 [rows, groups, padded_group], with zeros past the last column."""
     format, count = weight.format, weight.in_features
-    codes = unpack(weight.codes, format.bits, count).float()
-    codes -= format.middle if weight.zeros is None else weight.zeros.repeat_interleave(format.group_size, 1)[:, :count]
-    return in_groups(codes, format.group_size)
+    codes, size = unpack(weight.codes, format.bits, count).float(), format.padded_group(count)
+    codes -= format.middle if weight.zeros is None else weight.zeros.repeat_interleave(size, 1)[:, :count]
+    return in_groups(codes, size)
 
 
 def in_groups(values: Tensor, size: int) -> Tensor:
@@ -214,7 +218,8 @@ def quantize(weight: Tensor, format: Format, out: Packed | None = None) -> Packe
     """Rounds to nearest, giving each group the best of a few scales. `kernels.quantize` gives the same bytes faster."""
     out = destination(weight, format, out)
     for start, stop in row_blocks(*out.shape, weight.device):
-        codes, scales, zeros = _round(in_groups(weight[start:stop].float(), format.group_size), format)
+        groups = in_groups(weight[start:stop].float(), format.padded_group(out.in_features))
+        codes, scales, zeros = _round(groups, format)
         out.codes[start:stop] = pack(codes.flatten(1)[:, : -(-out.in_features // UNIT) * UNIT], format.bits)
         out.scales[start:stop] = scales[..., 0]
         if out.zeros is not None:
