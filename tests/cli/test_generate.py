@@ -11,6 +11,7 @@ import torch
 from typer.testing import CliRunner
 
 from shardwise.cli.app import app
+from shardwise.cli.chat import _piped_lines
 from shardwise.cli.text import printable
 from shardwise.recipes.replies import Replies
 from tests.cli.test_commands import invoke, python, result_of
@@ -144,6 +145,20 @@ def test_a_piped_chat_remembers_and_computes_its_start_once():
     full = chat("a box\n" * 9)
     assert full.exit_code == 2
     assert "context is full" in full.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_piped_lines_may_have_any_unicode_encoding(folder, monkeypatch, encoding):
+    (folder / "turns").write_bytes("a café\r\n\r\nthe rank\rlast".encode(encoding))
+    with (folder / "turns").open(newline="\n") as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert list(_piped_lines()) == ["a café", "the rank", "last"]
+
+
+def test_a_piped_line_that_is_no_text_is_named():
+    result = chat("a box\na café\n".encode("latin-1"))
+    assert result.exit_code == 2
+    assert "standard input, line 2" in result.stderr
 
 
 def test_at_a_terminal_ctrl_c_stops_a_reply_and_a_full_context_loses_nothing(monkeypatch):

@@ -15,6 +15,7 @@ from shardwise.errors import ConfigError
 from shardwise.recipes.events import Output, Report
 from shardwise.recipes.generation_request import GenerateRequest
 from shardwise.recipes.requests import Job
+from shardwise.recipes.textfile import read_piped_lines
 
 if TYPE_CHECKING:
     from shardwise.recipes.generate import Generate
@@ -71,10 +72,8 @@ def _chat(job: "Generate", report: Report) -> dict[str, Any]:
 
 
 def _piped_lines() -> Iterator[str]:
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="replace")
-    lines = (line.removeprefix("\ufeff").rstrip("\r\n") for line in sys.stdin)
-    return (line for line in lines if line.strip())
+    lines = read_piped_lines(sys.stdin, "standard input") if isinstance(sys.stdin, io.TextIOWrapper) else sys.stdin
+    return (line.removesuffix("\n") for line in lines if line.strip())
 
 
 def _typed_lines(report: Report) -> Iterator[str]:

@@ -43,7 +43,19 @@ def read_fragments(path: Path) -> Iterator[tuple[int, str]]:
         raise DataError(f"cannot read the data file {path}: {error.strerror}. Check the path.") from error
 
 
-def _checked_fragments(path: Path, file: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
+def read_piped_lines(stream: io.TextIOWrapper, name: str) -> Iterator[str]:
+    """Whole lines as they arrive, each with a newline, from a stream that has not been read yet."""
+    sample = stream.buffer.peek()[:_SAMPLE_BYTES] if isinstance(stream.buffer, io.BufferedReader) else b""
+    stream.reconfigure(encoding=_detect_encoding(name, sample), errors="shardwise.mark", newline=None)
+    line = ""
+    for _, fragment in _checked_fragments(name, stream):
+        line += fragment
+        if line.endswith("\n"):
+            yield line
+            line = ""
+
+
+def _checked_fragments(path: Path | str, file: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
     line, at_start = 1, True
     while fragment := file.readline(FRAGMENT_CHARS):
         if bad := _NOT_TEXT.search(fragment):
@@ -57,7 +69,7 @@ def _checked_fragments(path: Path, file: io.TextIOWrapper) -> Iterator[tuple[int
         yield line, "\n"
 
 
-def _detect_encoding(path: Path, sample: bytes) -> str:
+def _detect_encoding(path: Path | str, sample: bytes) -> str:
     for encoding in _WIDE_ENCODINGS:
         if sample.startswith("\ufeff".encode(encoding)):
             return encoding
