@@ -78,6 +78,27 @@ def test_the_decoder_follows_changes_to_the_model():
     assert_decodes_like(built(copy.deepcopy(current)), make("llama"))
 
 
+def test_the_decoder_follows_edits_that_change_no_version():
+    engine, current = inject(make("llama"), dtype=torch.bfloat16)
+    model = engine.module.model
+
+    def logits():
+        decoder = built(current)
+        return decoder.step(decoder.new_cache(1, 3), [0], [[5, 9, 2]])
+
+    before = logits()
+    assert current.get() is current.get()
+    model.norm.weight.data.neg_()
+    assert torch.equal(logits(), -before)
+    model.config.is_causal = False
+    assert isinstance(current.get(), str)
+    model.config.is_causal = True
+    assert torch.equal(logits(), -before)
+    for layer in model.layers:
+        layer.self_attn.scaling = 3.0
+    assert "logits differ" in current.get()
+
+
 def test_without_native_kernels(monkeypatch):
     monkeypatch.setattr(native, "library", lambda: None)
     assert "native kernels" in inject(make("llama"))[1].get()

@@ -43,4 +43,6 @@ class CurrentDecoder:
 
     def _state(self) -> Iterator[Any]:
         yield tuple(nn.modules.module._global_forward_hooks), tuple(nn.modules.module._global_forward_pre_hooks)
+        settings = getattr(getattr(self._model, "config", None), "__dict__", {})
+        yield {name: value for name, value in settings.items() if isinstance(value, int | float | str)}
         yield from map(state_of, self._model.modules())

@@ -106,11 +106,36 @@ def state_of(module: nn.Module) -> list[Any]:
     """Compares unequal once anything has changed that the decoder read from this module."""
     own = vars(module)
     state: list[Any] = [type(module), *module._forward_pre_hooks, *module._forward_hooks, *map(own.get, _SWITCHES)]
+    state += [value for value in own.values() if type(value) is float]  # such as an attention's scaling
     for tensor in (*module._parameters.values(), *module._buffers.values()):
         if isinstance(tensor, QuantizedWeight):
             state.append(tensor.matrix)
         elif tensor is not None and type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
             state += tensor.data_ptr(), tensor.dtype, 0 if tensor.is_inference() else tensor._version
+            if _is_copied(tensor):
+                state.append(_digest(tensor))
     if "base_layer" in module._modules:
         state.append(repr([own.get(name) for name in ("_active_adapter", "merged_adapters", "scaling")]))
+        state += map(_digest, _copied_factors(module))
     return state
+
+
+def _digest(tensor: Tensor) -> int:
+    """Of a tensor that the decoder copies, since an edit through `.data` changes no version."""
+    return hash(tensor.detach().float().numpy(force=True).tobytes())
+
+
+def _copied_factors(wrapper: nn.Module) -> list[Tensor]:
+    """The decoder transposes an embedding's adapter, joins several, and pads one whose cut lies inside a group."""
+    layer, active = base_layer(wrapper), vars(wrapper).get("_active_adapter")
+    weight = layer._parameters.get("weight")
+    is_padded = isinstance(weight, QuantizedWeight) and weight.matrix.own is not None
+    if not (isinstance(layer, nn.Embedding) or is_padded or (isinstance(active, list) and len(active) > 1)):
+        return []
+    return [param for name, param in wrapper.named_parameters() if name.startswith("lora_") and param.is_cpu]
+
+
+def _is_copied(tensor: Tensor) -> bool:
+    """The decoder reads biases, norms and frequencies as contiguous fp32."""
+    is_vector = tensor.dim() == 1 and tensor.is_cpu and tensor.is_floating_point()
+    return is_vector and (tensor.dtype != torch.float32 or not tensor.is_contiguous())
