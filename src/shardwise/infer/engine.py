@@ -12,6 +12,7 @@ from shardwise.errors import UsageError
 from shardwise.infer.adapters import Adapters
 from shardwise.infer.decoding import Generation, GenerationPath
 from shardwise.infer.group import ServingGroup
+from shardwise.infer.streams import ending_on_error
 from shardwise.nn.split import Split
 from shardwise.policy import Policy
 
@@ -57,7 +58,7 @@ class InferenceEngine(nn.Module):
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """As transformers' `generate`, through the fused decoder where it can. A group's ranks get the same tokens."""
-        with self._group.together("generate"):
+        with ending_on_error(kwargs.get("streamer")), self._group.together("generate"):
             return self._generation(self.module, args, kwargs)
 
     @property

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -12,8 +11,9 @@ import torch
 import xxhash
 from transformers import StoppingCriteriaList
 
-from shardwise.errors import ConfigError, RankError, UsageError
+from shardwise.errors import ConfigError, UsageError
 from shardwise.infer.group import ServingGroup
+from shardwise.infer.streams import ending_on_error
 from shardwise.nn.agreement import CallCheck
 
 
@@ -43,7 +43,7 @@ def keep_in_step(model: Any, group: ServingGroup) -> None:
 
     @functools.wraps(kind.generate)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with _ending(kwargs.get("streamer")), group.together("generate"):
+        with ending_on_error(kwargs.get("streamer")), group.together("generate"):
             settings = (kwargs.get("generation_config"), self.generation_config)
             caches = (kwargs.get("cache_implementation"), *(getattr(s, "cache_implementation", None) for s in settings))
             if "paged" in caches:
@@ -69,17 +69,6 @@ def keep_in_step(model: Any, group: ServingGroup) -> None:
     for name, method in methods.items():
         if hasattr(kind, name):
             setattr(model, name, MethodType(method, model))
-
-
-@contextmanager
-def _ending(streamer: Any) -> Iterator[None]:
-    """When another rank fails, a thread that reads this rank's stream must not wait for ever."""
-    try:
-        yield
-    except RankError:
-        if streamer is not None:
-            streamer.end()
-        raise
 
 
 def _decline(*_: Any, **__: Any) -> None:

@@ -14,6 +14,7 @@ from shardwise.infer.decoder import FusedDecoder
 from shardwise.infer.decoding import PrefixCache, context_of, loop
 from shardwise.kernels.decoder import is_available
 from tests.infer.serving import build, prompts, recorded, serve
+from tests.support.architectures import scrambled
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.skipif(not is_available(), reason="needs the native library")
@@ -35,6 +36,10 @@ def assert_same(engine, reference, *args, path="fused", **options):
 
 def ends_at(lengths):
     return StoppingCriteriaList([lambda tokens, _: torch.tensor(lengths) <= tokens.shape[1]])
+
+
+def negated(_, scores):
+    return -scores
 
 
 class Recorder:
@@ -122,6 +127,8 @@ def test_the_models_own_settings_and_code_count():
     with engine.module.lm_head.register_forward_hook(lambda *_: None):
         assert_same(engine, reference, path="model", **prompts(), **LENGTH, suppress_tokens=None)
     assert "hook" in engine.last_path.reason
+    engine.module._get_logits_processor = reference._get_logits_processor = lambda **_: LogitsProcessorList([negated])
+    assert_same(engine, reference, path="model", **prompts(), **LENGTH, suppress_tokens=None)
     engine.generation_config.suppress_tokens, engine.module.generate = None, lambda *_: "its own"
     assert engine.generate() == "its own"
 
@@ -173,9 +180,55 @@ def test_a_prompt_beyond_the_context_is_refused(name):
             engine.generate(tokens[:, :8], max_new_tokens=3, min_new_tokens=3)
 
 
+@pytest.mark.parametrize("name", ["gpt2", "opt", "gptj"])
+@pytest.mark.parametrize("options", [{**prompts(), "num_beams": 2}, prompts(left=False)], ids=["beams", "right"])
+def test_the_models_path_stops_at_the_end_of_a_table_of_positions(name, options):
+    engine, reference = (
+        sw.init_inference(build(name, max_position_embeddings=9)),
+        build(name, max_position_embeddings=9),
+    )
+    with pytest.raises(sw.ConfigError, match="filled the model's context of 9"):
+        engine.generate(**options, max_new_tokens=4, min_new_tokens=4)
+    assert_same(engine, reference, path="model", **options, max_new_tokens=3, min_new_tokens=3)
+    assert not any(module._forward_pre_hooks for module in engine.modules())
+
+
+def test_an_error_ends_the_stream():
+    engine, tokens = (
+        sw.init_inference(build("gpt2", max_position_embeddings=9)),
+        prompts(rows=1, length=10)["input_ids"],
+    )
+    for length in (10, 8):
+        with pytest.raises(sw.ConfigError, match="context of 9"):
+            engine.generate(tokens[:, :length], max_new_tokens=5, min_new_tokens=5, streamer=(streamer := Recorder()))
+        assert streamer.calls.index("end") == len(streamer.calls) - 1
+
+
 def test_stretched_rotary_positions_lengthen_the_context():
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
     assert context_of(build(max_position_embeddings=9, rope_parameters=rope)) == 36
+
+
+def test_a_model_with_several_text_configs_keeps_its_own_context():
+    model = build()
+    model.config.text_encoder = model.config.decoder = transformers.LlamaConfig()
+    assert context_of(model) == model.config.max_position_embeddings
+
+
+@pytest.mark.parametrize(("target", "active"), [("embed_tokens", ["one"]), ("v_proj", ["one", "two"])])
+def test_an_adapter_that_is_overwritten_in_place_counts(target, active):
+    import peft
+
+    config = peft.LoraConfig(r=3, target_modules=[target], init_lora_weights=False, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(build(tie_word_embeddings=False), config, "one")
+    model.add_adapter("two", config)
+    model.base_model.set_adapter(active)
+    engine = sw.init_inference(scrambled(model))
+    before = engine.generate(**prompts(), **LENGTH)
+    for name, param in model.named_parameters():
+        if name.endswith(("A.one", "A.one.weight")):
+            param.data.neg_()
+    assert not torch.equal(assert_same(engine, model, **prompts(), **LENGTH), before)
 
 
 @pytest.mark.parametrize(("path", "options"), [("fused", {}), ("model", {"suppress_tokens": [0]})])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from shardwise.errors import ConfigError
 
@@ -14,7 +16,8 @@ _STRETCHING = ("linear", "dynamic", "yarn")
 def context_of(model: Any) -> int | None:
     """None if its config names no limit."""
     config: Any = getattr(model, "config", None)
-    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    with suppress(AttributeError, ValueError):  # it is not transformers', or it has several, as MusicGen's does
+        config = config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
     if not isinstance(limit, int) or limit < 1:
         return None
@@ -41,3 +44,35 @@ def check_prompt(model: Any, inputs: Any, options: dict[str, Any]) -> None:
         length = int(mask.count_nonzero(1).max())
     if length > context:
         raise ConfigError(f"A prompt of {length:,} tokens is beyond the model's context of {context:,}. Shorten it.")
+
+
+def context_is_full(context: int) -> ConfigError:
+    return ConfigError(
+        f"A prompt and its new tokens have filled the model's context of {context:,}. Lower max_new_tokens, or "
+        "shorten the prompt."
+    )
+
+
+def checking_positions(model: Any) -> AbstractContextManager[Any]:
+    """Around the model's own loop, which would look up a position past the end of its table, if it has one."""
+    context = context_of(model)
+    owner = context and next((module for module in model.modules() if _has_table(module, context)), None)
+    if not context or not isinstance(owner, nn.Module):
+        return nullcontext()
+
+    def check(_: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
+        positions = kwargs.get("position_ids")
+        if isinstance(positions, Tensor) and not torch.compiler.is_compiling() and (positions >= context).any():
+            raise context_is_full(context)
+
+    return owner.register_forward_pre_hook(check, with_kwargs=True)
+
+
+def _has_table(module: nn.Module, context: int) -> bool:
+    for name, table in (*module._modules.items(), *module._buffers.items()):
+        if name == "wpe" or "position" in name:
+            if isinstance(table, nn.Embedding) and table.num_embeddings - getattr(table, "offset", 0) == context:
+                return True
+            if isinstance(table, Tensor) and table.dim() == 2 and len(table) == context:
+                return True
+    return False

@@ -23,7 +23,10 @@ _SETTINGS = tuple(vars(GenerationConfig()))
 _DEFAULTS = GenerationConfig._get_default_generation_params()
 _NEUTRAL = {"cache_implementation": ("dynamic", "hybrid"), **{key: (value,) for key, value in _DEFAULTS.items()}}
 _POSITIONAL = tuple(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
-_OF_THE_LOOP = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+_OF_THE_LOOP = (
+    *("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"),
+    *("_get_logits_processor", "_prepare_position_ids_for_generation"),
+)
 
 
 def by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria
 
 from shardwise.errors import UsageError
-from shardwise.infer.decoding.context import context_of
+from shardwise.infer.decoding.context import checking_positions, context_of
 from shardwise.infer.decoding.coverage import unpadded
 from shardwise.infer.decoding.loop import Decoder, Rules, decode
 from shardwise.infer.decoding.prefix import PrefixCache
@@ -43,7 +43,8 @@ class FusedLoop:
             asks = self._agree(prompts, rules, asks)
         if isinstance(prompts, str):
             self._decline(prompts)
-            return type(model)._sample(model, input_ids, streamer=streamer, **prepared)
+            with checking_positions(model):
+                return type(model)._sample(model, input_ids, streamer=streamer, **prepared)
         has_ended = _asking(criteria, input_ids) if asks else None
         columns = []
         for column in decode(self._decoder, prompts, rules, self._group, has_ended, self._kept):

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from shardwise.errors import ConfigError
+from shardwise.infer.decoding.context import context_is_full
 from shardwise.infer.decoding.prefix import PrefixCache
 from shardwise.infer.decoding.sampling import Sampler
 from shardwise.infer.group import ServingGroup
@@ -93,9 +93,6 @@ def _cache_for(decoder: Decoder, prompts: list[list[int]], capacity: int, kept: 
 
 def _make_room(decoder: Decoder, cache: Any, length: int, most: int) -> None:
     if decoder.context is not None and length > decoder.context:
-        raise ConfigError(
-            f"A prompt and its new tokens have filled the model's context of {decoder.context:,}. Lower "
-            "max_new_tokens, or shorten the prompt."
-        )
+        raise context_is_full(decoder.context)
     if length > cache.capacity:
         cache.grow(min(2 * length, most))

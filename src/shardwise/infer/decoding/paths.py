@@ -11,7 +11,7 @@ from torch import nn
 
 from shardwise.errors import UsageError
 from shardwise.infer.decoder import CurrentDecoder
-from shardwise.infer.decoding.context import check_prompt
+from shardwise.infer.decoding.context import check_prompt, checking_positions
 from shardwise.infer.decoding.loop import Decoder
 from shardwise.infer.decoding.prefix import PrefixCache
 from shardwise.infer.graphed import CurrentGraphs, GraphedDecoder
@@ -58,7 +58,8 @@ class Generation:
         if isinstance(decoder, str):
             self._decline(decoder)
             generate = partial(model.generate, *args, **kwargs)
-            return generate() if kept is None else kept.around(model, inputs, generate)
+            with checking_positions(model):
+                return generate() if kept is None else kept.around(model, inputs, generate)
         from shardwise.infer.decoding.fused import FusedLoop
 
         assert not isinstance(options, str)
