@@ -4,6 +4,13 @@ import os
 import pytest
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+# Tests and their ranks share the cores, where threads that spin while they wait slow everyone down.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+os.environ["OMP_NUM_THREADS"] = "1"  # as on the ranks: torch rounds differently on another number of threads
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests marked exhaustive")
 
 
 def pytest_collection_finish():
@@ -11,6 +18,8 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("exhaustive") and not item.config.getoption("--exhaustive"):
+        pytest.skip("runs with --exhaustive")
     if item.get_closest_marker("gpu"):
         import torch
 

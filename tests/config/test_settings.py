@@ -39,6 +39,7 @@ def test_defaults() -> None:
         "managed_accumulation": True,
         "drop_last": False,
         "stage": 0,
+        "tensor_size": 1,
         "gather_16bit_on_save": False,
         "clip_norm": 1.0,
         "precision": None,

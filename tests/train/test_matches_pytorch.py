@@ -1,6 +1,7 @@
 """Every stage, rank count and transport gives plain PyTorch's weights, optimizer state and gradient norm."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -35,9 +36,16 @@ def reference(name, world):
     return make_run(name).reference(world)
 
 
-@pytest.mark.parametrize(("world", "transport"), [(1, "shm"), *((w, t) for w in (2, 3) for t in TRANSPORTS)])
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
-@pytest.mark.parametrize("name", NAMES)
+def cases():
+    """Shared memory runs every case. The other transports take turns, unless the run is exhaustive."""
+    for (number, name), stage, world in itertools.product(enumerate(NAMES), range(4), (1, 2, 3)):
+        yield name, stage, world, "shm"
+        for turn, transport in enumerate(TRANSPORTS[1:] if world > 1 else ()):
+            is_due = (number + stage + world) % 3 == turn
+            yield pytest.param(name, stage, world, transport, marks=() if is_due else pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(("name", "stage", "world", "transport"), list(cases()))
 def test_adamw(name, stage, world, transport):
     for result in run_ranks(world, make_run(name).train, stage, transport=transport):
         assert_equal(result, reference(name, world))

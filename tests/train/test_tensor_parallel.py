@@ -67,7 +67,7 @@ def test_on_gpus(stage):
 
 def checkpointed(reentrant, **changes):
     model = one_kv_head(**changes).train()
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
     return model
 
 
@@ -133,7 +133,7 @@ def with_and_without_recomputing():
     for recompute in (None, False, True):
         model = seeded(models.gpt2, dropout=0.3).train()
         if recompute is not None:
-            model.gradient_checkpointing_enable({"use_reentrant": recompute})
+            model.activation_checkpointing_enable({"use_reentrant": recompute})
         training = run(None)
         engine = training.engine(3, model)
         results.append(describe_engine(engine, [training.step(engine, step) for step in range(2)]))
