@@ -174,6 +174,8 @@ def test_a_prompt_beyond_the_context_is_refused(name):
     for options in ({}, {"num_beams": 2}):
         with pytest.raises(sw.ConfigError, match="10 tokens is beyond the model's context of 9"):
             engine.generate(tokens, max_new_tokens=1, **options)
+        with pytest.raises(sw.ConfigError, match="has no tokens"):
+            engine.generate(tokens[:, :0], max_new_tokens=1, **options)
     assert_same(engine, reference, tokens, attention_mask=(torch.arange(10) > 0).long()[None], max_new_tokens=1)
     if name == "gpt2":
         with pytest.raises(sw.ConfigError, match="filled the model's context of 9"):

@@ -38,6 +38,8 @@ def check_prompt(model: Any, inputs: Any, options: dict[str, Any]) -> None:
     else:
         return
     length, context = shape[1], context_of(model)
+    if not length and not any(isinstance(value, Tensor) and value.numel() for value in options.values()):
+        raise ConfigError("The prompt has no tokens. Give at least one, such as the tokenizer's bos_token_id.")
     if context is None or length <= context:
         return
     if isinstance(mask, Tensor) and mask.shape == shape and len(mask):
