@@ -18,7 +18,7 @@ _STAGE3_HINTS = """
     max_reuse_distance module_granularity_threshold use_all_reduce_for_fetch_params allgather_sequential
 """
 _OFFLOAD_HINTS = """
-    nvme_path pin_memory buffer_count buffer_size max_in_cpu pipeline_read pipeline_write fast_init ratio
+    pin_memory buffer_count buffer_size max_in_cpu pipeline_read pipeline_write fast_init ratio
     cpuadam_cores_perc
 """
 
@@ -26,6 +26,7 @@ OLD_SPELLINGS = {
     "bfloat16": "bf16",
     _ZERO + "stage3_gather_16bit_weights_on_model_save": _ZERO + "gather_16bit_weights_on_model_save",
     _ZERO + "stage3_gather_fp16_weights_on_model_save": _ZERO + "gather_16bit_weights_on_model_save",
+    _ZERO + "cpu_offload_params": _ZERO + "cpu_offload_param",
     "tensor_parallel.tensor_parallel": "tensor_parallel.tp",
 }
 
@@ -49,7 +50,7 @@ HINTS = frozenset(
         memory_efficient_linear ignore_unused_parameters zero_hpz_partition_size leaf_module load_from_fp32_weights
         elastic_checkpoint compute_grad_norm retain_gpu_grad_partition_until_step cpu_offload_use_pin_memory
         pipeline_loading_checkpoint override_module_apply log_trace_cache_warnings enable_sanity_checks
-        save_muon_momentum_buffer_in_memory
+        save_muon_momentum_buffer_in_memory mics_hierarchical_params_gather
         """,
     )
     + _keys(_ZERO, _STAGE3_HINTS)
@@ -106,21 +107,14 @@ class Refusal(NamedTuple):
 
 
 _SHARD_INSTEAD = "Remove it; zero_optimization.stage 3 spreads a model's memory over the ranks."
+_PLAIN_OFFLOAD = "Remove it; offload_optimizer.device alone moves the state to the host or a disk."
 
 _REFUSED = {
-    Refusal("offloading", _SHARD_INSTEAD): _keys(
-        _ZERO,
-        """
-        offload_optimizer.device offload_param.device cpu_offload cpu_offload_param cpu_offload_params
-        offload_optimizer.super_offload super_offload
-        """,
-    ),
-    Refusal("offloading", _SHARD_INSTEAD, _is_given): _keys(_ZERO, "zenflow reflow"),
+    Refusal("SuperOffload", _PLAIN_OFFLOAD): _keys(_ZERO, "offload_optimizer.super_offload super_offload"),
+    Refusal("delayed or partial updates", _PLAIN_OFFLOAD, _is_given): _keys(_ZERO, "zenflow reflow"),
     Refusal("pipeline parallelism", _SHARD_INSTEAD, _has_stages): ["pipeline"],
     Refusal("expert parallelism", _SHARD_INSTEAD): ["expert_parallel"],
     Refusal("sequence parallelism", "Remove it, or set it to 1.", _above_one): ["sequence_parallel_size"],
-    Refusal("hybrid sharding (MiCS)", _SHARD_INSTEAD, _above_one): [_ZERO + "mics_shard_size"],
-    Refusal("hybrid sharding (MiCS)", _SHARD_INSTEAD): [_ZERO + "mics_hierarchical_params_gather"],
     Refusal("quantized communication (ZeRO++)"): _keys(
         _ZERO, "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zeropp_loco_param"
     ),

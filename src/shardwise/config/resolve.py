@@ -5,8 +5,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from shardwise.config.placement import offload_of, shard_size_of
 from shardwise.config.reader import ConfigSource, Document, read_document
-from shardwise.config.schema import Component, Fp16Settings, HalfType, Settings
+from shardwise.config.schema import Component, Fp16Settings, HalfType, Offload, Settings
 from shardwise.config.sift import Sifted, sift
 from shardwise.errors import ConfigError
 
@@ -25,6 +26,9 @@ class Config:
     drop_last: bool
     stage: int
     tensor_size: int
+    shard_size: int  # the data ranks that share one copy of the state; a divisor of their number
+    offload_optimizer: Offload
+    offload_param: Offload
     gather_16bit_on_save: bool
     clip_norm: float  # 0.0 is off
     precision: HalfType | None  # None leaves the model as it is
@@ -61,6 +65,9 @@ def load_config(source: ConfigSource, ranks: int) -> Config:
         drop_last=settings.dataloader_drop_last,
         stage=settings.zero_optimization.stage,
         tensor_size=tensor_size,
+        shard_size=shard_size_of(document, settings, data_size),
+        offload_optimizer=offload_of(document, settings, "offload_optimizer"),
+        offload_param=offload_of(document, settings, "offload_param"),
         gather_16bit_on_save=settings.zero_optimization.gather_16bit_weights_on_model_save,
         clip_norm=settings.gradient_clipping,
         precision=_precision(document, settings),

@@ -86,8 +86,20 @@ class _DataTypes(_Block):
     param_dtype: _Dtype | None = None
 
 
+class Offload(_Block):
+    """The `offload_optimizer` or the `offload_param` block."""
+
+    device: Annotated[Literal["none", "cpu", "nvme"], BeforeValidator(lambda value: str(value).lower())] = "none"
+    nvme_path: str | None = None
+
+
 class _Zero(_Block):
     stage: Annotated[_Int, Field(ge=0, le=3)] = 0
+    offload_optimizer: Offload = Offload()
+    offload_param: Offload = Offload()
+    cpu_offload: bool = False
+    cpu_offload_param: bool = False
+    mics_shard_size: Annotated[_Int, Field(ge=-1)] = -1
     gather_16bit_weights_on_model_save: bool = False
 
 
