@@ -41,6 +41,7 @@ class Config:
     scheduler: Component | None
     allow_untested_optimizer: bool
     hints: tuple[str, ...]  # keys that were given and that we do not need
+    moq: None = None
 
 
 def load_config(source: ConfigSource, ranks: int) -> Config:

@@ -21,6 +21,7 @@ from shardwise.storage import TensorSpec
 from shardwise.train.checkpointing_optimizer import OptimizerLoad
 from shardwise.train.checkpointing_place import Place
 from shardwise.train.checkpointing_state import Held, Parts, held_tensors, modules_with_extra_state
+from shardwise.train.moq import resume_moq
 from shardwise.train.slots import Slot
 from shardwise.train.whole import gathered
 
@@ -190,6 +191,7 @@ class _Load:
             if name in run.extra_state:
                 undo.callback(module.set_extra_state, module.get_extra_state())
                 module.set_extra_state(run.extra_state[name])
+        self._notes += resume_moq(parts.moq, self._checkpoint, self._options.module_only, undo)
         if self._options.module_only:
             return
         if self._optimizer is not None:

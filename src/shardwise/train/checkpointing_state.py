@@ -19,6 +19,7 @@ from shardwise.layout import Layout
 from shardwise.materialize.slots import slots_of
 from shardwise.train.loader import Loader
 from shardwise.train.loss_scale import LossScaler
+from shardwise.train.moq import MoQ
 from shardwise.train.sharding import Sharding
 from shardwise.train.slots import Slot
 from shardwise.train.update import _SCALAR_STATE, optimized_slots
@@ -53,6 +54,7 @@ class Parts(NamedTuple):
     settings: Config
     history: History
     accumulating: bool
+    moq: MoQ | None = None
 
 
 class Held(NamedTuple):
@@ -128,6 +130,8 @@ def capture(parts: Parts, exclude_frozen: bool) -> tuple[dict[Key, Shard], RunSt
         if not hasattr(parts.scheduler, "state_dict"):
             raise CheckpointError(f"Cannot save the scheduler: give {run.scheduler_class} a state_dict method.")
         run.scheduler = parts.scheduler.state_dict()
+    if parts.moq is not None:
+        run.moq = parts.moq.state_dict()
     return shards, run
 
 

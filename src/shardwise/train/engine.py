@@ -24,6 +24,8 @@ from shardwise.train.clearing import ClearsShardsToo
 from shardwise.train.loader import Loader
 from shardwise.train.loss_check import LossCheck
 from shardwise.train.loss_scale import LossScaler
+from shardwise.train.memory_errors import pointing_to_plan
+from shardwise.train.moq import MoQ
 from shardwise.train.sharding import Sharding
 from shardwise.train.slots import Slot
 from shardwise.train.update import Updater, optimized_slots
@@ -44,9 +46,10 @@ class Engine(nn.Module):
         lr_scheduler: Any,
         source: Any,
         make_loader: Callable[..., Loader],
+        moq: MoQ | None = None,
     ) -> None:
         super().__init__()
-        self._make_loader = make_loader
+        self._make_loader, self._moq = make_loader, moq
         self.module, self.training = module, module.training
         self.optimizer, self.lr_scheduler, self.config = sharding.optimizer, lr_scheduler, config.raw
         self._sharding, self._settings, self._source, self._mesh = sharding, config, source, sharding.mesh
@@ -84,12 +87,14 @@ class Engine(nn.Module):
         if self.fp16_enabled() and self._settings.fp16.auto_cast:
             args, kwargs = tree_map_only(torch.Tensor, _halve, (args, kwargs))
         with ExitStack() as stack:
+            stack.enter_context(pointing_to_plan())
             if self._sharding.stage3 is not None:
                 stack.enter_context(self._sharding.stage3.running())
             if self._settings.autocast_dtype is not None:
                 stack.enter_context(torch.autocast(self.device.type, HALF_DTYPES[self._settings.autocast_dtype]))
             return self.module(*args, **kwargs)
 
+    @pointing_to_plan()
     def backward(self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> torch.Tensor:
         """Adds the gradients of `loss`, divided by the accumulation steps unless told not to, and returns that loss."""
         self._require_optimizer("backward")
@@ -108,6 +113,7 @@ class Engine(nn.Module):
         self._loss_was_scaled = True
         return loss.float() * self._scaler.scale
 
+    @pointing_to_plan()
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         """Call after every micro-batch. At the end of an accumulation it clips, updates and clears the gradients."""
         self._require_optimizer("step")
@@ -297,7 +303,7 @@ class Engine(nn.Module):
 
     def _parts(self) -> Parts:
         objects = self.module, self._sharding, self, self.lr_scheduler, self._scaler, self.training_dataloader
-        return Parts(*objects, self._settings, self._saver.history, self._accumulated > 0)
+        return Parts(*objects, self._settings, self._saver.history, self._accumulated > 0, self._moq)
 
     def _require_optimizer(self, call: str) -> None:
         if self._updater is None or self._sharding.released:

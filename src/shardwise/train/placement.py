@@ -61,6 +61,8 @@ def place_parameters(units: Sequence[Unit], trained: Collection[Slot], source: A
                 slot.working = slot.kept_of(slot.param.data)
             if slot in trained:
                 slot.master = masters.get(slot, slot.working)
+            elif slot.rounding is not None:
+                slot.unrounded = torch.empty_like(slot.working)
             if given is None:
                 shard = slot.precise.view(slot.layout.shard_shape(slot.coord))
                 pieces = slot.layout.pieces(slot.coord)
@@ -91,7 +93,8 @@ def add_masters(slots: Sequence[Slot], device: torch.device) -> None:
     """For weights that were frozen when they were placed."""
     masters = _allocate_masters(slots, device)
     for slot in slots:
-        slot.master = masters[slot].copy_(slot.working) if slot in masters else slot.working
+        slot.master = masters[slot].copy_(slot.precise) if slot in masters else slot.working
+        slot.unrounded = None
 
 
 def _allocate_masters(slots: Sequence[Slot], device: torch.device) -> dict[Slot, torch.Tensor]:

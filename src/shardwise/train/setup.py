@@ -24,6 +24,8 @@ from shardwise.policy.plan import Plan
 from shardwise.train.elementwise import check_shardable
 from shardwise.train.engine import HALF_DTYPES, Engine, logger
 from shardwise.train.loader import Loader
+from shardwise.train.memory_errors import pointing_to_plan
+from shardwise.train.moq import prepare_moq
 from shardwise.train.optimizers import build_optimizer
 from shardwise.train.placement import check_placeable, place_parameters
 from shardwise.train.schedules import build_scheduler
@@ -32,6 +34,7 @@ from shardwise.train.slots import Slot, make_units
 from shardwise.train.update import optimized_slots
 
 
+@pointing_to_plan()
 def initialize(
     args: Any = None,
     model: nn.Module | None = None,
@@ -74,6 +77,7 @@ def initialize(
         split = Split(model, plan, mesh.group)
         units = make_units(model, blocks, dtype, mesh, settings.stage, split)
         slots = {id(slot.param): slot for unit in units for slot in unit.slots}
+        moq = prepare_moq(model, blocks, slots, settings, seed)
         optimizer = _make_optimizer(
             optimizer, model.parameters() if model_parameters is None else model_parameters, settings
         )
@@ -96,7 +100,7 @@ def initialize(
         install_packed(model)
         sharding = Sharding(model, blocks, units, mesh, settings)
         sharding.optimizer = optimizer
-        engine = Engine(model, sharding, settings, scheduler, source, make_loader)
+        engine = Engine(model, sharding, settings, scheduler, source, make_loader, moq)
         engine.training_dataloader = loader
     if settings.hints and mesh.rank == 0:
         logger.warning(
@@ -175,6 +179,7 @@ def _check_ranks_agree(
         "tensor-parallel size": settings.tensor_size,
         "config": [settings.stage, settings.precision, settings.accumulation_steps, settings.clip_norm, settings.fp16],
         "model (its parameters' names, shapes or dtypes)": [(s.name, s.layout.shape, s.dtype) for s in slots],
+        "quantization config": settings.moq,
         "policy": [(slot.unit.name, slot.layout.cut) for slot in slots],
         "optimizer or set of frozen parameters": [settings.optimizer, *(slot.name for slot in trained)],
         "weights= or meta device": [source.provides(slot.name) for slot in slots],

@@ -17,7 +17,6 @@ from shardwise.comm.buffers import Staging, carve
 from shardwise.comm.lockstep import Pause
 from shardwise.comm.transport import Gather, Work
 from shardwise.config import Config
-from shardwise.kernels import adopt_edits
 from shardwise.train.gradients import Gradients
 from shardwise.train.placement import add_masters
 from shardwise.train.slots import Slot, Unit
@@ -49,6 +48,8 @@ class Sharding:
         self.released = False
         self.attachments: list[Any] = []  # what the engine has put on the model and optimizer; each has `remove`
         self.loss_scale = 1.0  # what the gradients in the shards are still multiplied by
+        # Collective. Writes the `working` of slots that have a `rounding`, from their `precise`.
+        self.round_weights: Callable[[Sequence[Slot]], None] | None = None
         self._first_number = mesh.lockstep.register(self, len(units))
         for number, unit in enumerate(units, self._first_number):
             unit.number = number
@@ -108,8 +109,7 @@ class Sharding:
         for slot in self._wholes if slots is None else slots:
             if slot.param.data_ptr() != self._wholes[slot].data_ptr() or not slot.param.is_contiguous():
                 self._follow_new_storage(slot)
-            if slot.trained and slot.needs_separate_master:  # edits through `.data` leave no other trace
-                adopt_edits(slot.precise, slot.working)
+            slot.keep_edits(slot.working)  # edits through `.data` leave no other trace
 
     def _follow_new_storage(self, slot: Slot) -> None:
         """After `p.data = other`. The old storage is left alone: it may be the user's backup."""
@@ -129,6 +129,8 @@ class Sharding:
             self.stage3.saved.updates += 1
         with torch.no_grad():
             yield
+            if self.round_weights is not None:
+                self.round_weights([slot for slot in slots if slot.rounding is not None])
         self.publish(slots)
 
     def publish(self, slots: Sequence[Slot]) -> None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import torch
 from torch import nn
@@ -28,6 +29,13 @@ def reshaped(name: str) -> UsageError:
         f"{name} cannot change its shape, dtype or device under an engine. Change the model before initialize, and "
         "choose the precision in the config."
     )
+
+
+class Rounding(Protocol):
+    """How a slot's `working` was last derived from its `precise`, if by more than a cast."""
+
+    def adopt_edits(self, edited: torch.Tensor) -> None:
+        """Where this kept part is not what was derived, `precise` becomes it. Not collective."""
 
 
 class Slot:
@@ -53,6 +61,8 @@ class Slot:
         self._own = slice(*(bound * row for bound in by_rows.rows(mesh.coord)))
         self._own_shape, self._own_pieces = by_rows.shard_shape(mesh.coord), by_rows.pieces(mesh.coord)
         self.master: torch.Tensor | None = None  # the kept part in fp32, `working` itself if that is; None if frozen
+        self.rounding: Rounding | None = None  # set before placement, for a weight that trains quantized
+        self.unrounded: torch.Tensor | None = None  # in place of a master, if such a weight is frozen
 
     @property
     def trained(self) -> bool:
@@ -60,11 +70,13 @@ class Slot:
 
     @property
     def precise(self) -> torch.Tensor:
-        return self.working if self.master is None else self.master
+        if self.master is not None:
+            return self.master
+        return self.working if self.unrounded is None else self.unrounded
 
     @property
     def needs_separate_master(self) -> bool:
-        return wide_dtype(self.dtype) != self.dtype
+        return wide_dtype(self.dtype) != self.dtype or self.rounding is not None
 
     def kept_of(self, whole: torch.Tensor) -> torch.Tensor:
         flat = whole.reshape(-1)
@@ -101,9 +113,15 @@ class Slot:
     def adopt(self, whole: torch.Tensor) -> None:
         """Takes over a user's edit of the whole value. What it left alone keeps its fp32 precision."""
         edited = self.kept_of(whole)
-        if self.trained and self.needs_separate_master:
-            adopt_edits(self.precise, edited)
+        self.keep_edits(edited)
         self.working.copy_(edited)
+
+    def keep_edits(self, edited: torch.Tensor) -> None:
+        """Carries over to `precise` what differs in `edited`, a kept part, from the values that the engine wrote."""
+        if self.rounding is not None:
+            self.rounding.adopt_edits(edited)
+        elif self.trained and self.needs_separate_master:
+            adopt_edits(self.precise, edited)
 
 
 @dataclass(eq=False)

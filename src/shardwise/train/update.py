@@ -78,7 +78,7 @@ class Updater:
                 decoupled=group["decoupled_weight_decay"],  # type: ignore[misc]
                 step=int(state["step"]),
             )
-            working = slot.working if slot.needs_separate_master else None
+            working = slot.working if slot.needs_separate_master and slot.rounding is None else None
             shard = AdamShard(slot.precise, slot.grad, state["exp_avg"], state["exp_avg_sq"], working)
             batches[rule, slot.precise.dtype].append(shard)
         for (rule, _), shards in batches.items():
