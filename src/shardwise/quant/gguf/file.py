@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,32 @@ import gguf
 import numpy as np
 
 from shardwise.formats import UNIT, Format, Packed
+from shardwise.materialize.conversion import is_transformers_model
 from shardwise.quant.contents import Item
 from shardwise.quant.folder import Entry
 from shardwise.quant.gguf.architecture import Architecture, cannot_write
 from shardwise.quant.gguf.blocks import WIDTHS, as_blocks, row_bytes
 from shardwise.quant.gguf.vocabulary import describe_tokenizer
+from shardwise.quant.targets import Target
 from shardwise.quant.writing import staged
 from shardwise.storage import TensorSpec
 from shardwise.storage.durable import sync
+
+
+def check_model(model: Any, targets: Sequence[Target]) -> None:
+    """Raises what `write_gguf` would, of the architecture and the shapes."""
+    if not is_transformers_model(model):
+        raise cannot_write(f"a {type(model).__name__} is no model of transformers")
+    architecture = Architecture(model)
+    architecture.describe(writer := gguf.GGUFWriter(None, architecture.name))
+    for name, _ in model.named_parameters():
+        architecture.tensor_name(name)
+    for target in targets:
+        _announce(writer, target.name, Entry(Format(8), target.shape, target.transposed))
+
+
+def check_tokenizer(model: Any, tokenizer: Any) -> None:
+    describe_tokenizer(gguf.GGUFWriter(None, Architecture(model).name), tokenizer, model)
 
 
 def write_gguf(path: Path, model: Any, tokenizer: Any, items: Mapping[str, Item]) -> int:
