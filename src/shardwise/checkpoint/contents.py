@@ -122,6 +122,7 @@ class RunState:
     scheduler_class: str | None = None
     loss_scale: dict[str, Any] | None = None  # "scale", "patience", "clean_steps"
     data: dict[str, Any] | None = None  # the loader's `state_dict()`
+    moq: dict[str, Any] | None = None  # the quantization schedule's `state_dict()`; the weights are not rounded
     client_state: dict[str, Any] = field(default_factory=dict)  # rank 0's
     ranks: Sequence[RankState] = ()  # by rank; a reader may fetch each on demand
     equal_random: list[str] = field(default_factory=list)  # the generators that were in one state on all data ranks

@@ -24,11 +24,8 @@ from shardwise.checkpoint.values import dtype_name
 from shardwise.errors import CheckpointError
 from shardwise.layout import Box, Piece
 from shardwise.storage import TensorSpec
+from shardwise.storage.folder import TOKENIZER_FILES
 
-TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.*", "merges.txt", "chat_template.*", "spiece.model", "*processor_config.json"),
-)
 _PEFT_MODEL = re.compile(r"base_model\.model\.|prompt_encoder\.")
 _PEFT_LAYER = re.compile(r"\.(base_layer|modules_to_save)\.")
 
