@@ -25,7 +25,7 @@ from shardwise.recipes.stopping import Interrupted
 
 def execute(
     request: Request, ranks: int | None, as_json: bool, summarize: Callable[[dict[str, Any]], str], alone: bool = False
-) -> None:
+) -> dict[str, Any]:
     """A job that runs `alone` joins no process group, whatever a launcher has left in the environment."""
     outer_rank = int(os.environ["RANK"]) if not alone and {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
     display = Display()
@@ -57,6 +57,7 @@ def execute(
         sys.exit(failure.status)
     if not outer_rank and (text := json_line(result) if as_json else summarize(result)):
         write(text, sys.stdout)
+    return result
 
 
 def _run_here(request: Request, ranks: int, scratch: Path, report: Report) -> dict[str, Any]:
