@@ -251,14 +251,14 @@ def _round(groups: Tensor, format: Format) -> tuple[Tensor, Tensor, Tensor]:
     best, least = torch.zeros_like(reach), torch.full_like(reach, torch.inf)
     importance = groups.abs()  # plain squared error would sacrifice the largest weights, which matter most
     for span in steps:
-        codes, scales, _ = codes_for(_up_to_half(reach / span) * sign)
+        codes, scales, _ = codes_for(up_to_half(reach / span) * sign)
         error = _sum_in_order(codes.mul_(scales).sub_(groups).square_().mul_(importance))
         best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
     codes, scales, zeros = codes_for(best)
     return codes.add_(zeros).to(torch.uint8), scales, zeros
 
 
-def _up_to_half(values: Tensor) -> Tensor:
+def up_to_half(values: Tensor) -> Tensor:
     """Rounds up, because a subnormal scale that was rounded down would clip much of its group."""
     values = values.clamp(max=LARGEST_SCALE).abs()
     nearest = values.half()

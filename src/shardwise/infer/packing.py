@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,9 @@ from shardwise.comm import Mesh
 from shardwise.comm.buffers import allocate, carve, packed_size
 from shardwise.formats import LARGEST_SCALE, Format, Packed
 from shardwise.infer.weights import Weights
-from shardwise.materialize.watch import unwatch
 from shardwise.nn.quantized import PackedMatrix
-from shardwise.nn.quantized_weight import QuantizedWeight, floats_in_state_dict, trade_places
 from shardwise.nn.split import Split
-from shardwise.quant.targets import Target
+from shardwise.quant.targets import Target, install
 from shardwise.quant.window import Window
 
 
@@ -39,24 +38,34 @@ class Packing:
         for key, window in self.windows.items():
             if (found := stored[key]) is not None and window.is_one_box and self._mesh.device.type == "cpu":
                 self._packed[key] = window.view(found[0])
+            elif (own := window.target.packed) is not None and self._keeps(own):
+                self._packed[key] = own
         for key, room in self._rooms([key for key in self.windows if key not in self._packed]):
             window, self._packed[key] = self.windows[key], room
             if (found := stored[key]) is not None:
                 window.copy(found[0], room)
             elif weights.provides(window.target.name):
                 window.quantize_from(weights, room)
-            elif self._mesh.rank == 0:
+            elif self._mesh.rank == 0 and window.target.packed is None:
                 _check_values(window)
 
     def commit(self, param: Tensor, whole: Tensor | None, dtype: torch.dtype) -> None:
-        """`whole` has the values, unless they came from files."""
+        """Collective. `whole` has the values, unless they came from files or the model has them packed."""
         window, packed = self.windows[id(param)], self._packed.pop(id(param))
         if whole is not None:
             window.quantize_tensor(whole, packed)
-        unwatch(param)
-        trade_places(param, QuantizedWeight(PackedMatrix(packed, window.own), window.target.transposed, dtype))
-        for layer in window.target.layers:
-            layer._register_state_dict_hook(floats_in_state_dict)
+        elif (own := window.target.packed) is not None and own is not packed:
+            window.copy(own.map(partial(self._from_first_rank, window.target.name)), packed)
+        install(window.target, PackedMatrix(packed, window.own), dtype)
+
+    def _keeps(self, own: Packed) -> bool:
+        return self._mesh.world_size == 1 and own.device == self._mesh.device
+
+    def _from_first_rank(self, name: str, tensor: Tensor) -> Tensor:
+        copy = tensor.to(self._mesh.device, copy=True, memory_format=torch.contiguous_format)
+        if self._mesh.world_size > 1:
+            self._mesh.broadcast(copy, 0, f"init_inference of {name}")
+        return copy
 
     def _rooms(self, keys: list[int]) -> Iterator[tuple[int, Packed]]:
         """In one allocation: huge pages can back it, and no freed block is caught between the matrices."""

@@ -21,6 +21,7 @@ from shardwise.infer.packing import Packing
 from shardwise.infer.weights import Weights
 from shardwise.layout import Coord, Layout, Piece, Shape
 from shardwise.materialize import replace_data
+from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.nn.split import Split
 
 
@@ -78,7 +79,7 @@ class Placement:
             wanted = param.dtype if dtype is None or not param.is_floating_point() else dtype
             if wanted == dtype and any(re.search(pattern.replace("*", ".*"), name) for pattern in wide):
                 wanted = torch.float32
-            if _is_dense(param):
+            if _is_dense(param) or (isinstance(param, QuantizedWeight) and id(param) in packing.windows):
                 layout = Layout(tuple(param.shape), 1, False, mesh.tensor_size, cut := split.cut_of(param))
                 shape, pieces = layout.local_shape(coord), layout.pieces(coord)
                 self.targets[id(param)] = Target(name, param, wanted, shape, pieces, cut is not None)
@@ -109,7 +110,8 @@ class Placement:
         """Collective. Each whole weight is let go of as soon as it is cut."""
         for key, target in self.targets.items():
             if key in self._packing.windows:
-                own = None if weights.provides(target.name) else self._whole_from_first_rank(target)
+                is_rounded = weights.provides(target.name) or isinstance(target.param, QuantizedWeight)
+                own = None if is_rounded else self._whole_from_first_rank(target)
                 self._packing.commit(target.param, own, target.dtype)
                 continue
             if (data := self._read.pop(key, None)) is None:

@@ -9,16 +9,20 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shardwise.config import did_you_mean
 from shardwise.config.quantization import Quantization
 from shardwise.errors import ConfigError, ModelError
-from shardwise.formats import UNIT, Format
+from shardwise.formats import UNIT, Format, Packed
 from shardwise.materialize import Source
 from shardwise.materialize.adapters import without_adapters
 from shardwise.materialize.slots import slots_of
+from shardwise.materialize.watch import unwatch
 from shardwise.nn.frozen import conv1d_class
+from shardwise.nn.quantized import PackedMatrix
+from shardwise.nn.quantized_weight import QuantizedWeight, floats_in_state_dict, trade_places
 
 _FLOAT_SHARE = 0.25  # of the values; beyond it the saving is not what a user expects
 
@@ -34,6 +38,11 @@ class Target:
     transposed: bool  # stored as [inputs, outputs]
     shape: tuple[int, int]  # [outputs, inputs]
     is_side_table: bool  # an embedding of positions or token types: tiny, and added to every token
+
+    @property
+    def packed(self) -> Packed | None:
+        """What the model computes with, if it is quantized."""
+        return self.param.matrix.packed if isinstance(self.param, QuantizedWeight) else None
 
     def matches(self, pattern: str) -> bool:
         pattern = pattern.removesuffix(".weight")
@@ -62,6 +71,15 @@ def find_targets(model: nn.Module) -> list[Target]:
     return targets
 
 
+def install(target: Target, matrix: PackedMatrix, dtype: torch.dtype) -> None:
+    """The parameter stays the same object, and lets go of its floats."""
+    unwatch(target.param)
+    trade_places(target.param, QuantizedWeight(matrix, target.transposed, dtype))
+    for layer in target.layers:
+        if floats_in_state_dict not in layer._state_dict_hooks.values():
+            layer._register_state_dict_hook(floats_in_state_dict)
+
+
 def choose_formats(targets: Sequence[Target], asked: Quantization) -> dict[Target, Format]:
     """Those that stay in floats are left out."""
     for pattern, _ in asked.by_name:
@@ -85,15 +103,17 @@ def choose_formats(targets: Sequence[Target], asked: Quantization) -> dict[Targe
 
 
 def formats_for(model: nn.Module, asked: Quantization | None, weights: Source) -> dict[Target, Format]:
-    """What was asked for, or what a quantized folder holds. Empty for a model in floats."""
-    if asked is None and not weights.is_quantized:
-        return {}
-    targets = find_targets(model)
-    if asked is not None and not weights.is_quantized:
-        return choose_formats(targets, asked)
+    """What was asked for, or what a quantized folder or the model itself holds. Empty for a model in floats."""
+    is_quantized = weights.is_quantized or any(isinstance(param, QuantizedWeight) for param in model.parameters())
+    if not is_quantized:
+        return {} if asked is None else choose_formats(find_targets(model), asked)
     formats = {}
-    for target in targets:
-        if (found := weights.packed(target.name)) is not None:
+    for target in find_targets(model):
+        if target.packed is not None:
+            if weights.provides(target.name):
+                raise ConfigError("This model is quantized, and checkpoint= would replace its weights. Leave it out.")
+            formats[target] = target.packed.format
+        elif (found := weights.packed(target.name)) is not None:
             if found[1] != target.transposed:
                 raise ModelError(f"{target.name} was quantized for another kind of layer. Use the folder's own model.")
             formats[target] = found[0].format

@@ -1,0 +1,51 @@
+"""`quantize`: spends a budget of bits where the loss is most curved, and rounds with error compensation."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from torch import nn
+
+from shardwise.formats import Packed
+from shardwise.quant.calibrated.pipeline import run
+from shardwise.quant.calibrated.settings import Settings, check
+from shardwise.quant.report import QuantizationReport
+from shardwise.quant.saving import check_out, save
+from shardwise.quant.targets import Target, find_targets
+
+__all__ = ["Settings", "check", "packed_of", "quantize", "run"]
+
+
+def quantize(
+    model: nn.Module,
+    bits: float = 4.5,
+    calibration: Any = None,
+    *,
+    method: str = "curvature",
+    format: str = "shardwise",
+    embedding_bits: int = 8,
+    evaluation: Any = None,
+    out: str | os.PathLike[str] | None = None,
+) -> QuantizationReport:
+    """Packs the model's matrices in place, with no training, and returns a report to print.
+
+    `bits` is the most bits a weight, as a mean over the blocks' matrices with their scales. The embedding and the
+    output layer get codes of `embedding_bits`.
+    `calibration` is an iterable of batches that the model can be called with: tensors, dictionaries or tuples. About
+    ten thousand tokens are good. `method="rtn"` needs none: it rounds to nearest, at one width.
+    Perplexity and KL are measured on `evaluation`, or else on some batches that are held out of the calibration.
+    `format` ("gguf", "compressed-tensors") keeps to the widths that it can hold, and `out` is where to write it.
+    """
+    settings = Settings(bits, method, format, embedding_bits)
+    if out is not None:
+        check(model, settings)
+        check_out(out, format, model)
+    report = run(model, settings, calibration, evaluation=evaluation)
+    if out is not None:
+        save(model, out, format)
+    return report
+
+
+def packed_of(model: nn.Module) -> dict[Target, Packed]:
+    return {target: target.packed for target in find_targets(model) if target.packed is not None}

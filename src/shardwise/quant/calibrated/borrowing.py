@@ -1,0 +1,72 @@
+"""Changes to the user's model that last only as long as a `with` block."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.quant.targets import Target
+
+_ABSENT = object()
+
+
+@contextmanager
+def _replaced(changes: Iterable[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
+    """Each is a dictionary, a key and its value for the time being."""
+    before = []
+    try:
+        for holder, key, value in changes:
+            before.append((holder, key, holder.get(key, _ABSENT)))
+            holder[key] = value
+        yield
+    finally:
+        for holder, key, value in reversed(before):
+            if value is _ABSENT:
+                del holder[key]
+            else:
+                holder[key] = value
+
+
+def intercepted(modules: Iterable[nn.Module], call: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Their forward passes become `call(module, own_forward, *args, **kwargs)`."""
+    return _replaced((vars(module), "forward", partial(call, module, module.forward)) for module in modules)
+
+
+def with_weights(weights: Mapping[Target, Tensor]) -> AbstractContextManager[None]:
+    return _replaced(
+        (layer._parameters, "weight", weight) for target, weight in weights.items() for layer in target.layers
+    )
+
+
+def with_constants(model: nn.Module) -> AbstractContextManager[None]:
+    """No parameter takes a gradient, and all may be saved for a backward pass."""
+    constants = {
+        id(each): each.detach().clone() if each.is_inference() else each.detach()
+        for each in (*model.parameters(), *model.buffers())
+    }
+    holders = [holder for module in model.modules() for holder in (module._parameters, module._buffers)]
+    return _replaced(
+        [(held, key, constants[id(each)]) for held in holders for key, each in held.items() if each is not None]
+    )
+
+
+@contextmanager
+def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """The model runs in evaluation mode and through its layers' own Python code. The random state is put back."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(_replaced((vars(module), "training", False) for module in model.modules()))
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)  # it reads the weights and calls no layer
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield

@@ -1,0 +1,88 @@
+"""How much the model's predictions feel each matrix's outputs. No weight gets a gradient."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from shardwise.errors import DataError
+from shardwise.quant.calibrated.batches import Batch
+from shardwise.quant.calibrated.borrowing import intercepted, with_constants
+from shardwise.quant.calibrated.coupling import band_moments
+from shardwise.quant.calibrated.dataflow import input_of
+from shardwise.quant.calibrated.hessians import vectors
+from shardwise.quant.calibrated.predictions import sampled_gradients
+from shardwise.quant.targets import Target
+
+
+class Felt:
+    """Sums over the tokens, for one matrix."""
+
+    def __init__(self) -> None:
+        self.rows: Any = 0  # [outputs]: the trace of each row's block of the Fisher matrix
+        self.bands: Any = 0
+        self.tokens: dict[Batch, list[Tensor]] = defaultdict(list)  # squared lengths of gradients, for each call
+
+    def add(self, batch: Batch, energies: Tensor, lengths: Tensor, gradient: Tensor) -> None:
+        squares = (gradient := vectors(gradient, batch)).square()
+        self.rows, self.bands = self.rows + energies @ squares, self.bands + band_moments(gradient)
+        lengths.copy_(squares.sum(1))
+
+
+def measure_gradients(
+    model: nn.Module,
+    blocks: Iterable[nn.Module],
+    targets: Sequence[Target],
+    batches: Sequence[Batch],
+    advance: Callable[[], None],
+) -> tuple[dict[Target, Felt], int]:
+    """Of the matrices that any gradient reaches, and the number of predictions."""
+    watcher, generator = _Watcher(targets), torch.Generator().manual_seed(0)
+    blocks, predictions = list(blocks), 0
+    with with_constants(model), intercepted(watcher.targets, watcher.layer), torch.enable_grad():
+        for batch in batches:
+            watcher.batch = batch
+            with intercepted(blocks, _checkpointed):
+                outputs, gradients, count = sampled_gradients(model, batch, batch.through(model), generator)
+            watcher.batch = None  # the blocks now run a second time
+            if outputs:
+                torch.autograd.grad(outputs, watcher.anchor, gradients, allow_unused=True)
+            del outputs, gradients
+            predictions += count
+            advance()
+    found = {target: felt for target, felt in watcher.felt.items() if isinstance(felt.rows, Tensor)}
+    for target, felt in found.items():
+        if not felt.rows.isfinite().all():
+            raise DataError(
+                f"The inputs or the gradients of {target.name} are not finite. Check the calibration, or use float32."
+            )
+    return {target: felt for target, felt in found.items() if felt.rows.any()}, predictions
+
+
+def _checkpointed(_: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(lambda *given: forward(*given, **kwargs), *args, use_reentrant=False)
+
+
+class _Watcher:
+    def __init__(self, targets: Sequence[Target]) -> None:
+        self.targets = {layer: target for target in targets for layer in target.layers}
+        self.felt: dict[Target, Felt] = defaultdict(Felt)
+        self.anchor = torch.zeros((), device=targets[0].param.device, requires_grad=True)  # all gradients lead here
+        self.batch: Batch | None = None
+
+    def layer(self, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        target, input, output = self.targets[layer], input_of(args, kwargs), forward(*args, **kwargs)
+        if not isinstance(output, Tensor) or output.shape != (*input.shape[:-1], target.shape[0]):
+            return output
+        output = output + self.anchor.to(output)
+        if (batch := self.batch) is not None and output.requires_grad:
+            energies, felt = vectors(input, batch).square_().sum(1), self.felt[target]
+            felt.tokens[batch].append(lengths := torch.zeros_like(energies))
+            output.register_hook(partial(felt.add, batch, energies, lengths))
+        return output

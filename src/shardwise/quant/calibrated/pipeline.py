@@ -1,0 +1,156 @@
+"""The stages in their order. The model keeps its floats until the last, so a failure leaves it as it was."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from typing import Any
+
+from torch import nn
+
+from shardwise import kernels
+from shardwise.errors import ConfigError, DataError
+from shardwise.formats import Format
+from shardwise.nn.quantized_weight import QuantizedWeight
+from shardwise.policy import find_blocks
+from shardwise.quant.calibrated.batches import Batch, read_batches, spread
+from shardwise.quant.calibrated.borrowing import undisturbed
+from shardwise.quant.calibrated.budget import Budget, size_of
+from shardwise.quant.calibrated.fitting import as_weight, round_blocks
+from shardwise.quant.calibrated.predictions import Scores, score
+from shardwise.quant.calibrated.sensitivity import Sensitivity, Steps, measure_sensitivity
+from shardwise.quant.calibrated.settings import Settings, check, check_amount, check_values, warn_of_little
+from shardwise.quant.calibrated.stream import Route
+from shardwise.quant.contents import bits_per_weight
+from shardwise.quant.report import MatrixReport, QuantizationReport
+from shardwise.quant.targets import Target, install, warn_of_floats
+
+Progress = Callable[[str, int, int], None]  # a stage, and how many of how many steps are done
+Findings = dict[Target, tuple[float, float]]  # curvature and predicted damage
+
+GRADIENT_TOKENS = 2560  # or a quarter of the calibration, up to `_MOST_GRADIENT_TOKENS`
+_MOST_GRADIENT_TOKENS = 16384
+_HELD_OUT_TOKENS = 2048  # or an eighth of the calibration, if that is less
+
+
+def run(
+    model: nn.Module, settings: Settings, calibration: Any, progress: Progress | None = None, evaluation: Any = None
+) -> QuantizationReport:
+    budget, steps = check(model, settings), partial(_steps, progress)
+    check_values(model, budget)
+    if calibration is None and settings.method != "rtn":
+        raise ConfigError('Quantizing by curvature needs calibration=: batches for the model. Or give method="rtn".')
+    device, blocks, findings = next(model.parameters()).device, blocks_of(model, budget), Findings()
+    with undisturbed(model, device):
+        batches = [] if calibration is None else read_batches(model, calibration, "calibration", device)
+        check_amount(settings, tokens := sum(batch.tokens for batch in batches))
+        judged = [] if evaluation is None else read_batches(model, evaluation, "evaluation", device)
+        if evaluation is not None and not judged:
+            raise DataError("evaluation= has no tokens. Give some batches, or leave it out.")
+        if judged and not Route(model, {}, judged[0]).has_logits:
+            raise ConfigError("evaluation= is for perplexity and KL, and this model gives no logits. Leave it out.")
+        weights = round_plainly(budget.outer)
+        if settings.method == "rtn":
+            formats, judged = budget.plain(), judged or (spread(batches, _HELD_OUT_TOKENS) if batches else [])
+        else:
+            warn_of_little(budget, tokens)
+            if evaluation is None and len(batches) > 3 and Route(model, {}, batches[0]).has_logits:
+                judged = spread(batches, min(_HELD_OUT_TOKENS, tokens // 8))
+                batches = [batch for batch in batches if batch not in judged]
+            formats, findings = _calibrate(model, blocks, budget, batches, weights, steps)
+        rest = {target: format for target, format in formats.items() if target not in weights}
+        weights |= round_plainly(rest, steps("Rounding", len(rest)) if settings.method == "rtn" else None)
+        scores = score(model, weights, judged, steps("Evaluating", len(judged))) if judged else Scores()
+        report = _report(model, blocks, formats, budget.outer | formats, findings, scores)
+        for target, weight in weights.items():
+            install(target, weight.matrix, weight.dtype)
+    with suppress(AttributeError, OSError, TypeError):  # glibc keeps what was freed until it is asked
+        ctypes.CDLL(None).malloc_trim(0)
+    warn_of_floats(model, budget.outer | formats)
+    return report
+
+
+def blocks_of(model: nn.Module, budget: Budget) -> dict[str, nn.Module]:
+    """A model with no matrix in a block is one itself."""
+    blocks = find_blocks(model)
+    inside = {module for block in blocks.values() for module in block.modules()}
+    return blocks if all(inside.issuperset(target.layers) for target in budget.options) else {"": model}
+
+
+def round_plainly(
+    formats: Mapping[Target, Format], advance: Callable[[], None] | None = None
+) -> dict[Target, QuantizedWeight]:
+    weights = {}
+    for target, format in formats.items():
+        weight = target.param.detach()
+        weights[target] = as_weight(target, kernels.quantize(weight.T if target.transposed else weight, format))
+        if advance is not None:
+            advance()
+    return weights
+
+
+def measure(
+    model: nn.Module, blocks: Mapping[str, nn.Module], budget: Budget, batches: Sequence[Batch], steps: Steps
+) -> dict[Target, Sensitivity]:
+    share = sum(batch.tokens for batch in batches) // 4
+    some = spread(batches, min(_MOST_GRADIENT_TOKENS, max(GRADIENT_TOKENS, share)))
+    return measure_sensitivity(model, Route(model, blocks, some[0]), _multiplying(budget), some, steps)
+
+
+def _calibrate(
+    model: nn.Module,
+    blocks: Mapping[str, nn.Module],
+    budget: Budget,
+    batches: Sequence[Batch],
+    weights: dict[Target, QuantizedWeight],
+    steps: Steps,
+) -> tuple[dict[Target, Format], Findings]:
+    measured, damages = measure(model, blocks, budget, batches, steps), {}
+    advance = steps("Choosing widths", len(measured))
+    for target, sensitivity in measured.items():
+        options = budget.options[target]
+        damages[target] = dict(zip(options, sensitivity.damages(target, options), strict=True))
+        advance()
+    formats, route = budget.spend(damages), Route(model, blocks, batches[0])
+    couplings = {target: sensitivity.coupling for target, sensitivity in measured.items()}
+    compensated = {target: formats[target] for target in _multiplying(budget)}
+    round_blocks(model, route, batches, compensated, couplings, weights, steps("Rounding", len(route.blocks)))
+    return formats, {target: (own.curvature, damages[target][formats[target]]) for target, own in measured.items()}
+
+
+def _multiplying(budget: Budget) -> list[Target]:
+    """An embedding has no inputs to correlate."""
+    return [target for target in budget.options if not any(isinstance(each, nn.Embedding) for each in target.layers)]
+
+
+def _steps(progress: Progress | None, stage: str, total: int) -> Callable[[], None]:
+    done = count()
+
+    def advance() -> None:
+        if progress is not None:
+            progress(stage, next(done), total)
+
+    advance()
+    return advance
+
+
+def _report(
+    model: nn.Module,
+    blocks: Mapping[str, nn.Module],
+    inner: Mapping[Target, Format],
+    formats: Mapping[Target, Format],
+    findings: Findings,
+    scores: Scores,
+) -> QuantizationReport:
+    homes = {module: name for name, block in reversed(list(blocks.items())) for module in block.modules()}
+    places, matrices = {id(param): index for index, param in enumerate(model.parameters())}, []
+    for target in sorted(formats, key=lambda target: places[id(target.param)]):
+        format, block = formats[target], (homes[target.layers[0]] or "model") if target in inner else None
+        layout = format.bits, format.group_size, format.symmetric, bits_per_weight({target: format})
+        matrices.append(MatrixReport(target.name, block, target.shape, *layout, *findings.get(target, (None, None))))
+    before = sum(param.nbytes for param in model.parameters())
+    after = before + sum(size_of(target, format) - target.param.nbytes for target, format in formats.items())
+    return QuantizationReport(tuple(matrices), bits_per_weight(inner), before, after, *scores)

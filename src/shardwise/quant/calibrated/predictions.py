@@ -1,0 +1,119 @@
+"""Reads a model's output: as distributions where it has logits, and as plain numbers elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from shardwise.errors import DataError
+from shardwise.quant.calibrated.batches import Batch
+from shardwise.quant.calibrated.borrowing import with_weights
+from shardwise.quant.targets import Target
+
+_AT_ONCE = 1 << 20  # logits
+
+
+class Scores(NamedTuple):
+    perplexity_before: float | None = None
+    perplexity_after: float | None = None
+    kl: float | None = None
+
+
+def floats_in(output: Any) -> list[Tensor]:
+    found = []
+    for leaf in tree_leaves(output):
+        if isinstance(leaf, Tensor) and leaf.is_floating_point():
+            found.append(leaf)
+        elif is_dataclass(leaf) or isinstance(leaf, Mapping):
+            named = (
+                leaf if isinstance(leaf, Mapping) else {each.name: getattr(leaf, each.name) for each in fields(leaf)}
+            )
+            found += floats_in(list(named.values()))
+    return found
+
+
+def logits_in(model: nn.Module, batch: Batch, output: Any) -> Tensor | None:
+    """What is called so, or else has a value for each token of the input and each row of an embedding."""
+    named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    if isinstance(named, Tensor):
+        return named if named.dim() > 1 and named.shape[-1] > 1 else None
+    if (ids := batch.ids) is None or isinstance(output, Mapping):
+        return None
+    sizes = [module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)]
+    return next((each for each in floats_in(output) if each.shape == (*ids.shape, max(sizes, default=0))), None)
+
+
+def _judged(model: nn.Module, batch: Batch, values: Tensor) -> Tensor:
+    """Which of an output's vectors are no padding."""
+    has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    real = batch.real(values.shape[:-1], ["decoder_attention_mask" if has_decoder else "attention_mask"])
+    return values.new_ones(values.shape[:-1].numel(), dtype=torch.bool) if real is None else real.to(values.device)
+
+
+def sampled_gradients(
+    model: nn.Module, batch: Batch, output: Any, generator: torch.Generator
+) -> tuple[list[Tensor], list[Tensor], int]:
+    """Outputs, the gradients at them of a loss whose labels the model draws itself, and the number of predictions.
+
+    The covariance of such gradients is the Fisher matrix, which is the Hessian of the KL from the model as it is. An
+    output that is no distribution counts as the mean of a Gaussian, whose KL is half the squared error.
+    """
+    logits = logits_in(model, batch, output)
+    outputs = [each for each in (floats_in(output) if logits is None else [logits]) if each.requires_grad]
+    gradients, count = [], 1
+    for values in outputs:
+        rows = torch.atleast_2d(values.detach()).flatten(0, -2)
+        judged = _judged(model, batch, torch.atleast_2d(values))
+        if logits is None:
+            gradient = torch.randint(2, rows.shape, generator=generator).to(rows).mul_(2).sub_(1)
+        else:
+            gradient, step = torch.empty_like(rows), max(1, _AT_ONCE // rows.shape[1])
+            for part, room in zip(rows.split(step), gradient.split(step), strict=True):
+                room.copy_(_gradient_of_a_draw(part, generator))
+        gradients.append(gradient.masked_fill_(~judged[:, None], 0).view(values.shape))
+        count = max(count, int(judged.sum()))
+    return outputs, gradients, count
+
+
+def _gradient_of_a_draw(logits: Tensor, generator: torch.Generator) -> Tensor:
+    chances = logits.softmax(1, dtype=torch.float32)
+    totals = chances.cumsum(1)
+    draws = torch.rand(len(logits), 1, generator=generator).to(totals) * totals[:, -1:]
+    labels = torch.searchsorted(totals, draws).clamp_(max=logits.shape[1] - 1)
+    return chances.scatter_(1, labels, chances.gather(1, labels) - 1)
+
+
+def score(
+    model: nn.Module, weights: Mapping[Target, Tensor], batches: Sequence[Batch], advance: Callable[[], None]
+) -> Scores:
+    """The model as it is, against the model with these weights. Only a causal language model has a perplexity."""
+    is_causal = hasattr(type(model), "can_generate") and model.can_generate() and not model.config.is_encoder_decoder  # type: ignore[operator, union-attr]
+    losses, divergence, targets, predictions = torch.zeros(2, dtype=torch.float64), 0.0, 0, 0
+    for batch in batches:
+        before = logits_in(model, batch, batch.through(model))
+        with with_weights(weights):
+            after = logits_in(model, batch, batch.through(model))
+        if before is None or after is None:
+            return Scores()
+        judged, ids = _judged(model, batch, before), batch.ids
+        labels = torch.full_like(judged, -1, dtype=torch.int64)
+        if is_causal and ids is not None and ids.shape == before.shape[:-1]:
+            labels = ids.long().masked_fill(~judged.view(ids.shape), -1).roll(-1, -1)
+            labels[..., -1] = -1
+        before, after, labels = before.flatten(0, -2), after.flatten(0, -2), labels.flatten()
+        for rows in judged.nonzero()[:, 0].split(max(1, _AT_ONCE // before.shape[1])):
+            log_p, log_q = (each[rows].log_softmax(1, dtype=torch.float32) for each in (before, after))
+            if log_p.isnan().any():
+                raise DataError(f"The model's logits for {batch.label} are not finite. Try it in float32.")
+            for index, each in enumerate((log_p, log_q)):
+                losses[index] += float(nn.functional.nll_loss(each, labels[rows], ignore_index=-1, reduction="sum"))
+            divergence += float(((log_p - log_q) * log_p.exp()).masked_fill_(log_p.isneginf(), 0).sum())
+        targets, predictions = targets + int((labels[judged] >= 0).sum()), predictions + int(judged.sum())
+        advance()
+    perplexities = (losses / targets).exp().tolist() if targets else (None, None)
+    return Scores(perplexities[0], perplexities[1], max(0.0, divergence / predictions) if predictions else None)

@@ -1,0 +1,117 @@
+"""Predicts the KL that rounding a matrix to a format will cause, after error compensation."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.formats import Format
+from shardwise.quant.calibrated.batches import Batch
+from shardwise.quant.calibrated.borrowing import intercepted
+from shardwise.quant.calibrated.coupling import Coupling, couple
+from shardwise.quant.calibrated.dataflow import Readers, input_of, walk
+from shardwise.quant.calibrated.gradients import Felt, measure_gradients
+from shardwise.quant.calibrated.hessians import Moments, limits, vectors
+from shardwise.quant.calibrated.scales import search_scales
+from shardwise.quant.calibrated.stream import Route, Stream
+from shardwise.quant.targets import Target
+
+Steps = Callable[[str, int], Callable[[], None]]  # begins a stage of so many steps, and gives what counts one
+
+_SAMPLED_ROWS = 32
+_FINE = 5  # bits, beyond which each leaves a quarter of the error
+
+
+@dataclass(frozen=True, eq=False)
+class Sensitivity:
+    """A rounding error e in row i and column j adds `rows[i] * columns[j] * e**2` to the KL of a prediction."""
+
+    curvature: float  # the mean eigenvalue of the matrix's block of the Fisher matrix
+    rows: Tensor
+    columns: Tensor
+    coupling: Coupling | None
+
+    def damages(self, target: Target, formats: Sequence[Format]) -> list[float]:
+        """From rounding a few rows, drawn in proportion to what each stands to lose."""
+        weight = floats_of(target)
+        energies = weight.square() @ self.columns
+        totals = (self.rows * energies).cpu().double().cumsum(0)
+        if not (total := float(totals[-1])) > 0:
+            return [0.0] * len(formats)
+        marks = (torch.arange(_SAMPLED_ROWS, dtype=torch.float64) + 0.5) * total / _SAMPLED_ROWS
+        drawn = torch.searchsorted(totals, marks).to(weight.device)
+        sample, total = weight[drawn], total * (1 if self.coupling is None else self.coupling.remaining)
+        coarse = [replace(format, bits=min(format.bits, _FINE)) for format in formats]
+        shares = {
+            format: float((search_scales(sample, format, self.columns).errors / energies[drawn]).mean())
+            for format in set(coarse)
+        }
+        return [total * shares[near] / 4 ** (own.bits - near.bits) for own, near in zip(formats, coarse, strict=True)]
+
+
+def floats_of(target: Target) -> Tensor:
+    """[outputs, inputs] in float32. It may be the parameter's own memory."""
+    weight = target.param.detach().float()
+    return weight.T if target.transposed else weight
+
+
+def measure_sensitivity(
+    model: nn.Module, route: Route, targets: Sequence[Target], batches: Sequence[Batch], steps: Steps
+) -> dict[Target, Sensitivity]:
+    """Leaves out the matrices that the predictions did not depend on."""
+    advance, found = steps("Measuring gradients", len(batches)), {}
+    felt, predictions = measure_gradients(model, route.blocks, targets, batches, advance)
+    stream, advance = Stream(model, route, batches, {}), steps("Measuring curvature", len(route.blocks))
+    for block, stages in walk(stream, list(felt)):
+        groups = [readers for stage in stages for readers in stage]
+        for readers, inputs in _inputs(stream, block, groups).items():
+            found |= _of_readers(readers, inputs, [felt.pop(target) for target in readers.targets], predictions)
+        advance()
+    return found
+
+
+def _inputs(stream: Stream, block: nn.Module, groups: Sequence[Readers]) -> dict[Readers, dict[Batch, list[Tensor]]]:
+    leaders = {layer: readers for readers in groups for layer in readers.targets[0].layers}
+    seen: dict[Readers, dict[Batch, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+
+    def keep(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        seen[leaders[layer]][stream.batch].append(vectors(input_of(args, kwargs), stream.batch))
+        return forward(*args, **kwargs)
+
+    with intercepted(leaders, keep):
+        stream.pass_through(block, always=bool(groups))
+    return seen
+
+
+def _of_readers(
+    readers: Readers, inputs: dict[Batch, list[Tensor]], felt: Sequence[Felt], predictions: int
+) -> dict[Target, Sensitivity]:
+    first = readers.targets[0]
+    moments = Moments(first.name, first.shape[1], first.param.device)
+    calls = [(batch, index, rows) for batch, each in inputs.items() for index, rows in enumerate(each) if len(rows)]
+    for *_, rows in calls:
+        moments.add(rows * limits(rows))
+    if (factor := moments.factor()) is None:
+        return {}
+    columns = factor.lower.new_zeros(len(felt), first.shape[1])
+    for batch, index, rows in calls:
+        # Compensation leaves what the weaker inputs do not explain. Each token is judged as if the Hessian lacked it.
+        squares = factor.whiten(rows).square_()
+        leverages = (squares.cumsum(1) - squares).mul_(limits(rows).square_())
+        squares /= leverages.neg_().add_(1).clamp_(min=0.05).square_()
+        for own, sums in zip(felt, columns, strict=True):
+            if index < len(lengths := own.tokens[batch]) and len(lengths[index]) == len(rows):
+                sums += lengths[index] @ squares
+    columns, found = factor.in_place(columns) * factor.costs / (2 * predictions), {}
+    for target, own, sums in zip(readers.targets, felt, columns, strict=True):
+        curvature = float(own.rows.sum()) / (predictions * target.param.numel())
+        if sums.any():
+            found[target] = Sensitivity(
+                curvature, own.rows / own.rows.sum(), sums, couple(own.bands, floats_of(target))
+            )
+    return found
