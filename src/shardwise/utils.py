@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from importlib import import_module
+from typing import Any
+
 import torch
 
+from shardwise.errors import ConfigError
 from shardwise.kernels import wide_dtype
 from shardwise.train import whole
 
@@ -11,10 +15,17 @@ __all__ = [
     "safe_get_full_fp32_param",
     "safe_get_full_grad",
     "safe_get_full_optimizer_state",
+    "safe_get_local_fp32_param",
+    "safe_get_local_grad",
+    "safe_get_local_optimizer_state",
     "safe_set_full_fp32_param",
     "safe_set_full_grad",
     "safe_set_full_optimizer_state",
+    "safe_set_local_fp32_param",
+    "safe_set_local_grad",
+    "safe_set_local_optimizer_state",
 ]
+__path__: list[str] = []  # DeepSpeed's is a package: `from shardwise.utils.zero_to_fp32 import ...`
 
 
 def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor:
@@ -43,3 +54,48 @@ def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
 
 def safe_set_full_optimizer_state(param: torch.Tensor, value: torch.Tensor, optim_state_key: str) -> None:
     whole.write_state(*whole.locate(param), optim_state_key, value)
+
+
+def safe_get_local_fp32_param(param: torch.Tensor) -> torch.Tensor | None:
+    """A copy of this rank's rows of the master weights, flat. Like all the local forms, it is collective."""
+    return _local(param, safe_get_full_fp32_param(param))
+
+
+def safe_get_local_grad(param: torch.Tensor) -> torch.Tensor | None:
+    return _local(param, safe_get_full_grad(param))
+
+
+def safe_get_local_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor | None:
+    return _local(param, safe_get_full_optimizer_state(param, optim_state_key))
+
+
+def safe_set_local_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
+    safe_set_full_fp32_param(param, _full(param, value))
+
+
+def safe_set_local_grad(param: torch.Tensor, value: torch.Tensor) -> None:
+    safe_set_full_grad(param, _full(param, value))
+
+
+def safe_set_local_optimizer_state(param: torch.Tensor, value: torch.Tensor, optim_state_key: str) -> None:
+    safe_set_full_optimizer_state(param, _full(param, value), optim_state_key)
+
+
+def _local(param: torch.Tensor, full: torch.Tensor | None) -> torch.Tensor | None:
+    _, slot = whole.locate(param)
+    if full is None or tuple(full.shape) != slot.layout.shape:  # a count of steps is the same everywhere
+        return full
+    return slot.kept_of(slot.whole_of(full)).flatten().clone()
+
+
+def _full(param: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
+    sharding, slot = whole.locate(param)
+    with sharding.mesh.together(f"setting {slot.name}"):
+        if local.numel() != (kept := torch.Size(slot.kept_shape).numel()):
+            raise ConfigError(f"This rank keeps {kept} elements of {slot.name}, but the value has {local.numel()}.")
+    rows = local.detach().to(sharding.mesh.device, wide_dtype(slot.dtype)).reshape(slot.kept_shape)
+    return whole.assemble_logical(sharding, slot, rows)
+
+
+def __getattr__(name: str) -> Any:
+    return import_module("shardwise.compat.names").look_up("shardwise", "utils", name)

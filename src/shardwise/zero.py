@@ -1,25 +1,84 @@
-"""Whole weights of a sharded model, for the length of a block."""
+"""Building a model sharded, and its whole weights for the length of a block."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import ExitStack
+from importlib import import_module
 from typing import Any
 
 import torch
 
+from shardwise.comm import get_mesh
+from shardwise.config import ConfigSource, read_config
+from shardwise.errors import ConfigError
+from shardwise.materialize.marks import ZeroParamStatus
+from shardwise.materialize.spread import Spread, pinned, spread_of
+from shardwise.materialize.zero_init import spreading
 from shardwise.train.sharding import Sharding, owner_of
 from shardwise.train.slots import Slot
 from shardwise.train.whole import gathered
 
-__all__ = ["GatheredParameters"]
+__all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]
+
+
+class Init:
+    """A collective context in which each new parameter is cut into shards, so that no rank holds the whole model.
+
+    Until `initialize` a parameter is gathered whenever it is used, and rank 0's edits count. With `module`, its
+    parameters are cut at once. `dtype` casts them as the block ends. The other arguments are DeepSpeed's: precision and
+    offload follow the config that `initialize` gets.
+    """
+
+    def __init__(
+        self,
+        module: torch.nn.Module | None = None,
+        data_parallel_group: Any = None,
+        mem_efficient_linear: bool = True,
+        remote_device: str | None = None,
+        pin_memory: bool = False,
+        config_dict_or_path: ConfigSource | None = None,
+        config: ConfigSource | None = None,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+        mpu: None = None,
+    ) -> None:
+        self._enabled, self._dtype = enabled, dtype
+        self._open: list[ExitStack] = []
+        if not enabled:
+            return
+        if mpu is not None or data_parallel_group not in (None, torch.distributed.group.WORLD):
+            raise ConfigError("zero.Init shards over all ranks. Leave mpu and data_parallel_group out.")
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise ConfigError(f"zero.Init needs a floating dtype such as torch.bfloat16, not {dtype!r}.")
+        for source in (config_dict_or_path, config):
+            if source is not None:
+                read_config(source)  # a wrong path should not wait until the model is built
+        if module is not None:
+            with self:
+                for owner in module.modules():
+                    for name, param in list(owner._parameters.items()):
+                        owner.register_parameter(name, param)
+
+    def __enter__(self) -> None:
+        stack = ExitStack()
+        if self._enabled:
+            stack.enter_context(spreading(get_mesh(), self._dtype))
+        self._open.append(stack)
+
+    def __exit__(self, *exception: Any) -> None:
+        self._open.pop().__exit__(*exception)
+
+
+def register_external_parameter(module: torch.nn.Module, parameter: torch.Tensor) -> None:
+    """Not needed: a parameter that is used outside its own module is gathered then."""
 
 
 class GatheredParameters:
     """A collective context in which these parameters are whole, and any one rank may use them alone.
 
     At the end, the values on `modifier_rank` become every rank's. With no such rank, edits at stage 3 are dropped.
-    Tensors that belong to no engine are passed over. `fwd_module` is accepted for DeepSpeed's sake and not needed.
+    Tensors that are not sharded are passed over. `fwd_module` is accepted for DeepSpeed's sake and not needed.
     """
 
     def __init__(
@@ -31,18 +90,29 @@ class GatheredParameters:
     ) -> None:
         self._modifier_rank = modifier_rank
         self._slots: dict[Sharding, dict[Slot, None]] = {}
+        self._spreads: list[Spread] = []
         self._open: list[ExitStack] = []
         if params is None or not enabled:
             return
         for param in [params] if isinstance(params, torch.Tensor) else params:
             if (sharding := owner_of(param)) is not None:
                 self._slots.setdefault(sharding, {})[sharding.slots[id(param)]] = None
+            elif isinstance(param, torch.Tensor) and (spread := spread_of(param)) is not None:
+                self._spreads.append(spread)
 
     def __enter__(self) -> None:
         with ExitStack() as stack:
-            for sharding, slots in self._slots.items():
-                stack.enter_context(gathered(sharding, list(slots), self._modifier_rank))
+            if self._spreads:
+                stack.enter_context(pinned(self._spreads, self._modifier_rank))
+            # Callers pass sets, whose order differs from rank to rank.
+            for sharding in sorted(self._slots, key=lambda sharding: sharding.units[0].number):
+                slots = sorted(self._slots[sharding], key=lambda slot: (slot.unit.number, slot.name))
+                stack.enter_context(gathered(sharding, slots, self._modifier_rank))
             self._open.append(stack.pop_all())
 
     def __exit__(self, *exception: Any) -> None:
         self._open.pop().__exit__(*exception)
+
+
+def __getattr__(name: str) -> Any:
+    return import_module("shardwise.compat.names").look_up("shardwise", "zero", name)

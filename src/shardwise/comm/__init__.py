@@ -1,7 +1,15 @@
 """The mesh of ranks and its collectives."""
 
+from importlib import import_module
+from typing import Any
+
 from shardwise.comm.mesh import Mesh, get_mesh
 from shardwise.comm.tensor_group import TensorGroup
 from shardwise.comm.world import init_distributed
 
 __all__ = ["Mesh", "TensorGroup", "get_mesh", "init_distributed"]
+
+
+def __getattr__(name: str) -> Any:
+    """After `import shardwise as deepspeed`, this package is also `deepspeed.comm`."""
+    return import_module("shardwise.compat.names").look_up("shardwise", "comm", name)

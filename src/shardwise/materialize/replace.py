@@ -11,6 +11,7 @@ from shardwise.errors import UsageError
 from shardwise.layout import Box, Piece
 from shardwise.materialize.replay import unobserved
 from shardwise.materialize.slots import slots_of
+from shardwise.materialize.spread import spread_of
 from shardwise.materialize.watch import unwatch
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 def replace_data(param: torch.Tensor, data: torch.Tensor, reshape: bool = False) -> None:
     """Make this very object hold `data`, so that its class, attributes, hooks and everything that refers to it stay."""
     unwatch(param)
+    if (spread := spread_of(param)) is not None:
+        spread.release()
     with unobserved():
         if param.shape != data.shape and not reshape:
             raise UsageError(f"A tensor of shape {tuple(param.shape)} cannot hold data of shape {tuple(data.shape)}.")

@@ -19,15 +19,22 @@ from shardwise.materialize.pretrained import Pretrained
 from shardwise.materialize.replay import unobserved
 from shardwise.materialize.report import listing
 from shardwise.materialize.slots import Slot, slots_of
+from shardwise.materialize.spread import Spread, spread_of
 from shardwise.policy import Policy
 from shardwise.storage import Tensors, WeightFiles, resolve_folder
 
 
 class Source:
-    """Fills any boxes of any tensor, in any order, and gives the same values whatever the boxes. No collectives."""
+    """Fills any boxes of any tensor, in any order, and gives the same values whatever the boxes.
 
-    def __init__(self, stored: Pretrained | None, initial: InitialValues, provided: set[str]) -> None:
-        self._stored, self._provided = stored, provided
+    No collectives, but for a parameter from `zero.Init`: all ranks fill those one after another, in one order.
+    """
+
+    def __init__(
+        self, stored: Pretrained | None, initial: InitialValues, provided: set[str], spread: dict[str, Spread]
+    ) -> None:
+        self._stored, self._provided = stored, provided | spread.keys()
+        self._spread, self._taken = spread, dict[str, torch.Tensor]()
         self._initial: InitialValues | None = initial
         # What the load took of transformers' conversion mapping, so that an export can take the same way back.
         self.transforms: list[Any] | None = None if stored is None else stored.transforms
@@ -56,8 +63,8 @@ class Source:
             if self._stored is not None and name in self._stored:
                 for piece in pieces:
                     self._stored.read_into(name, piece.logical, out[piece.local.slices])
-            elif pieces:
-                value = self._initial.value(name)
+            elif pieces or name in self._spread:
+                value = self._take(name) if name in self._spread else self._initial.value(name)
                 for piece in pieces:
                     out[piece.local.slices].copy_(value[piece.logical.slices])
 
@@ -65,6 +72,13 @@ class Source:
         if self._stored is not None:
             self._stored.close()
         self._stored = self._initial = None
+        self._spread, self._taken = {}, {}
+
+    def _take(self, name: str) -> torch.Tensor:
+        if name not in self._taken:
+            self._taken.clear()
+            self._taken[name] = self._spread[name].take(name)
+        return self._taken[name]
 
 
 def open_source(
@@ -109,7 +123,9 @@ def source_of(
         if files is not None:
             files.close()
         raise
-    return Source(stored, initial, loaded | {slot.names[0] for slot in needed})
+    spread = {slot.names[0]: found for slot in slots if (found := spread_of(slot.tensor)) is not None}
+    unloaded = {name: found for name, found in spread.items() if name not in loaded}
+    return Source(stored, initial, loaded | {slot.names[0] for slot in needed}, unloaded)
 
 
 def _refuse_empty(needed: Sequence[Slot], stored: Pretrained | None) -> None:

@@ -9,10 +9,11 @@ import torch
 from torch import optim
 
 from shardwise.errors import ConfigError
+from shardwise.train.optimizers import PLAIN_ADAMS
 
 _TRIAL_STEPS = (1, 30)  # most differ at once, and those are the slow ones
 _KNOWN = (
-    *(optim.SGD, optim.ASGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.SGD, optim.ASGD, *PLAIN_ADAMS, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop),
 )
 

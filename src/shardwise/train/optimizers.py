@@ -49,6 +49,50 @@ class Lion(torch.optim.Optimizer):
         return loss
 
 
+class FusedAdam(torch.optim.Adam):
+    """Torch's Adam with the arguments of DeepSpeed's class. `set_grad_none` changes nothing."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+    ) -> None:
+        first, second = map(float, betas)
+        super().__init__(params, lr, (first, second), eps, weight_decay, amsgrad, decoupled_weight_decay=adam_w_mode)
+        if not all(group.get("bias_correction", bias_correction) for group in self.param_groups):
+            raise ConfigError("Adam without bias_correction is not supported. Leave that argument out.")
+
+
+class DeepSpeedCPUAdam(FusedAdam):
+    """The same under its other name. The config, and not this class, decides where the state lives."""
+
+    def __init__(
+        self,
+        model_params: Parameters,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        adamw_mode: bool = True,
+        fp32_optimizer_states: bool = True,
+    ) -> None:
+        if not fp32_optimizer_states:
+            raise ConfigError("The optimizer's state is always kept in fp32. Leave fp32_optimizer_states out.")
+        super().__init__(model_params, lr, bias_correction, betas, eps, adamw_mode, weight_decay, amsgrad)
+
+
+PLAIN_ADAMS = (torch.optim.Adam, torch.optim.AdamW, FusedAdam, DeepSpeedCPUAdam)  # these very classes, no subclass
+
+
 def build_optimizer(settings: Component, params_or_groups: Parameters) -> torch.optim.Optimizer:
     """The optimizer that the config's `optimizer` block describes. The parameters may still be on meta."""
     name, options = settings.type.lower(), dict(settings.params)

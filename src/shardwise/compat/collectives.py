@@ -1,0 +1,109 @@
+"""`deepspeed.comm`: `torch.distributed`, in which a rank that waits goes on lending its shards to the others.
+
+Torch's own calls do not, so a barrier there hangs while another rank reads a stage-3 weight.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ReduceOp
+
+from shardwise.comm import get_mesh, init_distributed
+from shardwise.comm.world import launcher_number
+from shardwise.errors import RankError
+
+_OF_ALL_RANKS = [
+    name
+    for name in (
+        *("barrier", "monitored_barrier", "broadcast", "broadcast_object_list", "all_reduce", "reduce"),
+        *("all_gather", "all_gather_into_tensor", "all_gather_single", "all_gather_object", "gather", "gather_object"),
+        *("reduce_scatter", "reduce_scatter_tensor", "scatter", "all_to_all", "all_to_all_single"),
+    )
+    if hasattr(dist, name)
+]
+_AS_THEY_ARE = ["send", "recv", "isend", "irecv", "new_group", "get_global_rank", "is_available"]
+_IDLE_ALONE = ("barrier", "broadcast", "all_reduce")  # with no launcher the world is one rank, and has no group
+_state = threading.local()
+
+
+def is_initialized() -> bool:
+    return dist.is_initialized()
+
+
+def get_rank(group: Any = None) -> int:
+    return dist.get_rank(group) if dist.is_initialized() else launcher_number("RANK", 0)
+
+
+def get_world_size(group: Any = None) -> int:
+    return dist.get_world_size(group) if dist.is_initialized() else launcher_number("WORLD_SIZE", 1)
+
+
+def get_local_rank() -> int:
+    return launcher_number("LOCAL_RANK", 0)
+
+
+def get_world_group() -> Any:
+    return dist.group.WORLD
+
+
+def lend_in_torchs_calls() -> None:
+    """For a process whose libraries call `torch.distributed` themselves. All ranks call it at the same point."""
+    _state.in_torchs_calls = True
+    for name in (*_OF_ALL_RANKS, "destroy_process_group"):
+        setattr(dist, name, globals()[name])
+
+
+def finish(succeeded: bool) -> None:
+    """A rank whose script has ended lends its shards to one that still saves or evaluates. One that failed must go."""
+    waits, _state.in_torchs_calls = succeeded and getattr(_state, "in_torchs_calls", False), False
+    if waits and dist.is_initialized():
+        with suppress(RankError):  # the rank that is not done reports its own trouble, or just takes long
+            _meet("the end of its script")
+
+
+def destroy_process_group(group: Any = None) -> None:
+    if group is None or group is dist.group.WORLD:
+        finish(succeeded=sys.exception() is None)
+    dist.distributed_c10d.destroy_process_group(group)
+
+
+def _meet(label: str) -> None:
+    """Lends this rank's shards until all ranks are here. Raises on all if one is at another call."""
+    if threading.current_thread() is threading.main_thread() and not getattr(_state, "meeting", False):
+        _state.meeting = True  # connecting the ranks may come back here
+        try:
+            get_mesh().sync(label)
+        finally:
+            _state.meeting = False
+
+
+def _after_meeting(name: str) -> Callable[..., Any]:
+    call = getattr(dist, name)
+    place = list(inspect.signature(call).parameters).index("group")
+
+    @functools.wraps(call)
+    def collective(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            group = args[place] if len(args) > place else kwargs.get("group")
+            if dist.is_initialized() and (group is None or group is dist.group.WORLD):
+                _meet(f"torch.distributed.{name}")
+            elif not dist.is_initialized() and name in _IDLE_ALONE and launcher_number("WORLD_SIZE", 1) == 1:
+                return None
+        return call(*args, **kwargs)
+
+    return collective
+
+
+globals().update({name: _after_meeting(name) for name in _OF_ALL_RANKS})
+globals().update({name: getattr(dist, name) for name in _AS_THEY_ARE})
+__all__ = ["ReduceOp", "get_local_rank", "get_rank", "get_world_group", "get_world_size", "init_distributed"]
+__all__ += ["destroy_process_group", "is_initialized", *_OF_ALL_RANKS, *_AS_THEY_ARE]

@@ -1,0 +1,113 @@
+"""The methods of DeepSpeed's engine that only its users and their libraries call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.comm.lockstep import Pause
+from shardwise.errors import ConfigError
+from shardwise.materialize.marks import MarkedAsSharded
+from shardwise.train import Engine
+from shardwise.train.parameter import LINK
+from shardwise.train.slots import Slot
+from shardwise.train.whole import read_weight
+
+
+class DeepSpeedEngine(Engine):
+    """What `initialize` returns. It has no state beyond the engine's."""
+
+    @property
+    def dp_world_size(self) -> int:
+        return self.data_size
+
+    @property
+    def mp_world_size(self) -> int:
+        return self.tensor_size
+
+    def zero_optimization(self) -> bool:
+        return self._settings.stage > 0
+
+    def zero_optimization_partition_gradients(self) -> bool:
+        return self._settings.stage > 1
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self._settings.stage > 2
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        return self._settings.gather_16bit_on_save
+
+    def steps_per_print(self) -> Any:
+        return self.config.get("steps_per_print")
+
+    def save_fp16_model(self, save_dir: Any, save_filename: str = "pytorch_model.bin") -> bool:
+        return self.save_16bit_model(save_dir, save_filename)
+
+    def compile(  # type: ignore[override]
+        self, backend: Any = "inductor", compile_kwargs: Mapping[str, Any] | None = None, schedule: None = None
+    ) -> None:
+        """Compiles each block, or the whole of a model that has none. Gathering and reducing stay outside."""
+        if schedule is not None:
+            raise ConfigError("A schedule of compiler passes (DeepCompile) is not supported. Leave it out.")
+        homes = [self.module.get_submodule(unit.name) for unit in self._sharding.units if unit.name]
+        blocks = [home for home in homes if any(True for child in home.children() for _ in child.parameters())]
+        whole = self._settings.stage < 3 and self.tensor_size == 1
+        for module in blocks or ([self.module] if whole else homes):
+            if not hasattr(module.forward, "_torchdynamo_orig_callable"):
+                module.forward = torch.compile(module.forward, **{"backend": backend, **(compile_kwargs or {})})
+
+    def _consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
+        """The whole state dict on rank 0's CPU, and None on the others, which need only lend their shards."""
+        sharding, first = self._sharding, self.global_rank == 0
+        wholes: dict[Slot, torch.Tensor | None] = {}
+        state = {}
+        for name, value in self.module.state_dict(keep_vars=True).items():
+            slot = sharding.slots.get(id(value))
+            if slot is None:
+                state[name] = value.detach().cpu() if isinstance(value, torch.Tensor) else value
+            elif value.requires_grad or not exclude_frozen_parameters:
+                if slot not in wholes:
+                    wholes[slot] = self._whole_on_first_rank(slot)
+                state[name] = wholes[slot]
+        self._mesh.lockstep.pause(Pause.AFTER_GENERATE)
+        return state if first else None
+
+    _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
+
+    def _whole_on_first_rank(self, slot: Slot) -> torch.Tensor | None:
+        if slot.layout.cut is not None:
+            whole = read_weight(self._sharding, slot)
+            return whole.to("cpu", slot.dtype) if self.global_rank == 0 else None
+        return slot.param.detach().to("cpu", copy=True) if self.global_rank == 0 else None
+
+
+class _MarkedAtStage3(MarkedAsSharded):
+    def _is_pinned(self) -> bool:
+        slot, gatherer = self.__dict__[LINK]
+        return gatherer.is_pinned(slot)
+
+    @property
+    def ds_id(self) -> int:
+        slot, _ = self.__dict__[LINK]
+        return (slot.unit.number << 20) + slot.unit.slots.index(slot)
+
+    @property
+    def ds_tensor(self) -> torch.Tensor:
+        return self.__dict__[LINK][0].working.view(-1)
+
+
+def as_deepspeeds(engine: Engine) -> None:
+    """Gives the engine those methods, and its stage-3 parameters the attributes that libraries look for."""
+    engine.__class__ = DeepSpeedEngine
+    if engine.zero_optimization_stage() == 3:
+        for param in engine.module.parameters():
+            param.__class__ = _marked(type(param))
+
+
+@functools.cache
+def _marked(kind: type[nn.Parameter]) -> Any:
+    return type(kind.__name__, (_MarkedAtStage3, kind), {"__module__": kind.__module__})

@@ -1,0 +1,152 @@
+"""Where each of DeepSpeed's modules and names is found here, and the import hook that serves them. Imports no torch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, cast
+
+from shardwise.errors import ConfigError
+
+DEEPSPEED_VERSION = "0.20.3"  # the release whose behaviour is followed
+
+_ZERO = {"shardwise.zero": "*"}
+_ACCELERATOR = {"shardwise.compat.accelerator": "get_accelerator"}
+_ENGINE = {"shardwise.compat.engine": "DeepSpeedEngine"}
+_CHECKPOINTING = {"shardwise.compat.activations": "checkpoint non_reentrant_checkpoint configure is_configured reset"}
+_HELPERS = "shardwise.compat.helpers"
+_OPTIMIZERS = "shardwise.train.optimizers"
+
+# For each module of DeepSpeed's, the names that it takes from ours. `theirs=ours` renames, and `*` is all public names.
+_MODULES: dict[str, dict[str, str]] = {
+    "": {
+        **_ACCELERATOR,
+        **_ENGINE,
+        "shardwise": "OnDevice InferenceEngine init_distributed init_inference",
+        "shardwise.compat.setup": "initialize tp_model_init",
+        "shardwise.compat.arguments": "add_config_arguments",
+        _HELPERS: "logger log_dist",
+    },
+    "accelerator": _ACCELERATOR,
+    "checkpoint": {},
+    "checkpoint.utils": {_HELPERS: "clone_tensors_for_torch_save"},
+    "checkpointing": _CHECKPOINTING,
+    "comm": {"shardwise.compat.collectives": "*"},
+    "inference": {},
+    "inference.engine": {"shardwise": "InferenceEngine"},
+    "launcher": {},
+    "launcher.runner": {"shardwise.compat.arguments": "DEEPSPEED_ENVIRONMENT_NAME"},
+    "ops": {},
+    "ops.adagrad": {"torch.optim": "DeepSpeedCPUAdagrad=Adagrad"},
+    "ops.adam": {_OPTIMIZERS: "FusedAdam DeepSpeedCPUAdam"},
+    "ops.lion": {_OPTIMIZERS: "FusedLion=Lion DeepSpeedCPULion=Lion"},
+    "runtime": {},
+    "runtime.activation_checkpointing": {},
+    "runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
+    "runtime.dataloader": {_HELPERS: "RepeatingLoader"},
+    "runtime.engine": _ENGINE,
+    "runtime.lr_schedules": {
+        "shardwise.train.schedules": "WarmupLR WarmupDecayLR WarmupCosineLR OneCycle LRRangeTest",
+        _HELPERS: "VALID_LR_SCHEDULES",
+    },
+    "runtime.utils": {_HELPERS: "see_memory_usage"},
+    "runtime.zero": _ZERO,
+    "runtime.zero.partition_parameters": {**_ZERO, **_ACCELERATOR, _HELPERS: "zero_wrapper_for_fp_tensor_constructor"},
+    "utils": {
+        "shardwise": "OnDevice",
+        "shardwise.utils": "*",
+        _HELPERS: "logger log_dist set_z3_leaf_modules RepeatingLoader",
+    },
+    "utils.logging": {_HELPERS: "logger log_dist"},
+    "utils.zero_to_fp32": {"shardwise.compat.zero_to_fp32": "*"},
+    "zero": _ZERO,
+}
+
+_ADAPTED_FOR_LIBRARIES = ("initialize", "Init")
+
+_SHARD_INSTEAD = "ZeRO stage 3 spreads a model's memory over the ranks."
+_REFUSED = {
+    ("pipeline parallelism", _SHARD_INSTEAD): "pipe runtime.pipe PipelineModule PipelineEngine",
+    ("expert parallelism", _SHARD_INSTEAD): "moe",
+    ("sequence parallelism", "Train without it."): "sequence runtime.sequence_parallel",
+    ("the groups of sequence and expert parallelism", "Use engine.data_rank and engine.tensor_rank."): "utils.groups",
+    ("compression through Python calls", "Put the MoQ block in the config, and drop the call."): "compression",
+    ("the hybrid engine", "generate() works on the engine as it is."): "DeepSpeedHybridEngine runtime.hybrid_engine",
+    ("DeepSpeed's own kernels", "Use the model's own layers."): (
+        "ops.transformer ops.sparse_attention ops.op_builder DeepSpeedTransformerLayer DeepSpeedTransformerConfig"
+    ),
+    ("the Lamb optimizer", "Use AdamW or Lion."): "ops.lamb",
+    ("a constructor of its own for MiCS", "Use zero.Init, with mics_shard_size in the config."): "zero.MiCS_Init",
+    ("profiling", "Use torch.profiler."): "profiling",
+    ("autotuning", "`shardwise plan` proposes a config."): "autotuning",
+}
+_REFUSALS = {name: reason for reason, names in _REFUSED.items() for name in names.split()}
+
+
+class MissingName(ConfigError, AttributeError):
+    """`hasattr` still answers no."""
+
+
+class MissingModule(ConfigError, ImportError):
+    """An optional import still falls back."""
+
+
+def look_up(root: str, module: str, name: str) -> Any:
+    """`name` in DeepSpeed's `module`, where the top-level package is called `root`."""
+    path = f"{module}.{name}".lstrip(".")
+    if not name.startswith("_"):
+        for home, names in _MODULES[module].items():
+            if (ours := _spellings(home, names).get(name)) is not None:
+                adapted = root == "deepspeed" and name in _ADAPTED_FOR_LIBRARIES
+                return getattr(import_module("shardwise.compat.hugging_face" if adapted else home), ours)
+        if path in _MODULES:
+            return import_module(f"{root}.{path}")
+    raise MissingName(_refusal(root, path))
+
+
+def _spellings(home: str, names: str) -> dict[str, str]:
+    listed = import_module(home).__all__ if names == "*" else names.split()
+    return {entry.partition("=")[0]: entry.rpartition("=")[2] for entry in listed}
+
+
+def _refusal(root: str, path: str) -> str:
+    if path in _REFUSALS:
+        feature, remedy = _REFUSALS[path]
+        return f"{root}.{path} needs {feature}, which shardwise does not support. {remedy}"
+    return f"shardwise has no {root}.{path}. Its migration page lists the names of DeepSpeed's that it has."
+
+
+class Finder:
+    """Makes the modules above under `root`. It does without `importlib.abc`, which is slow to import."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+
+    def find_spec(self, fullname: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        root, _, module = fullname.partition(".")
+        if root != self.root:
+            return None
+        if module in _REFUSALS or (module not in _MODULES and root == "deepspeed"):
+            raise MissingModule(_refusal(root, module))
+        return ModuleSpec(fullname, cast(Any, self), is_package=True) if module in _MODULES else None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """An ordinary one will do."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        path = module.__name__.partition(".")[2]
+        vars(module)["__getattr__"] = partial(look_up, self.root, path)
+        if not path:
+            major, minor, patch = map(int, DEEPSPEED_VERSION.split("."))
+            vars(module).update(
+                __version__=DEEPSPEED_VERSION, __version_major__=major, __version_minor__=minor, __version_patch__=patch
+            )
+
+
+def serve_under_shardwise() -> None:
+    """Last among the finders, so that it gets only the names that are no real modules."""
+    sys.meta_path.append(Finder("shardwise"))

@@ -1,0 +1,63 @@
+"""`python -m shardwise.compat.run`."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+import importlib.metadata, multiprocessing, sys
+import deepspeed, neighbour
+
+def facts():
+    return deepspeed.__version__, importlib.metadata.version("deepspeed"), deepspeed.add_config_arguments.__module__
+
+if __name__ == "__main__":
+    for method in ("spawn", "forkserver"):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            assert pool.apply(facts) == facts() == ("0.20.3", "0.20.3", "shardwise.compat.arguments")
+    assert "torch" not in sys.modules
+    for statement in ("import deepspeed.moe", "from deepspeed.runtime import theirs", "import deepspeed.theirs"):
+        try:
+            exec(statement)
+        except ImportError as error:
+            print(error)
+    print(sys.argv[1:])
+    sys.exit(7)
+"""
+
+
+def run(folder, *arguments, **environment):
+    command = [sys.executable, "-m", "shardwise.compat.run", *arguments]
+    return subprocess.run(
+        command, cwd=folder, env=os.environ | environment, capture_output=True, text=True, timeout=100
+    )
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_a_script_and_its_workers_get_us_in_place_of_an_installed_deepspeed(tmp_path, as_module):
+    files = {
+        "site/deepspeed/__init__.py": "raise SystemExit('the installed one')",
+        "site/deepspeed/theirs.py": "",
+        "site/deepspeed-0.1.dist-info/METADATA": "Name: deepspeed\nVersion: 0.1\n",
+        "my code/script.py": SCRIPT,
+        "my code/neighbour.py": "",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    folder, target = (tmp_path / "my code", ["-m", "script"]) if as_module else (tmp_path, ["my code/script.py"])
+    done = run(folder, *target, "-m", "a b", "--help", PYTHONPATH=str(tmp_path / "site"))
+    assert done.returncode == 7, done.stderr
+    moe, inner, outer, arguments = done.stdout.splitlines()
+    assert "deepspeed.moe needs expert parallelism" in moe
+    assert "no deepspeed.runtime.theirs" in inner
+    assert "no deepspeed.theirs" in outer
+    assert arguments == "['-m', 'a b', '--help']"
+
+
+@pytest.mark.parametrize("arguments", [[], ["-m"], ["absent.py"], ["-m", "absent.inner"], ["-m", ".relative"]])
+def test_a_mistake_gets_one_message(tmp_path, arguments):
+    done = run(tmp_path, *arguments)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr

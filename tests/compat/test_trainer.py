@@ -1,0 +1,152 @@
+"""Unmodified Trainer and TRL under `deepspeed`, against the same scripts in one plain process."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from shardwise.utils import zero_to_fp32
+
+pytest.importorskip("trl")
+ROOT = Path(__file__).parents[2]
+PROBE = torch.arange(3, 11)[None]
+
+# JOB-CONFIG-RANKS, as `trainer_jobs.py` defines them.
+CURVES = [
+    *("trainer-2-2", "trainer-3-2", "trainer-3-3-resumed", "best-3_optimizer-2", "lora-3-2"),
+    *("sft-2-2", "sft_lora-3-2", "sft_lora-3-1-resumed", "dpo-2-2", "dpo-3-2", "dpo_precomputed-3-2"),
+]
+OTHERS = ["evaluate_only-3-2", "one_rank-3-2", "resize-3-2", "from_config-3-2", "ignored-2-2"]
+MORE_CURVES = [
+    *("trainer-2_optimizer-2", "trainer-2_optimizer-3-resumed", "trainer-3_offload-2", "trainer-3_offload-1-resumed"),
+    *("trainer-2_tensor-2", "best-2-2", "lora-2-2", "lora-2-3-resumed", "sft-3-2", "sft-3-3-resumed", "sft_lora-2-2"),
+    *("dpo-3-2", "dpo-3-3-resumed", "dpo-2-2", "dpo-2-1-resumed", "dpo_lora-2-2", "dpo_lora-3-2", "dpo_synced-3-2"),
+    *("dpo_synced-2-2", "dpo_precomputed-2-2"),
+]
+MORE_OTHERS = ["trainer-3_ungathered-2", "sft_bf16-3-2"]
+
+
+class Jobs:
+    def __init__(self, folder, names):
+        self.folder = folder
+        plain = {f"{name.split('-')[0]}-alone-1" for name in names if not name.startswith(("ignored", "from_config"))}
+        command = [sys.executable, "-m", "shardwise.compat.run", "-m", "tests.compat.trainer_jobs", str(folder)]
+        options = {"cwd": ROOT, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
+        with subprocess.Popen([*command, *sorted(plain), *names], text=True, **options) as process:
+            try:
+                self.log, _ = process.communicate(timeout=500)
+            except BaseException:
+                os.killpg(process.pid, signal.SIGKILL)
+                raise
+        assert process.returncode == 0, self.log[-4000:]
+
+    def result(self, name, rank=0):
+        path = self.folder / f"{name}.{rank}.pickle"
+        assert path.exists(), self.log[-4000:]
+        result = pickle.loads(path.read_bytes())
+        assert "failure" not in result, result["failure"]
+        return result
+
+    def saved_logits(self, name):
+        from peft import PeftModel
+        from transformers import AutoModelForCausalLM
+
+        folder = self.folder / name / "model"
+        if (folder / "adapter_config.json").exists():
+            model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(self.folder / "base"), folder)
+        else:
+            model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+            assert not report["missing_keys"]
+            assert not report["unexpected_keys"]
+        return model(PROBE).logits
+
+    def check_curve(self, name):
+        job, config, ranks, *_ = name.split("-")
+        alone, stage = f"{job}-alone-1", int(config[0])
+        ours, expected = self.result(name), self.result(alone)
+        assert expected["engine"] is None
+        assert ours["engine"]["module"].startswith("shardwise.")
+        assert ours["engine"]["layout"] == (stage, int(ranks))
+        assert ours["engine"]["steps"] == (expected["best"] or 4)
+        assert ours["built_sharded"] == (stage == 3)
+        assert ours["best"] == expected["best"]
+        for key in ("loss", "grad_norm", "learning_rate", "eval_loss"):
+            assert ours[key] == pytest.approx(expected[key], rel=2e-5), key
+        torch.testing.assert_close(self.saved_logits(name), self.saved_logits(alone), rtol=1e-4, atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    return Jobs(tmp_path_factory.mktemp("trainer"), CURVES + OTHERS)
+
+
+# One test for all, since each process of the test run that got a case would start the jobs again.
+def test_trainers_follow_their_single_process_runs(jobs, subtests):
+    for name in CURVES:
+        with subtests.test(name):
+            jobs.check_curve(name)
+    for check in (check_references, check_evaluation, check_one_rank, check_construction, check_ignored_config):
+        with subtests.test(check.__name__):
+            check(jobs)
+
+
+def check_references(jobs):
+    for name, stage in (("dpo-2-2", 0), ("dpo-3-2", 3)):
+        reference = jobs.result(name)["reference"]
+        assert (reference["layout"], reference["trains"]) == ((stage, 2), False)
+        assert jobs.result(name)["engine"]["trains"]
+
+
+def check_evaluation(jobs):
+    ours = jobs.result("evaluate_only-3-2")
+    assert ours["eval_loss"] == pytest.approx(jobs.result("evaluate_only-alone-1")["eval_loss"], rel=1e-5)
+    assert (ours["engine"]["layout"], ours["engine"]["trains"]) == ((3, 2), False)
+
+
+def check_one_rank(jobs):
+    ours, expected = jobs.result("one_rank-3-2"), jobs.result("one_rank-alone-1")
+    assert ours["text"] == expected["text"]
+    torch.testing.assert_close(ours["logits"], expected["logits"], rtol=1e-4, atol=1e-5)
+    for rank in range(2):  # `Trainer.evaluate` itself needs all ranks
+        error = jobs.result("one_rank-3-2", rank)["error"]
+        assert error.startswith("RankError")
+        assert "rank 1 is in torch.distributed.barrier" in error
+
+
+def check_construction(jobs):
+    ours, expected = jobs.result("resize-3-2"), jobs.result("resize-alone-1")
+    assert ours["tied"]
+    assert ours["held"] < 0.05 * ours["all"]
+    torch.testing.assert_close(ours["logits"], expected["logits"])
+    first, second = (jobs.result("from_config-3-2", rank) for rank in range(2))
+    assert first.pop("tied")
+    assert second.pop("tied")
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert first["norm"].eq(1).all()
+    assert first["up"].std() == pytest.approx(0.1, rel=0.1)
+    assert first["head"].std() == pytest.approx(0.1, rel=0.3)
+
+
+def check_ignored_config(jobs):
+    assert "ConfigError: accelerate would ignore the DeepSpeed config" in jobs.result("ignored-2-2")["error"]
+
+
+@pytest.mark.exhaustive
+def test_more_trainers_stages_and_rank_counts(tmp_path, subtests):
+    jobs = Jobs(tmp_path, MORE_CURVES + MORE_OTHERS)
+    for name in MORE_CURVES:
+        with subtests.test(name):
+            jobs.check_curve(name)
+    # The engine computes in bf16, and plain Trainer under autocast.
+    assert jobs.result("sft_bf16-3-2")["loss"] == pytest.approx(jobs.result("sft_bf16-alone-1")["loss"], rel=5e-3)
+    # With gathering switched off, `save_model` leaves a checkpoint, as it does under DeepSpeed.
+    from safetensors.torch import load_file
+
+    state = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(tmp_path / "trainer-3_ungathered-2" / "model")
+    for name, expected in load_file(tmp_path / "trainer-alone-1" / "model" / "model.safetensors").items():
+        torch.testing.assert_close(state[name], expected, rtol=1e-4, atol=1e-5)
