@@ -182,7 +182,8 @@ class Layout:
     """The rule by which one logical tensor lies on a mesh of `data_size` x `tensor_size` ranks.
 
     With no `cut` every tensor rank holds a replica, and unless it is `sharded` so does every data rank.
-    The shard of a sharded scalar has one row on the first data rank and none on the others.
+    The shard of a sharded scalar has one row on the first data rank and none on the others. With several `replicas`
+    (hybrid sharding), the data ranks form that many groups of adjacent ranks, and each group holds all the rows.
     """
 
     shape: Shape
@@ -190,16 +191,24 @@ class Layout:
     sharded: bool = True
     tensor_size: int = 1
     cut: Cut | None = None
+    replicas: int = 1
 
     def __post_init__(self) -> None:
         if self.data_size < 1 or self.tensor_size < 1:
             raise ConfigError(f"A mesh needs positive sizes, not {self.data_size} x {self.tensor_size}.")
+        if self.replicas < 1 or self.data_size % self.replicas:
+            raise ConfigError(f"{self.data_size} data rank(s) do not form {self.replicas} equal groups.")
         cut = self.cut
         if cut is not None and not (0 <= cut.dim < len(self.shape) and self.shape[cut.dim] == cut.size):
             raise ConfigError(
                 f"A cut of length {cut.size} along dimension {cut.dim} does not fit the shape {self.shape}. "
                 "Check the sizes of the parts in the policy."
             )
+
+    @property
+    def shard_size(self) -> int:
+        """The data ranks among which ZeRO cuts the rows."""
+        return self.data_size // self.replicas
 
     def coords(self) -> Iterator[Coord]:
         """Every place on the mesh, in rank order: the ranks of a tensor-parallel group are adjacent."""
@@ -217,7 +226,8 @@ class Layout:
         count = self.local_shape(coord)[0] if self.shape else 1
         if not self.sharded:
             return 0, count
-        return _row_bound(count, self.data_size, coord.data), _row_bound(count, self.data_size, coord.data + 1)
+        ranks = self.shard_size
+        return _row_bound(count, ranks, coord.data % ranks), _row_bound(count, ranks, coord.data % ranks + 1)
 
     def shard_shape(self, coord: Coord) -> Shape:
         start, stop = self.rows(coord)
@@ -228,7 +238,7 @@ class Layout:
     def pieces(self, coord: Coord) -> list[Piece]:
         """The boxes that a rank holds, none of them empty."""
         start, stop = self.rows(coord)
-        first_replica = self.sharded or coord.data == 0
+        first_replica = coord.data < (self.shard_size if self.sharded else 1)
         if not self.shape:
             scalar = Box((), ())
             return [Piece(scalar, scalar, first_replica and coord.tensor == 0)] if stop > start else []

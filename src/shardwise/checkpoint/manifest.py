@@ -107,6 +107,7 @@ def _entry_to_json(key: Key, entry: Entry) -> dict[str, Any]:
     content = {"kind": key.kind, "name": key.name, "shape": stored.shape, "dtype": dtype_name(stored.dtype)}
     cut = None if layout.cut is None else _CUT_ADAPTER.dump_python(layout.cut, mode="json")
     optional = {"state": key.state, "cut": cut, "flat": stored.flat, "vocabulary": stored.vocabulary}
+    optional["replicas"] = layout.replicas if layout.replicas > 1 else None
     return content | {"sharded": layout.sharded} | {name: value for name, value in optional.items() if value}
 
 
@@ -121,6 +122,7 @@ class _EntryJson:
     cut: Cut | None = None
     flat: bool = False
     vocabulary: bool = False
+    replicas: _Positive = 1
 
 
 @dataclass
@@ -156,7 +158,7 @@ class _ManifestJson:
         tensors = {
             Key(each.kind, each.name, each.state): Entry(
                 Stored(each.shape, dtype_named(each.dtype), each.flat, each.vocabulary),
-                Layout(each.shape, self.data_size, each.sharded, self.tensor_size, each.cut),
+                Layout(each.shape, self.data_size, each.sharded, self.tensor_size, each.cut, each.replicas),
             )
             for each in self.tensors
         }

@@ -34,7 +34,7 @@ def locate(saved: Layout, box: Box) -> tuple[Read, ...]:
     if not saved.shape:
         return (Read(0, box, box),)
     reads = []
-    before_zero = replace(saved, data_size=1)
+    before_zero = replace(saved, data_size=1, replicas=1)
     for tensor in range(1 if saved.cut is None else saved.tensor_size):
         _, rows_each = saved.rows(Coord(0, tensor))
         data_ranks: set[int] = set()

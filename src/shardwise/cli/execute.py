@@ -5,7 +5,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,11 @@ def execute(
     request: Request, ranks: int | None, as_json: bool, summarize: Callable[[dict[str, Any]], str], alone: bool = False
 ) -> dict[str, Any]:
     """A job that runs `alone` joins no process group, whatever a launcher has left in the environment."""
+    if not alone and "SLURM_STEP_NUM_TASKS" in os.environ:
+        from shardwise.comm.slurm import adopt_slurm_variables
+
+        with suppress(ConfigError):  # init_distributed raises it again, where it is told properly
+            adopt_slurm_variables()
     outer_rank = int(os.environ["RANK"]) if not alone and {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
     display = Display()
     report = ignore if outer_rank else display
@@ -80,9 +85,9 @@ def _run_under_torchrun(request: Request, ranks: int | None, scratch: Path, repo
     mesh = get_mesh()
     try:
         with mesh.together("preparing the job"):
-            if mesh.local_rank == 0:
+            if mesh.rank == mesh.first_on_host:
                 Mailbox(scratch, "job").send(request.prepare(world_size, scratch, report))
-        first_on_host = Path(mesh.share(str(scratch))[mesh.rank - mesh.local_rank])
+        first_on_host = Path(mesh.share(str(scratch))[mesh.first_on_host])
         (job,) = Mailbox(first_on_host, "job").receive()
         return job(report)
     except ShardwiseError as error:

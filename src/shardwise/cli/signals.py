@@ -1,6 +1,5 @@
 """The first signal asks the job to stop. A second one, or the end of its time, ends the process at once."""
 
-import math
 import os
 import select
 import signal
@@ -9,12 +8,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from shardwise.errors import ConfigError
+from shardwise.config.environment import stop_timeout_seconds
 from shardwise.recipes.events import Note, Report
 from shardwise.recipes.stopping import Interrupted, stop_request
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_DEFAULT_STOP_SECONDS = 300.0
 # Slurm, systemd and `timeout` signal every process, and a launcher passes the signal on too: one request, told twice.
 ECHO_SECONDS = 1.0
 _UNHARMED = "Checkpoints that were complete are unharmed."
@@ -35,7 +33,7 @@ def before_abrupt_exit(cleanup: Callable[[], object]) -> Iterator[None]:
 @contextmanager
 def watching_signals(report: Report, tell: Callable[[Interrupted], None]) -> Iterator[None]:
     """Turns signals into `stop_request`. `tell` gets the reason for an abrupt exit."""
-    seconds = _stop_seconds()
+    seconds = stop_timeout_seconds()
     # An ignored signal stays ignored, or nohup would not work.
     usual = (signal.SIG_DFL, signal.default_int_handler)
     handlers = {number: handler for number in _SIGNALS if (handler := signal.getsignal(number)) in usual}
@@ -88,14 +86,3 @@ def _wait_for_impatience(arrivals: int, seconds: float, report: Report) -> Inter
         elif time.monotonic() - began > ECHO_SECONDS:
             return Interrupted(first, f", at once, on a second signal. {_UNHARMED}")
     return Interrupted(first, f", by force, as {seconds:g} s were not enough (SHARDWISE_STOP_TIMEOUT). {_UNHARMED}")
-
-
-def _stop_seconds() -> float:
-    text = os.environ.get("SHARDWISE_STOP_TIMEOUT")
-    try:
-        seconds = float(text or _DEFAULT_STOP_SECONDS)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < 1e9:
-        raise ConfigError(f"SHARDWISE_STOP_TIMEOUT is {text!r}. Give a positive number of seconds.")
-    return seconds

@@ -13,6 +13,9 @@ Under tensor parallelism a rank announces each wish to its *partners*, the ranks
 them want a collective of their own, the rest of the job need not hear of it. Otherwise they all go on to the job's
 exchange, so that no rank waits for a partner that in turn waits for the whole job. Engines of several tensor sizes give
 a rank groups within groups, and a wish goes through them from the smallest outwards.
+
+Under hybrid sharding the ranks that hold one copy of the state are a *neighbourhood*, which settles the services of
+that engine alone. So between two pauses nothing crosses from one neighbourhood to another, not even a wish.
 """
 
 from __future__ import annotations
@@ -61,6 +64,12 @@ class Lockstep:
         self._services: weakref.WeakValueDictionary[int, Services] = weakref.WeakValueDictionary()
         self._next_number = 0
         self._groups: list[Transport] = []  # of partners, on the host; each lies within the next
+        self._neighbours: Transport | None = None
+        self._served_among: dict[int, int | None] = {}  # by unit, the size of the neighbourhood that holds all of it
+
+    def set_neighbours(self, neighbours: Transport) -> None:
+        """All ranks call it together, right after a meeting."""
+        self._neighbours = neighbours
 
     def add_partners(self, partners: Transport) -> None:
         """All ranks call it together, right after a meeting. Earlier groups that straddle the new ones are dropped."""
@@ -68,12 +77,13 @@ class Lockstep:
         nested = [old for old in self._groups if old.size != size and not max(old.size, size) % min(old.size, size)]
         self._groups = sorted([*nested, partners], key=lambda group: group.size)
 
-    def register(self, services: Services, units: int) -> int:
-        """Collective. Numbers an engine's units, and returns the first number."""
+    def register(self, services: Services, units: int, neighbours: int | None = None) -> int:
+        """Collective. Numbers an engine's units, and returns the first number. `neighbours` ranks hold all of them."""
         self.meet("initialize")
         _, first = self._host.extremes(self._next_number)
         self._next_number = first + units
         self._services.update(dict.fromkeys(range(first, first + units), services))
+        self._served_among.update(dict.fromkeys(range(first, first + units), neighbours))
         return first
 
     def gather(self, unit: int, in_backward: bool) -> None:
@@ -116,7 +126,7 @@ class Lockstep:
             if isinstance(error, RankError) or getattr(error, "raised_on_all_ranks", False):
                 raise
             self._announce(_FAILED)
-            self._host.extremes(_FAILED)
+            self._extremes(_FAILED)
             shared = self._shared_failure(error, label)
             if shared is error:
                 raise
@@ -144,10 +154,20 @@ class Lockstep:
         for group in self._groups:
             group.extremes(wish)
 
+    def _extremes(self, wish: int) -> tuple[int, int]:
+        """Among the neighbours if they can serve their least wish alone, and otherwise among all ranks."""
+        near = self._neighbours
+        # Partners in two neighbourhoods could not keep step with both.
+        if near is not None and not any(near.size % partners.size for partners in self._groups):
+            least, greatest = near.extremes(wish)
+            if (unit := _unit_of(least)) is not None and self._served_among.get(unit) == near.size:
+                return least, greatest
+        return self._host.extremes(wish)
+
     def _exchange(self, wish: int, label: str) -> int:
-        """One round among all ranks. Carries out the least wish, and returns it."""
+        """One round. Carries out the least wish, and returns it."""
         with self._reminder or nullcontext():
-            least, greatest = self._host.extremes(wish)
+            least, greatest = self._extremes(wish)
         if least == _FAILED:
             raise self._shared_failure(None, label)
         if least >= _MEETING and least != greatest:
@@ -157,14 +177,12 @@ class Lockstep:
         return least
 
     def _serve(self, wish: int) -> None:
-        kind, detail = wish - wish % _KIND, wish % _KIND
-        if kind not in (_FORWARD, _BACKWARD):
+        if (unit := _unit_of(wish)) is None:
             return
-        unit = detail if kind == _FORWARD else (_KIND - 1 - detail) // 2
         services = self._services.get(unit)
         if services is None:
             raise RankError("Another rank still uses an engine that this rank has deleted. Keep it on all ranks.")
-        if kind == _BACKWARD and detail % 2:
+        if wish >= _BACKWARD and wish % 2:
             services.serve_reduce(unit)
         else:
             services.serve_gather(unit)
@@ -190,6 +208,12 @@ class Lockstep:
             shared = getattr(errors, kind, ShardwiseError)(message if everywhere else f"On rank {rank}: {message}")
         shared.raised_on_all_ranks = True  # type: ignore[attr-defined]
         return shared
+
+
+def _unit_of(wish: int) -> int | None:
+    """None unless the wish is for a service."""
+    kind, detail = wish - wish % _KIND, wish % _KIND
+    return detail if kind == _FORWARD else (_KIND - 1 - detail) // 2 if kind == _BACKWARD else None
 
 
 def _by_rank(place: tuple[str, int]) -> int:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from shardwise.comm.connecting import connect
 from shardwise.comm.lockstep import Lockstep
 from shardwise.comm.peers import Peers
-from shardwise.comm.process_group import Packed, PointToPoint
-from shardwise.comm.shared_memory import SharedMemory
+from shardwise.comm.replicas import ReplicaAxis
 from shardwise.comm.tensor_group import TensorGroup
 from shardwise.comm.transport import Alone, ReduceOp, Transport
 from shardwise.comm.world import choose_device, init_distributed, launcher_number, timeout_seconds
@@ -43,11 +43,13 @@ class _Job:
         self.size: int = 1 if group is None else group.size()
         self.device = choose_device()
         self.meshes: dict[int, Mesh] = {}
+        self._hybrids: dict[tuple[int, int], tuple[Mesh, Transport]] = {}
         self._last_split = 1
         if self.size > 1:
             store = dist.PrefixStore(f"shardwise/{next(_job_numbers)}", dist.distributed_c10d._get_default_store())
             self._peers = Peers(store, self.rank, self.size, timeout_seconds())
-        self.lockstep = Lockstep(self.connect([range(self.size)], _HOST), self._peers if self.size > 1 else None)
+        self.host = self.connect([range(self.size)], _HOST)
+        self.lockstep = Lockstep(self.host, self._peers if self.size > 1 else None)
         self.everyone = self.connect([range(self.size)], self.device)
 
     def mesh(self, tensor_size: int) -> Mesh:
@@ -62,19 +64,27 @@ class _Job:
             self.lockstep.add_partners(self.meshes[tensor_size].group.host)
         return self.meshes[tensor_size]
 
+    def hybrid(self, plain: Mesh, shard_size: int) -> Mesh:
+        with self.lockstep.together(f"a set-up with shard groups of {shard_size}"):
+            if shard_size < 1 or plain.data_size % shard_size:
+                raise ConfigError(
+                    f"Groups of {shard_size} do not divide {plain.data_size} data rank(s). Use a divisor."
+                )
+        step, span = plain.tensor_size, plain.tensor_size * shard_size
+        if (step, shard_size) not in self._hybrids:
+            mesh, blocks = copy.copy(plain), [range(first, first + span) for first in range(0, self.size, span)]
+            mesh.shard_size, mesh.neighbours = shard_size, span
+            mesh.data = self.connect([block[first::step] for block in blocks for first in range(step)], self.device)
+            across = self.connect([range(first, self.size, span) for first in range(span)], self.device)
+            mesh.replicas = ReplicaAxis(across, self.device)
+            self._hybrids[step, shard_size] = mesh, self.connect(blocks, _HOST)
+        mesh, neighbours = self._hybrids[step, shard_size]
+        self.lockstep.set_neighbours(neighbours)
+        return mesh
+
     def connect(self, groups: Sequence[range], device: torch.device) -> Transport:
         """Collective. A transport for the one of `groups` that holds this rank."""
-        ranks = next(group for group in groups if self.rank in group)
-        if len(ranks) == 1:
-            return Alone()
-        backend, timeout = "nccl" if device.type == "cuda" else "gloo", timedelta(seconds=self._peers.timeout)
-        with self._peers.watching():
-            group, _ = dist.new_subgroups_by_enumeration([list(group) for group in groups], timeout, backend)
-        if backend == "nccl":
-            return Packed(group, self._peers, device)
-        network = PointToPoint(group, self._peers, device)
-        wanted_by_all, _ = network.extremes(self.use_shared_memory)
-        return (wanted_by_all and SharedMemory.connect(ranks, self._peers, network)) or network
+        return Alone() if len(groups[0]) == 1 else connect(groups, device, self._peers, self.use_shared_memory)
 
 
 class Mesh:
@@ -82,15 +92,22 @@ class Mesh:
 
     The methods here are collective over all ranks, and check that every rank makes the same call. A caller of the
     `data` transport must first settle that through `lockstep`; `group`, the tensor axis, does so itself.
+
+    `data` joins the `shard_size` data ranks that hold one copy of the state. Under hybrid sharding those are not all of
+    them, so its sums are partial until `sum_replicas`.
     """
 
     def __init__(self, job: _Job, tensor_size: int) -> None:
         self.rank, self.world_size, self.device = job.rank, job.size, job.device
         self.local_rank = launcher_number("LOCAL_RANK", job.device.index or 0)
         self.data_size, self.tensor_size = job.size // tensor_size, tensor_size
+        self.shard_size, self.replicas = self.data_size, ReplicaAxis(Alone(), job.device)
+        self.neighbours: int | None = None  # under hybrid sharding, the adjacent ranks that hold one copy of the state
+        self._host = job.host
         self.coord = Coord(*divmod(job.rank, tensor_size))
         self.lockstep, self.everyone = job.lockstep, job.everyone
         self.peers = job._peers if job.size > 1 else None  # its store serves threads, which the collectives do not
+        self.first_on_host = 0 if self.peers is None else self.peers.host_of(job.rank)
         data_groups = [range(first, job.size, tensor_size) for first in range(tensor_size)]
         tensor_groups = [range(first, first + tensor_size) for first in range(0, job.size, tensor_size)]
         self.data = job.everyone if tensor_size == 1 else job.connect(data_groups, job.device)
@@ -116,6 +133,20 @@ class Mesh:
         tensor.detach().copy_(moved)
         return tensor
 
+    def on_any_rank(self, flags: Sequence[bool]) -> list[bool]:
+        """For each flag, whether any rank has set it. It does not wait for the device."""
+        self.sync(f"comparing {len(flags)} flags")
+        merged = torch.tensor(flags, dtype=torch.uint8, device=_HOST)
+        self._host.all_reduce(merged, "max")
+        return merged.bool().tolist()
+
+    def sum_replicas(self, shards: Iterable[torch.Tensor]) -> None:
+        """Adds up, in place, what `data.reduce_scatter` gave each group. It does nothing without hybrid sharding."""
+        if self.replicas.size > 1:
+            self.sync("summing the replicas")
+            with self.lockstep.committed():
+                self.replicas.add_up(shards)
+
     def broadcast(self, tensor: torch.Tensor, source: int, label: str) -> None:
         """Overwrites a contiguous tensor on `device` with rank `source`'s."""
         self.sync(f"{label} (a broadcast of {tensor.nbytes} bytes from rank {source})")
@@ -125,8 +156,11 @@ class Mesh:
 _job: _Job | None = None
 
 
-def get_mesh(tensor_size: int = 1) -> Mesh:
-    """The mesh over the default process group. Collective the first time, and when the size of the split changes."""
+def get_mesh(tensor_size: int = 1, shard_size: int | None = None) -> Mesh:
+    """The mesh over the default process group.
+
+    Collective the first time, when the size of the split changes, and with a `shard_size` below the data ranks' number.
+    """
     global _job
     init_distributed()
     group = dist.group.WORLD if dist.is_initialized() else None
@@ -135,4 +169,5 @@ def get_mesh(tensor_size: int = 1) -> Mesh:
         raise ConfigError(f"SHARDWISE_TRANSPORT is {transport!r}. Use auto, or torch to switch shared memory off.")
     if _job is None or _job.group is not group or _job.use_shared_memory != (transport == "auto"):
         _job = _Job(group, transport == "auto")
-    return _job.mesh(tensor_size)
+    mesh = _job.mesh(tensor_size)
+    return mesh if shard_size is None or shard_size == mesh.data_size else _job.hybrid(mesh, shard_size)

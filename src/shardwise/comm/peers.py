@@ -14,6 +14,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+from shardwise.comm.network import Lifeline
+from shardwise.config.environment import host_timeout_seconds
 from shardwise.errors import RankError
 
 _ROLL_CALL_SECONDS = 2.0
@@ -21,11 +23,15 @@ _WITNESS = "-"  # the note of a rank that only saw another one fail
 
 
 def _host_identity() -> str:
-    """Equal for processes that see each other's process ids."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
-    except OSError:
-        return socket.gethostname()
+    """Equal for processes that see each other's process ids, share a network, and are one node to their launcher.
+
+    No one of these is enough: containers share a kernel, and copies of a virtual machine even the id of its boot.
+    """
+    facts = [socket.gethostname(), os.environ.get("GROUP_RANK", "")]
+    with suppress(OSError):
+        facts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+        facts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
+    return " ".join(facts)
 
 
 def _name_ranks(ranks: Sequence[int]) -> str:
@@ -42,18 +48,38 @@ class Peers:
         self._host = _host_identity()
         store.set(f"process/{rank}", json.dumps([self._host, os.getpid()]))
         self._processes = [json.loads(entry) for entry in store.multi_get([f"process/{r}" for r in range(size)])]
+        self._first_ranks = {host: rank for rank, (host, _) in reversed(list(enumerate(self._processes)))}
+        self._listener: socket.socket | None = None
+        self._lifelines: dict[int, Lifeline] = {}
         self._outer_excepthook = sys.excepthook
         sys.excepthook = self._report_uncaught
 
     def pid(self, rank: int) -> int:
         return self._processes[rank][1]
 
-    def on_this_host(self, ranks: Sequence[int]) -> bool:
-        return all(self._processes[rank][0] == self._host for rank in ranks)
+    def host_of(self, rank: int) -> int:
+        """A host is known by its first rank."""
+        return self._first_ranks[self._processes[rank][0]]
+
+    def offer_lifeline(self, address: str) -> None:
+        """Lets rank 0, which waits for all ranks' files outside any collective, tell whether this one lives."""
+        if self._listener is None and self.host_of(self.rank) != 0:
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            with suppress(OSError):
+                self._listener = socket.create_server((address, 0), family=family)  # it accepts and reads nothing
+                self.store.set(f"lifeline/{self.rank}", json.dumps(self._listener.getsockname()[:2]))
 
     def has_ended(self, rank: int) -> bool:
-        """False also where this host cannot tell."""
-        if not self.on_this_host([rank]) or not os.path.exists("/proc/self/stat"):
+        """False also where this rank cannot tell."""
+        if self.host_of(rank) != self.host_of(self.rank):
+            if self.rank == 0 and rank not in self._lifelines and self.store.check([f"lifeline/{rank}"]):
+                host, port = json.loads(self.store.get(f"lifeline/{rank}"))
+                self._lifelines[rank] = Lifeline(host, port, host_timeout_seconds())
+            return rank in self._lifelines and self._lifelines[rank].broken
+        return self._has_ended_here(rank)
+
+    def _has_ended_here(self, rank: int) -> bool:
+        if self.host_of(rank) != self.host_of(self.rank) or not os.path.exists("/proc/self/stat"):
             return False
         try:
             state = Path(f"/proc/{self.pid(rank)}/stat").read_bytes().rpartition(b")")[2].split()[0]
@@ -94,7 +120,10 @@ class Peers:
         try:
             yield
         except RuntimeError as error:
-            raise self.lost(timed_out="timed out" in str(error).lower(), detail=str(error)) from error
+            text = str(error).lower()  # "connection timed out" is the system's word for a silent host
+            raise self.lost(
+                timed_out="timed out" in text.replace("connection timed out", ""), detail=str(error)
+            ) from error
 
     def lost(self, late: int | None = None, timed_out: bool = False, detail: str = "") -> RankError:
         """The error for a wait that cannot end. Every later collective call raises it again."""
@@ -107,7 +136,7 @@ class Peers:
         silent = [rank for rank in range(self.size) if rank != self.rank and rank not in notes]
         if causes := [f"rank {rank} raised {note}" for rank, note in sorted(notes.items()) if note != _WITNESS]:
             message = f"The job cannot go on: {causes[0]}"
-        elif ended := [rank for rank in silent if self.has_ended(rank)]:
+        elif ended := [rank for rank in silent if self._has_ended_here(rank)]:
             message = (
                 f"The job cannot go on: {_name_ranks(ended)} exited or was killed while rank {self.rank} waited for "
                 "it. See that rank's output; if there is none, the system may have run out of memory."
@@ -129,7 +158,7 @@ class Peers:
         with suppress(RuntimeError):
             self.store.set(f"note/{self.rank}", _WITNESS)
             while time.monotonic() < deadline:
-                ended = [rank for rank in range(self.size) if self.has_ended(rank)]
+                ended = [rank for rank in range(self.size) if self._has_ended_here(rank)]
                 for rank in range(self.size):
                     if rank not in notes and self.store.check([f"note/{rank}"]):
                         notes[rank] = self.store.get(f"note/{rank}").decode()

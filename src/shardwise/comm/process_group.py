@@ -14,6 +14,7 @@ from shardwise.comm.transport import Gather, Reduce, ReduceOp, Transport, Work, 
 from shardwise.kernels import sum_into, wide_dtype
 
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
+_Messages = Sequence[tuple[torch.Tensor, int]]  # bytes, and the rank at their other end
 
 
 class _OnProcessGroup(Transport):
@@ -56,7 +57,7 @@ class PointToPoint(_OnProcessGroup):
                 own.copy_(source)
             sends += [(source, peer) for peer in self._others()]
             receives += [(chunk_of(target, width, peer), peer) for peer in self._others()]
-        return self._work(self._exchange(sends, receives))
+        return self.exchange(sends, receives)
 
     def reduce_scatter(self, items: Sequence[Reduce], scale: float) -> Work:
         specs: list[Spec] = [((self.size - 1, item.shard.numel()), item.dtype) for item in items]
@@ -78,15 +79,16 @@ class PointToPoint(_OnProcessGroup):
             for item, terms in sums:
                 sum_into(item.shard, terms, scale, item.accumulate)
 
-        return self._work(self._exchange(sends, receives), add_up)
+        return self.exchange(sends, receives, add_up)
 
     def _others(self) -> list[int]:
         return [(self.rank + distance) % self.size for distance in range(1, self.size)]
 
-    def _exchange(self, sends: list[tuple[torch.Tensor, int]], receives: list[tuple[torch.Tensor, int]]) -> list[Any]:
+    def exchange(self, sends: _Messages, receives: _Messages, then: Callable[[], None] | None = None) -> Work:
         with self._peers.watching():
             requests = [self._group.recv([tensor], peer, 0) for tensor, peer in receives if len(tensor)]
-            return requests + [self._group.send([tensor], peer, 0) for tensor, peer in sends if len(tensor)]
+            requests += [self._group.send([tensor], peer, 0) for tensor, peer in sends if len(tensor)]
+        return self._work(requests, then)
 
 
 class Packed(_OnProcessGroup):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from shardwise.comm.peers import Peers
-from shardwise.comm.transport import Gather, Reduce, ReduceOp, Transport, Work, as_bytes, chunk_of
+from shardwise.comm.transport import Alone, Gather, Reduce, ReduceOp, Transport, Work, as_bytes, chunk_of
 from shardwise.kernels import native, wide_dtype
 
 _DONE = -1
@@ -32,28 +32,31 @@ class SharedMemory(Transport):
         self._channel = ctypes.addressof(self._state)
 
     @classmethod
-    def connect(cls, ranks: Sequence[int], peers: Peers, network: Transport) -> SharedMemory | None:
-        """Collective over `network`, the same group. None, on all ranks, if any of them cannot share memory.
+    def connect(cls, ranks: Sequence[int], peers: Peers, network: Transport) -> Transport | None:
+        """Collective over `network`, a group of which `ranks` are those on this host. None, on all its ranks, if any of
+        them cannot share memory.
 
         The segment is a file with no name, which the kernel frees with its last process, however that ends.
         It does not count against the size of /dev/shm.
         """
         library = native.library()
-        usable = hasattr(library, "sw_all_gather") and len(ranks) <= native.MAX_RANKS and peers.on_this_host(ranks)
+        usable = hasattr(library, "sw_all_gather") and 1 < len(ranks) <= native.MAX_RANKS
         size = library.sw_channel_bytes(len(ranks), _MAILBOX_BYTES) if library and usable else 0
         descriptor, segment = -1, None
-        if size and network.rank == 0:
+        if size and peers.rank == ranks[0]:
             with suppress(OSError, AttributeError):
                 descriptor = os.memfd_create("shardwise")
                 os.posix_fallocate(descriptor, 0, size)  # fail here, rather than with SIGBUS at the first write
-        _, offered = network.extremes(descriptor)
+        offered = dict(network.stack(torch.tensor([peers.rank, descriptor], device="cpu")).tolist())[ranks[0]]
         if size and offered >= 0:
             with suppress(OSError, ValueError), open(f"/proc/{peers.pid(ranks[0])}/fd/{offered}", "r+b") as file:
                 segment = mmap.mmap(file.fileno(), size)
-        everyone_mapped, _ = network.extremes(segment is not None)
+        everyone_mapped, _ = network.extremes(segment is not None or len(ranks) == 1)
         if descriptor >= 0:
             os.close(descriptor)
-        return cls(library, segment, ranks, peers) if everyone_mapped and library and segment else None
+        if not everyone_mapped:
+            return None
+        return cls(library, segment, ranks, peers) if library and segment else Alone()
 
     def all_gather(self, items: Sequence[Gather]) -> Work:
         for shard, whole, chunk in items:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import atexit
-import math
 import os
+import socket
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from shardwise.comm.attempts import fresh_store
+from shardwise.comm.network import address_towards, interface_with, is_loopback, noticing_silence
+from shardwise.comm.slurm import adopt_slurm_variables
+from shardwise.config.environment import host_timeout_seconds, seconds_from
 from shardwise.errors import ConfigError, RankError
 
 _DEFAULT_TIMEOUT_SECONDS = 1800.0
@@ -18,16 +22,7 @@ _given_timeout: float | None = None
 
 def timeout_seconds() -> float:
     """How long one rank waits for another that still lives."""
-    text = os.environ.get("SHARDWISE_TIMEOUT")
-    if not text:
-        return _given_timeout or _DEFAULT_TIMEOUT_SECONDS
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < 1e9:
-        raise ConfigError(f"SHARDWISE_TIMEOUT is {text!r}. Give a positive number of seconds.")
-    return seconds
+    return seconds_from("SHARDWISE_TIMEOUT", _given_timeout or _DEFAULT_TIMEOUT_SECONDS)
 
 
 def launcher_number(name: str, default: int) -> int:
@@ -37,11 +32,18 @@ def launcher_number(name: str, default: int) -> int:
     return int(text) if text else default
 
 
+def is_elastic() -> bool:
+    """Whether the launcher starts the job again after a failure, perhaps on other ranks."""
+    return launcher_number("TORCHELASTIC_MAX_RESTARTS", 0) > 0
+
+
 def choose_device() -> torch.device:
     """This rank's GPU, unless there is none or the process group was started without NCCL."""
     if not torch.cuda.is_available() or (dist.is_initialized() and "nccl" not in dist.get_backend_config()):
         return torch.device("cpu")
     index = launcher_number("LOCAL_RANK", torch.cuda.current_device())
+    if torch.cuda.device_count() == 1 and os.environ.get("SLURM_GPUS_PER_TASK") == "1":
+        index = 0  # Slurm shows each task only its own
     if index >= torch.cuda.device_count():
         raise ConfigError(
             f"Local rank {index} has no GPU: this host shows {torch.cuda.device_count()}. Start fewer ranks, or set "
@@ -64,13 +66,16 @@ def init_distributed(
 ) -> None:
     """Joins the job that the launcher started. Safe to repeat. With no launcher the world is one rank, with no group.
 
-    The arguments are DeepSpeed's. `verbose` changes nothing, and MPI is not asked: start with torchrun.
+    The arguments are DeepSpeed's. `verbose` changes nothing, and MPI is not asked: start with
+    `shardwise launch`, torchrun or Slurm's srun.
     """
     global _given_timeout
     if timeout is not None:
         _given_timeout = timeout.total_seconds()
     if dist.is_initialized():
         return
+    if world_size < 0 and init_method is None:
+        adopt_slurm_variables()
     if world_size < 0 and init_method is None and "WORLD_SIZE" not in os.environ:
         if auto_mpi_discovery and launcher_number("OMPI_COMM_WORLD_SIZE", 1) > 1:
             raise ConfigError("MPI started these ranks, and each would train alone. Start them with torchrun.")
@@ -82,9 +87,13 @@ def init_distributed(
     if init_method is None:
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
+        _point_gloo_at_network()
     backend = dist_backend or ("nccl" if choose_device().type == "cuda" else "gloo")
     try:
-        dist.init_process_group(backend, init_method, timedelta(seconds=timeout_seconds()), world_size, rank)
+        with noticing_silence(host_timeout_seconds()):
+            reused = init_method is None and is_elastic() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+            store = fresh_store(rank, world_size, timeout_seconds()) if reused else None
+            dist.init_process_group(backend, init_method, timedelta(seconds=timeout_seconds()), world_size, rank, store)
     except RuntimeError as error:
         raise RankError(
             f"Rank {rank} of {world_size} could not join the others: {error}. Check that all ranks started, and that "
@@ -92,6 +101,15 @@ def init_distributed(
         ) from error
     if backend == "gloo":  # its threads can abort an exiting process; NCCL's shutdown could wait for a dead peer
         atexit.register(_leave)
+
+
+def _point_gloo_at_network() -> None:
+    """Gloo listens at the address of the host's name, which many systems map to loopback."""
+    if "GLOO_SOCKET_IFNAME" in os.environ:
+        return
+    own = address_towards(os.environ["MASTER_ADDR"])
+    if own and not is_loopback(own) and is_loopback(address_towards(socket.gethostname())):
+        os.environ.update({"GLOO_SOCKET_IFNAME": name} if (name := interface_with(own)) else {})
 
 
 def _leave() -> None:

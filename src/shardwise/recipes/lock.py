@@ -2,16 +2,19 @@
 
 import fcntl
 import logging
+import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from shardwise.config.environment import host_timeout_seconds
 from shardwise.errors import ConfigError
 
 _LOCK = ".lock"
 _PATIENCE_SECONDS = 1.0  # the ranks of a killed launcher take a moment to notice
+_LEASE_SECONDS = 120.0  # a file server keeps the locks of a silent client: NFS does for 90 s
 
 
 @contextmanager
@@ -19,11 +22,14 @@ def holding(out: Path) -> Iterator[None]:
     """The system drops the lock when its process ends, however it ends, so there is never a stale one to remove."""
     try:
         out.mkdir(parents=True, exist_ok=True)
-        file = (out / _LOCK).open("ab")
+        file = (out / _LOCK).open("a+b", buffering=0)
     except OSError as error:
         raise ConfigError(f"cannot write to {out}: {error.strerror}. Choose another --out.") from error
     with file:
         _take(file, out)
+        with suppress(OSError):
+            file.truncate(0)
+            file.write(_elastic_job())
         yield
 
 
@@ -33,13 +39,25 @@ def check_free(out: Path) -> None:
             pass
 
 
+def _elastic_job() -> bytes:
+    """What all attempts of an elastic job have in common. Empty in any other job."""
+    elastic = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    return os.fsencode(os.environ.get("TORCHELASTIC_RUN_ID", "")) if elastic else b""
+
+
 def _take(file: IO[bytes], out: Path) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    began, patience = time.monotonic(), _PATIENCE_SECONDS
     while True:
         try:
             return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            if time.monotonic() > deadline:
+            if time.monotonic() - began > patience:
+                job = _elastic_job()
+                if patience == _PATIENCE_SECONDS and job and os.pread(file.fileno(), len(job) + 1, 0) == job:
+                    # On a host that was cut off, it may still be writing. So it is waited for, not pushed aside.
+                    logging.getLogger("shardwise").warning("Waiting for this job's last attempt to let go of %s.", out)
+                    patience = 2 * host_timeout_seconds() + _LEASE_SECONDS
+                    continue
                 raise ConfigError(
                     f"another `shardwise train` is running in {out}. Wait for it, stop it, or choose another --out."
                 ) from None

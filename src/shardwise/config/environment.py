@@ -1,0 +1,27 @@
+"""The time limits that environment variables set."""
+
+import math
+import os
+
+from shardwise.errors import ConfigError
+
+
+def seconds_from(name: str, default: float) -> float:
+    text = os.environ.get(name)
+    try:
+        seconds = float(text or default)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < 1e9:
+        raise ConfigError(f"{name} is {text!r}. Give a positive number of seconds.")
+    return seconds
+
+
+def host_timeout_seconds() -> float:
+    """How long a host may be silent before it counts as lost."""
+    return seconds_from("SHARDWISE_HOST_TIMEOUT", 60.0)
+
+
+def stop_timeout_seconds() -> float:
+    """How long a job may take to stop after a signal."""
+    return seconds_from("SHARDWISE_STOP_TIMEOUT", 300.0)
