@@ -1,0 +1,140 @@
+"""The Hessian of the global batch's loss, as the estimators use it: a block's operator, and probes of all blocks."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from shardwise.kernels import wide_dtype
+from shardwise.quant.curvature.directions import signs, start_vector
+from shardwise.quant.curvature.graph import GradientGraph, walk
+from shardwise.quant.curvature.modes import without_hooks
+from shardwise.quant.curvature.weights import Holder, Weight
+
+# fp16 has room for neither extreme: a direction's elements are about a weight's size, and the loss is scaled up.
+_ELEMENT = 2.0**-7
+_FP16_SCALES = (2.0**15, 2.0**11, 2.0**7, 2.0**3, 2.0**-1)
+
+
+class Hessian:
+    """Of the sum of `factor * loss`, averaged over the data ranks. A context manager, and all of it is collective."""
+
+    def __init__(
+        self, holder: Holder, losses: Sequence[tuple[Tensor, float]], blocks: Iterable[Sequence[Weight]], seed: int = 0
+    ) -> None:
+        self.holder, self._losses, self._seed = holder, losses, seed
+        self._weights = list(dict.fromkeys(weight for block in blocks for weight in block))
+        self._scales: Sequence[float] = (1.0,)
+        self._level = 0  # of the scale that last gave a finite result
+        self._graph: tuple[float, GradientGraph] | None = None
+        self._undo = ExitStack()
+
+    def __enter__(self) -> Self:
+        nodes: Iterable[Any] = walk([loss.grad_fn for loss, _ in self._losses], set())
+        in_fp16 = any(each.dtype == torch.float16 for node in nodes for each in node._input_metadata)
+        if self.holder.total(torch.tensor(float(in_fp16), device="cpu")):
+            self._scales = _FP16_SCALES
+        self._undo.enter_context(without_hooks([weight.param for weight in self._weights]))
+        self._undo.callback(self._drop_graph)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._undo.close()
+
+    def block(self, weights: Sequence[Weight]) -> Operator:
+        return Operator(self.holder, weights, self._seed, self._product)
+
+    def probe(self, sizes: Mapping[Weight, float], index: int) -> dict[Weight, float]:
+        """For random signs z over these weights, each one's part of z'Hz. Its expectation is that weight's trace.
+
+        A weight's signs are multiplied by its size, at most 1, and its result is divided by the square of that.
+        """
+
+        def direction(weight: Weight, dtype: torch.dtype) -> Tensor:
+            return signs(weight, self._seed, index, _ELEMENT * sizes[weight], dtype)
+
+        def attempt(graph: GradientGraph) -> Tensor:
+            sums = {weight: torch.zeros((), dtype=torch.float64, device=weight.param.device) for weight in sizes}
+
+            def take(weight: Weight, term: Tensor) -> None:
+                sums[weight] += weight.dot(direction(weight, wide_dtype(term.dtype)), term.to_dense())
+
+            graph.multiply(sizes, lambda weight: direction(weight, weight.param.dtype), take)
+            return self.holder.total(torch.stack([each.cpu() for each in sums.values()]))
+
+        values = self._unscaled(attempt, lambda result: bool(result.isfinite().all())).tolist()
+        return {weight: value / (_ELEMENT * sizes[weight]) ** 2 for weight, value in zip(sizes, values, strict=True)}
+
+    def _product(self, operator: Operator, vector: Tensor) -> Tensor:
+        stretch = 2.0 ** round(math.log2(_ELEMENT * math.sqrt(operator.size)))  # `vector` has length 1
+        parts = operator.parts(vector)
+
+        def attempt(graph: GradientGraph) -> Tensor:
+            result = torch.zeros_like(vector)
+            sums = operator.parts(result)
+
+            def take(weight: Weight, term: Tensor) -> None:
+                sums[weight] += term.to_dense().to(result.device)
+
+            graph.multiply(parts, lambda w: (parts[w] * stretch).to(w.param.device, w.param.dtype), take)
+            self.holder.average(result)
+            return result
+
+        return self._unscaled(attempt, lambda result: math.isfinite(operator.dot(result, vector))).div_(stretch)
+
+    def _unscaled(self, attempt: Callable[[GradientGraph], Tensor], is_finite: Callable[[Tensor], bool]) -> Tensor:
+        """After an overflow it tries smaller scales. If none helps the scale was not the cause, and it stays."""
+        for level in range(self._level, len(self._scales)):
+            result = attempt(self._graph_at(self._scales[level])).div_(self._scales[level])
+            if len(self._scales) == 1 or is_finite(result):
+                self._level = level
+                break
+        return result
+
+    def _graph_at(self, scale: float) -> GradientGraph:
+        if self._graph is None or self._graph[0] != scale:
+            self._drop_graph()
+            with torch.enable_grad(), self.holder.saving():
+                self._graph = scale, GradientGraph(self._weights)
+                for loss, factor in self._losses:
+                    self._graph[1].add(loss, factor * scale)
+        return self._graph[1]
+
+    def _drop_graph(self) -> None:
+        if self._graph is not None:
+            self._graph[1].close()
+            self._graph = None
+
+
+class Operator:
+    """A diagonal block of the Hessian. Its vectors are flat: this rank's tensor-parallel cuts, back to back."""
+
+    def __init__(
+        self, holder: Holder, weights: Collection[Weight], seed: int, product: Callable[[Operator, Tensor], Tensor]
+    ) -> None:
+        self._holder, self._weights, self._seed, self._product = holder, weights, seed, product
+        self.size = sum(math.prod(weight.logical_shape) for weight in weights)
+
+    def __call__(self, vector: Tensor) -> Tensor:
+        return self._product(self, vector)
+
+    def start(self) -> Tensor:
+        params = [weight.param for weight in self._weights]
+        dtype = functools.reduce(torch.promote_types, (param.dtype for param in params), torch.float32)
+        parts = [start_vector(weight, self._seed).reshape(-1) for weight in self._weights]
+        return torch.cat(parts).to(params[0].device, dtype)
+
+    def parts(self, vector: Tensor) -> dict[Weight, Tensor]:
+        flat = vector.split([weight.param.numel() for weight in self._weights])
+        return {weight: part.view(weight.param.shape) for weight, part in zip(self._weights, flat, strict=True)}
+
+    def dot(self, left: Tensor, right: Tensor) -> float:
+        lefts, rights = self.parts(left), self.parts(right)
+        shares = torch.stack([weight.dot(lefts[weight], rights[weight]) for weight in self._weights])
+        return float(self._holder.total(shares.sum()))
