@@ -165,11 +165,6 @@ def test_two_tensor_parallel_sizes_must_agree() -> None:
         load_config({"train_batch_size": 12, "tensor_parallel": {"autotp_size": 2, "tp": {"tp_size": 3}}}, ranks=6)
 
 
-def moq(enabled: bool) -> dict[str, Any]:
-    groups = {"all": {"params": {"target_bits": 4}}}
-    return {"weight_quantization": {"shared_parameters": {"enabled": enabled}, "different_groups": groups}}
-
-
 @pytest.mark.parametrize(
     ("key", "off", "on"),
     [
@@ -181,8 +176,6 @@ def moq(enabled: bool) -> dict[str, Any]:
         ("zero_optimization.mics_shard_size", -1, 4),
         ("pipeline", {"stages": 1}, {"stages": 2}),
         ("sequence_parallel_size", 1, 2),
-        ("quantize_training", {"enabled": False, "eigenvalue": {"enabled": True}}, {"enabled": True}),
-        ("compression_training", moq(False), moq(True)),
         ("amp", {"enabled": "auto", "opt_level": "auto"}, {"enable": True}),
         ("compile", {"deepcompile": False}, {"deepcompile": True}),
         ("bf16.bf16_optimizer_states", False, True),

@@ -1,6 +1,5 @@
 import json
 import math
-from dataclasses import replace
 
 import pytest
 import torch
@@ -8,10 +7,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shardwise.recipes.batches import batch_rows
-from shardwise.recipes.demo import DemoRequest
 from shardwise.recipes.events import ignore
 from shardwise.recipes.requests import TrainRequest
-from shardwise.recipes.settings import Flags, Saving, default_schedule
+from shardwise.recipes.settings import Flags, default_schedule
 from tests.recipes.tiny import documents, plain_loss, row_documents, save_tiny_model, write_records
 from tests.support.ranks import run_ranks
 
@@ -109,15 +107,3 @@ def test_half_precision_follows_plain_training(tmp_path, precision, dtype):
     assert result["skipped_steps"] == 0
     assert result["losses"] == pytest.approx(losses, rel=torch.finfo(dtype).eps)
     assert metrics(job, "grad_norm") == pytest.approx(norms, rel=4 * torch.finfo(dtype).eps)
-
-
-def test_the_demo_ends_with_the_tuned_models_own_words(tmp_path):
-    base = save_tiny_model(tmp_path / "base", max_position_embeddings=128)
-    job = DemoRequest(str(base), steps=2).prepare(2, tmp_path, ignore)
-    result = run_ranks(2, job, ignore)[0]
-    assert (result["model"], (job.out / "model").exists(), (job.out / "checkpoints").exists()) == (None, False, False)
-    run_ranks(2, replace(job, saving=Saving()), ignore)
-    tuned, tokenizer = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model"), AutoTokenizer.from_pretrained(base)
-    prompt = tokenizer('The "while" statement', return_tensors="pt")
-    ids = tuned.generate(**prompt, max_new_tokens=40, no_repeat_ngram_size=3)
-    assert result["sample"] == tokenizer.decode(ids[0], skip_special_tokens=True)

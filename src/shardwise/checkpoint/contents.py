@@ -133,6 +133,12 @@ class RunState:
     stage: int | None = None
     precision: str | None = None  # "fp32", "bf16" or "fp16"
 
+    @property
+    def holds_unrounded_weights(self) -> bool:
+        """Whether training computed with other weights than the stored ones, as MoQ rounded them."""
+        weights = self.moq.get("weights") if isinstance(self.moq, dict) else None
+        return isinstance(weights, dict) and any(isinstance(w, dict) and w.get("steps") for w in weights.values())
+
 
 class Checkpoint(ABC):
     """An opened checkpoint. Every method raises `CheckpointError`, naming the file, for what is missing or damaged."""

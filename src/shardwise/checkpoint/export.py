@@ -30,6 +30,8 @@ from shardwise.storage.safetensors import writing
 
 MAX_SHARD_BYTES = 5_000_000_000
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
+WEIGHT_FILES = (SAFETENSORS_INDEX, SAFETENSORS, "model-?????-of-?????.safetensors")
+_QUANTIZED_FILES = ("quantized_config.json", "quantized.safetensors")  # readers would prefer them to a newer export
 
 
 class Batch(NamedTuple):
@@ -73,14 +75,23 @@ def export_model(
     def load(name: str) -> torch.Tensor:
         return queue.fetch(first_names[name]).to(specs[name].dtype)
 
-    def write_configs(staging: Path) -> None:
-        if is_transformers_model(model):
-            _write_configs(model, staging, _main_dtype(model, dtype))
-
     batches = [Batch(each.output_specs(specs), partial(each.run, load)) for each in conversions]
     with queue:
         if writer:
-            write_folder(Path(folder), batches, write_configs, max_shard_bytes)
+            write_folder(Path(folder), batches, partial(write_configs, model, dtype), max_shard_bytes)
+
+
+def write_configs(model: nn.Module, dtype: torch.dtype | None, folder: Path) -> None:
+    if is_transformers_model(model):
+        _write_configs(model, folder, _main_dtype(model, dtype))
+
+
+def refuse_adapter_folder(folder: Path) -> None:
+    if os.path.exists(folder / ADAPTER_CONFIG):
+        raise ConfigError(
+            f"{folder / ADAPTER_CONFIG} exists, and transformers would load that adapter on top of a model beside it. "
+            "Export the model into another folder."
+        )
 
 
 def check_dtype(dtype: torch.dtype | None) -> None:
@@ -132,11 +143,7 @@ def write_folder(
     folder: Path, batches: list[Batch], write_configs: Callable[[Path], None], max_shard_bytes: int = MAX_SHARD_BYTES
 ) -> None:
     """Makes the batches in order. `write_configs` gets the folder in which the small files wait with the weights."""
-    if os.path.exists(folder / ADAPTER_CONFIG):
-        raise ConfigError(
-            f"{folder / ADAPTER_CONFIG} exists, and transformers would load that adapter on top of a model beside it. "
-            "Export the model into another folder."
-        )
+    refuse_adapter_folder(folder)
     shards = _plan(batches, max_shard_bytes)
     files = dict(zip(_file_names(len(shards)), shards, strict=True))
     with staging_in(folder) as staging:
@@ -194,7 +201,7 @@ def _publish(staging: Path, folder: Path) -> None:
     stale = [path.name for path in folder.iterdir() if _WEIGHT_FILE.fullmatch(path.name) and path.name not in names]
     if "config.json" in names and "generation_config.json" not in names:
         stale.append("generation_config.json")
-    for name in (SAFETENSORS_INDEX, *stale):
+    for name in (SAFETENSORS_INDEX, *_QUANTIZED_FILES, *stale):
         (folder / name).unlink(missing_ok=True)
     for path in new:
         path.replace(folder / path.name)

@@ -18,7 +18,7 @@ from shardwise.checkpoint.contents import Checkpoint, Key
 from shardwise.checkpoint.deepspeed import DeepSpeedCheckpoint, write_universal
 from shardwise.checkpoint.folder import as_folder, as_tag, list_tags, logger
 from shardwise.checkpoint.model_config import describe_from_config, find_config
-from shardwise.checkpoint.offline_export import export_checkpoint, refuse_adapters
+from shardwise.checkpoint.offline_export import export_checkpoint, refuse_adapters, warn_of_unrounded
 from shardwise.checkpoint.opening import open_checkpoint
 from shardwise.checkpoint.rewrite import write_checkpoint
 from shardwise.checkpoint.values import dtype_name
@@ -121,6 +121,8 @@ def convert(
                 raise
             logger.warning("Converting without the model's config. %s", error)
         _verify_unchecked(checkpoint, stage)
+        if to == "deepspeed":
+            warn_of_unrounded(checkpoint)
         write = write_checkpoint if to == "shardwise" else write_universal
         written = write(_Counted(checkpoint, stage("Converting", _bytes_of(checkpoint))), target, name)
         return _identify(checkpoint) | {"out": str(written), "to": to, "bytes": _bytes_of(checkpoint)}

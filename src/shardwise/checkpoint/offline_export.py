@@ -39,6 +39,7 @@ def export_checkpoint(
 ) -> dict[str, TensorSpec]:
     """Returns what it wrote."""
     refuse_adapters(checkpoint, as_transformers=description.model is not None)
+    warn_of_unrounded(checkpoint)
     model, keys = description.model, {key.name: key for key in checkpoint.tensors if key.kind != "state"}
     if model is None:
         logger.warning(
@@ -75,6 +76,15 @@ def export_checkpoint(
     advance = stage("Exporting", sum(allocate(name).nbytes for step in steps for name in step.inputs))
     write_folder(folder, batches, partial(_write_small_files, description, dtype or _main_dtype(specs)))
     return specs
+
+
+def warn_of_unrounded(checkpoint: Checkpoint) -> None:
+    if checkpoint.run.holds_unrounded_weights:
+        logger.warning(
+            "%s is from a MoQ run. These are its unrounded weights, and not the quantized ones that training computed "
+            "with. For those, load it into an engine with the run's config and call engine.export.",
+            checkpoint.path,
+        )
 
 
 def refuse_adapters(checkpoint: Checkpoint, as_transformers: bool) -> None:

@@ -76,6 +76,7 @@ class Save:
     manifest: Manifest | None  # rank 0's alone
     keep_last: int | None
     failure: str | None = None  # once set it stays, so a save that was given up on is never published late
+    written: threading.Event = field(default_factory=threading.Event)  # set once `tensors` are no longer read
     _timeout: float = field(default_factory=timeout_seconds)
     _thread: threading.Thread | None = None
     _exit_hook: Any = None
@@ -108,6 +109,7 @@ class Save:
             report = self._write()
         finally:
             self.tensors, self.failure = {}, self.failure or report.get("failure")
+            self.written.set()
             if self.manifest is None:
                 self._send(report)
         if self.manifest is not None:

@@ -23,7 +23,7 @@ def size(count: int) -> str:
 
 def summarize_inspection(result: dict[str, Any]) -> str:
     header = ("Tensor", "Shape", "Dtype", "Size", "With it")
-    return f"{_table(_facts(result))}\n\n{_table([header, *_tensor_rows(result['tensors'])])}"
+    return f"{table(_facts(result))}\n\n{table([header, *_tensor_rows(result['tensors'])])}"
 
 
 def _facts(result: dict[str, Any]) -> list[tuple[str, str]]:
@@ -81,7 +81,7 @@ def _value(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) and math.isfinite(value) else str(value)
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
     # A name comes from the file, and must not start a line or a column of its own.
     cells = [[printable(cell).replace("\n", r"\n").replace("\t", r"\t") for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]

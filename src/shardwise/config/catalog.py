@@ -18,9 +18,11 @@ _STAGE3_HINTS = """
     max_reuse_distance module_granularity_threshold use_all_reduce_for_fetch_params allgather_sequential
 """
 _OFFLOAD_HINTS = """
-    pin_memory buffer_count buffer_size max_in_cpu pipeline_read pipeline_write fast_init ratio
+    buffer_count buffer_size max_in_cpu pipeline_read pipeline_write fast_init ratio
     cpuadam_cores_perc
 """
+
+MOQ_BLOCKS = frozenset(("quantize_training", "compression_training", "eigenvalue"))  # `moq.py` reads these
 
 OLD_SPELLINGS = {
     "bfloat16": "bf16",
@@ -79,23 +81,23 @@ def _enabled_flags(block: Mapping[str, Any]) -> Iterator[Any]:
             yield from _enabled_flags(value)
 
 
-def _is_on(value: Any) -> bool:
+def is_on(value: Any) -> bool:
     """A block goes by its outermost `enabled` flags. With none, anything that is set in it counts as on."""
     if isinstance(value, Mapping):
-        return any(map(_is_on, list(_enabled_flags(value)) or value.values()))
+        return any(map(is_on, list(_enabled_flags(value)) or value.values()))
     return value.lower() not in ("", "0", "false", "none", "auto") if isinstance(value, str) else bool(value)
 
 
 def _above_one(value: Any) -> bool:
-    return _is_on(value) and value not in (1, -1, "1")
+    return is_on(value) and value not in (1, -1, "1")
 
 
 def _has_stages(block: Any) -> bool:
-    return _above_one(block["stages"]) if isinstance(block, Mapping) and "stages" in block else _is_on(block)
+    return _above_one(block["stages"]) if isinstance(block, Mapping) and "stages" in block else is_on(block)
 
 
 def _is_given(value: Any) -> bool:
-    return value == {} or _is_on(value)
+    return value == {} or is_on(value)
 
 
 class Refusal(NamedTuple):
@@ -103,7 +105,7 @@ class Refusal(NamedTuple):
 
     feature: str
     remedy: str = "Remove it."
-    is_on: Callable[[Any], bool] = _is_on
+    is_on: Callable[[Any], bool] = is_on
 
 
 _SHARD_INSTEAD = "Remove it; zero_optimization.stage 3 spreads a model's memory over the ranks."
@@ -118,9 +120,9 @@ _REFUSED = {
     Refusal("quantized communication (ZeRO++)"): _keys(
         _ZERO, "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zeropp_loco_param"
     ),
-    Refusal("quantization or compression in training (MoQ)"): _keys(
-        "", "quantize_training compression_training eigenvalue weight_quantization"
-    ),
+    Refusal("weights that are packed as they load", "To train quantized, move it into compression_training."): [
+        "weight_quantization"
+    ],
     Refusal("fp8 training", "Remove it; bf16 and fp16 are supported."): ["quantization"],
     Refusal("Apex mixed precision", "Use the bf16, fp16 or torch_autocast block instead."): ["amp"],
     Refusal("16-bit master weights or optimizer state", "Remove it; they are kept in fp32."): [

@@ -1,14 +1,16 @@
 """From the keys as written to the settings that the engine runs on."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
 
+from shardwise.config.moq import MoQSettings, moq_of
 from shardwise.config.placement import offload_of, shard_size_of
 from shardwise.config.reader import ConfigSource, Document, read_document
 from shardwise.config.schema import Component, Fp16Settings, HalfType, Offload, Settings
-from shardwise.config.sift import Sifted, sift
+from shardwise.config.sift import Sifted, explain, sift
 from shardwise.errors import ConfigError
 
 _TOTAL, _MICRO, _STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
@@ -40,8 +42,8 @@ class Config:
     optimizer: Component | None
     scheduler: Component | None
     allow_untested_optimizer: bool
+    moq: MoQSettings | None
     hints: tuple[str, ...]  # keys that were given and that we do not need
-    moq: None = None
 
 
 def load_config(source: ConfigSource, ranks: int) -> Config:
@@ -51,6 +53,7 @@ def load_config(source: ConfigSource, ranks: int) -> Config:
     document = read_document(source)
     sifted = sift(document)
     settings = _validate(document, sifted)
+    moq = moq_of(document, sifted.hints)
     tensor_size = _tensor_size(document, settings, ranks)
     data_size = ranks // tensor_size
     micro, steps = _batch_sizes(document, settings, data_size)
@@ -80,6 +83,7 @@ def load_config(source: ConfigSource, ranks: int) -> Config:
         optimizer=settings.optimizer,
         scheduler=settings.scheduler,
         allow_untested_optimizer=settings.zero_allow_untested_optimizer,
+        moq=moq,
         hints=tuple(dict.fromkeys(sifted.hints)),
     )
 
@@ -90,11 +94,7 @@ def _validate(document: Document, sifted: Sifted) -> Settings:
     except ValidationError as errors:
         error = errors.errors()[0]
         key = ".".join(map(str, error["loc"]))
-        key = sifted.written.get(key, key)
-        if error["type"] == "missing":
-            raise document.error(key, f"'{key}' is missing. Add it, or remove the block.") from None
-        rule = error["msg"].removeprefix("Value error, ").replace("Input should", "It should")
-        raise document.error(key, f"'{key}' is {error['input']!r}. {rule}.") from None
+        raise explain(document, sifted.written.get(key, key), error) from None
 
 
 def _tensor_size(document: Document, settings: Settings, ranks: int) -> int:
@@ -118,6 +118,8 @@ def _batch_sizes(document: Document, settings: Settings, ranks: int) -> tuple[in
         if micro is None:
             raise document.error(_TOTAL, f"no batch size is given. Set '{_TOTAL}' or '{_MICRO}' to a number.")
         return micro, steps or 1
+    if micro and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+        steps = None  # a restarted job may have lost ranks: it keeps its global batch, and accumulates more
     factors = [f"'{key}' {value}" for key, value in ((_MICRO, micro), (_STEPS, steps)) if value]
     product, known = " x ".join([*factors, f"{ranks} data-parallel rank(s)"]), (micro or 1) * (steps or 1) * ranks
     if micro and steps and total != known:

@@ -42,83 +42,84 @@ def _from_text(value: Any) -> Any:
     return parsed if isinstance(parsed, int | float) else value
 
 
-_Int = Annotated[int, BeforeValidator(_not_bool)]
-_Count = Annotated[_Int, Field(gt=0)]
-_Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
+Int = Annotated[int, BeforeValidator(_not_bool)]
+Count = Annotated[Int, Field(gt=0)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
 _Dtype = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(_short_dtype_name)]
 
 
-class _Block(BaseModel):
+class Block(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
 
 
-class Fp16Settings(_Block):
+class Fp16Settings(Block):
     """The `fp16` block. A `loss_scale` of 0 is dynamic."""
 
     enabled: bool = False
-    loss_scale: _Amount = 0.0
-    initial_scale_power: Annotated[_Int, Field(ge=0, le=127)] = 16
-    loss_scale_window: _Count = 1000
-    hysteresis: Annotated[_Int, Field(ge=0)] = 2
+    loss_scale: Amount = 0.0
+    initial_scale_power: Annotated[Int, Field(ge=0, le=127)] = 16
+    loss_scale_window: Count = 1000
+    hysteresis: Annotated[Int, Field(ge=0)] = 2
     consecutive_hysteresis: bool = False
-    min_loss_scale: _Amount = 1.0
+    min_loss_scale: Amount = 1.0
     auto_cast: bool = False
 
 
-class Component(_Block):
+class Component(Block):
     """The `optimizer` or the `scheduler` block. Whoever builds it checks the `params`."""
 
     type: str
     params: dict[str, Annotated[Any, BeforeValidator(_from_text)]] = {}
 
 
-class _Bf16(_Block):
+class _Bf16(Block):
     enabled: bool = False
 
 
-class _Autocast(_Block):
+class _Autocast(Block):
     enabled: bool = False
     dtype: Annotated[HalfType, BeforeValidator(_short_dtype_name)] = "bf16"
 
 
-class _DataTypes(_Block):
+class _DataTypes(Block):
     grad_accum_dtype: _Dtype | None = None
     param_dtype: _Dtype | None = None
 
 
-class Offload(_Block):
+class Offload(Block):
     """The `offload_optimizer` or the `offload_param` block."""
 
     device: Annotated[Literal["none", "cpu", "nvme"], BeforeValidator(lambda value: str(value).lower())] = "none"
     nvme_path: str | None = None
+    pin_memory: bool = True
 
 
-class _Zero(_Block):
-    stage: Annotated[_Int, Field(ge=0, le=3)] = 0
+class _Zero(Block):
+    stage: Annotated[Int, Field(ge=0, le=3)] = 0
     offload_optimizer: Offload = Offload()
     offload_param: Offload = Offload()
     cpu_offload: bool = False
     cpu_offload_param: bool = False
-    mics_shard_size: Annotated[_Int, Field(ge=-1)] = -1
+    mics_shard_size: Annotated[Int, Field(ge=-1)] = -1
     gather_16bit_weights_on_model_save: bool = False
 
 
-class _Tp(_Block):
-    tp_size: _Count = 1
+class _Tp(Block):
+    tp_size: Count = 1
 
 
-class _TensorParallel(_Block):
-    autotp_size: Annotated[_Int, Field(ge=0)] = 0
+class _TensorParallel(Block):
+    autotp_size: Annotated[Int, Field(ge=0)] = 0
     tp: _Tp = _Tp()
 
 
-class Settings(_Block):
-    train_batch_size: _Count | None = None
-    train_micro_batch_size_per_gpu: _Count | None = None
-    gradient_accumulation_steps: _Count | None = None
+class Settings(Block):
+    train_batch_size: Count | None = None
+    train_micro_batch_size_per_gpu: Count | None = None
+    gradient_accumulation_steps: Count | None = None
     managed_gradient_accumulation: bool = True
     dataloader_drop_last: bool = False
-    gradient_clipping: _Amount = 1.0
+    gradient_clipping: Amount = 1.0
     gradient_allreduce_op: Literal["mean", "sum"] = "mean"
     communication_data_type: _Dtype | None = None
     zero_allow_untested_optimizer: bool = False

@@ -4,15 +4,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardwise.config.catalog import HINTS, OLD_SPELLINGS, REFUSALS
+from shardwise.config.catalog import HINTS, MOQ_BLOCKS, OLD_SPELLINGS, REFUSALS
 from shardwise.config.reader import Document
 from shardwise.config.schema import effective_keys
 from shardwise.config.spelling import nearest
+from shardwise.errors import ConfigError
 
 _EFFECTIVE = frozenset(effective_keys())
 _LEAVES = _EFFECTIVE | HINTS | REFUSALS.keys()
 _BLOCKS = frozenset(key[:end] for key in _LEAVES for end, letter in enumerate(key) if letter == ".")
-_KNOWN = sorted(_LEAVES | _BLOCKS | OLD_SPELLINGS.keys())
+_KNOWN = sorted(_LEAVES | _BLOCKS | MOQ_BLOCKS | OLD_SPELLINGS.keys())
 _COMMENT_STARTS = ("_", "#", "//", "$", "comment")  # how people annotate JSON
 
 
@@ -28,19 +29,31 @@ def sift(document: Document) -> Sifted:
     for key, written, value in _leaves(document, document.values):
         if key in _EFFECTIVE:
             # A null clipping limit could mean "off" or "the default", so it goes on to be rejected.
-            if not (_is_auto(value) or (value is None and key != "gradient_clipping")):
+            if not (is_auto(value) or (value is None and key != "gradient_clipping")):
                 _store(document, sifted, key, written, value)
         elif key in REFUSALS and REFUSALS[key].is_on(value):
             feature, remedy, _ = REFUSALS[key]
             raise document.error(written, f"'{written}' asks for {feature}, which shardwise does not support. {remedy}")
-        elif key in _LEAVES or key.rpartition(".")[2].startswith(_COMMENT_STARTS):
+        elif key in _LEAVES or is_comment(key.rpartition(".")[2]):
             sifted.hints.append(written)
-        else:
+        elif key not in MOQ_BLOCKS:
             raise document.error(written, f"unknown key '{written}'. {_suggestion(key)}")
     return sifted
 
 
-def _is_auto(value: Any) -> bool:
+def explain(document: Document, key: str, error: Mapping[str, Any]) -> ConfigError:
+    """One of pydantic's errors, in our words."""
+    if error["type"] == "missing":
+        return document.error(key, f"'{key}' is missing. Add it, or remove the block.")
+    rule = error["msg"].removeprefix("Value error, ").replace("Input should", "It should")
+    return document.error(key, f"'{key}' is {error['input']!r}. {rule}.")
+
+
+def is_comment(name: str) -> bool:
+    return name.startswith(_COMMENT_STARTS)
+
+
+def is_auto(value: Any) -> bool:
     return isinstance(value, str) and value == "auto"
 
 
@@ -57,7 +70,7 @@ def _leaves(
             yield from _leaves(document, value, f"{key}.", f"{written}.")
         elif key == "zero_optimization" and isinstance(value, bool):
             yield f"{key}.stage", written, int(value)
-        elif value is not None and not _is_auto(value):
+        elif value is not None and not is_auto(value):
             inner = next(leaf for leaf in (*effective_keys(), *REFUSALS) if leaf.startswith(f"{key}."))
             example = inner.removeprefix(f"{key}.")
             raise document.error(written, f"'{written}' must be a block such as {{\"{example}\": ...}}, not {value!r}.")

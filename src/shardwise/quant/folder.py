@@ -1,11 +1,12 @@
-"""Reads a quantized folder. docs/quantization.md specifies it."""
+"""Reads a quantized folder. docs/quantization.md specifies it, and docs/moq.md its `runs`."""
 
 from __future__ import annotations
 
 import mmap
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import xxhash
@@ -13,11 +14,13 @@ import xxhash
 from shardwise.errors import ConfigError, ModelError
 from shardwise.formats import Format, Packed, dequantize
 from shardwise.layout import Box
+from shardwise.quant.moq.runs import Runs
 from shardwise.storage import SafetensorsReader, Tensors, TensorSpec, read_json
 
 MANIFEST, WEIGHTS = "quantized_config.json", "quantized.safetensors"
 KIND, VERSION = "shardwise-quantized", 1
-_AGAIN = "Copy the folder again, or run `shardwise quantize` again."
+_AGAIN = "Copy the folder again, or quantize or export the model again."
+_Parsed = TypeVar("_Parsed")
 
 
 class Entry(NamedTuple):
@@ -89,14 +92,16 @@ class QuantizedFolder(Tensors):
 
     def __init__(self, folder: Path) -> None:
         self.path, self._manifest = folder / WEIGHTS, folder / MANIFEST
-        self.entries, self._checksum = _read_manifest(self._manifest)
+        self.entries, self._runs, self._checksum = _read_manifest(self._manifest)
         self._file = _MappedFile(self.path)
         self.specs = dict(self._file.specs)
-        for name, entry in self.entries.items():
+        described: list[tuple[str, Entry | Runs]] = [*self.entries.items(), *self._runs.items()]
+        for name, entry in described:
             if name in self.specs or any(self.specs.pop(key, None) != spec for key, spec in entry.specs(name).items()):
                 self.close()
                 raise ModelError(f"{self.path} does not hold {name} as {MANIFEST} describes it. {_AGAIN}")
-            self.specs[name] = TensorSpec(entry.shape[:: -1 if entry.transposed else 1], torch.float32)
+            shape = entry.groups.shape if isinstance(entry, Runs) else entry.shape[:: -1 if entry.transposed else 1]
+            self.specs[name] = TensorSpec(shape, torch.float32)
         self.as_in_model = self.specs.keys()
 
     def verified(self) -> QuantizedFolder:
@@ -112,6 +117,9 @@ class QuantizedFolder(Tensors):
         return Packed(entry.format, entry.shape[1], *map(self._file.view, entry.specs(name))), entry.transposed
 
     def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
+        if (runs := self._runs.get(name)) is not None:
+            runs.read_into(list(map(self._file.view, runs.specs(name))), box, out)
+            return
         if (found := self.packed(name)) is None:
             self._file.read_into(name, box, out)
             return
@@ -123,7 +131,7 @@ class QuantizedFolder(Tensors):
         self._file.close()
 
 
-def _read_manifest(path: Path) -> tuple[dict[str, Entry], str]:
+def _read_manifest(path: Path) -> tuple[dict[str, Entry], dict[str, Runs], str]:
     if not path.is_file():
         raise ModelError(f"{path.parent} has {WEIGHTS} but no {MANIFEST}, so it is incomplete. {_AGAIN}")
     content = read_json(path)
@@ -136,10 +144,16 @@ def _read_manifest(path: Path) -> tuple[dict[str, Entry], str]:
         )
     if not isinstance(matrices, dict) or not isinstance(digest, str):
         raise ModelError(f'{path} is damaged: it lacks "matrices" or "xxh3_64". {_AGAIN}')
+    if not isinstance(runs := content.get("runs", {}), dict):
+        raise ModelError(f'{path} is damaged: its "runs" are no object. {_AGAIN}')
+    return _entries(path, matrices, Entry.from_json), _entries(path, runs, Runs.from_json), digest
+
+
+def _entries(path: Path, contents: dict[str, Any], parse: Callable[[Any], _Parsed]) -> dict[str, _Parsed]:
     entries = {}
-    for name, entry in matrices.items():
+    for name, entry in contents.items():
         try:
-            entries[name] = Entry.from_json(entry)
-        except (ConfigError, KeyError, TypeError, ValueError) as error:
+            entries[name] = parse(entry)
+        except (AttributeError, ConfigError, KeyError, TypeError, ValueError) as error:
             raise ModelError(f"{path} is damaged in the entry of {name} ({error}). {_AGAIN}") from None
-    return entries, digest
+    return entries

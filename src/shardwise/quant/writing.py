@@ -9,11 +9,13 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from shardwise.errors import ConfigError
 from shardwise.formats import Packed
 from shardwise.quant.contents import Item
 from shardwise.quant.folder import KIND, MANIFEST, VERSION, WEIGHTS, Entry, checksum, is_quantized_folder
+from shardwise.quant.moq.runs import Runs, RunsItem
 from shardwise.storage import SafetensorsWriter, TensorSpec
 from shardwise.storage.durable import sync
 from shardwise.storage.folder import find_weights
@@ -61,6 +63,13 @@ def write_folder(
 ) -> int:
     """Returns the bytes of the weights. `stale` has patterns for the small files of a model that is replaced."""
     check_destination(folder)
+    return replace_folder(folder, items, write_small_files, stale)
+
+
+def replace_folder(
+    folder: Path, items: Mapping[str, Item | RunsItem], write_small_files: Callable[[Path], None], stale: Iterable[str]
+) -> int:
+    """The same, whatever the folder holds."""
     with staged(folder) as staging:
         write_small_files(staging)
         _write_weights(staging, items)
@@ -77,18 +86,20 @@ def write_folder(
     return size
 
 
-def _write_weights(folder: Path, items: Mapping[str, Item]) -> None:
+def _write_weights(folder: Path, items: Mapping[str, Item | RunsItem]) -> None:
     specs: dict[str, TensorSpec] = {}
     for name, (spec, _) in items.items():
-        specs |= spec.specs(name) if isinstance(spec, Entry) else {name: spec}
+        specs |= {name: spec} if isinstance(spec, TensorSpec) else spec.specs(name)
     with SafetensorsWriter(folder / WEIGHTS, specs, alignment=_CACHE_LINE) as file:
         for name, item in items.items():
-            if isinstance(made := item.make(), Packed):
-                for part, tensor in made.tensors().items():
+            if isinstance(made := item.make(), Packed | Mapping):
+                for part, tensor in (made.tensors() if isinstance(made, Packed) else made).items():
                     file.write(f"{name}.{part}", tensor)
             else:
                 file.write(name, made)
     with (folder / WEIGHTS).open("rb") as written:
-        manifest = {"format": KIND, "version": VERSION, "xxh3_64": checksum(written.fileno())}
-    matrices = {name: spec.to_json() for name, (spec, _) in items.items() if isinstance(spec, Entry)}
-    (folder / MANIFEST).write_text(json.dumps(manifest | {"matrices": matrices}, indent=1) + "\n", encoding="utf-8")
+        manifest: dict[str, Any] = {"format": KIND, "version": VERSION, "xxh3_64": checksum(written.fileno())}
+    manifest["matrices"] = {name: spec.to_json() for name, (spec, _) in items.items() if isinstance(spec, Entry)}
+    if runs := {name: spec.to_json() for name, (spec, _) in items.items() if isinstance(spec, Runs)}:
+        manifest["runs"] = runs
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")

@@ -30,7 +30,6 @@ from shardwise.train import Engine
 from shardwise.train.optimizers import build_optimizer
 from shardwise.train.schedules import build_scheduler
 
-_SAMPLE_TOKENS = 40
 _STOPPING = "Stopping: the run is saved after this step. A second signal ends it at once, unsaved."
 
 
@@ -45,7 +44,6 @@ class Finetune:
     terms: Terms
     activation_checkpointing: bool
     saving: Saving | None
-    sample_prompt: str | None
     lora: Lora | None = None
 
     def __call__(self, report: Report) -> dict[str, Any]:
@@ -81,9 +79,6 @@ class Finetune:
             "model": str(self.out / "model") if self.saving else None,
             "adapter": bool(self.lora and self.saving and not merge),
         }
-        if self.sample_prompt is not None:
-            report(Progress("Writing a sample"))
-            result["sample"] = self._sample(engine, self.sample_prompt)
         return result | {"peak_memory_bytes": max(mesh.share(peak_memory(engine.device)))}
 
     def _claim_folder(self, stack: ExitStack) -> tuple[bool, Any]:
@@ -187,19 +182,6 @@ class Finetune:
             if mesh.rank == 0:
                 folder.clear_staging()
 
-    def _sample(self, engine: Engine, prompt: str) -> str:
-        tokenizer = self.model.tokenizer()
-        inputs = tokenizer(prompt, return_tensors="pt").to(engine.device)
-        engine.module.eval()
-        ids = engine.generate(
-            **inputs,
-            max_new_tokens=_SAMPLE_TOKENS,
-            do_sample=False,
-            no_repeat_ngram_size=3,
-            pad_token_id=tokenizer.eos_token_id,
-        )
-        return tokenizer.decode(ids[0], skip_special_tokens=True)
-
 
 def check_optimizer(settings: Settings) -> None:
     """Build the config's optimizer and scheduler for one number, so that their faults show before any rank starts."""
@@ -218,7 +200,7 @@ def train_step(engine: Engine, model: LanguageModel, rows: Marked, settings: Set
     factor = mesh.data_size * turns / count_targets(rows)
     total = torch.zeros((), device=engine.device)
     for turn in range(turns):
-        loss = model.loss(model.batch(own[turn::turns]), factor)
+        loss = model.loss(model.batch(own[turn::turns]), factor, second_order=engine._sharpness.is_due)
         total += loss.detach()
         engine.backward(loss)
         engine.step()

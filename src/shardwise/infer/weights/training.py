@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from shardwise.checkpoint.matching import logical_name, match_tensors
+from shardwise.checkpoint.offline_export import warn_of_unrounded
 from shardwise.checkpoint.opening import open_checkpoint
 from shardwise.errors import ModelError
 from shardwise.layout import Box, Piece
@@ -40,6 +41,8 @@ class TrainedWeights(Tensors):
         wanted = {
             tuple(s.saved_names): TensorSpec(tuple(s.tensor.shape), s.tensor.dtype) for s in slots if s.saved_names
         }
+        if model is not None:
+            warn_of_unrounded(checkpoint)
         paired = match_tensors(checkpoint, wanted).keys
         taken, shapes = set(paired.values()), {names[0]: spec.shape for names, spec in wanted.items()}
         left = {logical_name(key.name): key for key in checkpoint.tensors if key.kind != "state" and key not in taken}

@@ -1,13 +1,7 @@
-"""Training with weights whose precision falls step by step."""
+"""Training with weights whose precision falls a bit at a time (MoQ). docs/moq.md describes it."""
 
-from typing import Any
+from shardwise.train.moq.control import MoQ, prepare_moq
+from shardwise.train.moq.resuming import resume_moq
+from shardwise.train.moq.sharpness import Sharpness
 
-MoQ = Any
-
-
-def prepare_moq(*_: Any) -> None:
-    return None
-
-
-def resume_moq(*_: Any) -> list[str]:
-    return []
+__all__ = ["MoQ", "Sharpness", "prepare_moq", "resume_moq"]

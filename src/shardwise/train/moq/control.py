@@ -1,0 +1,132 @@
+"""Keeps an engine's working weights on the grids that the schedule names."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.checkpoint.matching import logical_name
+from shardwise.checkpoint.merging import has_adapter_layers
+from shardwise.config import Config
+from shardwise.config.moq import MoQSettings
+from shardwise.errors import ConfigError
+from shardwise.quant.moq.grid import Grid
+from shardwise.quant.moq.schedule import Schedule
+from shardwise.quant.moq.selection import choose_blocks, choose_weights
+from shardwise.quant.targets import find_targets
+from shardwise.train.moq.weights import RoundedWeight, round_together
+from shardwise.train.sharding import Sharding
+from shardwise.train.slots import Slot
+
+logger = logging.getLogger("shardwise")
+
+
+def prepare_moq(
+    model: nn.Module, blocks: Mapping[str, nn.Module], slots: Mapping[int, Slot], config: Config, seed: int
+) -> MoQ | None:
+    """Before the model is split and placed. It changes only the slots."""
+    if config.moq is None:
+        return None
+    if has_adapter_layers(model) or any(slot.packing is not None for slot in slots.values()):
+        raise ConfigError(
+            "MoQ cannot train a model with adapters: merging them would take the weights off their grids. Merge them "
+            "first and train the plain model, or switch MoQ off."
+        )
+    return MoQ(model, blocks, slots, config.moq, seed)
+
+
+class MoQ:
+    """All methods that change weights are collective."""
+
+    _sharding: Sharding
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Mapping[str, nn.Module],
+        slots: Mapping[int, Slot],
+        settings: MoQSettings,
+        seed: int,
+    ) -> None:
+        self.settings, chosen = settings, choose_weights(model, settings, logical_name)
+        self.weights: dict[Slot, RoundedWeight] = {}
+        for name, (param, _, groups) in chosen.items():
+            slot = slots[id(param)]
+            slot.rounding = self.weights[slot] = RoundedWeight(name, slot, groups)
+        # Whether each matrix that inference can pack is stored transposed. Only the unsplit model tells.
+        self.transposed = {slots[id(target.param)]: target.transposed for target in find_targets(model)}
+        self.blocks = choose_blocks(model, blocks, settings.eigenvalue, logical_name) if settings.eigenvalue else {}
+        homes = {id(param): name for name, block in reversed(self.blocks.items()) for param in block.parameters()}
+        block_of = {name: homes[id(each.param)] for name, each in chosen.items() if id(each.param) in homes}
+        if settings.eigenvalue and not block_of:
+            raise ConfigError(
+                "No quantized weight is in a block whose eigenvalue is measured, so the eigenvalues would change "
+                "nothing. Set eigenvalue.layer_name to the blocks' list, or switch eigenvalue off."
+            )
+        self.schedule = Schedule(settings, chosen, block_of, seed)
+        self._paused = False
+
+    def start(self, sharding: Sharding) -> None:
+        self._sharding, weights = sharding, self.weights.values()
+        splits = torch.tensor([weight.share.splits_groups() for weight in weights], dtype=torch.int32, device="cpu")
+        for weight, is_split in zip(weights, sharding.mesh.all_reduce(splits, "max").tolist(), strict=True):
+            weight.is_split = bool(is_split)
+        sharding.round_weights = self._round
+        self.refresh()
+
+    def bits(self) -> dict[str, int | None]:
+        return {weight.slot.name: weight.grid and weight.grid.bits for weight in self.weights.values()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.schedule.state_dict()
+
+    def advance(self, updated: Sequence[Slot]) -> list[Slot]:
+        """Before an update that will be applied. Returns the slots that it changes, with those it leaves off grid."""
+        if dropped := self.schedule.advance():
+            widths = Counter(self.schedule.courses[name].bits for name in dropped)
+            counts = ", ".join(f"{count} weight(s) to {bits} bits" for bits, count in sorted(widths.items()))
+            self.tell(self.settings.verbose, f"MoQ, update {self.schedule.updates}: {counts}.")
+        changing = {slot for slot, weight in self.weights.items() if self._is_stale(weight)}.union(updated)
+        return [slot for slot in self._sharding.slots.values() if slot in changing]
+
+    def refresh(self, slots: Sequence[Slot] | None = None) -> None:
+        self._sharding.mesh.sync("rounding the weights")  # no rank is still gathering from this one
+        with self._sharding.changing(list(self.weights) if slots is None else slots):
+            pass
+
+    @contextmanager
+    def loading(self, in_floats: bool) -> Iterator[None]:
+        """Around a load. A user's function can only write exact values into weights that are `in_floats`."""
+        self._paused = in_floats
+        try:
+            if in_floats:
+                self.refresh()
+            yield
+        except Exception:
+            self._paused = False
+            if in_floats:
+                self.refresh()
+            raise
+        self._paused = False
+        self.refresh([slot for slot, weight in self.weights.items() if self._is_stale(weight)])
+
+    def tell(self, verbose: bool, message: str) -> None:
+        if self._sharding.mesh.rank == 0:
+            logger.log(logging.WARNING if verbose else logging.INFO, "%s", message)
+
+    def _wanted(self, weight: RoundedWeight) -> tuple[Grid | None, float]:
+        grid = None if self._paused else self.schedule.grid(weight.name)
+        return grid, 0.0 if grid is None else self.schedule.float_share(weight.name)
+
+    def _is_stale(self, weight: RoundedWeight) -> bool:
+        return self._wanted(weight) != (weight.grid, weight.float_share)
+
+    def _round(self, slots: Sequence[Slot]) -> None:
+        weights = [self.weights[slot] for slot in slots]
+        round_together(self._sharding.mesh, [(weight, *self._wanted(weight)) for weight in weights])

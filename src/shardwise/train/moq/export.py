@@ -1,0 +1,125 @@
+"""Exports a model that trains quantized, with exactly the weights that it computes with."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.checkpoint.export import WEIGHT_FILES, check_dtype, refuse_adapter_folder, write_configs
+from shardwise.checkpoint.matching import logical_name
+from shardwise.checkpoint.staging import FetchQueue
+from shardwise.errors import ConfigError, ModelError
+from shardwise.materialize.report import listing
+from shardwise.materialize.slots import slots_of
+from shardwise.policy.tree import unwrapped
+from shardwise.quant.contents import Item
+from shardwise.quant.moq.packing import item_for
+from shardwise.quant.moq.runs import RunsItem
+from shardwise.quant.writing import replace_folder
+from shardwise.storage import TensorSpec
+from shardwise.storage.folder import find_weights
+from shardwise.storage.safetensors import writing
+from shardwise.train.moq.control import MoQ
+from shardwise.train.moq.weights import RoundedWeight
+from shardwise.train.offload.borrowing import fetched
+from shardwise.train.sharding import Sharding
+from shardwise.train.slots import Slot
+from shardwise.train.whole import assemble_logical
+
+logger = logging.getLogger("shardwise")
+
+
+class QuantizedExport:
+    """Constructing it is collective. It rounds what the user has edited, and warns of what stays in floats."""
+
+    def __init__(self, moq: MoQ, sharding: Sharding) -> None:
+        self._moq, self._sharding = moq, sharding
+        sharding.keep_edits()
+        if edited := self._on_any_rank(lambda weight: weight.edited):
+            moq.refresh(edited)
+        rounded = [weight for weight in moq.weights.values() if weight.grid is not None]
+        self.packed = {weight.slot: weight.grid for weight in rounded if weight.grid and not weight.float_share}
+        self.has_begun = bool(rounded)
+        if sharding.mesh.rank == 0:
+            _warn_of_floats(moq)
+
+    def write(self, model: nn.Module, folder: Path, dtype: torch.dtype | None) -> None:
+        """Collective. Rank 0 gathers and packs one tensor at a time."""
+        check_dtype(dtype)
+        if broken := [slot.name for slot in self._on_any_rank(_is_broken) if slot in self.packed]:
+            raise ModelError(
+                f"{listing(broken)} hold NaN, or values too large for their steps, so they cannot be packed. Load an "
+                "earlier checkpoint."
+            )
+        unfit = set(self._on_any_rank(_has_unfit_zeros))
+        tensors = {logical_name(each.saved_names[0]): each.tensor for each in slots_of(model) if each.saved_names}
+        queue = FetchQueue(tensors, lambda name: self._fetch(tensors[name]))
+        items: dict[str, Item | RunsItem] = {}
+        for name, tensor in tensors.items():
+            slot, fetch = self._sharding.slots.get(id(tensor)), partial(queue.fetch, name)
+            if slot in self.packed:
+                items[name] = item_for(self.packed[slot], self._moq.transposed.get(slot), slot not in unfit, fetch)
+                continue
+            cast = dtype if dtype is not None and slot is not None and tensor.is_floating_point() else tensor.dtype
+            shape = tuple(tensor.shape) if slot is None else slot.plain_shape
+            items[name] = Item(TensorSpec(shape, cast), partial(_on_host, fetch, cast))
+        with queue:
+            if self._sharding.mesh.rank == 0:
+                _check_folder(folder)
+                replace_folder(folder, items, partial(write_configs, unwrapped(model), dtype), WEIGHT_FILES)
+
+    def _fetch(self, tensor: Tensor) -> Tensor:
+        """A weight that is to be packed comes unrounded: rounding it again gives the same codes on any mesh."""
+        if (slot := self._sharding.slots.get(id(tensor))) is None:
+            return tensor.detach()
+        return assemble_logical(self._sharding, slot, slot.precise if slot in self.packed else slot.working)
+
+    def _on_any_rank(self, holds: Callable[[RoundedWeight], bool]) -> list[Slot]:
+        weights = self._moq.weights
+        flags = torch.tensor([holds(weight) for weight in weights.values()], dtype=torch.int32, device="cpu")
+        flags = self._sharding.mesh.all_reduce(flags, "max")
+        return [slot for slot, flag in zip(weights, flags.tolist(), strict=True) if flag]
+
+
+def _is_broken(weight: RoundedWeight) -> bool:
+    return not fetched(weight.slot.working).isfinite().all()
+
+
+def _has_unfit_zeros(weight: RoundedWeight) -> bool:
+    """A `Packed` needs zero to be one of each group's values."""
+    if weight.grid is None or weight.levels is None or (lowest := weight.levels.lowest) is None:
+        return False
+    unfit = (lowest > 0) | (lowest <= -(1 << weight.grid.bits))
+    return any(unfit[patch.groups].any() for patch in weight.share.patches(unfit.device))
+
+
+def _on_host(fetch: Callable[[], Tensor], dtype: torch.dtype) -> Tensor:
+    return fetch().to("cpu", dtype).contiguous()
+
+
+def _check_folder(folder: Path) -> None:
+    refuse_adapter_folder(folder)
+    with writing(folder):
+        found = find_weights(folder) if folder.is_dir() else None
+    if found is not None and not any(map(found.match, WEIGHT_FILES)):
+        raise ConfigError(f"{found} exists, and transformers would take it for the export. Choose another folder.")
+
+
+def _warn_of_floats(moq: MoQ) -> None:
+    weights, schedule = moq.weights.values(), moq.schedule
+    if waiting := [weight.name for weight in weights if weight.grid is None]:
+        logger.warning(
+            "The export has %s in floats: MoQ begins after update %d, and the run has done %d.",
+            *(listing(waiting), moq.settings.offset, schedule.updates),
+        )
+    if blended := {weight.name: weight.float_share for weight in weights if weight.float_share}:
+        logger.warning(
+            "The export has %s in floats, as fp16_mixed_quantize still blends them with their unrounded values. They "
+            "can be packed after %d more update(s) with no drop in width.",
+            *(listing(list(blended)), -(-(max(blended.values()) - 1e-9) // (moq.settings.blending or 1))),
+        )
