@@ -8,8 +8,8 @@ from torch import nn
 from torch.profiler import profile
 
 import shardwise as sw
-from shardwise.train.hessian import hessian_vector_product
-from shardwise.train.whole import assemble
+from shardwise.quant.curvature.hessian import Hessian
+from shardwise.quant.curvature.modes import twice_differentiable
 from tests.support import models
 from tests.support.models import seeded
 from tests.support.ranks import run_ranks
@@ -151,41 +151,50 @@ def language_loss(model, batch):
     return model(**batch).loss
 
 
-def directions(model):
+def directions(shapes):
     torch.manual_seed(2)
-    return [torch.randn(param.shape) for param in model.parameters()]
+    return [torch.randn(shape) for shape in shapes]
 
 
-def sharded_product(make_model, compute_loss, batch):
-    engine = Run(make_model, [batch]).engine(3)
-    sharding, rows = engine._sharding, rows_of(batch, engine.global_rank, engine.world_size)
-    slots = [sharding.slots[id(param)] for param in engine.parameters()]
-    vector = {slot: slot.kept_of(whole) for slot, whole in zip(slots, directions(engine), strict=True)}
-    product, sizes = allocations(lambda: hessian_vector_product(sharding, lambda: compute_loss(engine, rows), vector))
+def sharded_product(make_model, compute_loss, batch, tensor_size=1):
+    engine = Run(make_model, [batch], tensor_size=tensor_size).engine(3)
+    holder, rows = engine._weight_holder(), rows_of(batch, engine.data_rank, engine.data_size)
+    weights = holder.weights_of(engine.module)
+    wholes = zip(weights, directions(weight.logical_shape for weight in weights), strict=True)
+    vector = torch.cat([weight.local_of(whole).reshape(-1) for weight, whole in wholes])
+    with twice_differentiable(engine.module):
+        loss = compute_loss(engine, rows)
+    with Hessian(holder, [(loss, 1.0)], [weights]) as hessian:
+        operator = hessian.block(weights)
+        product = operator.parts(operator(vector))
     assert all(param.grad is None for param in engine.parameters())
-    return [assemble(sharding, slot, product[slot]) for slot in slots], peak(sizes)
+    return [engine._sharding.slots[id(weight.param)].logical_of(part) for weight, part in product.items()]
 
 
 def plain_product(make_model, compute_loss, batch):
     model = seeded(make_model)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         grads = torch.autograd.grad(compute_loss(model, batch), model.parameters(), create_graph=True)
-    return list(torch.autograd.grad(grads, model.parameters(), directions(model)))
+    return list(torch.autograd.grad(grads, model.parameters(), directions(grad.shape for grad in grads)))
 
 
 @pytest.mark.parametrize("make_model", [models.llama, models.gpt2, models.large_vocabulary])
 def test_a_hessian_vector_product_at_stage_3(make_model):
     case = make_model, language_loss, models.batches(models.token_batch)[0]
     expected = plain_product(*case)
-    for product, _ in run_ranks(3, sharded_product, *case, transport="deferred"):
+    for product in run_ranks(3, sharded_product, *case, transport="deferred"):
         for actual, right in zip(product, expected, strict=True):
             scale = right.abs().max().clamp(min=1)
             assert_equal(actual / scale, right / scale)
 
 
-def test_a_hessian_vector_product_keeps_few_layers_whole():
-    case = deep, square_loss, {"x": seeded(torch.randn, 3, WIDTH)}
-    for product, most in run_ranks(3, sharded_product, *case):
-        assert_equal(product, plain_product(*case))
-        shards = DEPTH * LAYER_BYTES / 3
-        assert most < 2 * shards + 8 * LAYER_BYTES  # the shards of the gradient and of the product
+def peak_of_curvature():
+    engine, batch = deep_engine(3, seeded(deep)), {"x": seeded(torch.randn, 1, WIDTH)}
+    _, sizes = allocations(lambda: sw.curvature(engine, lambda model: square_loss(model, batch), max_iter=1))
+    _, more = allocations(lambda: sw.curvature(engine, lambda model: square_loss(model, batch), ["3"], max_iter=9))
+    return max(peak(sizes), peak(more))
+
+
+def test_curvature_keeps_few_layers_whole():
+    for most in run_ranks(3, peak_of_curvature):
+        assert most < 8 * LAYER_BYTES

@@ -8,14 +8,12 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
-from shardwise.train.hessian import hessian_vector_product
-from shardwise.train.whole import assemble_logical
 from tests.support import models
 from tests.support.architectures import ARCHITECTURES
 from tests.support.models import loss_of, seeded
 from tests.support.ranks import TRANSPORTS, run_ranks
 from tests.support.training import Run, assert_equal, assert_identical, describe_engine, rows_of
-from tests.train.test_memory import directions, language_loss, plain_product
+from tests.train.test_memory import language_loss, plain_product, sharded_product
 
 BATCHES = models.batches(models.token_batch)
 three_heads = partial(models.llama, hidden_size=48, num_attention_heads=3, num_key_value_heads=3)
@@ -208,20 +206,10 @@ def test_optimizer_state_from_before_initialize_is_cut():
     run(one_kv_head, make_optimizer=partial(torch.optim.Adagrad, initial_accumulator_value=0.1)).check(4, 2)
 
 
-def split_product(make_model, batch):
-    engine = run(make_model).engine(3)
-    sharding, rows = engine._sharding, rows_of(batch, engine.data_rank, engine.data_size)
-    slots = [sharding.slots[id(param)] for param in engine.parameters()]
-    wholes = directions(make_model())
-    vector = {slot: slot.kept_of(slot.whole_of(whole)) for slot, whole in zip(slots, wholes, strict=True)}
-    product = hessian_vector_product(sharding, lambda: language_loss(engine, rows), vector)
-    return [assemble_logical(sharding, slot, product[slot]) for slot in slots]
-
-
 @pytest.mark.parametrize("make_model", [one_kv_head, models.gpt2])
 def test_second_derivatives(make_model):
     expected = plain_product(make_model, language_loss, BATCHES[0])
-    for product in run_ranks(4, split_product, make_model, BATCHES[0]):
+    for product in run_ranks(4, sharded_product, make_model, language_loss, BATCHES[0], tensor_size=2):
         for actual, right in zip(product, expected, strict=True):
             scale = right.abs().max().clamp(min=1)
             assert_equal(actual / scale, right / scale)

@@ -24,6 +24,7 @@ from shardwise.comm import Mesh
 from shardwise.errors import CheckpointError, ConfigError, UsageError
 from shardwise.materialize.conversion import is_transformers_model
 from shardwise.train.checkpointing_state import History, Parts, capture
+from shardwise.train.offload.tensor import Offloaded
 
 logger = logging.getLogger("shardwise")
 _in_flight: dict[Save, Mesh] = {}  # of all this process's engines, which may share a folder
@@ -56,6 +57,7 @@ class Saver:
         with _collector_paused(), mesh.together("save_checkpoint"):
             root = as_folder(folder).absolute()  # the script may change its directory while the save runs
             tag = as_tag(f"global_step{parts.counters.global_steps}" if tag is None else tag)
+            parts.sharding.residence.drain()
             _check_arguments(parts, client_state, keep_last)
             parts.sharding.keep_edits()
             shards, run = capture(parts, exclude_frozen)
@@ -76,7 +78,8 @@ class Saver:
             if asynchronous:
                 if self._background is not None and not self._background.done:
                     self._snapshot.release()  # a save that timed out may yet read it
-                tensors = self._snapshot.take(tensors, mesh.device)
+                at_hand = {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, Offloaded)}
+                tensors |= self._snapshot.take(at_hand, mesh.device)
         publication = Publication(root, tag, save_id)
         with mesh.together("save_checkpoint"):
             if mesh.rank == 0:
@@ -84,6 +87,7 @@ class Saver:
         save = Save(publication, mesh.rank, mesh.peers, tensors, manifest, keep_last)
         if asynchronous:
             save.start()
+            parts.sharding.residence.hold_until(save.written)  # offloaded state is too large to copy
             self._background, _in_flight[save] = save, mesh
         else:
             save.run()

@@ -22,6 +22,7 @@ from shardwise.train.checkpointing_optimizer import OptimizerLoad
 from shardwise.train.checkpointing_place import Place
 from shardwise.train.checkpointing_state import Held, Parts, held_tensors, modules_with_extra_state
 from shardwise.train.moq import resume_moq
+from shardwise.train.offload.borrowing import editing
 from shardwise.train.slots import Slot
 from shardwise.train.whole import gathered
 
@@ -47,6 +48,7 @@ def load(parts: Parts, folder: Any, tag: Any, options: LoadOptions) -> Loaded | 
     mesh, passed_over = parts.sharding.mesh, list[str]()
     with mesh.together("load_checkpoint"):
         root = as_folder(folder)
+        parts.sharding.residence.drain()
         if options.custom_load_fn is not None and any(slot.layout.cut for slot in parts.sharding.slots.values()):
             raise ConfigError(
                 "custom_load_fn needs a whole model, and a tensor-parallel rank has only a part. Load without tensor "
@@ -175,10 +177,11 @@ class _Load:
 
     def _read(self, slot: Slot, key: Key, kept: torch.Tensor) -> None:
         layout = slot.layout
-        if layout.cut is not None and layout.cut.pad_to is not None:
-            kept.zero_()
-        shard = kept.view(layout.shard_shape(slot.coord))
-        self._checkpoint.read_into(key, layout.pieces(slot.coord), shard, layout.shape)
+        with editing(kept, reads=False) as plain:
+            if layout.cut is not None and layout.cut.pad_to is not None:
+                plain.zero_()
+            shard = plain.view(layout.shard_shape(slot.coord))
+            self._checkpoint.read_into(key, layout.pieces(slot.coord), shard, layout.shape)
 
     def _read_buffer(self, buffer: torch.Tensor, key: Key) -> torch.Tensor:
         own = self._place.own.buffers.get(key.name)

@@ -17,6 +17,7 @@ from shardwise.errors import CheckpointError
 from shardwise.kernels import wide_dtype
 from shardwise.train.checkpointing_schedule import ScheduleLoad, like
 from shardwise.train.checkpointing_state import Parts, is_elementwise
+from shardwise.train.offload.tensor import Offloaded, zeros_in
 from shardwise.train.slots import Slot
 from shardwise.train.update import optimized_slots
 
@@ -95,14 +96,18 @@ class OptimizerLoad:
             state = self._states[slot] = {key: self._scalar(key, value, group) for key, value in scalars.items()}
             for key in self._keys.get(name, ()):
                 dtype, present = self._dtype(slot, key), self._optimizer.state.get(slot.param, {}).get(key.state)
-                if is_elementwise(slot, key.state, present) and present.dtype == dtype and present.is_contiguous():
+                fits = is_elementwise(slot, key.state, present) and present.dtype == dtype
+                if fits and (isinstance(present, Offloaded) or present.is_contiguous()):
                     read(slot, key, torch.empty_like(present))
                     self._in_place.append((slot, key))
                     state[key.state] = present
                 else:
                     fresh.append((slot, key, dtype))
         specs = [(slot.kept_shape, dtype) for slot, _, dtype in fresh]
-        tensors = carve(allocate(packed_size(specs), self._sharding.mesh.device), specs)
+        if (store := self._sharding.residence.state) is None:
+            tensors = carve(allocate(packed_size(specs), self._sharding.mesh.device), specs)
+        else:
+            tensors = zeros_in(store, specs)
         for (slot, key, _), tensor in zip(fresh, tensors, strict=True):
             read(slot, key, tensor)
             self._states[slot][key.state] = tensor

@@ -12,6 +12,7 @@ from shardwise.checkpoint.randomness import (
     restore_random,
     resume_random,
 )
+from shardwise.comm.world import is_elastic
 from shardwise.train.checkpointing_state import Parts
 
 
@@ -58,13 +59,18 @@ class Place:
         loader.seed = data.get("seed", loader.seed)
 
     def batch_size(self) -> int | None:
-        """The one that the script had set, unless the config has been given another since."""
-        settings, saved = self._parts.settings, self._run.batch_size
-        if saved is None or self._run.configured_batch_size != settings.train_batch_size:
+        """The one that the script had set, unless the config has been given another since.
+
+        An elastic job also keeps its global batch where the config gives only a rank's share of it.
+        """
+        settings, saved, configured = self._parts.settings, self._run.batch_size, self._run.configured_batch_size
+        share = settings.train_batch_size // self._mesh.data_size
+        same_share = is_elastic() and configured == share * self._saved_data_size
+        if saved is None or not (same_share or configured == settings.train_batch_size):
             return None
         if saved % (per_step := settings.micro_batch_size * self._mesh.data_size):
             self._notes.append(
-                f"The batch size of {saved} that set_train_batch_size had set was not restored: it is no multiple of "
+                f"The saved run's batch size of {saved} was not restored: it is no multiple of "
                 f"{per_step}, the micro-batch size times the data ranks."
             )
             return None

@@ -197,4 +197,4 @@ def _own_shard(slot: Slot, kept: torch.Tensor) -> Shard:
     if slot.layout.sharded and slot.shape:  # the usual case, which needs no views
         return Shard(slot.layout, kept.detach())
     layout = replace(slot.layout, sharded=True)
-    return Shard(layout, slot.own_of(kept.detach().contiguous()).view(layout.shard_shape(slot.coord)))
+    return Shard(layout, slot.own_of(kept.detach().reshape(-1)).view(layout.shard_shape(slot.coord)))

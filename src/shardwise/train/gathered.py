@@ -14,6 +14,8 @@ from shardwise.comm import Mesh
 from shardwise.comm.buffers import Buffer, Spec, carve, packed_size
 from shardwise.comm.transport import Work
 from shardwise.errors import UsageError
+from shardwise.train.offload.residence import Residence
+from shardwise.train.offload.traffic import WeightTraffic
 from shardwise.train.slots import Slot, Unit
 
 _SPARES = 3  # of one size: the unit in use, the next one, and one that autograd has yet to let go
@@ -35,10 +37,12 @@ class Gathered(Buffer):
         self._versions: list[int] = []
         self._work: Work | None = None
 
-    def start(self, unit: Unit, mesh: Mesh) -> None:
-        self.unit, self.current, self.outdated, self.disowned = unit, True, set(), set()
+    def start(self, unit: Unit, traffic: WeightTraffic) -> None:
+        self.unit, self.current, self.outdated, self.disowned = unit, False, set(), set()
         self.wholes = dict(zip(unit.slots, carve(self.memory, _specs(unit)), strict=True))
-        self._work = mesh.data.all_gather([slot.gather_into(self.wholes[slot], slot.working) for slot in unit.slots])
+        self._versions = [whole._version for whole in self.wholes.values()]  # in case the shards cannot be read
+        self._work = traffic.gather(unit, list(self.wholes.values()))
+        self.current = True
 
     def wait(self) -> None:
         if self._work is not None:
@@ -66,8 +70,8 @@ class Gathered(Buffer):
 
 
 class GatherCache:
-    def __init__(self, units: Sequence[Unit], mesh: Mesh) -> None:
-        self._mesh = mesh
+    def __init__(self, units: Sequence[Unit], mesh: Mesh, residence: Residence) -> None:
+        self._mesh, self._traffic = mesh, WeightTraffic(residence, mesh)
         self._size_for: dict[Unit, int] = {}
         size = 0
         for needed, unit in sorted(((packed_size(_specs(unit)), unit) for unit in units), key=lambda pair: -pair[0]):
@@ -105,7 +109,7 @@ class GatherCache:
             if gathered is not self._prefetched:
                 gathered.wait()
         target = self._idle_for(unit) or Gathered(self._size_for[unit], self._mesh.device)
-        target.start(unit, self._mesh)
+        target.start(unit, self._traffic)
         self._buffers.pop(target.storage._cdata, None)
         self._buffers[target.storage._cdata] = target
 
@@ -143,16 +147,17 @@ class GatherCache:
             gathered.disowned.add(slot)
         slot.adopt(whole)
 
-    def expire(self, slots: Collection[Slot] = ()) -> None:
+    def expire(self, slots: Collection[Slot] = (), spares: int = _SPARES) -> None:
         """Call this before the shards of `slots` change."""
         self.end_pass()
-        spares, changing = dict.fromkeys(self._size_for.values(), _SPARES), set(slots)
+        self._traffic.expire()
+        kept, changing = dict.fromkeys(self._size_for.values(), spares), set(slots)
         for gathered in self:
             gathered.current = False
             gathered.outdated |= changing.intersection(gathered.wholes)
         for gathered in list(self._idle()):
-            spares[len(gathered.memory)] -= 1
-            if spares[len(gathered.memory)] < 0:
+            kept[len(gathered.memory)] -= 1
+            if kept[len(gathered.memory)] < 0:
                 del self._buffers[gathered.storage._cdata]
 
     def _stale_copies(self, slot: Slot) -> list[Gathered]:

@@ -15,17 +15,21 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from shardwise.comm import Mesh
-from shardwise.comm.buffers import zeros_back_to_back
 from shardwise.comm.transport import Reduce, Work
 from shardwise.errors import UsageError
-from shardwise.kernels import sum_squares, wide_dtype
+from shardwise.kernels import wide_dtype
+from shardwise.train.offload.residence import Residence
+from shardwise.train.offload.traffic import GradientTraffic
+from shardwise.train.replicas import ReplicaSums
 from shardwise.train.slots import Slot, Unit
 
 _MAX_INCOMPLETE_UNITS = 2  # beyond this, the oldest is taken to have unused parameters and is not waited for
 
 
 class Gradients:
-    def __init__(self, units: Sequence[Unit], mesh: Mesh, may_round: bool, on_backward: Callable[[], bool]) -> None:
+    def __init__(
+        self, units: Sequence[Unit], mesh: Mesh, residence: Residence, may_round: bool, on_backward: Callable[[], bool]
+    ) -> None:
         """`on_backward` is told of each gradient, and answers whether an engine started this backward pass."""
         self._units, self._mesh, self._may_round, self._on_backward = units, mesh, may_round, on_backward
         self.scale = 1.0  # applied to the sum over the ranks
@@ -33,15 +37,18 @@ class Gradients:
         self.undivided_share = 1.0  # what counts of a gradient whose loss nobody divided by the accumulation steps
         self._held: dict[Slot, torch.Tensor] = {}
         self._arrived: dict[Unit, set[Slot]] = {}
-        self._reduced: set[Slot] = set()  # the slots whose shard holds a sum; the same on every rank
+        self._reduced: set[Slot] = set()  # the slots whose shard holds a sum; the same throughout `mesh.data`
+        self._replicas = ReplicaSums(units, mesh)
         self._contributed: set[Slot] = set()  # those for which this rank had a gradient
         self._fresh = self._committed = False  # whether there are gradients from after, and before, the last `step`
         self._drops = 0  # how often the user discarded gradients since the last update
         self._in_flight = Work()
+        self._residence, self._traffic = residence, GradientTraffic(residence, mesh, self._reduced)
         self._hooks: dict[Slot, RemovableHandle] = {}
 
     def track(self, unit: Unit, slots: Sequence[Slot]) -> None:
-        shards = zeros_back_to_back([(slot.kept_shape, wide_dtype(slot.dtype)) for slot in slots], self._mesh.device)
+        specs = [(slot.kept_shape, wide_dtype(slot.dtype)) for slot in slots]
+        shards = self._residence.zeros(self._residence.gradients, specs)
         for slot, shard in zip(slots, shards, strict=True):
             slot.grad = shard
             unit.trained.append(slot)
@@ -68,16 +75,19 @@ class Gradients:
         """This rank's part in a reduction that some rank asked for."""
         self._in_flight.wait()
         self._arrived.pop(unit, None)
+        self._in_flight = self._traffic.reduce(unit, functools.partial(self._reduce_into, unit))
+
+    def _reduce_into(self, unit: Unit, shards: Sequence[torch.Tensor]) -> Work:
         items = []
-        for slot in unit.trained:
+        for slot, kept in zip(unit.trained, shards, strict=True):
             self._take(slot)
             whole = self._held.pop(slot, None)
             if whole is not None:
                 self._contributed.add(slot)
-            shard, accumulate = slot.own_of(slot.grad), slot in self._reduced
+            shard, accumulate = slot.own_of(kept), self._replicas.reopen(slot) and slot in self._reduced
             items.append(Reduce(whole, shard, slot.chunk, slot.numel, slot.dtype, accumulate, self._may_round))
         self._reduced.update(unit.trained)
-        self._in_flight = self._mesh.data.reduce_scatter(items, self.scale)
+        return self._mesh.data.reduce_scatter(items, self.scale)
 
     def flush(self) -> None:
         """Asks for the reduction of whatever this rank still holds."""
@@ -87,19 +97,21 @@ class Gradients:
 
     def wait(self) -> None:
         self._in_flight.wait()
+        self._traffic.end_pass()
 
     def finish(self, label: str) -> None:
         """Collective. Afterwards the shards hold every gradient that any rank has computed."""
         self.flush()
         self._mesh.sync(label)
         self.wait()
+        self._residence.check()
+        self._reduced.update(self._replicas.add_up(self._reduced))
 
     def survey(self, slots: Sequence[Slot]) -> tuple[float, list[Slot]]:
         """Collective, after `finish`. The norm of these gradients, and the slots that have one on any rank."""
-        shards = [part for slot in slots if slot in self._reduced for part in slot.counted_of(slot.grad)]
         counts = [0, self._drops, self._drops**2, *(slot in self._contributed for slot in slots)]
         report = torch.tensor(counts, dtype=torch.float64, device="cpu").to(self._mesh.device, non_blocking=True)
-        report[0] = sum_squares(shards, self._mesh.device)
+        report[0] = self._traffic.sum_squares([slot for slot in slots if slot in self._reduced])
         # A step's one wait for the device.
         squares, drops, squared_drops, *contributors = self._mesh.all_reduce(report).tolist()
         if drops**2 != self._mesh.world_size * squared_drops:  # which holds only if all counts are equal
@@ -114,6 +126,7 @@ class Gradients:
         """After `finish`, on every rank."""
         slot.grad.copy_(slot.kept_of(whole))
         self._reduced.add(slot)
+        self._replicas.summed.add(slot)
         self._contributed.add(slot)
 
     def commit(self) -> None:
@@ -139,7 +152,7 @@ class Gradients:
     def clear(self) -> None:
         """Writes nothing: the next reduction overwrites the shards."""
         self.wait()
-        for collection in (self._held, self._arrived, self._reduced, self._contributed):
+        for collection in (self._held, self._arrived, self._reduced, self._contributed, self._replicas.summed):
             collection.clear()
         self._fresh, self._committed, self._drops = False, False, 0
         for unit in self._units:

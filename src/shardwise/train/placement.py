@@ -15,6 +15,8 @@ from shardwise.kernels import wide_dtype
 from shardwise.layout import Box, Piece, overlaps
 from shardwise.materialize import replace_data
 from shardwise.nn.packed_base import Packing
+from shardwise.train.offload.residence import Residence
+from shardwise.train.offload.stores import Store
 from shardwise.train.slots import Slot, Unit
 
 
@@ -35,14 +37,16 @@ def check_placeable(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def place_parameters(units: Sequence[Unit], trained: Collection[Slot], source: Any, mesh: Mesh, stage: int) -> None:
+def place_parameters(
+    units: Sequence[Unit], trained: Collection[Slot], source: Any, mesh: Mesh, stage: int, residence: Residence
+) -> None:
     """Fills what this rank keeps. Below stage 3 the other ranks' rows are still to be gathered."""
     for unit in units:
         if stage == 3:
             shards = zeros_back_to_back([(slot.kept_shape, slot.dtype) for slot in unit.slots], mesh.device)
             for slot, shard in zip(unit.slots, shards, strict=True):
                 slot.working = shard
-        masters = _allocate_masters([slot for slot in unit.slots if slot in trained], mesh.device)
+        masters = _allocate_masters([slot for slot in unit.slots if slot in trained], residence, None)
         for slot in unit.slots:
             given = None
             if not source.provides(slot.name):
@@ -75,6 +79,9 @@ def place_parameters(units: Sequence[Unit], trained: Collection[Slot], source: A
             else:
                 slot.precise.copy_(slot.kept_of(given))
             slot.working.copy_(slot.precise)
+        if residence.active:
+            residence.move_weights(unit, residence.weights, residence.state)
+    residence.drain()
 
 
 def _fill_packed(name: str, packing: Packing, source: Any, pieces: Sequence[Piece], shard: torch.Tensor) -> None:
@@ -89,17 +96,17 @@ def _fill_packed(name: str, packing: Packing, source: Any, pieces: Sequence[Piec
             shard[here.slices].copy_(packed[there.slices])
 
 
-def add_masters(slots: Sequence[Slot], device: torch.device) -> None:
+def add_masters(slots: Sequence[Slot], residence: Residence) -> None:
     """For weights that were frozen when they were placed."""
-    masters = _allocate_masters(slots, device)
+    masters = _allocate_masters(slots, residence, residence.state)
     for slot in slots:
         slot.master = masters[slot].copy_(slot.precise) if slot in masters else slot.working
         slot.unrounded = None
 
 
-def _allocate_masters(slots: Sequence[Slot], device: torch.device) -> dict[Slot, torch.Tensor]:
+def _allocate_masters(slots: Sequence[Slot], residence: Residence, store: Store | None) -> dict[Slot, torch.Tensor]:
     narrow = [slot for slot in slots if slot.needs_separate_master]
-    masters = zeros_back_to_back([(slot.kept_shape, wide_dtype(slot.dtype)) for slot in narrow], device)
+    masters = residence.zeros(store, [(slot.kept_shape, wide_dtype(slot.dtype)) for slot in narrow])
     return dict(zip(narrow, masters, strict=True))
 
 

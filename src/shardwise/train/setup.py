@@ -26,6 +26,7 @@ from shardwise.train.engine import HALF_DTYPES, Engine, logger
 from shardwise.train.loader import Loader
 from shardwise.train.memory_errors import pointing_to_plan
 from shardwise.train.moq import prepare_moq
+from shardwise.train.offload.residence import Residence
 from shardwise.train.optimizers import build_optimizer
 from shardwise.train.placement import check_placeable, place_parameters
 from shardwise.train.schedules import build_scheduler
@@ -69,7 +70,7 @@ def initialize(
                 "mpu and mesh_param are not supported. Leave them out, and set tensor_parallel in the config."
             )
         settings = load_config(_one_config(args, config, config_params), mesh.world_size)
-        mesh = get_mesh(settings.tensor_size)
+        mesh = get_mesh(settings.tensor_size, settings.shard_size)
         earlier = _earlier_engines(model)
         check_placeable(model)
         blocks, dtype = find_blocks(model, policy), HALF_DTYPES[settings.precision]
@@ -83,22 +84,24 @@ def initialize(
         )
         trained = []
         if optimizer is not None:
-            in_parts = mesh.tensor_size > 1 or (settings.stage > 0 and mesh.data_size > 1)
+            in_parts = mesh.tensor_size > 1 or (settings.stage > 0 and mesh.shard_size > 1)
             check_shardable(optimizer, in_parts, settings.allow_untested_optimizer)
             trained = [slot for _, slot in optimized_slots(optimizer, slots) if slot.param.requires_grad]
         scheduler = _make_scheduler(lr_scheduler, optimizer, settings)
         make_loader = _loader_maker(settings, mesh, collate_fn, seed)
         loader = None if training_data is None else make_loader(training_data)
+        residence = Residence(settings, mesh)
 
         with closing(open_source(model, weights, seed, policy=policy)) as source:
+            residence.reserve(slots.values(), trained, optimizer)
             _check_ranks_agree(mesh, settings, list(slots.values()), trained, source, seed)
             for sharding in earlier:
                 sharding.release()
             place_buffers(model, source, dtype, mesh)
-            place_parameters(units, set(trained), source, mesh, settings.stage)
+            place_parameters(units, set(trained), source, mesh, settings.stage, residence)
         split.install()
         install_packed(model)
-        sharding = Sharding(model, blocks, units, mesh, settings)
+        sharding = Sharding(model, blocks, units, mesh, settings, residence)
         sharding.optimizer = optimizer
         engine = Engine(model, sharding, settings, scheduler, source, make_loader, moq)
         engine.training_dataloader = loader
@@ -179,6 +182,7 @@ def _check_ranks_agree(
         "tensor-parallel size": settings.tensor_size,
         "config": [settings.stage, settings.precision, settings.accumulation_steps, settings.clip_norm, settings.fp16],
         "model (its parameters' names, shapes or dtypes)": [(s.name, s.layout.shape, s.dtype) for s in slots],
+        "offload device": [settings.offload_optimizer.device, settings.offload_param.device],
         "quantization config": settings.moq,
         "policy": [(slot.unit.name, slot.layout.cut) for slot in slots],
         "optimizer or set of frozen parameters": [settings.optimizer, *(slot.name for slot in trained)],

@@ -18,6 +18,8 @@ from shardwise.comm.lockstep import Pause
 from shardwise.comm.transport import Gather, Work
 from shardwise.config import Config
 from shardwise.train.gradients import Gradients
+from shardwise.train.offload.residence import Residence
+from shardwise.train.offload.traffic import all_gather
 from shardwise.train.placement import add_masters
 from shardwise.train.slots import Slot, Unit
 from shardwise.train.stage3 import Stage3
@@ -40,9 +42,15 @@ class Sharding:
     _engine_backwards = 0  # under way, of any engine: one loss may reach several
 
     def __init__(
-        self, model: nn.Module, blocks: Mapping[str, nn.Module], units: Sequence[Unit], mesh: Mesh, config: Config
+        self,
+        model: nn.Module,
+        blocks: Mapping[str, nn.Module],
+        units: Sequence[Unit],
+        mesh: Mesh,
+        config: Config,
+        residence: Residence,
     ) -> None:
-        self.units, self.mesh, self.stage = units, mesh, config.stage
+        self.units, self.mesh, self.stage, self.residence = units, mesh, config.stage, residence
         self.slots = {id(slot.param): slot for unit in units for slot in unit.slots}
         self.optimizer: torch.optim.Optimizer | None = None
         self.released = False
@@ -50,13 +58,14 @@ class Sharding:
         self.loss_scale = 1.0  # what the gradients in the shards are still multiplied by
         # Collective. Writes the `working` of slots that have a `rounding`, from their `precise`.
         self.round_weights: Callable[[Sequence[Slot]], None] | None = None
-        self._first_number = mesh.lockstep.register(self, len(units))
+        self._first_number = mesh.lockstep.register(self, len(units), mesh.neighbours)
         for number, unit in enumerate(units, self._first_number):
             unit.number = number
+            unit.residence = residence  # TEMPORARY
         self._in_engine_backward = False
         self._watched_backwards: set[int] = set()
-        self.gradients = Gradients(units, mesh, not config.communicate_in_fp32, self._watch_backward)
-        self.stage3 = Stage3(model, blocks, units, mesh, self._watch_backward) if self.stage == 3 else None
+        self.gradients = Gradients(units, mesh, residence, not config.communicate_in_fp32, self._watch_backward)
+        self.stage3 = Stage3(model, blocks, units, mesh, residence, self._watch_backward) if self.stage == 3 else None
         self._wholes = {} if self.stage3 else {slot: slot.param.data for slot in self.slots.values()}
         self.publish(list(self.slots.values()))
         for unit in units:
@@ -84,7 +93,7 @@ class Sharding:
         if slots:  # a rank that is still reducing must not find a unit grown
             self.gradients.finish(f"unfreezing {slots[0].name} and {len(slots) - 1} more")
         for slot in slots:
-            add_masters([slot], self.mesh.device)
+            add_masters([slot], self.residence)
             self.gradients.track(slot.unit, [slot])
 
     def drop_uncommitted_gradients(self) -> None:
@@ -101,7 +110,7 @@ class Sharding:
             self._in_engine_backward = False
         self._end_backward()
 
-    def keep_edits(self, slots: Iterable[Slot] | None = None) -> None:
+    def keep_edits(self, slots: Iterable[Slot] | None = None, updating: bool = False) -> None:
         """Brings what the user has done to these whole weights, or to all, into the shards and master copies."""
         if self.stage3 is not None:
             self.stage3.cache.keep_edits()
@@ -109,7 +118,8 @@ class Sharding:
         for slot in self._wholes if slots is None else slots:
             if slot.param.data_ptr() != self._wholes[slot].data_ptr() or not slot.param.is_contiguous():
                 self._follow_new_storage(slot)
-            slot.keep_edits(slot.working)  # edits through `.data` leave no other trace
+            if not (updating and self.residence.adopts_in_update(slot)):
+                slot.keep_edits(slot.working)  # edits through `.data` leave no other trace
 
     def _follow_new_storage(self, slot: Slot) -> None:
         """After `p.data = other`. The old storage is left alone: it may be the user's backup."""
@@ -120,10 +130,13 @@ class Sharding:
             slot.master = slot.working
 
     @contextmanager
-    def changing(self, slots: Sequence[Slot]) -> Iterator[None]:
-        """Collective. In this block each rank writes the `master` and `working` of these slots."""
+    def changing(self, slots: Sequence[Slot], updating: bool = False) -> Iterator[None]:
+        """Collective. In this block each rank writes the `master` and `working` of these slots.
+
+        `updating` says that the `Updater` does so.
+        """
         if self.stage3 is None:
-            self.keep_edits(slots)
+            self.keep_edits(slots, updating)
         else:
             self.stage3.cache.expire(slots)
             self.stage3.saved.updates += 1
@@ -153,7 +166,7 @@ class Sharding:
         with self.mesh.lockstep.committed():
             previous = Work()
             for _, members in itertools.groupby(slots, lambda slot: slot.unit):
-                work = self.mesh.data.all_gather([item_for(slot) for slot in members])
+                work = all_gather(self.residence, self.mesh, [item_for(slot) for slot in members])
                 previous.wait()
                 previous = work
             previous.wait()

@@ -22,6 +22,7 @@ from shardwise.kernels import adopt_edits, wide_dtype
 from shardwise.layout import Cut, Layout
 from shardwise.nn.packed_base import packing_of
 from shardwise.nn.split import Split
+from shardwise.train.offload.borrowing import Stored, editing
 
 
 def reshaped(name: str) -> UsageError:
@@ -51,7 +52,7 @@ class Slot:
         shape = self.plain_shape
         if self.packing is not None:
             shape, cut, self.dtype = self.packing.packed_shape, self.packing.packed_cut(name, cut), torch.uint8
-        self.layout = Layout(shape, mesh.data_size, stage > 0, mesh.tensor_size, cut)
+        self.layout = Layout(shape, mesh.data_size, stage > 0, mesh.tensor_size, cut, mesh.replicas.size)
         self.shape = self.layout.local_shape(mesh.coord)
         self.numel = math.prod(self.shape)
         # A scalar is kept as one row, which also tells its elementwise optimizer state from a step count.
@@ -121,7 +122,10 @@ class Slot:
         if self.rounding is not None:
             self.rounding.adopt_edits(edited)
         elif self.trained and self.needs_separate_master:
-            adopt_edits(self.precise, edited)
+            if isinstance(self.precise, Stored) and torch.equal(self.precise.to(self.dtype), edited):
+                return  # a write would have to wait for a save in the background
+            with editing(self.precise) as master:
+                adopt_edits(master, edited)
 
 
 @dataclass(eq=False)

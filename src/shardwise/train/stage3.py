@@ -17,6 +17,7 @@ from shardwise.comm import Mesh
 from shardwise.comm.lockstep import Pause
 from shardwise.errors import UsageError
 from shardwise.train.gathered import GatherCache, Gathered
+from shardwise.train.offload.residence import Residence
 from shardwise.train.parameter import LINK, WatchedWeight, mentions_data, shard_parameter
 from shardwise.train.saved import SavedWeights
 from shardwise.train.slots import Slot, Unit, enclosing_names
@@ -63,10 +64,11 @@ class Stage3:
         blocks: Mapping[str, nn.Module],
         units: Sequence[Unit],
         mesh: Mesh,
+        residence: Residence,
         on_backward: Callable[[], object],
     ) -> None:
         self._mesh, self._on_backward = mesh, on_backward
-        self.cache = GatherCache(units, mesh)
+        self.cache = GatherCache(units, mesh, residence)
         self.saved = SavedWeights(self.cache, self._gather)
         self.pinned: dict[Slot, torch.Tensor] = {}  # whole weights inside `GatheredParameters`
         self.attach = _stand_for_parameter

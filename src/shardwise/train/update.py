@@ -8,15 +8,17 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import optim
 
-from shardwise.comm.buffers import zeros_back_to_back
 from shardwise.errors import ConfigError, UsageError
 from shardwise.kernels import AdamRule, AdamShard, adam_step, wide_dtype
+from shardwise.train.offload import updating
+from shardwise.train.offload.residence import Residence
+from shardwise.train.optimizers import PLAIN_ADAMS
 from shardwise.train.slots import Slot
 
 _SCALAR_STATE = ("step", "mu_product", "eta", "mu")
@@ -34,11 +36,13 @@ def optimized_slots(optimizer: optim.Optimizer, slots: Mapping[int, Slot]) -> It
 
 
 class Updater:
-    def __init__(self, optimizer: optim.Optimizer, slots: Mapping[int, Slot]) -> None:
-        self._optimizer, self._slots = optimizer, slots
+    def __init__(self, optimizer: optim.Optimizer, slots: Mapping[int, Slot], residence: Any = None) -> None:
+        residence = residence or next(iter(slots.values())).unit.residence  # TEMPORARY
+        self._optimizer, self._slots, self._residence = optimizer, slots, residence
         self._stepping = False
         for group, slot in optimized_slots(optimizer, slots):
             self._shard_existing_state(slot, group)
+            updating.offload_state(residence, residence.state, slot, optimizer.state.get(slot.param, {}))
         self.guards = [
             optimizer.register_step_pre_hook(self._refuse_direct_step),
             optimizer.register_load_state_dict_pre_hook(_refuse_load),
@@ -48,8 +52,30 @@ class Updater:
         """Updates these slots alone, so that a parameter with no gradient is neither decayed nor counted."""
         if self._is_plain_adam() and not any(slot.dtype.is_complex for slot in slots):
             self._step_fused(slots, grad_scale)
-            return
-        with self._on_masters():
+        elif not self._residence.active:
+            self._step_at_once(slots, grad_scale)
+        elif updating.updates_each_alone(self._optimizer) and not self._is_hooked():
+            chosen = set(slots)
+            members = [member for member in optimized_slots(self._optimizer, self._slots) if member[1] in chosen]
+            with self._allowing_steps():
+                updating.stream_steps(self._residence, self._optimizer, members, grad_scale)
+        else:
+            self._step_offloaded_at_once(slots, grad_scale)
+
+    def _step_offloaded_at_once(self, slots: Sequence[Slot], grad_scale: float) -> None:
+        """Right for any optimizer, but slow: each of its operators fetches and stores its own operands."""
+        residence, states = self._residence, self._optimizer.state
+        for slot in filter(residence.adopts_in_update, slots):
+            slot.keep_edits(slot.working)
+        unstarted = [slot for slot in slots if not states.get(slot.param)]
+        with updating.NewStateIn(residence.state, unstarted) if residence.state and unstarted else nullcontext():
+            self._step_at_once(slots, grad_scale)
+        for slot in slots:
+            updating.offload_state(residence, residence.state, slot, states.get(slot.param, {}))
+        residence.drain()
+
+    def _step_at_once(self, slots: Sequence[Slot], grad_scale: float) -> None:
+        with self._on_masters(), self._allowing_steps():
             for slot in slots:
                 slot.precise.grad = slot.grad.mul_(grad_scale) if grad_scale != 1 else slot.grad
             self._optimizer.step()
@@ -57,17 +83,19 @@ class Updater:
             slot.precise.grad = None
             slot.working.copy_(slot.precise)
 
+    def _is_hooked(self) -> bool:
+        return len(self._optimizer._optimizer_step_pre_hooks) > 1 or bool(self._optimizer._optimizer_step_post_hooks)
+
     def _is_plain_adam(self) -> bool:
         optimizer = self._optimizer
-        hooked = len(optimizer._optimizer_step_pre_hooks) > 1 or optimizer._optimizer_step_post_hooks
         options = ("amsgrad", "maximize", "differentiable", "capturable")
         unusual = any(group.get(option) for group in optimizer.param_groups for option in options)
-        return type(optimizer) in (optim.Adam, optim.AdamW) and not hooked and not unusual
+        return type(optimizer) in PLAIN_ADAMS and not self._is_hooked() and not unusual
 
     def _step_fused(self, slots: Sequence[Slot], grad_scale: float) -> None:
         states, chosen = self._optimizer.state, set(slots)
         self._add_moments([slot for slot in slots if not states.get(slot.param)])
-        batches: dict[tuple[AdamRule, torch.dtype], list[AdamShard]] = defaultdict(list)
+        jobs = []
         for group, slot in optimized_slots(self._optimizer, self._slots):
             if slot not in chosen:
                 continue
@@ -80,19 +108,33 @@ class Updater:
             )
             working = slot.working if slot.needs_separate_master and slot.rounding is None else None
             shard = AdamShard(slot.precise, slot.grad, state["exp_avg"], state["exp_avg_sq"], working)
-            batches[rule, slot.precise.dtype].append(shard)
-        for (rule, _), shards in batches.items():
-            adam_step(shards, rule, grad_scale)
+            jobs.append(updating.AdamJob(slot, rule, shard))
+        if self._residence.active:
+            updating.stream_adam(self._residence, jobs, grad_scale)
+        else:
+            batches: dict[tuple[AdamRule, torch.dtype], list[AdamShard]] = defaultdict(list)
+            for _, rule, shard in jobs:
+                batches[rule, shard.weight.dtype].append(shard)
+            for (rule, _), shards in batches.items():
+                adam_step(shards, rule, grad_scale)
         self._optimizer._opt_called = True  # type: ignore[attr-defined]  # or torch's schedulers warn
 
     def _add_moments(self, slots: Sequence[Slot]) -> None:
         if not slots:
             return
         specs = [(slot.kept_shape, slot.precise.dtype) for slot in slots for _ in range(2)]
-        moments = iter(zeros_back_to_back(specs, slots[0].working.device))
+        moments = iter(self._residence.zeros(self._residence.state, specs))
         for slot in slots:
             step = torch.zeros((), dtype=torch.float32, device="cpu")
             self._optimizer.state[slot.param] = {"step": step, "exp_avg": next(moments), "exp_avg_sq": next(moments)}
+
+    @contextmanager
+    def _allowing_steps(self) -> Iterator[None]:
+        self._stepping = True
+        try:
+            yield
+        finally:
+            self._stepping = False
 
     @contextmanager
     def _on_masters(self) -> Iterator[None]:
@@ -102,11 +144,9 @@ class Updater:
         optimizer.state = defaultdict(dict, {masters.get(key, key): state for key, state in states.items()})
         for group, params in zip(optimizer.param_groups, listed, strict=True):
             group["params"] = [masters[param] for param in params]
-        self._stepping = True
         try:
             yield
         finally:
-            self._stepping = False
             params_by_master = {master: param for param, master in masters.items()}
             states.update({params_by_master.get(key, key): state for key, state in optimizer.state.items()})
             optimizer.state = states

@@ -1,0 +1,79 @@
+"""`offload_states` and `reload_states`: frees the device for a while, as between the phases of RLHF."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from shardwise.config import did_you_mean
+from shardwise.errors import ConfigError
+from shardwise.train.offload import mover
+from shardwise.train.offload.residence import is_on_device, rebind
+from shardwise.train.offload.stores import Store
+from shardwise.train.offload.tensor import Offloaded
+from shardwise.train.offload.updating import offload_state
+from shardwise.train.sharding import Sharding
+
+_KINDS = ("optim_states", "hp_params", "lp_params", "lp_grads", "contiguous_grad_buffer")
+
+
+def offload_states(sharding: Sharding, include: Iterable[Any] | None, device: Any, pin_memory: bool) -> None:
+    """Not collective. What the config has offloaded stays where it is."""
+    kinds = set(_KINDS) if include is None else set(map(_name, [include] if isinstance(include, str) else include))
+    if unknown := sorted(kinds.difference(_KINDS)):
+        raise ConfigError(f"offload_states knows no {unknown[0]!r}. {did_you_mean(unknown[0], _KINDS)}")
+    if _name(device) not in ("cpu", "none"):
+        raise ConfigError(
+            f"offload_states moves state to the 'cpu', not to {_name(device)!r}. For a disk, set offload_optimizer "
+            "and offload_param in the config."
+        )
+    if _name(device) == "none" or not mover.is_apart(sharding.mesh.device):
+        return
+    residence, states = sharding.residence, {} if sharding.optimizer is None else sharding.optimizer.state
+    _settle(sharding)
+    store = residence.parking = residence.parking or Store(residence.mover, None, pin_memory)
+    weights = store if "lp_params" in kinds and sharding.stage3 is not None else None
+    for unit in sharding.units:
+        residence.move_weights(unit, weights, store if "hp_params" in kinds else None)
+        for slot in unit.trained:
+            if "optim_states" in kinds:
+                offload_state(residence, store, slot, states.get(slot.param, {}))
+            if kinds & {"lp_grads", "contiguous_grad_buffer"} and is_on_device(slot.grad):
+                (slot.grad,) = residence.moved(store, [slot.grad])
+    residence.drain()
+    if sharding.mesh.device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def reload_states(sharding: Sharding) -> None:
+    residence, states = sharding.residence, {} if sharding.optimizer is None else sharding.optimizer.state
+
+    def is_parked(value: Any) -> bool:
+        return isinstance(value, Offloaded) and value.region.store is residence.parking
+
+    if residence.parking is None:
+        return
+    _settle(sharding)
+    with torch.inference_mode(False):
+        for slot in sharding.slots.values():
+            for name in ("working", "master", "unrounded", "grad"):
+                if is_parked(tensor := getattr(slot, name, None)):
+                    rebind(slot, name, tensor.clone())  # type: ignore[union-attr]
+            state = states.get(slot.param, {})
+            state.update({key: value.clone() for key, value in state.items() if is_parked(value)})
+    residence.drain()
+    residence.parking = None
+
+
+def _settle(sharding: Sharding) -> None:
+    """No collective or read may be under way on a shard that is about to be replaced."""
+    sharding.gradients.wait()
+    if sharding.stage3 is not None:
+        sharding.stage3.cache.expire(spares=0)
+
+
+def _name(choice: Any) -> str:
+    """DeepSpeed passes members of an enumeration."""
+    return str(getattr(choice, "value", choice))

@@ -1,0 +1,129 @@
+"""Which of an engine's shards live away from the device, and where."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+import threading
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
+
+import torch
+
+from shardwise.comm import Mesh
+from shardwise.comm.buffers import Spec, zeros_back_to_back
+from shardwise.config import Config, Offload
+from shardwise.kernels import wide_dtype
+from shardwise.storage.scratch import ScratchFile, whole_blocks
+from shardwise.train.offload import mover
+from shardwise.train.offload.borrowing import Access, Borrowed
+from shardwise.train.offload.mover import Mover
+from shardwise.train.offload.stores import Store
+from shardwise.train.offload.tensor import Offloaded, zeros_in
+from shardwise.train.slots import Slot, Unit
+
+logger = logging.getLogger("shardwise")
+
+
+class Residence:
+    """A store that is None stands for the device. So on CPU ranks, offload to the host is no offload at all."""
+
+    def __init__(self, config: Config, mesh: Mesh) -> None:
+        self._mesh, self._whole_weights = mesh, config.stage < 3
+        self._pin = getattr(config.offload_optimizer, "pin_memory", True) and getattr(
+            config.offload_param, "pin_memory", True
+        )
+        self.weights = self._store(config.offload_param)
+        self.state = self._store(config.offload_optimizer)  # the optimizer's, and the master weights
+        self.gradients = self._store(config.offload_optimizer)  # apart, since no save reads them
+        self.parking: Store | None = None  # between `offload_states` and `reload_states`
+        self.configured = self.weights is not None or self.state is not None
+
+    @functools.cached_property
+    def mover(self) -> Mover:
+        return Mover(self._mesh.device, self._pin)
+
+    @property
+    def active(self) -> bool:
+        return self.configured or self.parking is not None
+
+    def reserve(self, slots: Collection[Slot], trained: Collection[Slot], optimizer: object) -> None:
+        """Takes the room on disk. Other optimizers than Adam show only in their first step how much they need."""
+
+        def size(slot: Slot, dtype: torch.dtype) -> int:
+            return whole_blocks(math.prod(slot.kept_shape) * dtype.itemsize)
+
+        wide = sum(size(slot, wide_dtype(slot.dtype)) for slot in trained)
+        masters = sum(size(slot, wide_dtype(slot.dtype)) for slot in trained if slot.needs_separate_master)
+        moments = 2 * wide if isinstance(optimizer, torch.optim.Adam) else 0
+        weights = sum(size(slot, slot.dtype) for slot in slots)
+        with ExitStack() as on_failure:  # the exception would keep the files, and so the disk full
+            for store, needed in (self.weights, weights), (self.state, masters + moments), (self.gradients, wide):
+                if store is not None and store.file is not None:
+                    on_failure.callback(store.file.close)
+                    store.file.reserve(needed)
+            on_failure.pop_all()
+        files = [store.file for store in (self.weights, self.state) if store is not None and store.file is not None]
+        if self._mesh.rank == 0 and (folder := next((file.folder for file in files if file.in_memory), None)):
+            logger.warning("nvme_path is %s, which is itself in memory (tmpfs), so offload saves none.", folder)
+
+    def zeros(self, store: Store | None, specs: Sequence[Spec]) -> list[torch.Tensor]:
+        return zeros_back_to_back(specs, self._mesh.device) if store is None else zeros_in(store, specs)
+
+    def moved(self, store: Store | None, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Copies in `store`, or with None the tensors themselves."""
+        if store is None:
+            return list(tensors)
+        copies = zeros_in(store, [(tensor.shape, tensor.dtype) for tensor in tensors])
+        borrowed = Borrowed(self.mover, [Access(copy, reads=False, writes=True) for copy in copies])
+        for room, tensor in zip(borrowed.wait(), tensors, strict=True):
+            room.copy_(tensor)
+        borrowed.loan.give_back()
+        return copies
+
+    def move_weights(self, unit: Unit, weights: Store | None, masters: Store | None) -> None:
+        """Those that are on the device. A weight that is its own master goes with the weights."""
+        for name, store in ("master", masters), ("working", weights), ("unrounded", weights):
+            slots = [slot for slot in unit.slots if is_on_device(getattr(slot, name))]
+            slots = [slot for slot in slots if name != "master" or slot.needs_separate_master]
+            for slot, copy in zip(slots, self.moved(store, [getattr(slot, name) for slot in slots]), strict=True):
+                rebind(slot, name, copy)
+
+    def adopts_in_update(self, slot: Slot) -> bool:
+        """Whether the update looks for edits of this weight, while it has the master at hand anyway."""
+        offloaded = isinstance(slot.master, Offloaded) and slot.needs_separate_master
+        return offloaded and self._whole_weights and slot.rounding is None
+
+    def hold_until(self, saved: threading.Event) -> None:
+        """What a save reads stays as it is until then."""
+        for store in self.weights, self.state, self.parking:
+            if store is not None:
+                store.saved = saved
+
+    def drain(self) -> None:
+        """Waits for the writes under way, and raises if any transfer has ever failed."""
+        if self.active:
+            self.mover.drain()
+
+    def check(self) -> None:
+        """Collective. The same, and a failure is raised on all ranks."""
+        with self._mesh.together("offload") if self.configured else ExitStack():
+            self.drain()
+
+    def _store(self, block: Offload) -> Store | None:
+        if block.device == "nvme":
+            return Store(self.mover, ScratchFile(block.nvme_path or ""))
+        return (
+            Store(self.mover, None, self._pin) if block.device == "cpu" and mover.is_apart(self._mesh.device) else None
+        )
+
+
+def is_on_device(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and not isinstance(tensor, Offloaded)
+
+
+def rebind(slot: Slot, name: str, tensor: torch.Tensor) -> None:
+    if name == "working" and slot.master is slot.working:
+        slot.master = tensor
+    setattr(slot, name, tensor)

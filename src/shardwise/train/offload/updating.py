@@ -1,0 +1,168 @@
+"""The optimizer's update on offloaded shards: a batch at a time, while the next are read and the last are written."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import optim
+from torch.overrides import TorchFunctionMode
+
+from shardwise.kernels import AdamRule, AdamShard, adam_step, adopt_edits
+from shardwise.storage.scratch import BLOCK
+from shardwise.train.offload import mover
+from shardwise.train.offload.borrowing import Access, Borrowed
+from shardwise.train.offload.residence import Residence
+from shardwise.train.offload.stores import Store
+from shardwise.train.offload.tensor import Offloaded, zeros_in
+from shardwise.train.slots import Slot
+
+Job = TypeVar("Job")
+_ADAM_BYTES = 16  # for each element
+
+
+class AdamJob(NamedTuple):
+    slot: Slot
+    rule: AdamRule
+    shard: AdamShard
+
+
+def stream_adam(residence: Residence, jobs: Iterable[AdamJob], grad_scale: float) -> None:
+    """Where the state is offloaded the update runs on the host, so that only gradients and weights cross over."""
+    length = max(1, mover.BATCH_BYTES // _ADAM_BYTES // BLOCK) * BLOCK
+
+    def pieces() -> Iterator[tuple[tuple[AdamRule, bool], list[Access]]]:
+        for slot, rule, shard in jobs:
+            adopts = residence.adopts_in_update(slot)
+            uses = (True, True), (True, False), (True, True), (True, True), (adopts, True)
+            columns = [tensor.view(-1).split(length) for tensor in shard if tensor is not None]
+            for row in zip(*columns, strict=True):
+                yield (rule, adopts), [Access(tensor, *use) for tensor, use in zip(row, uses, strict=False)]
+
+    def update(batch: list[tuple[tuple[AdamRule, bool], list[torch.Tensor]]]) -> None:
+        for (rule, adopts), tensors in batch:
+            if adopts:
+                adopt_edits(tensors[0], tensors[-1])
+            adam_step([AdamShard(*tensors)], rule, grad_scale)
+
+    _stream(residence, pieces(), update, on_host=residence.state is not None)
+
+
+def updates_each_alone(optimizer: optim.Optimizer) -> bool:
+    """Whether a step over all parameters is known to be the same as one step for each."""
+    patched = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    return not patched and inspect.unwrap(type(optimizer).step).__module__.startswith(("torch.optim.", "shardwise."))
+
+
+def stream_steps(
+    residence: Residence, optimizer: optim.Optimizer, members: Iterable[tuple[dict[str, Any], Slot]], grad_scale: float
+) -> None:
+    """Calls the optimizer's own `step`, on the device, for a few whole shards at a time."""
+    states, listed = optimizer.state, [group["params"] for group in optimizer.param_groups]
+
+    def shards() -> Iterator[tuple[tuple[dict[str, Any], Slot, list[str]], list[Access]]]:
+        for group, slot in members:
+            stored = {key: value for key, value in states.get(slot.param, {}).items() if isinstance(value, Offloaded)}
+            accesses = [
+                Access(slot.grad),
+                *(Access(tensor, writes=True) for tensor in (slot.precise, *stored.values())),
+            ]
+            if slot.needs_separate_master and slot.rounding is None:
+                accesses.append(Access(slot.working, residence.adopts_in_update(slot), True))
+            yield (group, slot, list(stored)), accesses
+
+    def step(batch: list[tuple[tuple[dict[str, Any], Slot, list[str]], list[torch.Tensor]]]) -> None:
+        optimizer.state = defaultdict(dict)
+        for group in optimizer.param_groups:
+            group["params"] = []
+        for (group, slot, keys), (grad, master, *rest) in batch:
+            if residence.adopts_in_update(slot):
+                adopt_edits(master, rest[-1])
+            master.grad = grad.mul_(grad_scale) if grad_scale != 1 else grad
+            group["params"].append(master)
+            optimizer.state[master] = states.get(slot.param, {}) | dict(zip(keys, rest, strict=False))
+        optimizer.step()
+        for (_, slot, keys), (_, master, *rest) in batch:
+            master.grad = None
+            for working in rest[len(keys) :]:
+                working.copy_(master)
+            for key, lent in zip(keys, rest, strict=False):
+                lent.copy_(optimizer.state[master].pop(key))
+            if rest_of_state := optimizer.state.pop(master):
+                states[slot.param].update(rest_of_state)
+                offload_state(residence, residence.state, slot, states[slot.param])
+
+    try:
+        _stream(residence, shards(), step, on_host=False)
+    finally:
+        optimizer.state = states
+        for group, params in zip(optimizer.param_groups, listed, strict=True):
+            group["params"] = params
+
+
+def offload_state(residence: Residence, store: Store | None, slot: Slot, state: dict[str, Any]) -> None:
+    """Moves the tensors in an optimizer's state that are as large as the shard. Small ones stay."""
+    if store is not None:
+        keys = [key for key, value in state.items() if type(value) is torch.Tensor and _is_like_shard(slot, value)]
+        state.update(zip(keys, residence.moved(store, [state[key] for key in keys]), strict=True))
+
+
+def _is_like_shard(slot: Slot, value: torch.Tensor) -> bool:
+    return value.shape == slot.kept_shape and value.layout == torch.strided and value.device == slot.working.device
+
+
+class NewStateIn(TorchFunctionMode):
+    """Around an optimizer's first step, in which `zeros_like` of a shard makes state that would not fit."""
+
+    def __init__(self, store: Store, slots: Sequence[Slot]) -> None:
+        super().__init__()
+        self._store, self._shards = store, {(slot.kept_shape, slot.working.device) for slot in slots}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        usual = func is torch.zeros_like and len(args) == 1 and kwargs.keys() <= {"dtype", "memory_format"}
+        if usual and (tuple(args[0].shape), args[0].device) in self._shards:
+            return zeros_in(self._store, [(args[0].shape, kwargs.get("dtype") or args[0].dtype)])[0]
+        return func(*args, **kwargs)
+
+
+def _stream(
+    residence: Residence,
+    jobs: Iterable[tuple[Job, list[Access]]],
+    work: Callable[[list[tuple[Job, list[torch.Tensor]]]], None],
+    on_host: bool,
+) -> None:
+    waiting: deque[tuple[Borrowed, list[tuple[Job, list[Access]]]]] = deque()
+
+    def work_on_oldest() -> None:
+        borrowed, batch = waiting.popleft()
+        lent = iter(borrowed.wait())
+        work([(job, [next(lent) for _ in accesses]) for job, accesses in batch])
+        borrowed.loan.give_back()
+
+    for batch in _batches(jobs):
+        waiting.append(
+            (Borrowed(residence.mover, [each for _, accesses in batch for each in accesses], on_host), batch)
+        )
+        while sum(borrowed.loan.size for borrowed, _ in waiting) - waiting[0][0].loan.size >= mover.AHEAD_BYTES:
+            work_on_oldest()
+    while waiting:
+        work_on_oldest()
+    residence.drain()
+
+
+def _batches(jobs: Iterable[tuple[Job, list[Access]]]) -> Iterator[list[tuple[Job, list[Access]]]]:
+    batch: list[tuple[Job, list[Access]]] = []
+    size = 0
+    for job, accesses in jobs:
+        more = sum(access.tensor.nbytes for access in accesses)
+        if batch and size + more > mover.BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append((job, accesses))
+        size += more
+    if batch:
+        yield batch

@@ -1,0 +1,105 @@
+"""The places that state can be offloaded to, with buffers so small that tiny models are streamed in many pieces."""
+
+import time
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from unittest.mock import patch
+
+import torch
+
+from shardwise.train.offload import host, loans, mover
+from shardwise.train.offload.tensor import Offloaded
+from tests.support.training import describe_engine
+
+# The devices of offload_optimizer and offload_param. With "gpu", the ranks' memory is taken to be apart from the
+# host's, so that all copies are made that a GPU needs.
+PLACES = {
+    "none": ("none", "none"),
+    "disk": ("nvme", "nvme"),
+    "optimizer on disk": ("nvme", "none"),
+    "weights on disk": ("none", "nvme"),
+    "host": ("cpu", "cpu"),
+    "gpu": ("none", "none"),
+    "gpu, host": ("cpu", "cpu"),
+    "gpu, optimizer on host": ("cpu", "none"),
+    "gpu, weights on host": ("none", "cpu"),
+    "gpu, disk": ("nvme", "nvme"),
+    "gpu, host and disk": ("cpu", "nvme"),
+}
+
+
+def zero_block(stage, place, folder):
+    optimizer, weights = PLACES[place]
+    return {
+        "stage": stage,
+        "offload_optimizer": {"device": optimizer, "nvme_path": str(folder)},
+        "offload_param": {"device": weights if stage == 3 else "none", "nvme_path": str(folder)},
+    }
+
+
+def engine_in(place, run, stage, folder, model=None, **options):
+    zero = zero_block(stage, place, folder) | run.config.get("zero_optimization", {})
+    return replace(run, config=run.config | {"zero_optimization": zero}).engine(stage, model, **options)
+
+
+@contextmanager
+def streaming(place, batch_bytes=64 << 10):
+    """Buffers come poisoned and transfers late, so that a missing read or wait shows."""
+    borrow, move = host.Pool.borrow, loans._move
+
+    def late(*args):
+        time.sleep(0.0005)
+        move(*args)
+
+    with ExitStack() as stack:
+        stack.enter_context(
+            patch.multiple(mover, BATCH_BYTES=batch_bytes, AHEAD_BYTES=2 * batch_bytes, BEHIND_BYTES=2 * batch_bytes)
+        )
+        stack.enter_context(patch.object(host.Pool, "borrow", lambda pool, size: borrow(pool, size).fill_(255)))
+        stack.enter_context(patch.object(loans, "_move", late))
+        if place.startswith("gpu"):
+            stack.enter_context(patch.object(mover, "is_apart", lambda device: True))
+        yield
+
+
+def train(run, engine):
+    return describe_engine(engine, [run.step(engine, step) for step in range(len(run.batches))])
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def offloaded_kinds(engine):
+    """Which of the engine's shards are offloaded. Each kind must be so throughout, or not at all."""
+    slots = list(engine._sharding.slots.values())
+    states = [(slot, engine.optimizer.state.get(slot.param, {})) for slot in slots]
+    kinds = {
+        "weights": [slot.working for slot in slots],
+        "masters": [slot.master for slot in slots if slot.trained and slot.needs_separate_master],
+        "gradients": [slot.grad for slot in slots if slot.trained],
+        "state": [v for slot, state in states for v in state.values() if getattr(v, "shape", 0) == slot.kept_shape],
+    }
+    found = {kind: {isinstance(each, Offloaded) for each in tensors if each.numel()} for kind, tensors in kinds.items()}
+    assert all(len(answers) <= 1 for answers in found.values()), found
+    return {kind: answers.pop() for kind, answers in found.items() if answers}
+
+
+def check_placed(engine, place):
+    away = {"nvme", "cpu"} if place.startswith("gpu") or engine.device.type == "cuda" else {"nvme"}
+    optimizer, weights = (device in away for device in PLACES[place])
+    for kind, offloaded in offloaded_kinds(engine).items():
+        assert offloaded == (weights and engine.zero_optimization_stage() == 3 if kind == "weights" else optimizer), (
+            kind
+        )
+
+
+def compare_places(run, stage, places, folder, act=train):
+    """On a rank. `act(run, engine)` must give the same bits wherever the state is."""
+    expected = act(run, engine_in("none", run, stage, folder))
+    for place in places:
+        with streaming(place):
+            engine = engine_in(place, run, stage, folder)
+            assert_same(act(run, engine), expected)
+            check_placed(engine, place)
+    return expected
