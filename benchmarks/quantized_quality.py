@@ -30,7 +30,8 @@ def score(logits_of, rows, reference):
         ours = log_softmax(logits_of(row[:-1]))
         losses.append(-ours[np.arange(len(ours)), row[1:]])
         divergences.append((np.exp(expected) * (expected - ours)).sum(1))
-    return {"perplexity": float(np.exp(np.mean(losses))), "kl": float(np.mean(divergences))}
+    by_row = {"losses": np.mean(losses, 1).tolist(), "kls": np.mean(divergences, 1).tolist()}
+    return {"perplexity": float(np.exp(np.mean(losses))), "kl": float(np.mean(divergences))} | by_row
 
 
 def in_llama_cpp(job):
@@ -53,15 +54,28 @@ def in_llama_cpp(job):
     return results
 
 
+def ask_llama_cpp(peer_python, job):
+    peer = [peer_python, __file__, "--in-llama-cpp"]
+    return json.loads(subprocess.run(peer, input=json.dumps(job), stdout=subprocess.PIPE, text=True, check=True).stdout)
+
+
+def in_fused_decoder(folder):
+    """A row's logits, from the kernels that generate text."""
+    import shardwise as sw
+    from shardwise.infer.decoder import FusedDecoder
+
+    decoder = FusedDecoder.build(sw.init_inference(folder).module)
+    assert isinstance(decoder, FusedDecoder), decoder
+    return lambda row: decoder.step(decoder.new_cache(1, len(row)), [0], [row.tolist()], all_logits=True).numpy()
+
+
 def measure(options, scratch):
     import torch
     from llama_cpp_files import llama_cpp_files
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    import shardwise as sw
-    from shardwise.infer.decoder import FusedDecoder
     from shardwise.recipes.events import ignore
-    from shardwise.recipes.quantize import Quantize
+    from shardwise.recipes.quantize_request import QuantizeRequest
 
     torch.set_num_threads(options.threads)
     text = options.data.read_text(encoding="utf-8-sig")[: 100 * options.tokens] + AWKWARD
@@ -75,23 +89,16 @@ def measure(options, scratch):
     own = llama_cpp_files(options.model, options.folder, options.peer_python)
     files = {f"llama.cpp's {kind}": str(path) for kind, path in own.items()}
     for label, bits, outer in ("8 bits", 8.5, 8), ("4 bits", 4.5, 4), ("4 bits, embedding at 8", 4.5, 8):
-        for gguf in (False, True):
-            written = Quantize(options.model, bits, scratch / label, gguf, outer)(ignore)
+        for format in ("shardwise", "gguf"):
+            asked = {"method": "rtn", "format": format, "embedding_bits": outer}
+            request = QuantizeRequest(options.model, bits, scratch / format / label, **asked)
+            written = request.prepare(1, scratch, ignore)(ignore)
         files[f"{label}, in llama.cpp"] = written["path"]
-        decoder = FusedDecoder.build(sw.init_inference(scratch / label / "quantized.safetensors").module)
-        assert isinstance(decoder, FusedDecoder), decoder
-
-        def logits_of(row, decoder=decoder):
-            return decoder.step(decoder.new_cache(1, len(row)), [0], [row.tolist()], all_logits=True).numpy()
-
+        logits_of = in_fused_decoder(scratch / "shardwise" / label)
         results[label] = score(logits_of, rows, reference) | {"bytes": written["bytes"]}
     job = {"rows": rows.tolist(), "text": text, "files": files, "threads": options.threads}
     job["reference"] = str(scratch / "reference.npy")
-    peer = [options.peer_python, __file__, "--in-llama-cpp"]
-    theirs = json.loads(
-        subprocess.run(peer, input=json.dumps(job), stdout=subprocess.PIPE, text=True, check=True).stdout
-    )
-    for label, result in theirs.items():
+    for label, result in ask_llama_cpp(options.peer_python, job).items():
         results[label] = result | {"bytes": Path(files[label]).stat().st_size}
     return results, tokens
 

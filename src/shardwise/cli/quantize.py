@@ -1,6 +1,5 @@
 """shardwise quantize"""
 
-import math
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -9,17 +8,23 @@ from typing import Annotated, Any
 import typer
 
 from shardwise.cli.options import Json
-from shardwise.errors import CheckpointError, ConfigError
-from shardwise.recipes.events import Note, Report
+from shardwise.errors import CheckpointError
+from shardwise.recipes.events import Report
+from shardwise.recipes.quantize_request import SEQ_LEN, TOKENS, QuantizeRequest
+from shardwise.recipes.requests import Job
+
+_DATA = 'Text to calibrate on, plain or JSON Lines with "text" or "messages". With rtn it is only scored.'
 
 
 class Method(StrEnum):
+    curvature = "curvature"
     rtn = "rtn"
 
 
 class FileFormat(StrEnum):
     shardwise = "shardwise"
     gguf = "gguf"
+    compressed_tensors = "compressed-tensors"
 
 
 def quantize(
@@ -27,58 +32,62 @@ def quantize(
         str, typer.Argument(metavar="MODEL", help="A Hugging Face hub id or folder, or a training checkpoint.")
     ],
     bits: Annotated[
-        float, typer.Option(metavar="B", help="Bits a weight in the blocks, scales included: 4.5 gives 4-bit codes.")
+        float, typer.Option(metavar="B", help="The most bits a weight, as a mean over the blocks, scales included.")
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write. For GGUF it may be a file, NAME.gguf.")],
-    method: Annotated[Method, typer.Option(help="rtn rounds each weight to nearest, at one width.")],
+    data: Annotated[Path | None, typer.Option(metavar="FILE", help=_DATA)] = None,
+    method: Annotated[
+        Method, typer.Option(help="curvature gives bits to the matrices that need them. rtn rounds at one width.")
+    ] = Method.curvature,
     file_format: Annotated[
-        FileFormat, typer.Option("--format", help="A folder for init_inference, or a file for llama.cpp.")
+        FileFormat, typer.Option("--format", help="For init_inference, for llama.cpp, or for vLLM.")
     ] = FileFormat.shardwise,
+    tokens: Annotated[
+        int | None, typer.Option(metavar="N", min=2, help=f"To take from all over --data. Default: {TOKENS}.")
+    ] = None,
+    seq_len: Annotated[int | None, typer.Option(metavar="L", min=2, help=f"Tokens in a row. Default: {SEQ_LEN}.")] = None,
+    held_out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Measure perplexity and KL on this. Default: a part of --data.")
+    ] = None,
     embedding_bits: Annotated[
-        int, typer.Option(metavar="N", min=2, max=8, help="Bits of a code in the embedding and the output layer.")
-    ] = 8,
+        int | None,
+        typer.Option(metavar="N", min=2, max=8, help="Of a code in the embedding and the output layer. Default: 8."),
+    ] = None,
     tokenizer: Annotated[
         str | None, typer.Option(metavar="MODEL", help="Take the tokenizer from here: a checkpoint holds none.")
     ] = None,
-    data: Annotated[Path | None, typer.Option(metavar="FILE", hidden=True)] = None,
     as_json: Json = False,
 ) -> None:
-    """Compress a model's weights to a budget of bits.
+    """Compress a model's weights to a budget of bits, and report what that costs.
 
     \b
     Example:
-      shardwise quantize HuggingFaceTB/SmolLM2-135M --bits 4.5 --method rtn --out smol-4bit
+      shardwise quantize HuggingFaceTB/SmolLM2-135M --bits 4.5 --data notes.txt --out smol-4bit
     """
     from shardwise.cli.execute import execute
 
-    job = model, bits, out.expanduser(), file_format is FileFormat.gguf, embedding_bits, tokenizer
-    execute(_Request(job, bits, data), None, as_json, _summarize, alone=True)
+    asked = method.value, file_format.value, embedding_bits, tokenizer, tokens, seq_len, held_out
+    execute(_Request(QuantizeRequest(model, bits, out.expanduser(), data, *asked)), None, as_json, summarize, alone=True)
 
 
 @dataclass(frozen=True)
 class _Request:
-    """Imports torch only once the quick checks pass."""
+    request: QuantizeRequest
 
-    job: tuple[Any, ...]
-    bits: float
-    data: Path | None
-
-    def prepare(self, ranks: int, scratch: Path, report: Report) -> "_Request":
-        if not 0 < self.bits < math.inf:
-            raise ConfigError(f"--bits is {self.bits:g}. Give a number from 2.5 to 8.5.")
-        if self.data is not None:
-            report(Note("--method rtn needs no text, so --data changes nothing."))
-        return self
-
-    def __call__(self, report: Report) -> dict[str, Any]:
+    def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
         from shardwise.cli.failure import MISTAKE, JobFailed
-        from shardwise.recipes.quantize import Quantize
 
-        try:
-            return Quantize(*self.job)(report)
-        except CheckpointError as error:  # here the checkpoint is what the user gave, like a data file
-            raise JobFailed(str(error), MISTAKE) from error
+        job = self.request.prepare(ranks, scratch, report)
+
+        def run(report: Report) -> dict[str, Any]:
+            try:
+                return job(report)
+            except CheckpointError as error:  # here the checkpoint is what the user gave, like a data file
+                raise JobFailed(str(error), MISTAKE) from error
+
+        return run
 
 
-def _summarize(result: dict[str, Any]) -> str:
-    return f"Wrote {result['path']}: {result['bytes'] / 1e6:,.1f} MB, {result['bits_per_weight']:.4g} bits a weight."
+def summarize(result: dict[str, Any]) -> str:
+    wrote = f"Wrote {result['path']}, with this report in {result['picture']} and {Path(result['report']).name}"
+    return f"{result['table']}\n\n{wrote}"

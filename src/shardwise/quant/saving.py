@@ -24,16 +24,13 @@ from shardwise.quant.folder import Entry
 from shardwise.quant.restrictions import check_format
 from shardwise.quant.writing import check_destination, write_folder
 from shardwise.storage import TensorSpec, resolve_folder
+from shardwise.storage.folder import TOKENIZER_FILES
 from shardwise.storage.safetensors import writing
 
 Name = str | os.PathLike[str]
 
 REPORT_JSON, REPORT_PICTURE = "quantization-report.json", "quantization-report.png"
-_TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.*", "merges.txt", "chat_template.*", "spiece.model", "*processor_config.json"),
-    "additional_chat_templates/*.jinja",
-)
+_TOKENIZER_FILES = (*TOKENIZER_FILES, "additional_chat_templates/*.jinja")
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
 
 

@@ -1,75 +1,77 @@
-"""Rounds a model to a budget of bits, one matrix at a time, and writes it as a folder or as GGUF."""
+"""Compresses a model to a budget of bits, and writes it with its report. What can be refused is refused first."""
 
-import shutil
+import json
+import math
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shardwise.checkpoint.offline_export import TOKENIZER_FILES
 from shardwise.errors import ConfigError, ModelError
-from shardwise.formats import Format
+from shardwise.formats import UNIT, Format
 from shardwise.infer.weights import Weights, build_model, open_weights
 from shardwise.infer.weights.locating import locate
+from shardwise.materialize.slots import slots_of
+from shardwise.policy import find_blocks
 from shardwise.quant.contents import Item, bits_per_weight, contents_of, costs_within, in_blocks
+from shardwise.quant.report import MatrixReport, QuantizationReport
+from shardwise.quant.restrictions import Restrictions, restrictions_for
+from shardwise.quant.saving import check_out, holds_tokenizer, report_paths, write
 from shardwise.quant.targets import Target, find_targets, formats_for, warn_of_floats
-from shardwise.quant.writing import check_destination, write_folder
 from shardwise.recipes.events import Note, Progress, Report, Stage
 from shardwise.recipes.pretrained import Pretrained
+from shardwise.recipes.quantize_request import QuantizeRequest
 from shardwise.storage import resolve_folder
-
-_TOKENIZER_FILES = (*TOKENIZER_FILES, "additional_chat_templates/*.jinja")
-_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
+from shardwise.storage.safetensors import writing
 
 
 @dataclass(frozen=True)
 class Quantize:
-    model: str
-    bits: float
-    out: Path
-    gguf: bool = False
-    embedding_bits: int = 8  # of the matrices outside the blocks
-    tokenizer: str | None = None
+    request: QuantizeRequest
 
     def __call__(self, report: Report) -> dict[str, Any]:
-        report(Progress("Finding the model"))
-        if not self.gguf:
-            check_destination(self.out)
-        tokenizer, model = self._find_tokenizer(), build_model(self.model, None)
-        if tokenizer is None:
-            remedy = f"{self.model} comes with no tokenizer. Give one with --tokenizer MODEL."
-            if self.gguf:
-                raise ModelError(f"GGUF holds a tokenizer too, and {remedy}")
-            report(Note(f"The result will take token ids only: {remedy}"))
-        with closing(open_weights(model, self.model)) as weights:
-            targets = find_targets(model)
-            inner = in_blocks(model, targets)
-            formats = self._formats(targets, inner, report)
-            self._check_not_rounded_twice(model, weights, formats)
-            warn_of_floats(model, formats)
-            items = contents_of(model, weights, formats)
-            stage = Stage("Quantizing", len(items), report)
-            items = {name: Item(spec, partial(_counted, make, stage)) for name, (spec, make) in items.items()}
-            path, size = self._write(model, tokenizer, items)
-        return {
-            "bits_per_weight": bits_per_weight({target: formats[target] for target in inner}),
-            "bytes": size,
-            "code_bits": formats[inner[0]].bits,
-            "path": str(path),
-        }
+        request = self.request
+        check_out(request.out, request.format)
+        tokenizer, model = self._find_tokenizer(report), build_model(request.model, None)
+        folder, targets = tokenizer and tokenizer.folder, find_targets(model)
+        restrictions = restrictions_for(request.format, model, targets)
+        check_out(request.out, request.format, model, folder)
+        with closing(open_weights(model, request.model)) as weights:
+            before = _stored_bytes(model, weights)
+            if tokenizer is not None and (request.data or request.held_out):
+                from shardwise.recipes.quantize_measured import quantize_in_memory
 
-    def _formats(self, targets: list[Target], inner: list[Target], report: Report) -> dict[Target, Format]:
-        widths: Any = range(2, 9)
-        if self.gguf:
-            from shardwise.quant.gguf import WIDTHS as widths
-        bits, costs = costs_within(self.bits, inner, widths)
-        note = f"The widest codes within --bits {self.bits:g} have {bits} bits: {costs[bits]:.4g} a weight with scales."
-        if wider := [each for each in costs if each > bits and round(costs[bits], 4) < self.bits]:
+                if not request.calibrates:
+                    self._plain_formats(model, targets, restrictions, report)
+                outcome, path, size = quantize_in_memory(request, model, weights, tokenizer, report)
+            else:
+                formats = self._plain_formats(model, targets, restrictions, report)
+                self._check_not_rounded_twice(model, weights, formats)
+                warn_of_floats(model, formats)
+                items = contents_of(model, weights, formats)
+                stage = Stage("Quantizing", len(items), report)
+                items = {name: Item(spec, partial(_counted, make, stage)) for name, (spec, make) in items.items()}
+                path, size = write(model, items, request.out, request.format, folder)
+                outcome = _outcome_of(model, formats)
+        report(Progress("Drawing the report"))
+        return {"path": str(path)} | self._publish(replace(outcome, bytes_before=before, bytes_after=size))
+
+    def _plain_formats(
+        self, model: Any, targets: list[Target], restrictions: Restrictions, report: Report
+    ) -> dict[Target, Format]:
+        """One width for all of the blocks' matrices, in symmetric groups of 32."""
+        targets = [target for target in targets if restrictions.formats(target) != ()]
+        inner, budget = in_blocks(model, targets), self.request.bits
+        allowed = restrictions.formats(inner[0]) if inner else None
+        widths = range(2, 9) if allowed is None else [each.bits for each in allowed if each.group_size == UNIT]
+        bits, costs = costs_within(budget, inner, widths)
+        note = f"The widest codes within --bits {budget:g} have {bits} bits: {costs[bits]:.4g} a weight with scales."
+        if wider := [each for each in costs if each > bits and round(costs[bits], 4) < budget]:
             note += f" For {wider[0]} bits, give --bits {round(costs[wider[0]], 4):g}."
         report(Note(note))
-        outer = {target: 8 if target.is_side_table else self.embedding_bits for target in targets}
+        outer = {target: 8 if target.is_side_table else self.request.embedding_bits or 8 for target in targets}
         return {target: Format(width) for target, width in (outer | dict.fromkeys(inner, bits)).items()}
 
     def _check_not_rounded_twice(self, model: Any, weights: Weights, formats: dict[Target, Format]) -> None:
@@ -77,30 +79,46 @@ class Quantize:
         for target, format in formats.items():
             if (own := stored.get(target.name, format)) != format:
                 raise ConfigError(
-                    f"{self.model} is quantized already, and its {target.name} has {own.bits_per_weight:g} bits a "
-                    f"weight, not {format.bits_per_weight:g}. Ask for the same, or start from the floating-point model."
+                    f"{self.request.model} is quantized already, and its {target.name} has {own.bits_per_weight:g} "
+                    f"bits a weight, not {format.bits_per_weight:g}. Ask for the same, or start from the "
+                    "floating-point model."
                 )
 
-    def _find_tokenizer(self) -> Pretrained | None:
-        if self.tokenizer is not None:
-            (given := Pretrained(self.tokenizer, resolve_folder(self.tokenizer, weights=False))).tokenizer()
+    def _find_tokenizer(self, report: Report) -> Pretrained | None:
+        request = self.request
+        if request.tokenizer is not None:
+            (given := Pretrained(request.tokenizer, resolve_folder(request.tokenizer, weights=False))).tokenizer()
             return given
-        kind, path = locate(self.model)
+        kind, path = locate(request.model)
         places = [path if path.is_dir() else path.parent]
         if kind == "training":  # Hugging Face's Trainer puts it beside the tag, and `shardwise train` in model/
             above = path.absolute().parents[:2]
             places += [above[0], *(folder / "model" for folder in above)]
-        holders = (place for place in places if any(any(place.glob(pattern)) for pattern in _VOCABULARIES))
-        return next((Pretrained(self.model, place) for place in holders), None)
+        if (place := next(filter(holds_tokenizer, places), None)) is not None:
+            return Pretrained(request.model, place)
+        remedy = f"{request.model} comes with no tokenizer. Give one with --tokenizer MODEL."
+        if request.data or request.held_out:
+            raise ModelError(f"The text must be turned into tokens, and {remedy}")
+        if request.format == "gguf":
+            raise ModelError(f"GGUF holds a tokenizer too, and {remedy}")
+        report(Note(f"The result will take token ids only: {remedy}"))
+        return None
 
-    def _write(self, model: Any, tokenizer: Pretrained | None, items: dict[str, Item]) -> tuple[Path, int]:
-        if self.gguf and tokenizer is not None:
-            from shardwise.quant.gguf import write_gguf
+    def _publish(self, outcome: QuantizationReport) -> dict[str, Any]:
+        """Writes the report beside the model, and returns its main figures."""
+        listing, picture = report_paths(self.request.out, self.request.format)
+        content = asdict(outcome, dict_factory=lambda pairs: {key: _finite(value) for key, value in pairs})
+        matrices = content.pop("matrices")
+        whole = content | {"matrices": matrices, "different_groups": outcome.moq_groups()}
+        with writing(listing):
+            listing.write_text(json.dumps(whole, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+        outcome.save_picture(picture)
+        content["bytes"] = content.pop("bytes_after")
+        return content | {"report": str(listing), "picture": str(picture), "table": str(outcome)}
 
-            path = self.out if self.out.suffix == ".gguf" and not self.out.is_dir() else self.out / "model.gguf"
-            return path, write_gguf(path, model, tokenizer.tokenizer(), items)
-        small_files = partial(_write_small_files, model, None if tokenizer is None else tokenizer.folder)
-        return self.out, write_folder(self.out, items, small_files, (*_TOKENIZER_FILES, "generation_config.json"))
+
+def _finite(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _counted(make: Callable[[], Any], stage: Stage) -> Any:
@@ -108,12 +126,28 @@ def _counted(make: Callable[[], Any], stage: Stage) -> Any:
     return make()
 
 
-def _write_small_files(model: Any, tokenizer: Path | None, folder: Path) -> None:
-    model.config.architectures = [type(model).__name__]
-    model.config.to_json_file(folder / "config.json")
-    if model.can_generate():
-        model.generation_config.to_json_file(folder / "generation_config.json")
-    if tokenizer is not None:
-        for path in {path for pattern in _TOKENIZER_FILES for path in tokenizer.glob(pattern) if path.is_file()}:
-            (copy := folder / path.relative_to(tokenizer)).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
+def _stored_bytes(model: Any, weights: Weights) -> int:
+    total = 0
+    for slot in slots_of(model):
+        if (packed := weights.packed(slot.names[0])) is not None:
+            total += packed[0].nbytes
+        elif (dtype := weights.stored_dtype(slot.names[0])) is not None:
+            total += slot.tensor.numel() * dtype.itemsize
+    return total
+
+
+def _outcome_of(model: Any, formats: dict[Target, Format]) -> QuantizationReport:
+    """Without the sizes."""
+    blocks = {module: name for name, block in find_blocks(model).items() for module in block.modules()}
+    matrices = tuple(
+        MatrixReport(
+            target.name,
+            blocks.get(target.layers[0]),
+            target.shape,
+            **vars(format),
+            bits_per_weight=bits_per_weight({target: format}),
+        )
+        for target, format in formats.items()
+    )
+    inner = {target: formats[target] for target in in_blocks(model, list(formats))}
+    return QuantizationReport(matrices, bits_per_weight(inner), 0, 0)

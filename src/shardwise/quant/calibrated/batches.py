@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.errors import DataError, ShardwiseError
+from shardwise.materialize.adapters import unwrapped
 from shardwise.materialize.conversion import is_transformers_model
 
 MOST_TOKENS = 1 << 22  # so that an endless generator is refused
@@ -30,8 +31,13 @@ class Batch:
         return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
 
     @property
+    def _main(self) -> Tensor:
+        named = [value for name, value in self.kwargs.items() if "mask" not in name and "label" not in name]
+        return next(leaf for leaf in tree_leaves((self.args, named, self.kwargs)) if isinstance(leaf, Tensor))
+
+    @property
     def ids(self) -> Tensor | None:
-        first = self.kwargs.get("input_ids", next(iter(self.tensors), None))
+        first = self.kwargs.get("input_ids", self._main)
         return first if isinstance(first, Tensor) and first.dtype in (torch.int64, torch.int32) else None
 
     @property
@@ -40,7 +46,7 @@ class Batch:
         if (ids := self.ids) is not None:
             mask = self.real(ids.shape, _MASKS[:1])
             return ids.numel() if mask is None else int(mask.sum())
-        shape = self.tensors[0].shape[:-1]
+        shape = self._main.shape[:-1]
         return shape.numel() if (mask := self.real(shape)) is None else int(mask.sum())
 
     def real(self, shape: torch.Size, names: Sequence[str] = _MASKS) -> Tensor | None:
@@ -65,7 +71,7 @@ def read_batches(model: nn.Module, data: Any, what: str, device: torch.device) -
         data = [data]
     if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise DataError(f"{what}= is a {type(data).__name__}. {_FORMS} Text has to be tokenized first.")
-    batches, positions = [], 0
+    model, batches, positions = unwrapped(model), [], 0
     for index, item in enumerate(data):
         batch = _as_batch(model, item, f"batch {index} of {what}=", device)
         if (positions := positions + max(1, batch.tokens)) > MOST_TOKENS:

@@ -63,12 +63,16 @@ def input_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     return args[0] if args else next(iter(kwargs.values()))
 
 
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 class _Tracer(TorchFunctionMode):
-    """A tensor's level is the number of matrices on the longest way to it. It keeps tensors alive, so ids are unique."""
+    """A tensor's level is the number of matrices on the longest way to it. Tensors are kept, so ids are unique."""
 
     def __init__(self, targets: Sequence[Target]) -> None:
         super().__init__()
@@ -94,7 +98,7 @@ class _Tracer(TorchFunctionMode):
         if not self._is_inside:  # another block shares the weight
             return forward(*args, **kwargs)
         target, input = self.targets[layer], input_of(args, kwargs)
-        self.inputs[target].append((input, input._version))
+        self.inputs[target].append((input, _version(input)))
         self.levels[target] = level = max(self._level([input]), self.levels.get(target, 0))
         if isinstance(output := forward(*args, **kwargs), Tensor):
             self._levels[id(output)] = output, level + 1
@@ -111,7 +115,7 @@ class _Tracer(TorchFunctionMode):
             self._note_uses(inputs, True)
             self._makers.pop(id(result), None)  # a sum in place: the tensor is that output no more
         elif outputs:  # dropout and casts often hand their input on, untouched
-            self._note_uses([each for each in inputs if each is not result or each._version], False)
+            self._note_uses([each for each in inputs if each is not result or _version(each)], False)
         return result
 
     def _level(self, tensors: Sequence[Tensor]) -> int:

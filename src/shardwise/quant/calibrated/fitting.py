@@ -1,9 +1,10 @@
-"""Rounds the blocks in order. Each matrix aims at the float model's outputs, from the inputs that it will really get."""
+"""Rounds the blocks in order. Each matrix aims at the float model's outputs, from the inputs that it will get."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import pairwise
 from typing import Any
 
@@ -79,11 +80,20 @@ class _Look(TorchFunctionMode):
         self._batch, self._stage = stream.batches[index], stage
         self._leaders = {layer: readers for readers in stage for layer in readers.targets[0].layers}
         self._blanks: list[tuple[Tensor, Readers]] = []
+        self._is_inside = False
         with intercepted(self._leaders, self._layer):
-            stream.play(index, block, self if any(readers.is_added for readers in stage) else None)
-        del self._blanks
+            stream.play(index, block, self._inside)
+
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        self._is_inside = True
+        with self if any(readers.is_added for readers in self._stage) else nullcontext():
+            yield
+        self._is_inside = False
 
     def _layer(self, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_inside:
+            return forward(*args, **kwargs)
         readers, input = self._leaders[layer], input_of(args, kwargs)
         self.inputs[readers].append(vectors(input, self._batch))
         if readers.is_added:  # nothing else in this stage depends on the product

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -40,15 +41,41 @@ def measure_gradients(
     blocks: Iterable[nn.Module],
     targets: Sequence[Target],
     batches: Sequence[Batch],
-    advance: Callable[[], None],
+    begin: Callable[[], Callable[[], None]],
 ) -> tuple[dict[Target, Felt], int]:
     """Of the matrices that any gradient reaches, and the number of predictions."""
-    watcher, generator = _Watcher(targets), torch.Generator().manual_seed(0)
-    blocks, predictions = list(blocks), 0
+    felt, predictions, cause = {}, 0, "its outputs do not depend on them"
+    for checkpointed in (list(blocks), []) if targets else ():  # a block that changes its arguments cannot run twice
+        try:
+            felt, predictions = _backward_passes(model, checkpointed, targets, batches, begin())
+            break
+        except torch.OutOfMemoryError:
+            raise
+        except (DataError, RuntimeError) as error:
+            cause = str(error.__cause__ or error)
+    for target, own in felt.items():
+        if not own.rows.isfinite().all():
+            raise DataError(
+                f"The inputs or the gradients of {target.name} are not finite. Check the calibration, or use float32."
+            )
+    if not (felt := {target: own for target, own in felt.items() if own.rows.any()}):
+        message = "No gradient reaches this model's matrices (%s), so they all get one width."
+        logging.getLogger("shardwise").warning(message, cause)
+    return felt, predictions
+
+
+def _backward_passes(
+    model: nn.Module,
+    checkpointed: Sequence[nn.Module],
+    targets: Sequence[Target],
+    batches: Sequence[Batch],
+    advance: Callable[[], None],
+) -> tuple[dict[Target, Felt], int]:
+    watcher, generator, predictions = _Watcher(targets), torch.Generator().manual_seed(0), 0
     with with_constants(model), intercepted(watcher.targets, watcher.layer), torch.enable_grad():
         for batch in batches:
             watcher.batch = batch
-            with intercepted(blocks, _checkpointed):
+            with intercepted(checkpointed, _checkpointed):
                 outputs, gradients, count = sampled_gradients(model, batch, batch.through(model), generator)
             watcher.batch = None  # the blocks now run a second time
             if outputs:
@@ -56,17 +83,14 @@ def measure_gradients(
             del outputs, gradients
             predictions += count
             advance()
-    found = {target: felt for target, felt in watcher.felt.items() if isinstance(felt.rows, Tensor)}
-    for target, felt in found.items():
-        if not felt.rows.isfinite().all():
-            raise DataError(
-                f"The inputs or the gradients of {target.name} are not finite. Check the calibration, or use float32."
-            )
-    return {target: felt for target, felt in found.items() if felt.rows.any()}, predictions
+    return {target: felt for target, felt in watcher.felt.items() if isinstance(felt.rows, Tensor)}, predictions
 
 
 def _checkpointed(_: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(lambda *given: forward(*given, **kwargs), *args, use_reentrant=False)
+    def call(*values: Any) -> Any:
+        return forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+
+    return checkpoint(call, *args, *kwargs.values(), use_reentrant=False)  # it notices changes only to these
 
 
 class _Watcher:

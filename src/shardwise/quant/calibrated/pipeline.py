@@ -55,14 +55,13 @@ def run(
         weights = round_plainly(budget.outer)
         if settings.method == "rtn":
             formats, judged = budget.plain(), judged or (spread(batches, _HELD_OUT_TOKENS) if batches else [])
+            weights |= round_plainly(formats, steps("Rounding", len(formats)))
         else:
             warn_of_little(budget, tokens)
             if evaluation is None and len(batches) > 3 and Route(model, {}, batches[0]).has_logits:
                 judged = spread(batches, min(_HELD_OUT_TOKENS, tokens // 8))
                 batches = [batch for batch in batches if batch not in judged]
             formats, findings = _calibrate(model, blocks, budget, batches, weights, steps)
-        rest = {target: format for target, format in formats.items() if target not in weights}
-        weights |= round_plainly(rest, steps("Rounding", len(rest)) if settings.method == "rtn" else None)
         scores = score(model, weights, judged, steps("Evaluating", len(judged))) if judged else Scores()
         report = _report(model, blocks, formats, budget.outer | formats, findings, scores)
         for target, weight in weights.items():
@@ -117,6 +116,7 @@ def _calibrate(
     formats, route = budget.spend(damages), Route(model, blocks, batches[0])
     couplings = {target: sensitivity.coupling for target, sensitivity in measured.items()}
     compensated = {target: formats[target] for target in _multiplying(budget)}
+    weights |= round_plainly({target: format for target, format in formats.items() if target not in compensated})
     round_blocks(model, route, batches, compensated, couplings, weights, steps("Rounding", len(route.blocks)))
     return formats, {target: (own.curvature, damages[target][formats[target]]) for target, own in measured.items()}
 

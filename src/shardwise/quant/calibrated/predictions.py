@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from shardwise.errors import DataError
+from shardwise.materialize.adapters import unwrapped
+from shardwise.materialize.conversion import is_transformers_model
 from shardwise.quant.calibrated.batches import Batch
 from shardwise.quant.calibrated.borrowing import with_weights
 from shardwise.quant.targets import Target
@@ -92,7 +94,8 @@ def score(
     model: nn.Module, weights: Mapping[Target, Tensor], batches: Sequence[Batch], advance: Callable[[], None]
 ) -> Scores:
     """The model as it is, against the model with these weights. Only a causal language model has a perplexity."""
-    is_causal = hasattr(type(model), "can_generate") and model.can_generate() and not model.config.is_encoder_decoder  # type: ignore[operator, union-attr]
+    base: Any = unwrapped(model)
+    is_causal = is_transformers_model(base) and base.can_generate() and not base.config.is_encoder_decoder
     losses, divergence, targets, predictions = torch.zeros(2, dtype=torch.float64), 0.0, 0, 0
     for batch in batches:
         before = logits_in(model, batch, batch.through(model))
@@ -100,7 +103,7 @@ def score(
             after = logits_in(model, batch, batch.through(model))
         if before is None or after is None:
             return Scores()
-        judged, ids = _judged(model, batch, before), batch.ids
+        judged, ids = _judged(model, batch, before), batch.kwargs.get("input_ids")
         labels = torch.full_like(judged, -1, dtype=torch.int64)
         if is_causal and ids is not None and ids.shape == before.shape[:-1]:
             labels = ids.long().masked_fill(~judged.view(ids.shape), -1).roll(-1, -1)

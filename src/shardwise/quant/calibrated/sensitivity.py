@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,8 +65,8 @@ def measure_sensitivity(
     model: nn.Module, route: Route, targets: Sequence[Target], batches: Sequence[Batch], steps: Steps
 ) -> dict[Target, Sensitivity]:
     """Leaves out the matrices that the predictions did not depend on."""
-    advance, found = steps("Measuring gradients", len(batches)), {}
-    felt, predictions = measure_gradients(model, route.blocks, targets, batches, advance)
+    begin, found = partial(steps, "Measuring gradients", len(batches)), {}
+    felt, predictions = measure_gradients(model, route.blocks, targets, batches, begin)
     stream, advance = Stream(model, route, batches, {}), steps("Measuring curvature", len(route.blocks))
     for block, stages in walk(stream, list(felt)):
         groups = [readers for stage in stages for readers in stage]

@@ -90,7 +90,7 @@ def _check_untouched(model: nn.Module) -> None:
     owners = [] if training is None else [training.owner_of(param) for param in model.parameters()]
     if any(owner is not None and (not owner.released or owner.stage3 is not None) for owner in owners):
         raise UsageError(
-            "This model belongs to a training engine. Call engine.export(folder), and quantize the model in that folder."
+            "This model belongs to a training engine. Call engine.export(folder), and quantize what that writes."
         )
     if lazy := [name for name, param in model.named_parameters() if nn.parameter.is_lazy(param)]:
         raise ModelError(f"The shape of {lazy[0]} is not known yet. Run the model once.")

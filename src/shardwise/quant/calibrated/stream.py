@@ -66,7 +66,9 @@ class Stream:
         self._latest: list[list[nn.Module]] = [[] for _ in batches]  # the blocks whose outputs still have values
         self.remembers, self.batch = True, batches[0]  # the one that is being played
 
-    def play(self, index: int, block: nn.Module, within: AbstractContextManager[Any] | None = None) -> Any:
+    def play(
+        self, index: int, block: nn.Module, within: Callable[[], AbstractContextManager[Any]] = nullcontext
+    ) -> Any:
         """Runs a batch until the block is done, and returns its output. None if it got no further than `Enough`."""
         self.batch, known, outputs = self.batches[index], self._outputs[index], []
 
@@ -74,7 +76,7 @@ class Stream:
             return _copied(known[done]) if done in self._latest[index] else known[done]
 
         def run(_: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            with within or nullcontext():
+            with within():
                 outputs.append(forward(*args, **kwargs))
             if len(outputs) == self.route.calls[block]:
                 raise Enough
