@@ -7,8 +7,11 @@ import typer
 from shardwise import __version__
 from shardwise.cli.checkpoint import checkpoint_app
 from shardwise.cli.demo import demo
+from shardwise.cli.doctor import doctor
 from shardwise.cli.evaluate import evaluate
 from shardwise.cli.generate import generate
+from shardwise.cli.launch import LAUNCH_SETTINGS, launch
+from shardwise.cli.plan import plan
 from shardwise.cli.quantize import quantize
 from shardwise.cli.train import train
 
@@ -24,6 +27,9 @@ app.command("train")(train)
 app.command("eval")(evaluate)
 app.command("generate")(generate)
 app.command("quantize")(quantize)
+app.command("plan")(plan)
+app.command("launch", context_settings=LAUNCH_SETTINGS)(launch)
+app.command("doctor")(doctor)
 app.add_typer(checkpoint_app, name="checkpoint")
 
 

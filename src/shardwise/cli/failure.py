@@ -32,7 +32,7 @@ class JobFailed(Exception):
             return JobFailed(f"{who}{error}", secondhand=isinstance(error, RankError))
         message = f"{who}{type(error).__name__}: {error}"
         if isinstance(error, MemoryError) or any(s in str(error) for s in ("out of memory", "can't allocate memory")):
-            return JobFailed(f"{message}\n{_LESS_MEMORY}")
+            return JobFailed(message if "shardwise plan" in message else f"{message}\n{_LESS_MEMORY}")
         return JobFailed(message, trace="".join(traceback.format_exception(error)))
 
     @staticmethod
@@ -54,4 +54,7 @@ class JobFailed(Exception):
         return f"{self.message}\n{self.trace}" if self.trace else self.message
 
 
-_LESS_MEMORY = "A smaller --seq-len needs less; in training, so do --micro-batch-size 1 and --activation-checkpointing."
+_LESS_MEMORY = (
+    "A smaller --seq-len needs less. For training, `shardwise plan MODEL --ranks N --memory SIZE` finds settings "
+    "that fit."
+)

@@ -17,7 +17,7 @@ from shardwise.nn.parallel import ColumnParallel, OutputParallel
 from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.recipes.batches import Batch, make_batch
 from shardwise.recipes.encoding import Marked
-from shardwise.recipes.loss import LogitRule, head_cross_entropy
+from shardwise.recipes.loss import LogitRule, head_cross_entropy, plain_head_cross_entropy
 
 _PROBE_TOKENS = 4
 _HUGE = 1e9
@@ -48,12 +48,13 @@ class LanguageModel:
     def batch(self, rows: Marked) -> Batch:
         return make_batch(rows, self._device, self.packs)
 
-    def loss(self, batch: Batch, factor: float = 1.0) -> Tensor:
+    def loss(self, batch: Batch, factor: float = 1.0, second_order: bool = False) -> Tensor:
         """`factor` times the summed cross-entropy of the batch's targets."""
+        entropy = plain_head_cross_entropy if second_order else head_cross_entropy
 
         def compute(hidden: Tensor) -> Tensor:
             picked, head = hidden.flatten(0, 1).index_select(0, batch.places), self._head
-            return head_cross_entropy(picked, head.weight, head.bias, batch.targets, self.rule, factor, self._share)
+            return entropy(picked, head.weight, head.bias, batch.targets, self.rule, factor, self._share)
 
         return self._at_head(compute, batch.input_ids, batch.position_ids)
 

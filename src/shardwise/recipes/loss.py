@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shardwise.errors import UsageError
+from shardwise.nn.cross_entropy import split_cross_entropy
 from shardwise.nn.parallel import Share
 
 # Logits in a chunk: enough for the matrix products to run at full speed.
@@ -57,6 +58,27 @@ def head_cross_entropy(
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     hidden = hidden.to(weight.dtype)
     return _HeadCrossEntropy.apply(hidden, weight, bias, targets, rule, factor, share, torch.is_grad_enabled())
+
+
+def plain_head_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    rule: LogitRule,
+    factor: float = 1.0,
+    share: Share | None = None,
+) -> Tensor:
+    """The same with all the logits at once, which has a second derivative."""
+    first, stop = (0, rule.width) if share is None else share.span
+    hidden = hidden if share is None else share.enter(hidden)
+    logits = torch.nn.functional.linear(hidden.to(weight.dtype), weight, bias)[:, : stop - first].float() * rule.scale
+    if rule.cap is not None:
+        logits = (logits / rule.cap).tanh() * rule.cap
+    if share is None:
+        return torch.nn.functional.cross_entropy(logits, targets, reduction="sum") * factor
+    logits = logits.masked_fill(torch.arange(first, stop, device=logits.device) >= rule.width, -torch.inf)
+    return split_cross_entropy(logits, targets, share.cut, share.group, reduction="sum") * factor
 
 
 class _HeadCrossEntropy(torch.autograd.Function):

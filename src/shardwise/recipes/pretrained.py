@@ -28,6 +28,15 @@ from shardwise.train import Engine, initialize
 _SAMPLE = 1024  # elements at each end of a tensor
 
 
+def row_length(config: Any, name: str, asked: int | None, default: int) -> int:
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if not isinstance(limit, int) or limit < 1:
+        return asked or default
+    if asked and asked > limit:
+        raise ConfigError(f"--seq-len {asked} is more than the {limit} positions of {name}. Lower it.")
+    return asked or min(default, limit)
+
+
 @dataclass(frozen=True)
 class Pretrained:
     name: str
@@ -101,12 +110,7 @@ class Pretrained:
         return digest.hexdigest()
 
     def seq_len(self, asked: int | None, default: int) -> int:
-        limit = getattr(self.config().get_text_config(), "max_position_embeddings", None)
-        if not isinstance(limit, int) or limit < 1:
-            return asked or default
-        if asked and asked > limit:
-            raise ConfigError(f"--seq-len {asked} is more than the {limit} positions of {self.name}. Lower it.")
-        return asked or min(default, limit)
+        return row_length(self.config(), self.name, asked, default)
 
     def check_tokens(self, tokens: TokenFile) -> None:
         size = self.config().get_text_config().vocab_size

@@ -37,7 +37,6 @@ class TrainRequest:
     seed: int = 0
     activation_checkpointing: bool = False
     saving: Saving | None = field(default_factory=Saving)  # None: no checkpoints, and no model
-    sample_prompt: str | None = None
 
     def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
         lora = self.flags.lora.checked()
@@ -93,7 +92,7 @@ class TrainRequest:
         if settings.batch_size < copies:
             busy = settings.batch_size * settings.tensor_size
             report(Note(f"Only {busy} of the {ranks} ranks get a row. Raise --batch-size to use all."))
-        options = self.activation_checkpointing, self.saving, self.sample_prompt, lora
+        options = self.activation_checkpointing, self.saving, lora
         return Finetune(model, tokens, settings, self.out, terms, *options)
 
 

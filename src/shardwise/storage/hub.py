@@ -30,7 +30,7 @@ def resolve_folder(name_or_path: str | os.PathLike[str], weights: bool = True) -
         return path
     if os.path.isfile(path):
         raise ModelError(f"{path} is a file. Name the model's folder, or a hub id such as HuggingFaceTB/SmolLM2-135M.")
-    if not name or name.startswith((".", "/", "~")) or name.count("/") > 1:
+    if not _may_be_hub_id(name):
         raise ModelError(f"There is no model folder {name!r}. Check the path, or give a hub id (owner/name).")
     if not weights:
         return _download(name, _SMALL_FILES)
@@ -44,6 +44,22 @@ def resolve_folder(name_or_path: str | os.PathLike[str], weights: bool = True) -
         f"Found no safetensors or pytorch_model.bin weights for {name}. "
         "Choose a model that has PyTorch weights; if you are offline, connect once to download them."
     )
+
+
+def resolve_config(name: str) -> Path:
+    """A model's config.json, given by itself, in a folder or on the hub, from where nothing else is fetched."""
+    path = Path(os.path.expanduser(name))
+    if os.path.isfile(path):
+        return path
+    is_local = os.path.isdir(path) or not _may_be_hub_id(name)
+    config = (resolve_folder(name) if is_local else _download(name, ["config.json"])) / "config.json"
+    if not config.exists():
+        raise ModelError(f"{name} has no config.json. Give a Hugging Face model's folder, hub id or config file.")
+    return config
+
+
+def _may_be_hub_id(name: str) -> bool:
+    return bool(name) and not name.startswith((".", "/", "~")) and name.count("/") <= 1
 
 
 def resolve_adapter_folder(name_or_path: str | os.PathLike[str], files: Iterable[str]) -> Path:

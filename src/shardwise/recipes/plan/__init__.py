@@ -1,0 +1,1 @@
+"""Predicts a training run's memory and traffic from a model's config, and chooses its settings."""

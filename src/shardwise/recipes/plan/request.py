@@ -1,0 +1,91 @@
+"""What a user asks of `shardwise plan`, checked before torch is imported."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from shardwise.errors import ConfigError, ModelError
+from shardwise.recipes.events import Progress, Report
+from shardwise.recipes.plan.choices import batching, tensor_sizes
+from shardwise.recipes.plan.hardware import Device, Hardware, parse_size, ranks_per_host
+from shardwise.recipes.requests import TRAIN_SEQ_LEN, Job
+from shardwise.recipes.settings import DEFAULT_BATCH_SIZE, Flags
+
+_MOST_BLOCKS = 1024
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    """None: not given."""
+
+    model: str
+    ranks: int
+    memory: str
+    flags: Flags = field(default_factory=Flags)
+    seq_len: int | None = None
+    activation_checkpointing: bool | None = None
+    device: Device | None = None
+    ranks_per_host: int | None = None
+    host_memory: str | None = None
+    nvme_path: Path | None = None
+    out: Path | None = None
+
+    def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
+        flags, lora = self.flags, self.flags.lora.checked()
+        memory = parse_size(self.memory, "--memory")
+        host_memory = None if self.host_memory is None else parse_size(self.host_memory, "--host-memory")
+        on_host = ranks_per_host(self.ranks, self.ranks_per_host)
+        copies = max(1, self.ranks // (flags.tp or 1))
+        batch_size = flags.batch_size or -(-DEFAULT_BATCH_SIZE // copies) * copies  # a config gives all ranks as many
+        batching(self.ranks, flags.tp or 1, batch_size, flags.micro_batch_size, 1)  # the ranks must divide
+        if self.out is not None:
+            _check_out(self.out)
+        report(Progress("Reading the model's config"))
+        import torch
+
+        from shardwise.recipes.plan.proposal import Proposal
+        from shardwise.recipes.plan.search import Search
+
+        config, seq_len = self._read_model()
+        device = self.device or ("cuda" if torch.cuda.is_available() else "cpu")
+        hardware = Hardware(device, self.ranks, on_host, memory, host_memory)
+        search = Search(
+            self.model,
+            config,
+            hardware,
+            seq_len,
+            batch_size,
+            flags.precision or "fp32",
+            lora,
+            stages=[0, 1, 2, 3] if flags.stage is None else [flags.stage],
+            tensor_sizes=tensor_sizes(hardware) if flags.tp is None else [flags.tp],
+            recomputations=[False, True] if self.activation_checkpointing is None else [self.activation_checkpointing],
+            micro_batch_size=flags.micro_batch_size,
+        )
+        return Proposal(search, self.nvme_path and self.nvme_path.expanduser().absolute(), self.out)
+
+    def _read_model(self) -> tuple[Any, int]:
+        """The config, and the length of a row."""
+        import transformers
+
+        from shardwise.materialize.building import parse_config
+        from shardwise.recipes.pretrained import row_length
+        from shardwise.storage import read_json
+        from shardwise.storage.hub import resolve_config
+
+        config = parse_config(read_json(resolve_config(self.model)), self.model)
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
+            raise ModelError(f"{self.model} is a {config.model_type} model. Give a causal language model.")
+        if (blocks := getattr(config.get_text_config(), "num_hidden_layers", 0)) > _MOST_BLOCKS:
+            raise ModelError(
+                f"{self.model} has {blocks:,} layers, and a plan takes {_MOST_BLOCKS:,}. Check its config."
+            )
+        return config, row_length(config, self.model, self.seq_len, TRAIN_SEQ_LEN)
+
+
+def _check_out(out: Path) -> None:
+    if os.path.lexists(out):
+        raise ConfigError(f"{out} exists already, and is left as it is. Remove it, or choose another --out.")
+    if not os.path.isdir(out.parent):
+        raise ConfigError(f"cannot write {out}: there is no folder {out.parent}. Make it, or choose another --out.")

@@ -1,0 +1,120 @@
+"""Estimates each way to run a model."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from shardwise.errors import ConfigError, ModelError, ShardwiseError
+from shardwise.recipes.events import Progress, Report
+from shardwise.recipes.lora import Lora
+from shardwise.recipes.plan.choices import Batching, Choice, batching, choices
+from shardwise.recipes.plan.hardware import Hardware
+from shardwise.recipes.plan.memory import Memory, memory_of
+from shardwise.recipes.plan.rehearsal import rehearse
+from shardwise.recipes.plan.share import Share
+from shardwise.recipes.plan.traffic import Traffic, nominal_seconds, traffic_of
+from shardwise.recipes.plan.transient import transient_of
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    choice: Choice
+    memory: Memory
+    traffic: Traffic
+    seconds: float  # nominal ones, of a step
+    host_memory: int  # of all a host's ranks
+    excess: float  # the greatest ratio of what it needs to what there is
+
+    @property
+    def fits(self) -> bool:
+        return self.excess <= 1
+
+
+@dataclass(frozen=True)
+class Search:
+    name: str
+    config: Any  # the model's
+    hardware: Hardware
+    seq_len: int
+    batch_size: int
+    precision: str
+    lora: Lora | None
+    stages: list[int]
+    tensor_sizes: list[int]
+    recomputations: list[bool]
+    micro_batch_size: int | None
+
+    def run(self, report: Report) -> tuple[int, list[Estimate], list[str]]:
+        """The model's parameter count, the estimates, and why any tensor size was left out."""
+        shares, left_out = {}, []
+        estimates: list[Estimate] = []
+        for done, size in enumerate(self.tensor_sizes):
+            report(Progress("Tracing the model", done, len(self.tensor_sizes)))
+            try:
+                with self._tracing():
+                    share = Share(self._build(), size, _DTYPES[self.precision])
+                    estimates += self._estimates(share, self._batching(size, self.micro_batch_size))
+                shares[size] = share
+            except (ConfigError, ModelError) as error:
+                if size == self.tensor_sizes[0]:
+                    raise
+                left_out.append(f"Tensor size {size} is left out. {error}")
+                if isinstance(error, ModelError):  # no other size would do better
+                    break
+        if self.micro_batch_size is None and not min(estimates, key=lambda each: each.seconds).fits:
+            with self._tracing():
+                for size, share in shares.items():
+                    if (single := self._batching(size, 1)) != self._batching(size, None):
+                        estimates += self._estimates(share, single)
+        units = shares[self.tensor_sizes[0]].units
+        return sum(weight.logical_elements for unit in units for weight in unit.weights), estimates, left_out
+
+    def _batching(self, tensor_size: int, micro_batch_size: int | None) -> Batching:
+        return batching(self.hardware.ranks, tensor_size, self.batch_size, micro_batch_size, self.seq_len)
+
+    def _build(self) -> Any:
+        with torch.device("meta"):
+            build = transformers.AutoModelForCausalLM.from_config
+            model = build(self.config, dtype=torch.float32, trust_remote_code=False)
+            return model if self.lora is None else self.lora.resolved(model).wrap(model, self.name)
+
+    def _estimates(self, share: Share, batch: Batching) -> Iterator[Estimate]:
+        hardware, can_recompute = self.hardware, share.model.supports_gradient_checkpointing
+        if self.recomputations == [True] and not can_recompute:
+            raise ConfigError(f"{self.name} cannot recompute. Drop --activation-checkpointing.")
+        for recompute in self.recomputations if can_recompute else [False]:
+            rehearsal = rehearse(share, batch.micro_batch_size, self.seq_len, recompute, hardware.on_gpu)
+            transient = transient_of(rehearsal, hardware.on_gpu, share.table_size)
+            for choice in choices(batch, recompute, self.stages, hardware):
+                memory = memory_of(share, transient, choice, hardware)
+                traffic = traffic_of(share, rehearsal, choice, hardware)
+                seconds = nominal_seconds(share, rehearsal, traffic, choice, hardware)
+                on_host = hardware.ranks_per_host * (memory.host if hardware.on_gpu else memory.needed)
+                excess = max(memory.needed / hardware.memory, on_host / (hardware.host_memory or torch.inf))
+                yield Estimate(choice, memory, traffic, seconds, on_host, excess)
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        logger = logging.getLogger("torch._subclasses.fake_tensor")  # it logs each error that it raises
+        was_disabled, logger.disabled = logger.disabled, True
+        try:
+            yield
+        except ShardwiseError:
+            raise
+        except Exception as error:  # a model's own code raises many kinds
+            cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+            raise ModelError(
+                f"cannot build and run {self.name} without its weights ({cause}). Check its config.json. If that is "
+                "sound, read the peak from a few steps of `shardwise train`."
+            ) from error
+        finally:
+            logger.disabled = was_disabled

@@ -1,0 +1,39 @@
+"""The first rank of a tensor-parallel group whose other ranks do not exist."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from shardwise.comm import TensorGroup
+from shardwise.recipes.plan.ledger import Ledger
+
+
+class _Counter:
+    """As much of a transport and a lockstep as a group uses. It counts what a ring would send."""
+
+    rank = 0
+
+    def __init__(self, size: int) -> None:
+        self.size, self.sent, self.ledger = size, 0, Ledger()
+
+    def agree(self, *_: object) -> bool:
+        return True
+
+    def committed(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def all_reduce(self, tensor: torch.Tensor, op: str = "sum") -> None:
+        self.sent += self.ledger.repeats * 2 * tensor.nbytes * (self.size - 1) // self.size
+
+    def stack(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.sent += self.ledger.repeats * tensor.nbytes * (self.size - 1)
+        return tensor.new_empty(self.size, *tensor.shape)
+
+
+class CountingGroup(TensorGroup):
+    def __init__(self, size: int) -> None:
+        self.counter: Any = _Counter(size)
+        super().__init__(self.counter, self.counter, self.counter)

@@ -1,0 +1,99 @@
+"""A plan beside the real engine: the tensors that torch's allocator held, and the bytes that the transports got."""
+
+from collections import Counter
+from contextlib import ExitStack
+from itertools import accumulate
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+
+from shardwise.comm import get_mesh
+from shardwise.recipes.encoding import START, TARGET
+from shardwise.recipes.finetune import train_step
+from shardwise.recipes.language_model import LanguageModel
+from shardwise.recipes.lora import LoraFlags
+from shardwise.recipes.pretrained import Pretrained
+from shardwise.recipes.settings import Flags, resolve_settings
+from tests.recipes.plan.support import plan
+from tests.recipes.tiny import tiny_model
+from tests.support.ranks import run_ranks
+
+SIZES = {"hidden_size": 64, "num_hidden_layers": 6}
+MODELS = {
+    "llama": {"intermediate_size": 176},
+    "gpt2": {"attn_pdrop": 0.1, "resid_pdrop": 0.1},
+    "gemma2": {"intermediate_size": 176},
+    "mixtral": {},
+    "gpt_neox": {"vocab_size": 2000},
+}
+
+
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def watch_traffic(mesh, stack):
+    sent = Counter()
+
+    def watch(transport, method, kind, size):
+        def counting(first, *rest, real=getattr(transport, method)):  # noqa: B008
+            sent[kind] += size(first)
+            return real(first, *rest)
+
+        if transport.size > 1:  # there are two, so each sends what the other holds
+            stack.enter_context(patch.object(transport, method, counting))
+
+    watch(mesh.data, "all_gather", "gathers", lambda items: sum(i.chunk * i.whole.itemsize for i in items))
+    watch(mesh.data, "reduce_scatter", "reductions", lambda items: sum(i.chunk * i.dtype.itemsize for i in items))
+    watch(mesh.tensor, "all_reduce", "tensor", lambda tensor: tensor.nbytes)
+    return sent
+
+
+def measure(folder, flags, seq_len, recompute):
+    """The peak over two steps, and the second one's traffic."""
+    settings, model = resolve_settings(flags, 2, seq_len, 2), Pretrained("tiny", folder)
+    lora = flags.lora.rank and model.check_lora(flags.lora.checked())
+    rows = np.full((settings.batch_size, seq_len + 1), 5 | TARGET, np.uint32)
+    rows[:, :: seq_len // 2] |= START
+    with torch.profiler.profile(profile_memory=True) as profile, ExitStack() as stack:
+        engine = model.engine(settings.config, recompute, False, lora)
+        language_model = LanguageModel(engine.module.train(), engine, engine.device)
+        train_step(engine, language_model, rows, settings)
+        sent = watch_traffic(get_mesh(settings.tensor_size), stack)
+        train_step(engine, language_model, rows, settings)
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))), sent
+
+
+@pytest.mark.parametrize(
+    ("architecture", "flags", "seq_len", "recompute"),
+    [
+        ("llama", Flags(stage=3, tp=1, batch_size=4), 64, False),
+        ("llama", Flags(stage=1, tp=1, batch_size=4, micro_batch_size=1, precision="bf16"), 8, False),
+        ("gpt2", Flags(stage=2, tp=2, batch_size=4, micro_batch_size=2), 64, True),
+        exhaustive("llama", Flags(stage=0, tp=1, batch_size=2, precision="fp16"), 16, False),
+        exhaustive("llama", Flags(stage=3, tp=2, batch_size=4, lora=LoraFlags(rank=4)), 64, True),
+        exhaustive("llama", Flags(stage=3, tp=1, batch_size=2, lora=LoraFlags(rank=4, base_bits=4)), 32, False),
+        exhaustive("gpt2", Flags(stage=2, tp=1, batch_size=8, micro_batch_size=2), 64, False),
+        exhaustive("gemma2", Flags(stage=1, tp=2, batch_size=3), 48, False),
+        exhaustive("mixtral", Flags(stage=3, tp=1, batch_size=4), 64, False),
+        exhaustive("gpt_neox", Flags(stage=2, tp=1, batch_size=2), 32, True),
+    ],
+)
+def test_tensors_and_traffic_are_as_planned(architecture, flags, seq_len, recompute, tmp_path):
+    tiny_model(architecture, **SIZES, **MODELS[architecture]).save_pretrained(tmp_path)
+    given = {name: getattr(flags, name) for name in ("stage", "tp", "batch_size", "micro_batch_size", "precision")}
+    given |= {"lora_rank": flags.lora.rank, "base_bits": flags.lora.base_bits, "seq_len": seq_len}
+    arguments = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
+    arguments.append(f"--{'' if recompute else 'no-'}activation-checkpointing")
+    planned = plan(tmp_path, "--ranks=2", "--memory=9GB", "--device=cpu", *arguments)
+    peak, sent = run_ranks(2, measure, tmp_path, flags, seq_len, recompute)[0]
+
+    print(planned["memory_bytes"], peak, planned["traffic_bytes"], sent)
+    assert planned["peak_memory_bytes"] - planned["memory_bytes"]["process"] == pytest.approx(peak, rel=0.1)
+    traffic = planned["traffic_bytes"]
+    assert (traffic["reductions"], traffic["tensor"]) == (sent["reductions"], sent["tensor"])
+    # At stage 3 a unit may still be at hand when it is next needed.
+    assert sent["gathers"] == pytest.approx(traffic["gathers"], rel=0.15 if flags.stage == 3 else 0.001)
