@@ -43,9 +43,14 @@ class Quantize:
             if tokenizer is not None and (request.data or request.held_out):
                 from shardwise.recipes.quantize_measured import quantize_in_memory
 
+                if weights.is_quantized:
+                    raise ModelError(
+                        f"{request.model} is quantized already, and its errors would add up. Start from the model in "
+                        "floats, or score this one with `shardwise eval`."
+                    )
                 if not request.calibrates:
                     self._plain_formats(model, targets, restrictions, report)
-                outcome, path, size = quantize_in_memory(request, model, weights, tokenizer, report)
+                outcome, path, size = quantize_in_memory(request, model, tokenizer, report)
             else:
                 formats = self._plain_formats(model, targets, restrictions, report)
                 self._check_not_rounded_twice(model, weights, formats)
