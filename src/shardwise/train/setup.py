@@ -93,8 +93,8 @@ def initialize(
         residence = Residence(settings, mesh)
 
         with closing(open_source(model, weights, seed, policy=policy)) as source:
-            residence.reserve(slots.values(), trained, optimizer)
-            _check_ranks_agree(mesh, settings, list(slots.values()), trained, source, seed)
+            with residence.reserving(slots.values(), trained, optimizer):
+                _check_ranks_agree(mesh, settings, list(slots.values()), trained, source, seed)
             for sharding in earlier:
                 sharding.release()
             place_buffers(model, source, dtype, mesh)

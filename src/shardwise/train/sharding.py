@@ -61,7 +61,6 @@ class Sharding:
         self._first_number = mesh.lockstep.register(self, len(units), mesh.neighbours)
         for number, unit in enumerate(units, self._first_number):
             unit.number = number
-            unit.residence = residence  # TEMPORARY
         self._in_engine_backward = False
         self._watched_backwards: set[int] = set()
         self.gradients = Gradients(units, mesh, residence, not config.communicate_in_fp32, self._watch_backward)

@@ -36,8 +36,7 @@ def optimized_slots(optimizer: optim.Optimizer, slots: Mapping[int, Slot]) -> It
 
 
 class Updater:
-    def __init__(self, optimizer: optim.Optimizer, slots: Mapping[int, Slot], residence: Any = None) -> None:
-        residence = residence or next(iter(slots.values())).unit.residence  # TEMPORARY
+    def __init__(self, optimizer: optim.Optimizer, slots: Mapping[int, Slot], residence: Residence) -> None:
         self._optimizer, self._slots, self._residence = optimizer, slots, residence
         self._stepping = False
         for group, slot in optimized_slots(optimizer, slots):

@@ -56,7 +56,7 @@ def start_on_a_full_disk(folder):
     with pytest.raises(ShardwiseError, match=r"rank 1: Cannot reserve .* MB .*nvme_path") as failure:  # noqa: SIM117
         with on_last_rank(files_end_at(100_000)):
             engine_in("disk", run, 3, folder, model)
-    assert failure and (dist.get_rank() == 0 or not open_files_in(folder))
+    assert failure and not open_files_in(folder)
     assert_same(model.state_dict(), seeded(Odd).state_dict())
     run.step(engine_in("disk", run, 3, folder, model), 0)
 

@@ -44,6 +44,7 @@ class Loan:
 
     def __init__(self, mover: Mover, requests: Sequence[Request], on_host: bool, background: bool) -> None:
         self._mover, self._background = mover, background
+        mover.heap.limit()
         spans = [(what, writes) for what, _, writes in requests if isinstance(what, Span)]
         for store in {span.region.store for span, writes in spans if writes}:
             store.wait_until_writable()

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from shardwise.errors import ShardwiseError
+from shardwise.train.offload.heap import Heap
 from shardwise.train.offload.host import Pool, SideStream
 
 BATCH_BYTES = 32 << 20  # what an update works on at a time
@@ -24,7 +25,7 @@ def is_apart(device: torch.device) -> bool:
 class Mover:
     def __init__(self, device: torch.device, pin: bool) -> None:
         self.device, self.apart = device, is_apart(device)
-        self.pool = Pool(pin and device.type == "cuda")
+        self.pool, self.heap = Pool(pin and device.type == "cuda"), Heap(slack=BEHIND_BYTES)
         self.reading_stream, self.writing_stream = SideStream(device), SideStream(device)
         self.failure: str | None = None  # the first. It stays: some state is lost, or half updated
         self._reader = ThreadPoolExecutor(1, "shardwise-read")

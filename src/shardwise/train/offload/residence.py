@@ -6,8 +6,8 @@ import functools
 import logging
 import math
 import threading
-from collections.abc import Collection, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -48,8 +48,12 @@ class Residence:
     def active(self) -> bool:
         return self.configured or self.parking is not None
 
-    def reserve(self, slots: Collection[Slot], trained: Collection[Slot], optimizer: object) -> None:
-        """Takes the room on disk. Other optimizers than Adam show only in their first step how much they need."""
+    @contextmanager
+    def reserving(self, slots: Collection[Slot], trained: Collection[Slot], optimizer: object) -> Iterator[None]:
+        """Takes the room on disk, and frees it if the block fails, as it does when another rank finds no room.
+
+        Other optimizers than Adam show only in their first step how much they need.
+        """
 
         def size(slot: Slot, dtype: torch.dtype) -> int:
             return whole_blocks(math.prod(slot.kept_shape) * dtype.itemsize)
@@ -58,13 +62,16 @@ class Residence:
         masters = sum(size(slot, wide_dtype(slot.dtype)) for slot in trained if slot.needs_separate_master)
         moments = 2 * wide if isinstance(optimizer, torch.optim.Adam) else 0
         weights = sum(size(slot, slot.dtype) for slot in slots)
-        with ExitStack() as on_failure:  # the exception would keep the files, and so the disk full
-            for store, needed in (self.weights, weights), (self.state, masters + moments), (self.gradients, wide):
-                if store is not None and store.file is not None:
-                    on_failure.callback(store.file.close)
-                    store.file.reserve(needed)
-            on_failure.pop_all()
-        files = [store.file for store in (self.weights, self.state) if store is not None and store.file is not None]
+        needs = (self.weights, weights), (self.state, masters + moments), (self.gradients, wide)
+        files = {store.file: needed for store, needed in needs if store is not None and store.file is not None}
+        try:
+            for file, needed in files.items():
+                file.reserve(needed)
+            yield
+        except BaseException:
+            for file in files:  # the exception would keep them, and so the disk full
+                file.close()
+            raise
         if self._mesh.rank == 0 and (folder := next((file.folder for file in files if file.in_memory), None)):
             logger.warning("nvme_path is %s, which is itself in memory (tmpfs), so offload saves none.", folder)
 
