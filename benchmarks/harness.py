@@ -77,6 +77,18 @@ def run_job(python, script, arguments, ranks, environment=None):
                 process.wait()
 
 
+def made(path, make):
+    """`make` writes a draft, so that a run that was stopped leaves nothing under the name."""
+    if not path.exists():
+        make(draft := path.with_name(f"draft-{path.name}"))
+        draft.replace(path)
+    return path
+
+
+def remembered(path, compute):
+    return json.loads(made(path, lambda draft: draft.write_text(json.dumps(compute()))).read_text())
+
+
 def spread(values, digits=2):
     middle, low, high = (f"{value:,.{digits}f}" for value in (statistics.median(values), min(values), max(values)))
     return middle if len(values) == 1 else f"{middle} ({low} to {high})"

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +17,7 @@ from shardwise.comm.buffers import allocate
 from shardwise.errors import ModelError
 from shardwise.infer.packing import Packing
 from shardwise.infer.weights import Weights
+from shardwise.kernels.heap import trim_heap
 from shardwise.layout import Coord, Layout, Piece, Shape
 from shardwise.materialize import replace_data
 from shardwise.nn.quantized_weight import QuantizedWeight
@@ -121,8 +120,7 @@ class Placement:
                     data = self._from_first_rank(target)
             target.param.grad = None
             replace_data(target.param.requires_grad_(False), data, reshape=True)
-        with suppress(AttributeError, OSError, TypeError):  # glibc keeps what was freed until it is asked
-            ctypes.CDLL(None).malloc_trim(0)
+        trim_heap()
 
     def _whole_from_first_rank(self, target: Target) -> Tensor:
         whole = target.param.detach().to(self.device)

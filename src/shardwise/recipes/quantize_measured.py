@@ -19,11 +19,7 @@ from shardwise.quant.saving import save
 from shardwise.recipes.events import Note, Progress, Report, Stage
 from shardwise.recipes.pretrained import Pretrained, row_length
 from shardwise.recipes.quantize_request import SCORED_TOKENS, SEQ_LEN, TOKENS, QuantizeRequest
-from shardwise.recipes.quantize_rows import sample_rows
-
-Rows = list[list[int]]
-
-_HELD_OUT = 8  # one row in so many
+from shardwise.recipes.quantize_rows import Rows, hold_out, sample_rows
 
 
 def quantize_in_memory(
@@ -70,17 +66,7 @@ def _rows(request: QuantizeRequest, model: Any, tokenizer: Any) -> tuple[Rows, R
     if not request.calibrates:
         return [], sample(request.data or request.held_out or Path(), request.tokens or SCORED_TOKENS)
     rows = sample(request.data or Path(), request.tokens or TOKENS)
-    return (rows, sample(request.held_out, SCORED_TOKENS)) if request.held_out else _hold_out(rows, seq_len)
-
-
-def _hold_out(rows: Rows, seq_len: int) -> tuple[Rows, Rows]:
-    if len(rows) < _HELD_OUT:  # a whole row would be too much to lose
-        *others, longest = sorted(rows, key=len)
-        cut = len(longest) - max(2, sum(map(len, rows)) // _HELD_OUT)
-        return [*others, *filter(None, [longest[:cut]])], [longest[cut:]]
-    count = max(1, min(len(rows) // _HELD_OUT, SCORED_TOKENS // seq_len))
-    held = {(2 * index + 1) * len(rows) // (2 * count) for index in range(count)}
-    return [row for index, row in enumerate(rows) if index not in held], [rows[index] for index in sorted(held)]
+    return (rows, sample(request.held_out, SCORED_TOKENS)) if request.held_out else hold_out(rows)
 
 
 def _batches(rows: Rows) -> list[dict[str, Tensor]]:

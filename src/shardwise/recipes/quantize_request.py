@@ -9,7 +9,7 @@ from shardwise.recipes.documents import check_data
 from shardwise.recipes.events import Note, Progress, Report
 from shardwise.recipes.requests import Job
 
-TOKENS, SEQ_LEN = 16384, 512
+TOKENS, SEQ_LEN = 8192, 512
 SCORED_TOKENS = 4096  # of a file that is only scored
 
 

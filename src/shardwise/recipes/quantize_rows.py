@@ -10,11 +10,15 @@ import numpy as np
 
 from shardwise.recipes.documents import Chat, Text, read_documents
 from shardwise.recipes.encoding import ID_MASK, Encoder
+from shardwise.recipes.quantize_request import SCORED_TOKENS
 
+Rows = list[list[int]]
+
+_HELD_OUT = 8  # one token in so many
 _CHARS_A_TOKEN = 8  # about twice what text takes, so that an excerpt fills a row
 
 
-def sample_rows(path: Path, tokenizer: Any, tokens: int, seq_len: int) -> list[list[int]]:
+def sample_rows(path: Path, tokenizer: Any, tokens: int, seq_len: int) -> Rows:
     """Evenly spaced rows that do not overlap, with `tokens` in all, or fewer if the file has no more.
 
     Short documents share a row, each with its end token. Where the tokenizer opens a text with a token, so does a row.
@@ -22,7 +26,7 @@ def sample_rows(path: Path, tokenizer: Any, tokens: int, seq_len: int) -> list[l
     seq_len = min(seq_len, tokens)
     count, encoder = -(-tokens // seq_len), Encoder(tokenizer)
     size = sum(_length(piece) for _, piece in _pieces(path))
-    whole, rests = list[list[int]](), list[list[int]]()
+    whole, rests = Rows(), Rows()
     for _, excerpt in groupby(_excerpts(path, size, count, _CHARS_A_TOKEN * seq_len), key=itemgetter(0)):
         documents = (_joined([piece for *_, piece in parts]) for _, parts in groupby(excerpt, key=itemgetter(1)))
         ids = (np.concatenate([np.empty(0, np.uint32), *encoder.encode(documents, lambda _: None)]) & ID_MASK).tolist()
@@ -37,6 +41,17 @@ def sample_rows(path: Path, tokenizer: Any, tokens: int, seq_len: int) -> list[l
             kept.append(row)
             tokens -= len(row)
     return kept
+
+
+def hold_out(rows: Rows) -> tuple[Rows, Rows]:
+    """The rows to calibrate on, and an eighth of the text to score."""
+    if len(rows) < _HELD_OUT:  # a whole row would be too much to lose
+        *others, longest = sorted(rows, key=len)
+        cut = len(longest) - max(2, sum(map(len, rows)) // _HELD_OUT)
+        return [*others, *filter(None, [longest[:cut]])], [longest[cut:]]
+    count = max(1, min(len(rows) // _HELD_OUT, SCORED_TOKENS // len(rows[0])))
+    held = {(2 * index + 1) * len(rows) // (2 * count) for index in range(count)}
+    return [row for index, row in enumerate(rows) if index not in held], [rows[index] for index in sorted(held)]
 
 
 def _pieces(path: Path) -> Iterator[tuple[int, str | Chat]]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardwise.errors import DataError
+from shardwise.kernels.heap import trim_heap
 from shardwise.quant.calibrated.batches import Batch
 from shardwise.quant.calibrated.borrowing import intercepted, with_constants
 from shardwise.quant.calibrated.coupling import band_moments
@@ -88,6 +89,7 @@ def _backward_passes(
 
 def _checkpointed(_: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     def call(*values: Any) -> Any:
+        trim_heap()  # the graph's nodes split up the gaps that each block's activations leave
         return forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 
     return checkpoint(call, *args, *kwargs.values(), use_reentrant=False)  # it notices changes only to these

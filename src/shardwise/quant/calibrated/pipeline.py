@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Any
@@ -14,6 +12,7 @@ from torch import nn
 from shardwise import kernels
 from shardwise.errors import ConfigError, DataError
 from shardwise.formats import Format
+from shardwise.kernels.heap import trim_heap
 from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.policy import find_blocks
 from shardwise.quant.calibrated.batches import Batch, read_batches, spread
@@ -66,8 +65,7 @@ def run(
         report = _report(model, blocks, formats, budget.outer | formats, findings, scores)
         for target, weight in weights.items():
             install(target, weight.matrix, weight.dtype)
-    with suppress(AttributeError, OSError, TypeError):  # glibc keeps what was freed until it is asked
-        ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()
     warn_of_floats(model, budget.outer | formats)
     return report
 
@@ -130,6 +128,7 @@ def _steps(progress: Progress | None, stage: str, total: int) -> Callable[[], No
     done = count()
 
     def advance() -> None:
+        trim_heap()
         if progress is not None:
             progress(stage, next(done), total)
 
