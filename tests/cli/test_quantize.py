@@ -1,16 +1,19 @@
+import json
 import math
 
 import gguf
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BertModel
 
 import shardwise as sw
+from shardwise.recipes.quantize_rows import hold_out, sample_rows
 from tests.cli.test_commands import invoke, result_of
 from tests.quant.support import assert_same_values, dequantized
-from tests.recipes.tiny import documents, encode_all, plain_loss, tiny_model, tiny_tokenizer, write_records
+from tests.recipes.tiny import documents, encode_all, plain_loss, prose, tiny_model, tiny_tokenizer, write_records
 
 QUANTIZE = ["quantize", "base", "--method", "rtn", "--out", "out"]
+CALIBRATE = ["quantize", "base", "--data", "long.txt", "--out", "out", "--bits"]
 
 
 def base():
@@ -24,7 +27,66 @@ def folder(tmp_path, monkeypatch):
     base().save_pretrained("base")
     tiny_tokenizer().save_pretrained("base")
     write_records(tmp_path / "a.jsonl", documents(12))
+    (tmp_path / "long.txt").write_text(prose(600), "utf-8")
+    (tmp_path / "short.txt").write_text(prose(9), "utf-8")
     return tmp_path
+
+
+def scores(original, other, rows):
+    """Both perplexities, and the KL."""
+    with torch.no_grad():
+        log_p, log_q = ([m(torch.tensor([row])).logits[0].log_softmax(1) for row in rows] for m in (original, other))
+    labels = torch.tensor([token for row in rows for token in row[1:]])
+    losses = [torch.nn.functional.nll_loss(torch.cat([e[:-1] for e in each]), labels) for each in (log_p, log_q)]
+    log_p, log_q = torch.cat(log_p), torch.cat(log_q)
+    return [*(math.exp(each) for each in losses), float((log_p.exp() * (log_p - log_q)).sum(1).mean())]
+
+
+def reported(result):
+    return pytest.approx([result[key] for key in ("perplexity_before", "perplexity_after", "kl")], rel=2e-3)
+
+
+def test_it_writes_what_the_library_makes_of_the_rows_and_scores_the_others(folder):
+    base().bfloat16().save_pretrained("base")
+    result = result_of(*CALIBRATE, "4.2")
+    original, expected = (AutoModelForCausalLM.from_pretrained("base", dtype=torch.float32) for _ in range(2))
+    rows, held = hold_out(sample_rows(folder / "long.txt", tiny_tokenizer(), 8192, 64))
+    assert held
+    assert not any(row in rows for row in held)
+    whole, rest = ([row for row in rows if (len(row) == 64) == is_whole] for is_whole in (True, False))
+    sw.quantize(expected, 4.2, [torch.tensor(each) for each in (whole, rest) if each], evaluation=torch.tensor(held))
+    assert_same_values(written := sw.init_inference("out").module, expected)
+    assert scores(original, written, held) == reported(result)
+    assert 4 < result["bits_per_weight"] <= 4.2
+    assert result["bytes_before"] == 2 * original.num_parameters()
+    assert len(json.loads((folder / result["report"]).read_text())["matrices"]) == 15
+    assert (folder / result["picture"]).read_bytes().startswith(b"\x89PNG")
+    again = invoke("quantize", "out", "--data", "long.txt", "--bits", "4", "--out", "twice")
+    assert (again.exit_code, "quantized already" in again.output) == (2, True)
+
+
+def test_plain_rounding_gives_the_same_weights_with_text_and_scores_it(folder):
+    result = result_of(*QUANTIZE, "--bits", "4.5", "--data", "a.jsonl")
+    assert_same_values(written := sw.init_inference("out").module, dequantized(base(), 4, widths={"embed_tokens": 8}))
+    assert scores(base(), written, sample_rows(folder / "a.jsonl", tiny_tokenizer(), 4096, 64)) == reported(result)
+
+
+def test_calibrated_for_llama_cpp_and_for_vllm(folder):
+    result = result_of(*CALIBRATE, "5.5", "--format", "gguf")
+    inside = [each for each in gguf.GGUFReader(result["path"]).tensors if "blk" in each.name and len(each.shape) == 2]
+    assert len({each.tensor_type for each in inside}) > 1
+    assert 8 * sum(each.n_bytes for each in inside) / sum(each.n_elements for each in inside) <= 5.5
+    served = ["--format", "compressed-tensors", "--held-out", "a.jsonl", "--out", "served"]
+    result, rows = result_of(*CALIBRATE, "6", *served), sample_rows(folder / "a.jsonl", tiny_tokenizer(), 4096, 64)
+    floats = AutoModelForCausalLM.from_pretrained("served", dtype=torch.float32)
+    assert scores(base(), floats, rows)[2] == pytest.approx(result["kl"], rel=0.1)  # it does not round activations
+
+
+def test_an_encoder_has_no_perplexity(folder):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
+    BertModel(BertConfig(vocab_size=320, **sizes)).save_pretrained("base")
+    result = result_of(*CALIBRATE, "5")
+    assert (result["bits_per_weight"] <= 5, result["perplexity_after"], result["kl"]) == (True, None, None)
 
 
 def test_the_widest_width_within_the_budget(folder):
@@ -78,6 +140,11 @@ def test_gguf_from_floats_or_from_a_quantized_folder(folder):
     [
         (["quantize", "base", "--bits", "4.5", "--out", "out"], "--method"),
         ([*QUANTIZE, "--bits", "2"], "too few"),
+        ([*CALIBRATE, "2"], "too few"),
+        ([*CALIBRATE, "4", "--data", "short.txt"], "too little"),
+        ([*CALIBRATE, "4", "--tokens", "2"], "too little"),
+        ([*CALIBRATE, "4", "--seq-len", "65"], "64 positions"),
+        ([*CALIBRATE, "4", "--held-out", "absent.txt"], "absent.txt"),
         ([*QUANTIZE, "--bits", "nan"], "Give a number"),
         ([*QUANTIZE, "--bits", "4", "--format", "gguf"], "take 4.5"),
         ([*QUANTIZE, "--bits", "4.5", "--format", "gguf", "--embedding-bits", "6"], "4, 5 or 8 bits"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -50,26 +50,23 @@ class Hessian:
     def block(self, weights: Sequence[Weight]) -> Operator:
         return Operator(self.holder, weights, self._seed, self._product)
 
-    def probe(self, sizes: Mapping[Weight, float], index: int) -> dict[Weight, float]:
-        """For random signs z over these weights, each one's part of z'Hz. Its expectation is that weight's trace.
-
-        A weight's signs are multiplied by its size, at most 1, and its result is divided by the square of that.
-        """
+    def probe(self, weights: Collection[Weight], index: int) -> dict[Weight, float]:
+        """For random signs z over these weights, each one's part of z'Hz. Its expectation is that weight's trace."""
 
         def direction(weight: Weight, dtype: torch.dtype) -> Tensor:
-            return signs(weight, self._seed, index, _ELEMENT * sizes[weight], dtype)
+            return signs(weight, self._seed, index, _ELEMENT, dtype)
 
         def attempt(graph: GradientGraph) -> Tensor:
-            sums = {weight: torch.zeros((), dtype=torch.float64, device=weight.param.device) for weight in sizes}
+            sums = {weight: torch.zeros((), dtype=torch.float64, device=weight.param.device) for weight in weights}
 
             def take(weight: Weight, term: Tensor) -> None:
                 sums[weight] += weight.dot(direction(weight, wide_dtype(term.dtype)), term.to_dense())
 
-            graph.multiply(sizes, lambda weight: direction(weight, weight.param.dtype), take)
+            graph.multiply(weights, lambda weight: direction(weight, weight.param.dtype), take)
             return self.holder.total(torch.stack([each.cpu() for each in sums.values()]))
 
         values = self._unscaled(attempt, lambda result: bool(result.isfinite().all())).tolist()
-        return {weight: value / (_ELEMENT * sizes[weight]) ** 2 for weight, value in zip(sizes, values, strict=True)}
+        return {weight: value / _ELEMENT**2 for weight, value in zip(weights, values, strict=True)}
 
     def _product(self, operator: Operator, vector: Tensor) -> Tensor:
         stretch = 2.0 ** round(math.log2(_ELEMENT * math.sqrt(operator.size)))  # `vector` has length 1

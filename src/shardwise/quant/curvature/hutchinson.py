@@ -29,7 +29,7 @@ def samples(hessian: Hessian, blocks: Mapping[str, Sequence[Weight]]) -> Iterato
     live, index = [name for name in blocks if counts[name]], 0
 
     def probe(names: Sequence[str]) -> dict[str, float]:
-        parts = hessian.probe({weight: 1.0 for name in names for weight in blocks[name]}, index)
+        parts = hessian.probe(dict.fromkeys(weight for name in names for weight in blocks[name]), index)
         return {name: sum(parts[weight] for weight in blocks[name]) / counts[name] for name in names}
 
     while live:
