@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from shardwise.config import Component, Config, Fp16Settings, load_config
-from shardwise.config.schema import effective_keys
+from shardwise.config.schema import Offload, effective_keys
 from shardwise.errors import ConfigError
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -40,6 +40,9 @@ def test_defaults() -> None:
         "drop_last": False,
         "stage": 0,
         "tensor_size": 1,
+        "shard_size": 2,
+        "offload_optimizer": Offload(device="none", nvme_path=None, pin_memory=True),
+        "offload_param": Offload(device="none", nvme_path=None, pin_memory=True),
         "gather_16bit_on_save": False,
         "clip_norm": 1.0,
         "precision": None,
@@ -59,6 +62,7 @@ def test_defaults() -> None:
         "optimizer": None,
         "scheduler": None,
         "allow_untested_optimizer": False,
+        "moq": None,
         "hints": (),
     }
 
@@ -108,6 +112,11 @@ def test_impossible_batch_sizes(given: tuple[Any, ...], message: str) -> None:
         ("zero_optimization.gather_16bit_weights_on_model_save", True, {"gather_16bit_on_save": True}),
         ("zero_optimization.stage3_gather_16bit_weights_on_model_save", True, {"gather_16bit_on_save": True}),
         ("zero_optimization.stage3_gather_fp16_weights_on_model_save", True, {"gather_16bit_on_save": True}),
+        ("zero_optimization.offload_optimizer.device", "CPU", {"offload_optimizer": Offload(device="cpu")}),
+        ("zero_optimization.offload_param.device", None, {}),
+        ("zero_optimization.cpu_offload", True, {"offload_optimizer": Offload(device="cpu")}),
+        ("zero_optimization.mics_shard_size", 1, {"shard_size": 1}),
+        ("zero_optimization.mics_shard_size", 4, {}),
         ("gradient_clipping", 0, {"clip_norm": 0.0}),
         ("gradient_clipping", "auto", {}),
         ("bf16.enabled", True, {"precision": "bf16"}),
@@ -168,12 +177,8 @@ def test_two_tensor_parallel_sizes_must_agree() -> None:
 @pytest.mark.parametrize(
     ("key", "off", "on"),
     [
-        ("zero_optimization.offload_optimizer.device", "none", "cpu"),
-        ("zero_optimization.offload_param.device", None, "nvme"),
-        ("zero_optimization.cpu_offload", False, True),
         ("zero_optimization.zenflow", None, {}),
         ("zero_optimization.zero_quantized_gradients", False, True),
-        ("zero_optimization.mics_shard_size", -1, 4),
         ("pipeline", {"stages": 1}, {"stages": 2}),
         ("sequence_parallel_size", 1, 2),
         ("amp", {"enabled": "auto", "opt_level": "auto"}, {"enable": True}),
@@ -213,6 +218,8 @@ def test_a_misspelt_or_misplaced_key_gets_the_right_one(wrong: str, right: str) 
         ({7: 1}, "unknown key '7'"),
         ({"zero_optimization": {"stage": 4}}, "'zero_optimization.stage' is 4"),
         ({"zero_optimization": 3}, 'must be a block such as {"stage": ...}'),
+        ({"zero_optimization": {"stage": 2, "cpu_offload_param": True}}, "Use stage 3"),
+        ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "Set 'nvme_path'"),
         ({"bf16": True}, 'must be a block such as {"enabled": ...}'),
         ({"checkpoint": "run"}, "'checkpoint' must be a block"),
         ({"gradient_clipping": -1}, "'gradient_clipping' is -1"),

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from shardwise.comm.attempts import fresh_store
 from shardwise.comm.network import address_towards, interface_with, is_loopback, noticing_silence
 from shardwise.comm.slurm import adopt_slurm_variables
-from shardwise.config.environment import host_timeout_seconds, seconds_from
+from shardwise.config.environment import host_timeout_seconds, is_elastic, seconds_from
 from shardwise.errors import ConfigError, RankError
 
 _DEFAULT_TIMEOUT_SECONDS = 1800.0
@@ -30,11 +30,6 @@ def launcher_number(name: str, default: int) -> int:
     if text and not text.isdecimal():
         raise ConfigError(f"The environment variable {name} is {text!r}, not a whole number. Start with torchrun.")
     return int(text) if text else default
-
-
-def is_elastic() -> bool:
-    """Whether the launcher starts the job again after a failure, perhaps on other ranks."""
-    return launcher_number("TORCHELASTIC_MAX_RESTARTS", 0) > 0
 
 
 def choose_device() -> torch.device:

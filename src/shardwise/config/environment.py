@@ -1,4 +1,4 @@
-"""The time limits that environment variables set."""
+"""What environment variables set: time limits, and whether the job is elastic."""
 
 import math
 import os
@@ -25,3 +25,11 @@ def host_timeout_seconds() -> float:
 def stop_timeout_seconds() -> float:
     """How long a job may take to stop after a signal."""
     return seconds_from("SHARDWISE_STOP_TIMEOUT", 300.0)
+
+
+def is_elastic() -> bool:
+    """Whether the launcher starts the job again after a failure, perhaps on other ranks.
+
+    torchrun's count of restarts cannot tell which attempt this is: it stays 0 when the hosts change.
+    """
+    return os.environ.get("TORCHELASTIC_MAX_RESTARTS", "").strip("0") != ""

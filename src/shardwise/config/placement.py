@@ -1,5 +1,6 @@
 """Where the sharded state lives: on which ranks, and in which memory."""
 
+from shardwise.config.environment import is_elastic
 from shardwise.config.reader import Document
 from shardwise.config.schema import Offload, Settings
 
@@ -20,12 +21,20 @@ def offload_of(document: Document, settings: Settings, name: str) -> Offload:
     return block
 
 
-def shard_size_of(document: Document, settings: Settings, data_size: int) -> int:
+def shard_size_of(document: Document, settings: Settings, data_size: int, hints: list[str]) -> int:
     size, key = settings.zero_optimization.mics_shard_size, "zero_optimization.mics_shard_size"
     if size < 1 or size >= data_size:  # a job that has lost hosts may have fewer ranks than a group
         return data_size
+    if data_size % size and is_elastic():  # larger groups, since smaller ones might not hold the state
+        size = divisor_from(data_size, size)
+        hints.append(f"{key} (an elastic job takes groups of {size} on these ranks)")
     if data_size % size:
         raise document.error(
             key, f"'{key}' is {size}, which does not divide {data_size} data rank(s). Use a divisor, or remove it."
         )
     return size
+
+
+def divisor_from(number: int, least: int) -> int:
+    """The first divisor of `number` from `least` on, or else `number` itself."""
+    return next((each for each in range(least, number) if number % each == 0), number)

@@ -1,13 +1,13 @@
 """From the keys as written to the settings that the engine runs on."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
 
+from shardwise.config.environment import is_elastic
 from shardwise.config.moq import MoQSettings, moq_of
-from shardwise.config.placement import offload_of, shard_size_of
+from shardwise.config.placement import divisor_from, offload_of, shard_size_of
 from shardwise.config.reader import ConfigSource, Document, read_document
 from shardwise.config.schema import Component, Fp16Settings, HalfType, Offload, Settings
 from shardwise.config.sift import Sifted, explain, sift
@@ -56,7 +56,7 @@ def load_config(source: ConfigSource, ranks: int) -> Config:
     moq = moq_of(document, sifted.hints)
     tensor_size = _tensor_size(document, settings, ranks)
     data_size = ranks // tensor_size
-    micro, steps = _batch_sizes(document, settings, data_size)
+    micro, steps = _batch_sizes(document, settings, data_size, sifted.hints)
     if settings.optimizer is not None and "max_grad_norm" in settings.optimizer.params:
         key = "optimizer.params.max_grad_norm"
         raise document.error(key, f"'{key}' does not clip. Set the top-level 'gradient_clipping' instead.")
@@ -69,7 +69,7 @@ def load_config(source: ConfigSource, ranks: int) -> Config:
         drop_last=settings.dataloader_drop_last,
         stage=settings.zero_optimization.stage,
         tensor_size=tensor_size,
-        shard_size=shard_size_of(document, settings, data_size),
+        shard_size=shard_size_of(document, settings, data_size, sifted.hints),
         offload_optimizer=offload_of(document, settings, "offload_optimizer"),
         offload_param=offload_of(document, settings, "offload_param"),
         gather_16bit_on_save=settings.zero_optimization.gather_16bit_weights_on_model_save,
@@ -110,7 +110,7 @@ def _tensor_size(document: Document, settings: Settings, ranks: int) -> int:
     return size
 
 
-def _batch_sizes(document: Document, settings: Settings, ranks: int) -> tuple[int, int]:
+def _batch_sizes(document: Document, settings: Settings, ranks: int, hints: list[str]) -> tuple[int, int]:
     """The micro-batch size and the accumulation steps. Any two of the three batch keys give the third."""
     total, micro = settings.train_batch_size, settings.train_micro_batch_size_per_gpu
     steps = settings.gradient_accumulation_steps
@@ -118,8 +118,12 @@ def _batch_sizes(document: Document, settings: Settings, ranks: int) -> tuple[in
         if micro is None:
             raise document.error(_TOTAL, f"no batch size is given. Set '{_TOTAL}' or '{_MICRO}' to a number.")
         return micro, steps or 1
-    if micro and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
-        steps = None  # a restarted job may have lost ranks: it keeps its global batch, and accumulates more
+    if steps and is_elastic():  # it may have lost ranks, and keeps its global batch
+        share = total // ranks
+        fitting = share // micro if micro else divisor_from(share, steps)
+        if fitting != steps:
+            hints.append(f"{_STEPS} (an elastic job keeps {_TOTAL}, with {fitting} on these ranks)")
+        steps = None if micro else fitting
     factors = [f"'{key}' {value}" for key, value in ((_MICRO, micro), (_STEPS, steps)) if value]
     product, known = " x ".join([*factors, f"{ranks} data-parallel rank(s)"]), (micro or 1) * (steps or 1) * ranks
     if micro and steps and total != known:

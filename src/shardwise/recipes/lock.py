@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from shardwise.config.environment import host_timeout_seconds
+from shardwise.config.environment import host_timeout_seconds, is_elastic
 from shardwise.errors import ConfigError
 
 _LOCK = ".lock"
@@ -41,8 +41,7 @@ def check_free(out: Path) -> None:
 
 def _elastic_job() -> bytes:
     """What all attempts of an elastic job have in common. Empty in any other job."""
-    elastic = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
-    return os.fsencode(os.environ.get("TORCHELASTIC_RUN_ID", "")) if elastic else b""
+    return os.fsencode(os.environ.get("TORCHELASTIC_RUN_ID", "")) if is_elastic() else b""
 
 
 def _take(file: IO[bytes], out: Path) -> None:

@@ -6,6 +6,7 @@ The quick checks come first, and torch is imported only once they pass.
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -62,8 +63,11 @@ class TrainRequest:
         seq_len = model.seq_len(self.seq_len, TRAIN_SEQ_LEN)
         tokens = write_token_file(self.data, size, model.tokenizer(), seq_len, scratch / "tokens", report)
         model.check_tokens(tokens)
-        steps = self.steps or -(-tokens.rows // settings.batch_size)
-        settings = resolve_settings(self.flags, ranks, seq_len, steps)
+        resolve = partial(
+            resolve_settings, self.flags, ranks, seq_len, saved_batch=saved.terms.batch_size if saved else 0
+        )
+        steps = self.steps or -(-tokens.rows // resolve(self.steps).batch_size)
+        settings = resolve(steps)
         terms = Terms(
             model=self.model,
             model_digest=model.digest(),

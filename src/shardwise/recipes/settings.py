@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from shardwise.config import load_config, read_config
+from shardwise.config.environment import is_elastic
 from shardwise.errors import ConfigError
 from shardwise.recipes.lora import LoraFlags
 
@@ -53,8 +54,11 @@ class Settings:
     default_schedule: bool  # the file describes neither an optimizer nor a scheduler
 
 
-def resolve_settings(flags: Flags, ranks: int, seq_len: int, steps: int | None) -> Settings:
-    """`steps` may be None while the data is unread: the config is then good for checking only."""
+def resolve_settings(flags: Flags, ranks: int, seq_len: int, steps: int | None, saved_batch: int = 0) -> Settings:
+    """`steps` may be None while the data is unread: the config is then good for checking only.
+
+    `saved_batch` is the global batch of the run that is resumed, if any.
+    """
     merge = _Merge(flags.config)
     default_lr = DEFAULT_LORA_LR if flags.lora.rank else DEFAULT_LR
     if flags.lr is not None and not 0 < flags.lr < math.inf:
@@ -67,7 +71,7 @@ def resolve_settings(flags: Flags, ranks: int, seq_len: int, steps: int | None) 
     _settle_optimizer(merge, flags.lr, default_lr, steps or 1 << 30)
     tensor_size = _settle_tensor_size(merge, flags.tp, ranks)
     data_size = ranks // tensor_size
-    batch, micro, accumulation = _settle_batch(merge, flags, data_size, seq_len)
+    batch, micro, accumulation = _settle_batch(merge, flags, data_size, seq_len, saved_batch)
     merge.config |= {
         "train_batch_size": micro * accumulation * data_size,
         "train_micro_batch_size_per_gpu": micro,
@@ -194,7 +198,7 @@ def _settle_tensor_size(merge: _Merge, flag: int | None, ranks: int) -> int:
     return size
 
 
-def _settle_batch(merge: _Merge, flags: Flags, ranks: int, seq_len: int) -> tuple[int, int, int]:
+def _settle_batch(merge: _Merge, flags: Flags, ranks: int, seq_len: int, saved_batch: int) -> tuple[int, int, int]:
     for key in ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"):
         if (value := merge.get(key)) is not None and (type(value) is not int or value < 1):
             raise ConfigError(f"{merge.path}: {key} must be a whole number of 1 or more, not {value!r}.")
@@ -206,6 +210,10 @@ def _settle_batch(merge: _Merge, flags: Flags, ranks: int, seq_len: int) -> tupl
         # As in DeepSpeed, a file's micro-batch with no global batch beside it implies one.
         implied = micro and (accumulation or file_micro)
         batch = micro * (accumulation or 1) * ranks if implied else DEFAULT_BATCH_SIZE
+        if implied and saved_batch and is_elastic():
+            batch = saved_batch
+    if micro and is_elastic():  # it may have lost ranks, and keeps its global batch
+        accumulation = None
     share = -(-batch // ranks)
     if micro and accumulation and -(-share // micro) != accumulation:
         where = "--batch-size" if flags.batch_size else "train_batch_size"

@@ -12,7 +12,7 @@ from shardwise.checkpoint.randomness import (
     restore_random,
     resume_random,
 )
-from shardwise.comm.world import is_elastic
+from shardwise.config.environment import is_elastic
 from shardwise.train.checkpointing_state import Parts
 
 
