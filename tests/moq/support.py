@@ -43,7 +43,9 @@ def rounded_group(x, bits, symmetric):
     if bits == 2:
         survivors = x.abs() > 0.7 * x.abs().mean()
         return x.sign() * survivors * stored_step(x.double().abs()[survivors].mean().nan_to_num(), bits)
-    step = stored_step((2 * x.abs().max() if symmetric else x.max() - x.min()) / 2**bits, bits)
+    step = stored_step(
+        (2 * x.abs().max() if symmetric else max(x.max() - x.min(), x.abs().max() / 128)) / 2**bits, bits
+    )
     if not step:
         return x
     lowest = -(2 ** (bits - 1)) if symmetric else int((x.min() / step).round())

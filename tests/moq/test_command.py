@@ -15,7 +15,7 @@ from tests.cli.test_commands import result_of
 from tests.moq.support import first, group, second
 from tests.recipes.test_loss import WORDS, head, plain
 from tests.recipes.test_resume import make_request, run
-from tests.recipes.tiny import documents, encode_all, plain_loss, tiny_model
+from tests.recipes.tiny import documents, encode_all, plain_loss, tiny_model, tiny_tokenizer
 from tests.support.ranks import run_ranks
 
 
@@ -26,14 +26,17 @@ def test_train_writes_a_packed_model_that_eval_and_generate_take(tmp_path):
     run(request)
     model = tmp_path / "run" / "model"
     assert {entry["bits"] for entry in json.loads((model / MANIFEST).read_text())["matrices"].values()} <= {4, 5}
+    oracle, tokenizer = tiny_model(), tiny_tokenizer()
+    oracle.load_state_dict(sw.init_inference(model).module.state_dict())
+    replies = {text: oracle(torch.tensor([tokenizer.encode(text)])).logits[0, -1].argmax() for text in documents(30)}
+    prompt, reply = next((text, tokenizer.decode(id)) for text, id in replies.items() if id != tokenizer.eos_token_id)
+    assert result_of("generate", str(model), "--prompt", prompt, "--max-new-tokens", "1")["text"] == reply
     assert run(replace(request, steps=20))["resumed_from"] == 3
     manifest = json.loads((model / MANIFEST).read_text())
     assert [{entry["bits"] for entry in manifest[kind].values()} for kind in ("matrices", "runs")] == [{4}, {10}]
-    oracle = tiny_model()
     oracle.load_state_dict(sw.init_inference(model).module.state_dict())
     perplexity = result_of("eval", str(model), "--data", str(request.data))["perplexity"]
     assert perplexity == pytest.approx(math.exp(plain_loss(oracle, encode_all(documents(30))).item()), rel=0.01)
-    assert result_of("generate", str(model), "--prompt", "a box", "--max-new-tokens", "3")["text"]
 
 
 @pytest.mark.exhaustive

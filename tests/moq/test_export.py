@@ -117,7 +117,8 @@ def test_floats_before_the_offset_and_in_a_blend_and_each_export_replaces_the_la
         caplog.clear()
         engine.export(tmp_path)
         assert warning in caplog.text
-        assert bool(warning) == bool(caplog.text)
+        assert bool(warning) == ("in floats" in caplog.text)
+        assert ("not reached target_bits for model.layers.0.mlp" in caplog.text) == (0 < step < 4)
         assert (tmp_path / "model.safetensors").exists() != (tmp_path / WEIGHTS).exists() == bool(packed)
         served = sw.init_inference(tmp_path).module
         assert_identical(values_of(served), computed_with(engine))

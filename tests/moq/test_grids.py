@@ -80,10 +80,9 @@ def test_every_mesh_gives_the_grid_of_the_whole_tensor(seeds):
         grid = Grid(groups, settings["bits"], settings["symmetric"])
         alone = on_mesh(weight, grid)
         assert torch.equal(on_mesh(weight, grid, layout), alone), seed
-        if grid.symmetric or groups.line % groups.size != 1 < groups.size:  # a constant group has no range to go by
-            # The oracle's mean is a float, which now and then falls on the other side of a float16.
-            tolerance = 2**-10 if grid.bits < 3 else 0
-            torch.testing.assert_close(alone, rounded(weight, **settings), rtol=tolerance, atol=0, msg=str(seed))
+        # The oracle's mean is a float, which now and then falls on the other side of a float16.
+        tolerance = 2**-10 if grid.bits < 3 else 0
+        torch.testing.assert_close(alone, rounded(weight, **settings), rtol=tolerance, atol=0, msg=str(seed))
         noisy = Grid(groups, max(3, grid.bits), grid.symmetric, noise_key=seed * 0x01000193 % 2**32)
         assert torch.equal(on_mesh(weight, noisy, layout), on_mesh(weight, noisy)), seed
 

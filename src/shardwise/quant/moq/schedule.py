@@ -71,6 +71,11 @@ class Schedule:
         key = xxh32_intdigest(f"{self._seed} {name} {course.steps}".encode()) if self._settings.stochastic else None
         return Grid(groups, course.bits, rule.symmetric, key)
 
+    def above_target(self) -> dict[str, int]:
+        """The widths of the weights that are rounded and have bits yet to lose."""
+        begun = {name: course.bits for name, course in self.courses.items() if course.steps}
+        return {name: bits for name, bits in begun.items() if bits > self._weights[name].rule.target_bits}
+
     def float_share(self, name: str) -> float:
         """Of the unrounded weight in the blend."""
         course, rate = self.courses[name], self._settings.blending

@@ -36,7 +36,7 @@ def prepare_moq(
     if has_adapter_layers(model) or any(slot.packing is not None for slot in slots.values()):
         raise ConfigError(
             "MoQ cannot train a model with adapters: merging them would take the weights off their grids. Merge them "
-            "first and train the plain model, or switch MoQ off."
+            "first and train the plain model, or switch MoQ off. For adapters on a packed base, see --base-bits."
         )
     return MoQ(model, blocks, slots, config.moq, seed)
 

@@ -35,7 +35,7 @@ logger = logging.getLogger("shardwise")
 
 
 class QuantizedExport:
-    """Constructing it is collective. It rounds what the user has edited, and warns of what stays in floats."""
+    """Constructing it is collective. It rounds what the user has edited, and warns of what is not at its target."""
 
     def __init__(self, moq: MoQ, sharding: Sharding) -> None:
         self._moq, self._sharding = moq, sharding
@@ -47,6 +47,7 @@ class QuantizedExport:
         self.has_begun = bool(rounded)
         if sharding.mesh.rank == 0:
             _warn_of_floats(moq)
+            _warn_of_widths(moq)
 
     def write(self, model: nn.Module, folder: Path, dtype: torch.dtype | None) -> None:
         """Collective. Rank 0 gathers and packs one tensor at a time."""
@@ -122,4 +123,13 @@ def _warn_of_floats(moq: MoQ) -> None:
             "The export has %s in floats, as fp16_mixed_quantize still blends them with their unrounded values. They "
             "can be packed after %d more update(s) with no drop in width.",
             *(listing(list(blended)), -(-(max(blended.values()) - 1e-9) // (moq.settings.blending or 1))),
+        )
+
+
+def _warn_of_widths(moq: MoQ) -> None:
+    if wider := moq.schedule.above_target():
+        logger.warning(
+            "MoQ has not reached target_bits for %s, so the export has up to %d bits there. Train longer, or shorten "
+            "the period, which doubles with each bit.",
+            *(listing(list(wider)), max(wider.values())),
         )

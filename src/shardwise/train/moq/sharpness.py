@@ -7,10 +7,13 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import nn
 
+from shardwise.errors import UsageError
 from shardwise.quant.eigenvalue import relative
 from shardwise.train.curvature import LossRecorder
 from shardwise.train.moq.control import MoQ, logger
 from shardwise.train.sharding import Sharding
+
+_THROUGH_THE_ENGINE = "call engine(...), not the model: for MoQ's eigenvalues, that selects plain attention."
 
 
 class Sharpness:
@@ -18,7 +21,7 @@ class Sharpness:
 
     def __init__(self, moq: MoQ | None, sharding: Sharding, model: nn.Module) -> None:
         self._moq, self._rank = moq, sharding.mesh.rank
-        self._recorder = None
+        self._recorder, self._saw_forward = None, False
         if moq is not None and moq.settings.eigenvalue is not None:
             self._recorder = LossRecorder(sharding, model)
 
@@ -30,6 +33,7 @@ class Sharpness:
     def recording(self) -> AbstractContextManager[None]:
         if self._recorder is None or not torch.is_grad_enabled() or not self.is_due:
             return nullcontext()
+        self._saw_forward = True
         return self._recorder.recording()
 
     def keep(self, loss: torch.Tensor) -> bool:
@@ -40,6 +44,7 @@ class Sharpness:
         return True
 
     def forget(self) -> None:
+        self._saw_forward = False
         if self._recorder is not None:
             self._recorder.clear()
 
@@ -49,7 +54,12 @@ class Sharpness:
         if self._recorder is None or moq is None or (settings := moq.settings.eigenvalue) is None or not self.is_due:
             return
         update = moq.schedule.updates + 1
-        eigenvalues = self._recorder.top_eigenvalues(moq.blocks, settings.tol, settings.max_iter)
+        try:
+            eigenvalues = self._recorder.top_eigenvalues(moq.blocks, settings.tol, settings.max_iter)
+        except UsageError as error:  # the same object goes on, since it knows that all ranks have raised it
+            advice = "switch MoQ's eigenvalue off." if self._saw_forward else _THROUGH_THE_ENGINE
+            error.args = (f"{error} Or {advice}",)
+            raise
         if any(eigenvalues.values()):
             sharpness = relative(eigenvalues.values(), settings.stability)
             moq.schedule.set_sharpness(dict(zip(eigenvalues, sharpness, strict=True)))
