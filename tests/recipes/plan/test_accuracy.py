@@ -47,7 +47,8 @@ def watch_traffic(mesh, stack):
 
     watch(mesh.data, "all_gather", "gathers", lambda items: sum(i.chunk * i.whole.itemsize for i in items))
     watch(mesh.data, "reduce_scatter", "reductions", lambda items: sum(i.chunk * i.dtype.itemsize for i in items))
-    watch(mesh.tensor, "all_reduce", "tensor", lambda tensor: tensor.nbytes)
+    # The two float64 numbers by which the ranks compare their losses are no part of a plan.
+    watch(mesh.tensor, "all_reduce", "tensor", lambda tensor: tensor.nbytes * (tensor.dtype != torch.float64))
     return sent
 
 
@@ -91,7 +92,6 @@ def test_tensors_and_traffic_are_as_planned(architecture, flags, seq_len, recomp
     planned = plan(tmp_path, "--ranks=2", "--memory=9GB", "--device=cpu", *arguments)
     peak, sent = run_ranks(2, measure, tmp_path, flags, seq_len, recompute)[0]
 
-    print(planned["memory_bytes"], peak, planned["traffic_bytes"], sent)
     assert planned["peak_memory_bytes"] - planned["memory_bytes"]["process"] == pytest.approx(peak, rel=0.1)
     traffic = planned["traffic_bytes"]
     assert (traffic["reductions"], traffic["tensor"]) == (sent["reductions"], sent["tensor"])

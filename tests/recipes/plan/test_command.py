@@ -151,5 +151,6 @@ def test_a_mistake_gets_one_message(spoil, arguments, message, folder):
     if spoil:
         spoil(folder)
     done = invoke("tiny", "--memory=9GB", *arguments)
-    assert (done.exit_code, done.stdout, done.stderr.count("Error:")) == (2, "", 1)
+    errors = [line for line in done.stderr.splitlines() if line.startswith("Error:")]
+    assert (done.exit_code, done.stdout, len(errors)) == (2, "", 1)
     assert message in done.stderr

@@ -11,6 +11,7 @@ from shardwise.recipes.plan.choices import Choice, Place
 from shardwise.recipes.plan.hardware import Hardware
 from shardwise.recipes.plan.share import Share
 from shardwise.recipes.plan.transient import Transient
+from shardwise.train.offload import mover
 
 # Resident in a rank of `shardwise train` before any model: Python, the CPU build of torch, transformers, a tokenizer.
 _PROCESS = 490_000_000
@@ -19,7 +20,6 @@ _GPU_CONTEXT = 1_500_000_000  # CUDA's and NCCL's own memory, which torch does n
 _GPU_HOST_PROCESS = 2_000_000_000
 _HEADROOM = 0.1  # for this model's error, and for what a GPU's allocator holds but cannot use
 _MOST_BUFFERS = 3  # of one size, where gathers run ahead
-_OFFLOAD_BUFFERS = 200_000_000
 
 
 @dataclass(frozen=True)
@@ -64,16 +64,30 @@ def memory_of(share: Share, transient: Transient, choice: Choice, hardware: Hard
         gradients += share.table_size
     passing = transient.with_export(_export(share, choice))
     process = 0 if hardware.on_gpu else _PROCESS + _PEFT * share.has_adapter + passing.holes
-    buffers = _OFFLOAD_BUFFERS if away else 0
+    buffers = _offload_buffers(share, choice) if away else 0
     parts = [weights + share.buffer_bytes, gradients + passing.gradients, optimizer, gathered, passing.activations]
-    # A periodic save copies this rank's weights and moments to the host's memory, and keeps the room.
-    snapshot = 0 if choice.offload_optimizer != "none" else 12 * share.trained_elements(choice.shard_size)
+    snapshot = _snapshot(share, choice)
     if hardware.on_gpu:
         outside, host = _GPU_CONTEXT, _GPU_HOST_PROCESS + away["cpu"] + buffers + snapshot
     else:
         outside, host, process = snapshot, 0, process + buffers
     needed = round((sum(parts) + process) * (1 + _HEADROOM)) + outside
     return Memory(*parts, process, needed, host, away["nvme"])  # type: ignore[call-arg]
+
+
+def _offload_buffers(share: Share, choice: Choice) -> int:
+    """The stream of the update, and room for the largest unit's gradients and weights, which move in one piece."""
+    stream = mover.AHEAD_BYTES + mover.BEHIND_BYTES + 2 * mover.BATCH_BYTES
+    gradients = 4 * max(unit.trained_elements(choice.state_ranks) for unit in share.distinct_units)
+    weights = max(unit.size(choice.shard_size) for unit in share.distinct_units)
+    return stream + gradients * (choice.offload_optimizer != "none") + weights * (choice.offload_param != "none")
+
+
+def _snapshot(share: Share, choice: Choice) -> int:
+    """A periodic save copies the fp32 weights and moments that are not offloaded to the host, and keeps the room."""
+    place_of_weights = choice.offload_param if share.dtype == torch.float32 else choice.offload_optimizer
+    each = 4 * (place_of_weights == "none") + 8 * (choice.offload_optimizer == "none")
+    return each * share.trained_elements(choice.shard_size)
 
 
 def _gathers_cross_hosts(choice: Choice, hardware: Hardware) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -12,7 +12,6 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from shardwise.formats import Packed
 from shardwise.nn import packed_base
@@ -42,8 +41,10 @@ def rehearse(share: Share, rows: int, seq_len: int, recompute: bool, on_gpu: boo
             model.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
             stack.callback(_stop_recomputing, model)
         _shorten_loops(rows * seq_len, torch.device("cuda" if on_gpu else "cpu"), stack)
+        if on_gpu:
+            _take_gpu_kernels(stack)
         for kind in share.kinds:
-            _Runner(ledger, on_gpu).attach(kind, stack)
+            _Runner(ledger).attach(kind, stack)
         _drop_gradients_by_unit(share, ledger, stack)
         stack.enter_context(share.fake_mode)
         tokens = torch.empty(rows * seq_len, dtype=torch.long)
@@ -91,8 +92,8 @@ class _Unprobed(LanguageModel):
 class _Runner:
     """Runs or skips each of some blocks that are built alike."""
 
-    def __init__(self, ledger: Ledger, on_gpu: bool) -> None:
-        self._ledger, self._kernels = ledger, _GpuKernels if on_gpu else nullcontext
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._other_outputs: tuple[Any, ...] | None = None
 
     def attach(self, kind: dict[nn.Module, int], stack: ExitStack) -> None:
@@ -103,11 +104,9 @@ class _Runner:
     def _run(self, forward: Callable[..., Any], repeats: int, *args: Any, **kwargs: Any) -> Any:
         ledger = self._ledger
         if torch._C._current_graph_task_id() != -1:  # it is being recomputed
-            with self._kernels():
-                return forward(*args, **kwargs)
+            return forward(*args, **kwargs)
         start, ledger.repeats = len(ledger.events), repeats
-        with self._kernels():
-            output = forward(*args, **kwargs)
+        output = forward(*args, **kwargs)
         for allocation in ledger.made_since(start):
             allocation.copies = repeats
         ledger.repeats = 1
@@ -121,16 +120,20 @@ class _Runner:
         return hidden if self._other_outputs is None else (hidden, *self._other_outputs)
 
 
-class _GpuKernels(TorchFunctionMode):
-    """Fake tensors take the CPU's paths. A GPU's attention fuses its dropout, and its dropout keeps a mask of bytes."""
+def _take_gpu_kernels(stack: ExitStack) -> None:
+    """Fake tensors take the CPU's paths. A GPU's attention fuses its dropout, and its dropout keeps a mask of bytes.
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is functional.scaled_dot_product_attention and "dropout_p" in kwargs:
-            kwargs["dropout_p"] = 0.0
-        if func is functional.dropout and kwargs["training"] and kwargs["p"]:
-            return torch.native_dropout(args[0], kwargs["p"], True)[0]
-        return func(*args, **kwargs)
+    A function mode would not do: it is off in the backward pass, where blocks are recomputed.
+    """
+    usual_attention = functional.scaled_dot_product_attention
+
+    def attention(*args: Any, dropout_p: float = 0.0, **kwargs: Any) -> Tensor:
+        return usual_attention(*args, **kwargs)
+
+    def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        return torch.native_dropout(input, p, True)[0] if training and p else input
+
+    stack.enter_context(patch.multiple(functional, scaled_dot_product_attention=attention, dropout=dropout))
 
 
 def _drop_gradients_by_unit(share: Share, ledger: Ledger, stack: ExitStack) -> None:
