@@ -1,6 +1,6 @@
 """Runs one user's script, with several configs, under DeepSpeed and under shardwise, and compares the curves.
 
-python benchmarks/migration.py --deepspeed-python PATH_TO_A_PYTHON_WITH_DEEPSPEED
+python benchmarks/migration.py --peer-python peers/bin/python
 """
 
 import argparse
@@ -41,10 +41,10 @@ def cases(steps):
         "Stage 2, AdamW, WarmupDecayLR, clipping at 0.3": case(
             2, adamw, ("WarmupDecayLR", warm | whole), small, {"gradient_clipping": 0.3}
         ),
-        "Stage 2, SGD with momentum, StepLR, checkpointing": case(
+        "Stage 2, SGD with momentum, LRRangeTest, checkpointing": case(
             2,
             ("SGD", {"lr": 0.1, "momentum": 0.9}),
-            ("StepLR", {"step_size": 7, "gamma": 0.7}),
+            ("LRRangeTest", {"lr_range_test_min_lr": 0.02, "lr_range_test_step_size": 10}),
             small,
             {"zero_allow_untested_optimizer": True},
             recompute=True,
@@ -73,13 +73,13 @@ def largest_difference(ours, theirs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--deepspeed-python", required=True, help="an interpreter that has DeepSpeed")
+    parser.add_argument("--peer-python", required=True, help="an interpreter that has DeepSpeed")
     parser.add_argument("--ranks", type=int, default=2, help="a divisor of 8")
     parser.add_argument("--steps", type=int, default=40)
     options = parser.parse_args()
     settings = cases(options.steps)
     ours = run_as_deepspeed(settings, options.ranks)
-    theirs = run_job(options.deepspeed_python, SCRIPT, settings, options.ranks)["runs"]
+    theirs = run_job(options.peer_python, SCRIPT, settings, options.ranks)["runs"]
     print("| Config | DeepSpeed's loss, first and last | Ours, last | Loss differs by | Rate differs by |")
     print("|---|---|---|---|---|")
     agree = True
