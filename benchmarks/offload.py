@@ -35,10 +35,11 @@ def zero(stage, folder, optimizer="none", weights="none", **more):
 
 
 def measure(options, library="shardwise", **job):
-    shared = {key: getattr(options, key) for key in ("model", "folder", "warm_up", "steps")}
+    """`seconds` has the median step for each number of tokens."""
+    shared = {key: getattr(options, key) for key in ("model", "folder", "tokens", "warm_up", "steps")}
     python = options.peer_python if library == "deepspeed" else sys.executable
     facts = run_job(python, RANK_SCRIPT, {"library": library, **shared, **job}, options.ranks)
-    return facts | {"seconds": statistics.median(facts["seconds"])}
+    return facts | {"seconds": list(map(statistics.median, facts["seconds"]))}
 
 
 def check_agreement(results, tolerance):
@@ -53,9 +54,9 @@ def memory(options):
     rows = []
     for tokens in options.tokens:
         on_disk = zero(3, options.folder, "nvme", "nvme")
-        result = measure(options, model=options.folder, random=True, zero=on_disk, tokens=tokens)
+        result = measure(options, model=options.folder, random=True, zero=on_disk, tokens=[tokens])
         sizes = (f"{result[key] / 1e9:.2f}" for key in ("on_disk", "resident", "cached"))
-        rows.append((f"{result['parameters'] / 1e6:,.0f}M", tokens, *sizes, f"{result['seconds']:.1f}"))
+        rows.append((f"{result['parameters'] / 1e6:,.0f}M", tokens, *sizes, f"{result['seconds'][0]:.1f}"))
     print_table(("Parameters", "Tokens a rank", "On disk, GB", "Resident, GB", "Page cache, GB", "Step, s"), rows)
 
 
@@ -94,19 +95,16 @@ def disk_seconds(folder, read, written):
 
 def disk(options):
     """Compute is the same step with no offload. The bytes are those that the kernel counted for the ranks."""
-    rows = []
-    for tokens in options.tokens:
-        rounds = []
-        for _ in range(options.rounds):
-            plain = measure(options, zero=zero(3, options.folder), tokens=tokens)
-            on_disk = measure(options, zero=zero(3, options.folder, "nvme"), tokens=tokens)
-            check_agreement([plain, on_disk], 0)
-            alone = disk_seconds(options.folder, on_disk["read"], on_disk["written"])
-            rounds.append(
-                (plain["seconds"], alone, on_disk["seconds"], on_disk["seconds"] / max(plain["seconds"], alone))
-            )
-        rows.append((tokens, *map(spread, zip(*rounds, strict=True))))
-        print(*rows[-1], sep="; ", flush=True)
+    rounds = {tokens: [] for tokens in options.tokens}
+    for number in range(options.rounds):
+        places = ("nvme", "none") if number % 2 else ("none", "nvme")
+        results = {place: measure(options, zero=zero(3, options.folder, place)) for place in places}
+        check_agreement(results.values(), 0)
+        on_disk = results["nvme"]
+        alone = disk_seconds(options.folder, on_disk["read"], on_disk["written"])
+        for tokens, compute, step in zip(options.tokens, results["none"]["seconds"], on_disk["seconds"], strict=True):
+            rounds[tokens].append((compute, alone, step, step / max(compute, alone)))
+    rows = [(tokens, *map(spread, zip(*figures, strict=True))) for tokens, figures in rounds.items()]
     print(f"A step reads {on_disk['read'] / 1e9:.2f} GB and writes {on_disk['written'] / 1e9:.2f} GB.")
     print_table(("Tokens a rank", "Compute, s", "Disk alone, s", "Step, s", "Step against the larger"), rows)
 
@@ -125,10 +123,11 @@ def host(options):
         seconds = {name: [] for name in contenders}
         for number in range(options.rounds):
             order = reversed(contenders) if number % 2 else contenders
-            results = {name: measure(options, zero=configs[stage], tokens=tokens, **contenders[name]) for name in order}
+            job = {"zero": configs[stage], "tokens": [tokens]}
+            results = {name: measure(options, **job, **contenders[name]) for name in order}
             check_agreement(results.values(), 1e-3)
             for name, result in results.items():
-                seconds[name].append(result["seconds"])
+                seconds[name].extend(result["seconds"])
         peer = list(map(min, *(times for name, times in seconds.items() if name.startswith("DeepSpeed"))))
         for name, times in seconds.items():
             rows.append((stage, tokens, name, spread(times), spread(list(map(float.__truediv__, peer, times)))))
@@ -146,7 +145,7 @@ def main():
     parser.add_argument("--tokens", type=int, nargs="+", default=[128], help="for each rank and step")
     parser.add_argument("--stages", type=int, nargs="+", choices=(2, 3), default=[2, 3], help="for host")
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--warm-up", type=int, default=2, help="steps before the timed ones")
+    parser.add_argument("--warm-up", type=int, default=1, help="steps before the timed ones")
     parser.add_argument("--steps", type=int, default=3, help="timed steps in a round; their median counts")
     options = parser.parse_args()
     print(f"{options.ranks} rank(s), {describe_machine()}")

@@ -82,8 +82,9 @@ def main(job):
     engine = {"shardwise": build_shardwise, "deepspeed": build_deepspeed}[job["library"]](job)
     step, generator = engine_step(engine), torch.Generator().manual_seed(dist.get_rank())
     losses, seconds, cached = [], [], 0
-    for _ in range(job["warm_up"] + job["steps"]):
-        tokens = torch.randint(engine.module.config.vocab_size, (1, job["tokens"]), generator=generator)
+    turns = job["warm_up"] + job["steps"]
+    for length in (length for length in job["tokens"] for _ in range(turns)):
+        tokens = torch.randint(engine.module.config.vocab_size, (1, length), generator=generator)
         before = numbers_in("/proc/self/io", "read_bytes", "write_bytes")
         dist.barrier()
         start = time.perf_counter()
@@ -96,7 +97,8 @@ def main(job):
     resident = 1024 * numbers_in("/proc/self/status", "VmHWM")[0]
     names = "read", "written", "cached", "on_disk", "resident"
     totals = dict(zip(names, over_ranks(*moved, cached, on_disk, resident), strict=True))
-    report(losses=losses, seconds=seconds[job["warm_up"] :], **totals)
+    timed = [seconds[first + job["warm_up"] : first + turns] for first in range(0, len(seconds), turns)]
+    report(losses=losses, seconds=timed, **totals)
     dist.destroy_process_group()
 
 

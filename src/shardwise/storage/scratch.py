@@ -12,16 +12,18 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from shardwise.errors import ConfigError, ShardwiseError
 
 BLOCK = 4096  # offsets, lengths and addresses of memory are multiples of this
 _LONGEST_CALL = 64 << 20  # also the most that a call leaves in the page cache, where that cannot be bypassed
+_MOST_PARTS = 1024  # IOV_MAX
 _DIRECT = getattr(os, "O_DIRECT", 0)
+
+Part = tuple[int, memoryview]  # an offset in the file, and the memory to move
 
 
 def whole_blocks(size: int) -> int:
@@ -74,11 +76,14 @@ class ScratchFile:
             ) from error
         self.size = size
 
-    def read(self, offset: int, memory: memoryview) -> None:
-        self._transfer("read", os.preadv, offset, memory)
+    def read(self, parts: Iterable[Part]) -> None:
+        """Parts that adjoin in the file go in one call, which keeps the disk's queue full."""
+        for offset, memories in _runs(parts):
+            self._transfer("read", os.preadv, offset, memories)
 
-    def write(self, offset: int, memory: memoryview) -> None:
-        self._transfer("write", os.pwritev, offset, memory)
+    def write(self, parts: Iterable[Part]) -> None:
+        for offset, memories in _runs(parts):
+            self._transfer("write", os.pwritev, offset, memories)
 
     def _allocate(self, size: int) -> None:
         try:
@@ -88,12 +93,12 @@ class ScratchFile:
                 raise
             os.ftruncate(self._descriptor, size)  # here a full disk shows only at the write
 
-    def _transfer(self, verb: str, call: Callable[[int, Any, int], int], offset: int, memory: memoryview) -> None:
+    def _transfer(self, verb: str, call: Callable[..., int], offset: int, memories: list[memoryview]) -> None:
         try:
-            while len(memory):
+            while memories:
                 direct = self._direct
                 try:
-                    count = call(self._descriptor, [memory[:_LONGEST_CALL]], offset)
+                    count = call(self._descriptor, memories, offset)
                 except OSError as error:
                     if error.errno != errno.EINVAL or not direct:
                         raise
@@ -105,7 +110,7 @@ class ScratchFile:
                     if verb == "write":
                         os.fsync(self._descriptor)
                     self._advise(offset, count, "POSIX_FADV_DONTNEED")
-                offset, memory = offset + count, memory[count:]
+                offset, memories = offset + count, _after(memories, count)
         except OSError as error:
             raise ShardwiseError(
                 f"Cannot {verb} the offloaded state in {self.folder}: {_cause(error)}. Free some space or set "
@@ -120,6 +125,32 @@ class ScratchFile:
     def _advise(self, offset: int, length: int, advice: str) -> None:
         with suppress(OSError, AttributeError):
             os.posix_fadvise(self._descriptor, offset, length, getattr(os, advice))
+
+
+def _runs(parts: Iterable[Part]) -> Iterator[tuple[int, list[memoryview]]]:
+    """For each call, where it starts and the memory that it takes."""
+    start = end = 0
+    run: list[memoryview] = []
+    for offset, memory in sorted(parts, key=lambda part: part[0]):
+        for at in range(0, len(memory), _LONGEST_CALL):
+            piece = memory[at : at + _LONGEST_CALL]
+            if offset + at != end or len(run) == _MOST_PARTS or end - start + len(piece) > _LONGEST_CALL:
+                if run:
+                    yield start, run
+                start, end, run = offset + at, offset + at, []
+            run.append(piece)
+            end += len(piece)
+    if run:
+        yield start, run
+
+
+def _after(memories: list[memoryview], count: int) -> list[memoryview]:
+    """What is left once a call has moved `count` bytes."""
+    for index, memory in enumerate(memories):
+        if count < len(memory):
+            return [memory[count:], *memories[index + 1 :]]
+        count -= len(memory)
+    return []
 
 
 def _cause(error: Exception) -> str:

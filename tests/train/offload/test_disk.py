@@ -5,11 +5,13 @@ import errno
 import gc
 import mmap
 import os
+import random
 import resource
 import signal
 import subprocess
 import sys
 from contextlib import contextmanager, nullcontext
+from itertools import accumulate, pairwise
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,6 +22,7 @@ from torch import nn
 
 import shardwise as sw
 from shardwise.errors import CheckpointError, ConfigError, ShardwiseError
+from shardwise.storage import scratch
 from shardwise.storage.scratch import BLOCK, ScratchFile
 from shardwise.train.offload import mover
 from tests.support.models import seeded
@@ -184,9 +187,29 @@ def test_nothing_stays_in_the_page_cache(direct, tmp_path):
     file.reserve(2 * size)
     written, read = (memoryview(mmap.mmap(-1, size + 1))[not direct :][:size] for _ in range(2))  # odd: refused
     written[:] = os.urandom(size)
-    file.write(BLOCK, written)
-    file.read(BLOCK, read)
+    file.write([(BLOCK, written)])
+    file.read([(BLOCK, read)])
     assert read == written and cached_bytes(*open_files_in(tmp_path)) == 0
+
+
+@pytest.mark.parametrize("most_bytes", [3 * BLOCK, 1 << 30], ids=["short calls", "many parts"])
+def test_parts_land_in_place_however_the_calls_are_cut(most_bytes, tmp_path):
+    dice, file, real_write = random.Random(0), ScratchFile(tmp_path), os.pwritev
+    starts = list(accumulate((BLOCK * dice.choice([1, 1, 1, 2, 5]) for _ in range(1300)), initial=0))
+    file.reserve(starts[-1])
+    source, read = (memoryview(mmap.mmap(-1, starts[-1])) for _ in range(2))
+    source[:] = dice.randbytes(len(source))
+    parts = [(start, source[start:stop]) for start, stop in pairwise(starts)]
+    parts.pop(7)[1][:] = bytes(starts[8] - starts[7])  # never written
+    dice.shuffle(parts)
+
+    def write_less(descriptor, memories, offset):
+        return min(real_write(descriptor, memories, offset), BLOCK * dice.choice([2, 700]))
+
+    with patch.object(scratch, "_LONGEST_CALL", most_bytes), patch.object(os, "pwritev", write_less):
+        file.write(parts)
+    file.read([(0, read)])
+    assert read == source
 
 
 def resident(key):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from shardwise.errors import ShardwiseError
-from shardwise.storage.scratch import whole_blocks
+from shardwise.storage.scratch import Part, ScratchFile, whole_blocks
 from shardwise.storage.tensorfile import bytes_of
 from shardwise.train.offload.mover import Mover
 from shardwise.train.offload.stores import Region, Transfer
@@ -146,10 +147,12 @@ def _move(
     try:
         if writing:
             copy()
+        parts: dict[ScratchFile, list[Part]] = defaultdict(list)
         for (region, start, _), route in spans:
-            file = region.store.file
-            if file is not None and route.staged is not None and region.store.failure is None:
-                (file.write if writing else file.read)(region.offset + start, bytes_of(route.staged))
+            if region.store.file is not None and route.staged is not None and region.store.failure is None:
+                parts[region.store.file].append((region.offset + start, bytes_of(route.staged)))
+        for file, its_parts in parts.items():
+            (file.write if writing else file.read)(its_parts)
         if not writing:
             copy()
     except Exception as error:

@@ -70,8 +70,7 @@ class Store:
         if self._free[size]:
             offset = self._free[size].pop()
             zeros = bytes_of(self.mover.pool.borrow(min(size, mover.BATCH_BYTES)).zero_())
-            for done in range(0, size, len(zeros)):
-                file.write(offset + done, zeros[: size - done])
+            file.write((offset + done, zeros[: size - done]) for done in range(0, size, len(zeros)))
         else:
             file.reserve(self._end + size)
             offset, self._end = self._end, self._end + size

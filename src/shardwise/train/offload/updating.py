@@ -38,8 +38,9 @@ def stream_adam(residence: Residence, jobs: Iterable[AdamJob], grad_scale: float
         for slot, rule, shard in jobs:
             adopts = residence.adopts_in_update(slot)
             uses = (True, True), (True, False), (True, True), (True, True), (adopts, True)
-            columns = [tensor.view(-1).split(length) for tensor in shard if tensor is not None]
-            for row in zip(*columns, strict=True):
+            tensors = [tensor for tensor in shard if tensor is not None]
+            is_long = shard.weight.numel() > length  # a view of an offloaded tensor is slow to make
+            for row in zip(*(each.view(-1).split(length) if is_long else [each] for each in tensors), strict=True):
                 yield (rule, adopts), [Access(tensor, *use) for tensor, use in zip(row, uses, strict=False)]
 
     def update(batch: list[tuple[tuple[AdamRule, bool], list[torch.Tensor]]]) -> None:
