@@ -101,9 +101,10 @@ def measure_on_other_paths():
     return sw.curvature(engine, partial(skipping, rank=engine.data_rank), max_iter=ITERATIONS)
 
 
-def test_ranks_may_take_different_paths():
+@pytest.mark.parametrize("transport", ["shm", "gloo", "packed"])  # "deferred" needs all ranks to wait at once
+def test_ranks_may_take_different_paths(transport):
     expected = sw.curvature(seeded(Chain), lambda m: (skipping(m, 0) + skipping(m, 1)) / 2, max_iter=ITERATIONS)
-    for results in run_ranks(2, measure_on_other_paths, transport="deferred"):
+    for results in run_ranks(2, measure_on_other_paths, transport=transport):
         assert_same(results, expected)
 
 

@@ -64,7 +64,7 @@ def test_rounding_is_gptq_as_published(format):
         ]
 
 
-@pytest.mark.parametrize(("count", "share"), [(1000, 0.15), (40, 0.5), (3, 1.1)])
+@pytest.mark.parametrize(("count", "share"), [(1000, 0.15), (40, 0.5), (4, 1)])
 def test_compensation_holds_on_new_inputs_even_with_dead_and_repeated_ones(count, share):
     weight, (inputs, new) = seeded(torch.randn, 48, 64), (correlated(n, seed=n) for n in (count, 500))
     weight[5] = 0
@@ -76,6 +76,10 @@ def test_compensation_holds_on_new_inputs_even_with_dead_and_repeated_ones(count
     assert ((ours - weight) @ new.T).square().sum() < share * ((plain - weight) @ new.T).square().sum()
     assert not ours[5].any()
     assert (ours - weight)[:, 3].square().mean() < 0.1, "an input that is dead here may be live elsewhere"
+
+
+def test_three_tokens_are_too_few_to_compensate_by():
+    assert factor_of(correlated(3)) is None
 
 
 def test_rows_make_up_for_each_other_only_where_the_loss_feels_them_together():

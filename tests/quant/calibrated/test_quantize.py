@@ -222,6 +222,7 @@ def test_progress_counts_each_stage_and_an_interruption_changes_nothing():
         ({"calibration": [correlated(64), correlated(64) / 0]}, sw.DataError, "infinity in batch 1"),
         ({"calibration": [correlated(64) * 1e30]}, sw.DataError, "not finite"),
         ({"calibration": [correlated(64), correlated(64, 32)]}, sw.DataError, "fails on batch 1"),
+        ({"calibration": [correlated(64), correlated(8, 32), correlated(64)]}, sw.DataError, "fails on batch 1"),
         ({"calibration": itertools.repeat(correlated(64))}, sw.DataError, "no end"),
         ({"evaluation": correlated(8)}, sw.ConfigError, "no logits"),
     ],

@@ -95,6 +95,8 @@ class _Look(TorchFunctionMode):
         if not self._is_inside:
             return forward(*args, **kwargs)
         readers, input = self._leaders[layer], input_of(args, kwargs)
+        if input.shape[-1] != readers.targets[0].shape[1]:  # the layer says best what is wrong with this batch
+            return forward(*args, **kwargs)
         self.inputs[readers].append(vectors(input, self._batch))
         if readers.is_added:  # nothing else in this stage depends on the product
             self._blanks.append((input.new_zeros(*input.shape[:-1], readers.targets[0].shape[0]), readers))

@@ -60,6 +60,8 @@ def measure_gradients(
                 f"The inputs or the gradients of {target.name} are not finite. Check the calibration, or use float32."
             )
     if not (felt := {target: own for target, own in felt.items() if own.rows.any()}):
+        for batch in batches:
+            batch.through(model)  # raises if the fault is the batch's
         message = "No gradient reaches this model's matrices (%s), so they all get one width."
         logging.getLogger("shardwise").warning(message, cause)
     return felt, predictions

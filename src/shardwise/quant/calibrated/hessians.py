@@ -11,6 +11,7 @@ from torch import Tensor
 from shardwise.errors import DataError
 from shardwise.quant.calibrated.batches import Batch
 
+_FEWEST_TOKENS = 4  # of a rare expert; with fewer, compensation may do harm
 _PANEL = 192  # columns; only the lower triangle is summed
 
 
@@ -42,7 +43,7 @@ class Moments:
             self._lower[start:, start : start + panel].addmm_(inputs[:, start:].T, inputs[:, start : start + panel])
 
     def factor(self) -> Factor | None:
-        """None if there was no input but zeros.
+        """None if there was next to no input, or none but zeros.
 
         A Hessian from a few thousand tokens shows correlations that are chance, and rounding would count on them. So
         each input gets a ridge in proportion to that part of its variance which the others do not explain.
@@ -50,7 +51,7 @@ class Moments:
         if not self._lower.isfinite().all():
             raise DataError(f"The inputs of {self.name} are not finite. Check the calibration, or use float32.")
         variances = self._lower.diagonal()
-        if not (live := variances > 0).any():
+        if not (live := variances > 0).any() or self.tokens < _FEWEST_TOKENS:
             return None
         hessian, scarcity = self._lower.tril() + self._lower.tril(-1).T, len(variances) / self.tokens
         padded = variances.where(live, variances[live].median())
