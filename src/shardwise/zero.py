@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 
 from shardwise.comm import get_mesh
 from shardwise.config import ConfigSource, read_config
+from shardwise.config.catalog import is_on
 from shardwise.errors import ConfigError
 from shardwise.materialize.marks import ZeroParamStatus
 from shardwise.materialize.spread import Spread, pinned, spread_of
@@ -26,8 +27,8 @@ class Init:
     """A collective context in which each new parameter is cut into shards, so that no rank holds the whole model.
 
     Until `initialize` a parameter is gathered whenever it is used, and rank 0's edits count. With `module`, its
-    parameters are cut at once. `dtype` casts them as the block ends. The other arguments are DeepSpeed's: precision and
-    offload follow the config that `initialize` gets.
+    parameters are cut at once. `dtype` casts them as the block ends; with a config that enables neither bf16 nor fp16,
+    it is fp32 by default. The other arguments are DeepSpeed's: offload and 16-bit precision start at `initialize`.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Init:
         enabled: bool = True,
         dtype: torch.dtype | None = None,
         mpu: None = None,
+        **unsupported: Any,
     ) -> None:
         self._enabled, self._dtype = enabled, dtype
         self._open: list[ExitStack] = []
@@ -49,11 +51,13 @@ class Init:
             return
         if mpu is not None or data_parallel_group not in (None, torch.distributed.group.WORLD):
             raise ConfigError("zero.Init shards over all ranks. Leave mpu and data_parallel_group out.")
+        if given := [name for name, value in unsupported.items() if value is not None and value is not False]:
+            raise ConfigError(f"zero.Init does not support {given[0]}. Leave it out.")
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise ConfigError(f"zero.Init needs a floating dtype such as torch.bfloat16, not {dtype!r}.")
         for source in (config_dict_or_path, config):
-            if source is not None:
-                read_config(source)  # a wrong path should not wait until the model is built
+            if source is not None and not _asks_for_16_bits(read_config(source)):
+                self._dtype = dtype or torch.float32  # even where transformers builds in its checkpoint's bf16
         if module is not None:
             with self:
                 for owner in module.modules():
@@ -68,6 +72,11 @@ class Init:
 
     def __exit__(self, *exception: Any) -> None:
         self._open.pop().__exit__(*exception)
+
+
+def _asks_for_16_bits(config: Mapping[str, Any]) -> bool:
+    blocks = (config.get(name) for name in ("bf16", "bfloat16", "fp16"))
+    return any(isinstance(block, Mapping) and is_on(block.get("enabled")) for block in blocks)
 
 
 def register_external_parameter(module: torch.nn.Module, parameter: torch.Tensor) -> None:

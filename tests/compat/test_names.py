@@ -39,6 +39,7 @@ def test_every_listed_name_resolves_by_import_and_by_attribute():
         ("import shardwise.moe.layer", ImportError, "shardwise.moe needs expert parallelism"),
         ("from shardwise import PipelineModule", ImportError, "pipeline parallelism"),
         ("from shardwise.ops.lamb import FusedLamb", ImportError, "Lamb"),
+        ("import shardwise.runtime.zero.stage3", ImportError, "`shardwise plan` predicts memory"),
         ("deepspeed.pipe.PipelineModule", AttributeError, "pipeline parallelism"),
         ("deepspeed.zero.MiCS_Init", AttributeError, "mics_shard_size"),
         ("deepspeed.runtime.nonsense", AttributeError, "no shardwise.runtime.nonsense"),

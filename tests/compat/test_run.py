@@ -61,3 +61,21 @@ def test_a_script_and_its_workers_get_us_in_place_of_an_installed_deepspeed(tmp_
 def test_a_mistake_gets_one_message(tmp_path, arguments):
     done = run(tmp_path, *arguments)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr
+
+
+SRUN = {"SLURM_JOB_ID": "5", "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "localhost", "SLURM_NODEID": "0"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, "0 0 1"),
+        (SRUN | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}, "3 1 4"),
+        pytest.param(SRUN | {"SLURM_STEP_NUM_TASKS": "1"}, "0 0 1", marks=pytest.mark.exhaustive),
+        ({"OMPI_COMM_WORLD_SIZE": "2"}, "Error: MPI started these ranks"),
+    ],
+)
+def test_the_script_finds_its_rank_where_accelerate_looks(tmp_path, variables, expected):
+    (tmp_path / "script.py").write_text("import os; print(*map(os.getenv, ('RANK', 'LOCAL_RANK', 'WORLD_SIZE')))")
+    done = run(tmp_path, "script.py", **variables)
+    assert (done.stdout + done.stderr).startswith(expected)

@@ -18,28 +18,33 @@ PROBE = torch.arange(3, 11)[None]
 
 # JOB-CONFIG-RANKS, as `trainer_jobs.py` defines them.
 CURVES = [
-    *("trainer-2-2", "trainer-3-2", "trainer-3-3-resumed", "best-3_optimizer-2", "lora-3-2"),
-    *("sft-2-2", "sft_lora-3-2", "sft_lora-3-1-resumed", "dpo-2-2", "dpo-3-2", "dpo_precomputed-3-2"),
+    *("trainer-2-2", "trainer-3-2", "trainer-3-3-resumed", "best-3_optimizer-2", "sft-2-2", "sft_lora-3-2"),
+    *("sft_lora-3-1-resumed", "dpo-2-2", "dpo-2-1-resumed", "dpo-3-2", "second-3-2"),
 ]
 OTHERS = ["evaluate_only-3-2", "one_rank-3-2", "resize-3-2", "from_config-3-2", "ignored-2-2"]
 MORE_CURVES = [
     *("trainer-2_optimizer-2", "trainer-2_optimizer-3-resumed", "trainer-3_offload-2", "trainer-3_offload-1-resumed"),
-    *("trainer-2_tensor-2", "best-2-2", "lora-2-2", "lora-2-3-resumed", "sft-3-2", "sft-3-3-resumed", "sft_lora-2-2"),
-    *("dpo-3-2", "dpo-3-3-resumed", "dpo-2-2", "dpo-2-1-resumed", "dpo_lora-2-2", "dpo_lora-3-2", "dpo_synced-3-2"),
-    *("dpo_synced-2-2", "dpo_precomputed-2-2"),
+    *("trainer-2_tensor-2", "lora-2-2", "lora-2-3-resumed", "lora-3-2", "lora-3-3-resumed", "epochs-3-2"),
+    *("epochs-3-1-resumed", "experts-3-2", "second-2-2", "second_lora-3-2", "evaluated-3-2", "again-2-2", "again-3-2"),
+    *("sft-2-2", "sft-2-3-resumed", "sft-3-2", "sft-3-3-resumed", "sft_lora-2-2", "sft_lora-2-3-resumed"),
+    *("dpo-3-2", "dpo-3-3-resumed", "dpo_lora-2-2", "dpo_lora-2-1-resumed", "dpo_lora-3-2", "dpo_lora-3-3-resumed"),
+    *("dpo_synced-2-2", "dpo_synced-3-2", "dpo_precomputed-2-2", "dpo_precomputed-3-2"),
 ]
-MORE_OTHERS = ["trainer-3_ungathered-2", "sft_bf16-3-2"]
+WEIGHTS_ONLY = ["accelerate-2-2", "accelerate-3-2", "accelerate-3-3-resumed", "merge-3-2"]
+MORE_OTHERS = ["trainer-3_ungathered-2", "sft_bf16-3-2", "fp16-3_fp16-2", "translate-3-2", "grpo-2-2", "grpo-3-2"]
+NO_PLAIN_RUN = ("ignored", "from_config", "grpo", "fp16")
 
 
 class Jobs:
-    def __init__(self, folder, names):
+    def __init__(self, folder, names, **environment):
         self.folder = folder
-        plain = {f"{name.split('-')[0]}-alone-1" for name in names if not name.startswith(("ignored", "from_config"))}
+        plain = {f"{name.split('-')[0]}-alone-1" for name in names if not name.startswith(NO_PLAIN_RUN)}
         command = [sys.executable, "-m", "shardwise.compat.run", "-m", "tests.compat.trainer_jobs", str(folder)]
         options = {"cwd": ROOT, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
+        options["env"] = os.environ | environment
         with subprocess.Popen([*command, *sorted(plain), *names], text=True, **options) as process:
             try:
-                self.log, _ = process.communicate(timeout=500)
+                self.log, _ = process.communicate(timeout=1700)
             except BaseException:
                 os.killpg(process.pid, signal.SIGKILL)
                 raise
@@ -75,9 +80,16 @@ class Jobs:
         assert ours["engine"]["steps"] == (expected["best"] or 4)
         assert ours["built_sharded"] == (stage == 3)
         assert ours["best"] == expected["best"]
+        if config.endswith("optimizer"):  # the engine has stepped the schedule by the time Trainer logs the rate
+            expected["learning_rate"] = [*expected["learning_rate"][1:], 0]
         for key in ("loss", "grad_norm", "learning_rate", "eval_loss"):
             assert ours[key] == pytest.approx(expected[key], rel=2e-5), key
-        torch.testing.assert_close(self.saved_logits(name), self.saved_logits(alone), rtol=1e-4, atol=1e-5)
+        self.check_weights(name)
+
+    def check_weights(self, name):
+        self.result(name)
+        expected = self.saved_logits(f"{name.split('-')[0]}-alone-1")
+        torch.testing.assert_close(self.saved_logits(name), expected, rtol=1e-4, atol=1e-5)
 
 
 @pytest.fixture(scope="module")
@@ -137,11 +149,26 @@ def check_ignored_config(jobs):
 
 
 @pytest.mark.exhaustive
+def test_trainers_over_gloo_and_without_native_code(tmp_path):
+    names = ["trainer-3-2", "trainer-3-3-resumed", "dpo-3-2"]
+    jobs = Jobs(tmp_path, names, SHARDWISE_TRANSPORT="torch", SHARDWISE_KERNELS="torch")
+    for name in names:
+        jobs.check_curve(name)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(1800)
 def test_more_trainers_stages_and_rank_counts(tmp_path, subtests):
-    jobs = Jobs(tmp_path, MORE_CURVES + MORE_OTHERS)
+    jobs = Jobs(tmp_path, MORE_CURVES + WEIGHTS_ONLY + MORE_OTHERS)
     for name in MORE_CURVES:
         with subtests.test(name):
             jobs.check_curve(name)
+    for name in WEIGHTS_ONLY:
+        with subtests.test(name):
+            jobs.check_weights(name)
+    assert jobs.result("translate-3-2") == jobs.result("translate-alone-1")
+    torch.testing.assert_close(jobs.result("grpo-3-2"), jobs.result("grpo-2-2"), rtol=1e-5, atol=0)
+    assert jobs.result("fp16-3_fp16-2")["loss"] == pytest.approx(jobs.result("evaluated-alone-1")["loss"], rel=2e-3)
     # The engine computes in bf16, and plain Trainer under autocast.
     assert jobs.result("sft_bf16-3-2")["loss"] == pytest.approx(jobs.result("sft_bf16-alone-1")["loss"], rel=5e-3)
     # With gathering switched off, `save_model` leaves a checkpoint, as it does under DeepSpeed.

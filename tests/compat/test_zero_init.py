@@ -166,6 +166,10 @@ def use_the_arguments(folder):
     sw.zero.Init(model, dtype=torch.bfloat16)
     assert whole_bytes(model) == 4 * 2
     assert_same_weights(model, plain.bfloat16())
+    for enabled, expected in ((True, torch.bfloat16), (False, torch.float32), ("auto", torch.float32)):
+        with sw.zero.Init(config_dict_or_path={"bf16": {"enabled": enabled}}):
+            model = seeded(MLP).bfloat16()
+        assert_same_weights(model, copy.deepcopy(plain).to(expected))
     with sw.zero.Init(enabled=False):
         assert type(nn.Linear(2, 2).weight) is nn.Parameter
     with pytest.raises(ZeroDivisionError), sw.zero.Init():
@@ -175,6 +179,8 @@ def use_the_arguments(folder):
         nn.Linear(2, 2 + dist.get_rank())
     with pytest.raises(sw.ConfigError, match="mpu"):
         sw.zero.Init(mpu=object())
+    with pytest.raises(sw.ConfigError, match="zero_quantized_weights"):
+        sw.zero.Init(param_swapper=None, zero_quantized_weights=True)
     with pytest.raises(sw.ConfigError, match="absent"):
         sw.zero.Init(config_dict_or_path=folder / "absent.json")
     with sw.zero.Init():

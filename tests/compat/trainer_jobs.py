@@ -17,13 +17,15 @@ import deepspeed
 import peft
 import torch
 import transformers
+from accelerate import Accelerator, DeepSpeedPlugin
+from accelerate.state import AcceleratorState
 from datasets import Dataset, disable_progress_bars
-from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, set_seed
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from trl.models import unwrap_model_for_generation
 
-from tests.support.models import VOCABULARY, llama, seeded
+from tests.support.models import VOCABULARY, llama, mixtral, seeded, t5
+from tests.support.words import save_word_tokenizer
 
 FOLDER = Path(sys.argv[1])
 BASE = str(FOLDER / "base")
@@ -32,12 +34,10 @@ PROBE = torch.arange(3, 11)[None]
 
 
 def write_base():
-    words = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(3, VOCABULARY))]
-    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<pad>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(BASE)
+    save_word_tokenizer(BASE)
     seeded(llama, pad_token_id=0, initializer_range=0.1).save_pretrained(BASE)
+    seeded(mixtral).save_pretrained(FOLDER / "mixtral")
+    seeded(t5).save_pretrained(FOLDER / "t5")
 
 
 def tokens(rows, seed):
@@ -100,12 +100,20 @@ def lora_config():
     return peft.LoraConfig(r=3, target_modules=["q_proj", "down_proj"], modules_to_save=["norm"], task_type="CAUSAL_LM")
 
 
-def plain_trainer(name, config, lora=False, **changes):
+class DecayingAll(Trainer):
+    """As an optimizer from a DeepSpeed config does."""
+
+    def get_decay_parameter_names(self, model):
+        return [name for name, _ in model.named_parameters()]
+
+
+def plain_trainer(name, config, lora=False, rows=48, make_model=None, decay_all=False, **changes):
     args = arguments(TrainingArguments, name, config, **changes)  # first, so that stage 3 loads under zero.Init
-    train = [{"input_ids": row} for row in tokens(48, 0)]
+    train = [{"input_ids": row} for row in tokens(rows, 0)]
     held_out = [{"input_ids": row[:3]} for row in tokens(12, 1)]  # Trainer weighs uneven rows by the number of ranks
     collator = transformers.DataCollatorForLanguageModeling(transformers.AutoTokenizer.from_pretrained(BASE), False)
-    return Trainer(load(lora), args, collator, train, held_out)
+    kind = DecayingAll if decay_all and config is None else Trainer
+    return kind(make_model() if make_model else load(lora), args, collator, train, held_out)
 
 
 def sft_trainer(name, config, lora=False, **changes):
@@ -118,6 +126,11 @@ def dpo_trainer(name, config, lora=False, **changes):
     args = arguments(DPOConfig, name, config, **changes)
     columns = list(enumerate(("prompt", "chosen", "rejected")))
     train, held_out = (Dataset.from_dict({key: texts(rows, rows + n) for n, key in columns}) for rows in (48, 12))
+    if args.precompute_ref_log_probs:  # TRL's ranks share them through a file beside the data's
+        with args.main_process_first():
+            for part, rows in (("train", train), ("held_out", held_out)) if args.process_index == 0 else ():
+                rows.save_to_disk(FOLDER / name / part)
+        train, held_out = (Dataset.load_from_disk(FOLDER / name / part) for part in ("train", "held_out"))
     return DPOTrainer(
         load(), args=args, train_dataset=train, eval_dataset=held_out, peft_config=lora_config() if lora else None
     )
@@ -154,6 +167,81 @@ def train(make, name, config, resume=None, **changes):
         "built_sharded": built_sharded,
         "best": trainer.state.best_global_step,
     }
+
+
+def second_trainer(name, config, **changes):
+    """It takes over the model of a first, as when one script tunes in two phases."""
+    first = plain_trainer(name, config, max_steps=2, save_strategy="no")
+    first.train()
+    lora = peft.LoraConfig(r=3, target_modules=["q_proj"], task_type="CAUSAL_LM")
+    model = seeded(peft.get_peft_model, first.model, lora) if "lora" in name else first.model
+    return plain_trainer(name, config, make_model=lambda: model, **changes)
+
+
+def used_before(call, name, config, **changes):
+    trainer = plain_trainer(name, config, **changes)
+    getattr(trainer, call)()
+    trainer.model_wrapped = trainer.model  # or Trainer makes no new engine, and accelerate fails for want of one
+    return trainer
+
+
+def accelerate_loop(name, config, resume=None):
+    """With no Trainer, and the config that accelerate makes up."""
+    ranks, state = int(os.environ.get("WORLD_SIZE", 1)), FOLDER / (resume or name) / "state"
+    accumulation = GLOBAL_BATCH // (MICRO_BATCH * ranks)
+    options = {"gradient_accumulation_steps": accumulation, "gradient_clipping": 0.5, "zero3_save_16bit_model": True}
+    plugin = config and DeepSpeedPlugin(zero_stage=config["zero_optimization"]["stage"], **options)
+    accelerator = Accelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=accumulation)
+    model, rows = load(), seeded(torch.randint, 3, 20, (STEPS * GLOBAL_BATCH, 5))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, eps=1e-4)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, torch.utils.data.DataLoader(rows, MICRO_BATCH))
+    done = 2 * accumulation if resume else 0
+    if resume:
+        accelerator.load_state(state)
+    for number, batch in enumerate(accelerator.skip_first_batches(loader, done), done + 1):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(batch, labels=batch).loss)
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+        if number == 2 * accumulation:
+            accelerator.save_state(state)
+    weights = accelerator.get_state_dict(model)
+    if accelerator.is_main_process:
+        accelerator.unwrap_model(model).save_pretrained(FOLDER / name / "model", state_dict=weights)
+    accelerator.wait_for_everyone()
+    return {"engine": describe(model)}
+
+
+def translate(name, config):
+    args = arguments(transformers.Seq2SeqTrainingArguments, name, config, predict_with_generate=True)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(FOLDER / "t5")
+    rows = [{"input_ids": row, "labels": row[::-1]} for row in tokens(48, 0)]
+    collator = transformers.DataCollatorForSeq2Seq(transformers.AutoTokenizer.from_pretrained(BASE))
+    trainer = transformers.Seq2SeqTrainer(model, args, collator, rows)
+    trainer.train()
+    return {"text": trainer.predict(rows[:8], max_length=6, num_beams=2).predictions.tolist()}
+
+
+def merge(name, config):
+    trainer = plain_trainer(name, config, lora=True, save_strategy="no")
+    trainer.train()
+    with deepspeed.zero.GatheredParameters(trainer.model.parameters()):
+        if trainer.is_world_process_zero():
+            trainer.model.merge_and_unload().save_pretrained(FOLDER / name / "model")
+    return {}
+
+
+def reinforce(name, config):
+    """Its samples depend on the ranks, so the same ranks at another stage are its oracle."""
+    args = arguments(GRPOConfig, name, config, num_generations=2, max_completion_length=4, max_steps=2, beta=0.1)
+    prompts = Dataset.from_dict({"prompt": texts(24, 0)})
+    trainer = GRPOTrainer(
+        load(), lambda completions, **_: [float(len(text) % 3) for text in completions], args, prompts
+    )
+    trainer.train()
+    return {key: [entry[key] for entry in trainer.state.log_history[:2]] for key in ("reward", "grad_norm")}
 
 
 def evaluate_only(name, config):
@@ -222,15 +310,26 @@ def trained(make, **changes):
 BEST = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2, "greater_is_better": True}
 JOBS = {
     "trainer": trained(plain_trainer, activation_checkpointing=True, warmup_steps=1),
-    "best": trained(plain_trainer, weight_decay=0.1, use_cpu=True, **BEST),
+    "best": trained(plain_trainer, weight_decay=0.1, decay_all=True, use_cpu=True, **BEST),
     "lora": trained(plain_trainer, lora=True, **BEST),
     "sft": trained(sft_trainer),
     "sft_lora": trained(sft_trainer, lora=True, use_cpu=True),
     "sft_bf16": trained(sft_trainer, use_cpu=True, bf16=True),
     "dpo": trained(dpo_trainer),
+    "fp16": trained(plain_trainer, fp16=True),
     "dpo_lora": trained(dpo_trainer, lora=True),
     "dpo_precomputed": trained(dpo_trainer, precompute_ref_log_probs=True),
     "dpo_synced": trained(dpo_trainer, sync_ref_model=True, ref_model_sync_steps=2),
+    "epochs": trained(plain_trainer, rows=28, dataloader_num_workers=1),  # each ends with a short accumulation
+    "experts": trained(plain_trainer, make_model=lambda: AutoModelForCausalLM.from_pretrained(FOLDER / "mixtral")),
+    "second": trained(second_trainer),
+    "second_lora": trained(second_trainer),
+    "evaluated": trained(functools.partial(used_before, "evaluate")),
+    "again": trained(functools.partial(used_before, "train")),
+    "accelerate": accelerate_loop,
+    "translate": translate,
+    "merge": merge,
+    "grpo": reinforce,
     "evaluate_only": evaluate_only,
     "one_rank": evaluate_on_one_rank,
     "resize": resize,
@@ -244,6 +343,7 @@ CONFIGS = {
     "2_optimizer": deepspeed_config(2, own_optimizer=True),
     "3_optimizer": deepspeed_config(3, own_optimizer=True),
     "3_offload": deepspeed_config(3, offload_optimizer={"device": "cpu"}, offload_param={"device": "cpu"}),
+    "3_fp16": deepspeed_config(3) | {"fp16": {"enabled": "auto", "initial_scale_power": 10}},
     "3_ungathered": deepspeed_config(3, stage3_gather_16bit_weights_on_model_save=False),
     "2_tensor": deepspeed_config(2, gather_16bit_weights_on_model_save=True) | {"tensor_parallel": {"autotp_size": 2}},
 }
@@ -260,11 +360,14 @@ def work(rank, ranks, port, names):
         job, config, _, *resumed = name.split("-")
         os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)  # what an earlier script in this process has left
         transformers.integrations.deepspeed.unset_hf_deepspeed_config()
+        AcceleratorState._reset_state(reset_partial_state=True)
         try:
             result = JOBS[job](name, CONFIGS[config], **({"resume": f"{job}-{config}-2"} if resumed else {}))
         except Exception:
             result = {"failure": traceback.format_exc()}
         (FOLDER / f"{name}.{rank}.pickle").write_bytes(pickle.dumps(result))
+        if torch.distributed.is_initialized():
+            torch.distributed.distributed_c10d.barrier()  # a failure on one rank must not reach the next job
 
 
 def run_ranks(ranks, names, launched):

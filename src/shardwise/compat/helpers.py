@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import StrEnum
 from typing import Any
 
 import torch
@@ -16,6 +17,11 @@ from shardwise.errors import ConfigError, DataError
 
 VALID_LR_SCHEDULES = ["LRRangeTest", "OneCycle", "WarmupLR", "WarmupDecayLR", "WarmupCosineLR"]
 logger = logging.getLogger("shardwise")
+# The arguments of `engine.offload_states`.
+OffloadDeviceEnum = StrEnum("OffloadDeviceEnum", "none cpu nvme")
+OffloadStateTypeEnum = StrEnum(
+    "OffloadStateTypeEnum", "optim_states hp_params lp_params lp_grads contiguous_grad_buffer"
+)
 
 
 def log_dist(message: str, ranks: Sequence[int] | None = None, level: int = logging.INFO) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -35,12 +36,12 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
         # To evaluate without training, Trainer removes the optimizer's block and leaves the scheduler's.
         given["config_params"] = {key: value for key, value in config.items() if key != "scheduler"}
     if isinstance(model, nn.Module):
-        _take_back_from_evaluation(model)
+        _take_back(model)
     engine, optimizer, *others = setup.initialize(**given)
     lend_in_torchs_calls()
-    # TRL asks this of whatever a backward pass finds saved, which here is a gathered copy.
-    torch.Tensor.ds_status = ZeroParamStatus.AVAILABLE  # type: ignore[attr-defined]
     if optimizer is not None and engine.zero_optimization_stage() == 3:
+        # TRL asks this of whatever a backward pass finds saved, which here is a gathered copy.
+        torch.Tensor.ds_status = ZeroParamStatus.AVAILABLE  # type: ignore[attr-defined]
         vars(optimizer)["parameter_offload"] = _no_hooks_to_remove()
     return engine, optimizer, *others
 
@@ -51,14 +52,16 @@ def _no_hooks_to_remove() -> SimpleNamespace:
     return SimpleNamespace(module=nothing, forward_hooks=[], backward_hooks=[], _register_deepspeed_module=id)
 
 
-def _take_back_from_evaluation(model: nn.Module) -> None:
-    """DPO can run the model in a stage-3 engine without an optimizer, and then trains it in another."""
-    owners = {owner_of(param) for param in model.parameters()}
+def _take_back(model: nn.Module) -> None:
+    """Leaves a stage-3 model as `zero.Init` would, for the next engine. DPO makes two, and so do two trainers."""
+    owners = {sharding for param in model.parameters() if (sharding := owner_of(param)) is not None}
     sharding = owners.pop() if len(owners) == 1 else None
-    if sharding is None or sharding.stage3 is None or sharding.optimizer is not None or sharding.mesh.tensor_size > 1:
+    if sharding is None or sharding.stage3 is None or sharding.mesh.tensor_size > 1:
         return
+    if sharding.slots.keys() - set(map(id, model.parameters())) or any(s.packing for s in sharding.slots.values()):
+        return  # `initialize` says that the model is sharded already
     for slot in sharding.slots.values():
-        whole, param = read_weight(sharding, slot), slot.param
+        whole, param = read_weight(sharding, slot).to(slot.dtype), slot.param
         param.__class__ = nn.Parameter
         del param.__dict__[LINK]
         param.data = whole
@@ -70,10 +73,13 @@ def _take_back_from_evaluation(model: nn.Module) -> None:
 
 
 def _unhook(model: nn.Module, sharding: Sharding) -> None:
+    """Also so that the old shards can be freed."""
     for module in model.modules():
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        listing = module._state_dict_pre_hooks, module._state_dict_hooks
+        for hooks in (module._forward_pre_hooks, module._forward_hooks, *listing):
             for key, hook in list(hooks.items()):
                 if getattr(getattr(hook, "func", hook), "__self__", None) is sharding.stage3:
                     del hooks[key]
-    if "generate" in vars(model):
-        vars(model)["generate"] = vars(model)["generate"].__wrapped__
+        generate = vars(module).get("generate")
+        if inspect.isfunction(generate) and sharding.stage3 in inspect.getclosurevars(generate).nonlocals.values():
+            vars(module)["generate"] = vars(generate)["__wrapped__"]

@@ -43,6 +43,8 @@ _MODULES: dict[str, dict[str, str]] = {
     "ops": {},
     "ops.adagrad": {"torch.optim": "DeepSpeedCPUAdagrad=Adagrad"},
     "ops.adam": {_OPTIMIZERS: "FusedAdam DeepSpeedCPUAdam"},
+    "ops.adam.cpu_adam": {_OPTIMIZERS: "DeepSpeedCPUAdam"},
+    "ops.adam.fused_adam": {_OPTIMIZERS: "FusedAdam"},
     "ops.lion": {_OPTIMIZERS: "FusedLion=Lion DeepSpeedCPULion=Lion"},
     "runtime": {},
     "runtime.activation_checkpointing": {},
@@ -55,6 +57,7 @@ _MODULES: dict[str, dict[str, str]] = {
     },
     "runtime.utils": {_HELPERS: "see_memory_usage"},
     "runtime.zero": _ZERO,
+    "runtime.zero.offload_config": {_HELPERS: "OffloadDeviceEnum OffloadStateTypeEnum"},
     "runtime.zero.partition_parameters": {**_ZERO, **_ACCELERATOR, _HELPERS: "zero_wrapper_for_fp_tensor_constructor"},
     "utils": {
         "shardwise": "OnDevice",
@@ -82,6 +85,9 @@ _REFUSED = {
     ("the Lamb optimizer", "Use AdamW or Lion."): "ops.lamb",
     ("a constructor of its own for MiCS", "Use zero.Init, with mics_shard_size in the config."): "zero.MiCS_Init",
     ("profiling", "Use torch.profiler."): "profiling",
+    ("DeepSpeed's own ZeRO classes and memory estimators", "`shardwise plan` predicts memory."): (
+        "runtime.zero.stage3 runtime.zero.stage_1_and_2"
+    ),
     ("autotuning", "`shardwise plan` proposes a config."): "autotuning",
 }
 _REFUSALS = {name: reason for reason, names in _REFUSED.items() for name in names.split()}

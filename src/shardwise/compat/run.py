@@ -14,6 +14,7 @@ import sys
 from importlib.util import find_spec
 
 from shardwise.compat.alias import install
+from shardwise.errors import ConfigError
 
 _ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
@@ -28,8 +29,10 @@ def main(arguments: list[str]) -> int:
     sys.argv = arguments[as_module:]
     target = sys.argv[0]
     install()
-    if not any(name in os.environ for name in ("WORLD_SIZE", "SLURM_STEP_ID", "OMPI_COMM_WORLD_SIZE")):
-        os.environ.update(_ALONE)  # transformers needs a process group even for one rank
+    try:
+        _name_the_ranks()
+    except ConfigError as error:
+        return _refuse(str(error))
     if not (_is_module(target) if as_module else os.path.exists(target)):
         return _refuse(f"There is no {'module' if as_module else 'script'} {target!r}. Check the name and the folder.")
     succeeded = False
@@ -43,6 +46,18 @@ def main(arguments: list[str]) -> int:
         if (collectives := sys.modules.get("shardwise.compat.collectives")) is not None:
             collectives.finish(succeeded)
     return 0
+
+
+def _name_the_ranks() -> None:
+    """Accelerate reads only torchrun's variables, and transformers needs a process group even for one rank."""
+    if "WORLD_SIZE" not in os.environ and "SLURM_STEP_ID" in os.environ:
+        from shardwise.comm.slurm import adopt_slurm_variables  # which imports torch
+
+        adopt_slurm_variables()
+    if "WORLD_SIZE" not in os.environ:
+        if os.environ.get("OMPI_COMM_WORLD_SIZE", "1") != "1":
+            raise ConfigError("MPI started these ranks, and each would train alone. Start them with torchrun.")
+        os.environ.update(_ALONE)
 
 
 def _run(target: str, as_module: bool) -> None:

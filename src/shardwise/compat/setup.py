@@ -48,7 +48,7 @@ def arguments_of(args: Any, kwargs: Any) -> dict[str, Any]:
     return dict(_SIGNATURE.bind(*args, **kwargs).arguments)
 
 
-def editable_config(given: dict[str, Any]) -> dict[str, Any] | None:
+def _editable_config(given: dict[str, Any]) -> dict[str, Any] | None:
     """Puts a copy of the config in its place among the arguments. None if there is not just one."""
     sources = [given.get("config"), given.get("config_params"), getattr(given.get("args"), "deepspeed_config", None)]
     if len(found := [source for source in sources if source is not None]) != 1:
@@ -62,7 +62,7 @@ def editable_config(given: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _add_tensor_size(given: dict[str, Any], size: int) -> None:
-    config = editable_config(given)
+    config = _editable_config(given)
     if config is None or not isinstance(block := config.setdefault("tensor_parallel", {}), dict):
         return  # `initialize` says what is wrong
     if block.get("autotp_size") not in (None, 0, size):
