@@ -22,20 +22,20 @@ SMALL, OTHER = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"
 USUAL = {"ranks": 2, "stage": 3, "tp": 1, "seq-len": 128, "batch-size": 2}
 # The model, the flags that differ from the usual ones, and where the optimizer's state and the weights go.
 CASES = {
-    "stage 0": (SMALL, {"stage": 0}),
+    "GPT-2, stage 0": (OTHER, {"stage": 0}),
     "stage 1, 2 micro-batches": (SMALL, {"stage": 1, "batch-size": 4, "micro-batch-size": 1}),
     "stage 2": (SMALL, {"stage": 2}),
-    "stage 3": (SMALL, {}),
+    "stage 3, 3 ranks": (SMALL, {"ranks": 3, "batch-size": 3}),
     "stage 3, 1,024 tokens a rank": (SMALL, {"seq-len": 256, "batch-size": 8}),
     "stage 3, bf16, recomputing, rows of 1,024": (SMALL, {"precision": "bf16", "seq-len": 1024, "recompute": True}),
-    "stage 3, 3 ranks": (SMALL, {"ranks": 3, "batch-size": 3}),
     "stage 3, tensor size 2": (SMALL, {"tp": 2}),
     "stage 3, LoRA": (SMALL, {"lora-rank": 16}),
     "stage 2, optimizer on disk": (SMALL, {"stage": 2}, "nvme", "none"),
     "stage 3, all on disk": (SMALL, {}, "nvme", "nvme"),
     "GPT-2, stage 2, bf16": (OTHER, {"stage": 2, "precision": "bf16", "seq-len": 512}),
-    "GPT-2, stage 1, tensor size 2, 4 ranks": (OTHER, {"stage": 1, "tp": 2, "ranks": 4}),
+    "GPT-2, stage 1, tensor size 2": (OTHER, {"stage": 1, "tp": 2}),
     "GPT-2, one rank, all on disk": (OTHER, {"ranks": 1}, "nvme", "nvme"),
+    "GPT-2, bf16, all on disk": (OTHER, {"precision": "bf16"}, "nvme", "nvme"),
 }
 LLAMA_70B = {"model_type": "llama", "vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672}
 LLAMA_70B |= {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}

@@ -9,7 +9,6 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
-import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -66,7 +65,8 @@ class ScratchFile:
         if more <= 0:
             return
         try:
-            if more > shutil.disk_usage(self.folder).free:  # a failing attempt would first fill the disk for everyone
+            disk = os.fstatvfs(self._descriptor)
+            if more > disk.f_bavail * disk.f_frsize:  # a failing attempt would first fill the disk for everyone
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             self._allocate(size)
         except OSError as error:

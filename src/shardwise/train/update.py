@@ -49,6 +49,10 @@ class Updater:
 
     def step(self, slots: Sequence[Slot], grad_scale: float) -> None:
         """Updates these slots alone, so that a parameter with no gradient is neither decayed nor counted."""
+        with self._residence.updating():
+            self._step(slots, grad_scale)
+
+    def _step(self, slots: Sequence[Slot], grad_scale: float) -> None:
         if self._is_plain_adam() and not any(slot.dtype.is_complex for slot in slots):
             self._step_fused(slots, grad_scale)
         elif not self._residence.active:

@@ -1,5 +1,8 @@
 """A plan beside the real engine: the tensors that torch's allocator held, and the bytes that the transports got."""
 
+import gc
+import json
+import os
 from collections import Counter
 from contextlib import ExitStack
 from itertools import accumulate
@@ -19,6 +22,7 @@ from shardwise.recipes.settings import Flags, resolve_settings
 from tests.recipes.plan.support import plan
 from tests.recipes.tiny import tiny_model
 from tests.support.ranks import run_ranks
+from tests.train.offload.support import streaming
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 6}
 MODELS = {
@@ -58,6 +62,9 @@ def measure(folder, flags, seq_len, recompute):
     lora = flags.lora.rank and model.check_lora(flags.lora.checked())
     rows = np.full((settings.batch_size, seq_len + 1), 5 | TARGET, np.uint32)
     rows[:, :: seq_len // 2] |= START
+    if flags.precision == "fp16":  # a step that overflows makes no moments
+        settings.config["fp16"]["initial_scale_power"] = 4
+    gc.collect()  # or an earlier test's engine, once freed, would count as less than nothing
     with torch.profiler.profile(profile_memory=True) as profile, ExitStack() as stack:
         engine = model.engine(settings.config, recompute, False, lora)
         language_model = LanguageModel(engine.module.train(), engine, engine.device)
@@ -97,3 +104,39 @@ def test_tensors_and_traffic_are_as_planned(architecture, flags, seq_len, recomp
     assert (traffic["reductions"], traffic["tensor"]) == (sent["reductions"], sent["tensor"])
     # At stage 3 a unit may still be at hand when it is next needed.
     assert sent["gathers"] == pytest.approx(traffic["gathers"], rel=0.15 if flags.stage == 3 else 0.001)
+
+
+def bytes_to_and_from_disk(folder, flags):
+    """In the second step."""
+    settings, moved = resolve_settings(flags, 2, 8, 2), []
+    engine = Pretrained("tiny", folder).engine(settings.config)
+    language_model = LanguageModel(engine.module.train(), engine, engine.device)
+    rows = np.full((settings.batch_size, 9), 5 | TARGET, np.uint32)
+    rows[:, 0] |= START
+    train_step(engine, language_model, rows, settings)
+
+    def counting(call):
+        return lambda *arguments: moved.append(count := call(*arguments)) or count
+
+    # As for a real model, what is read ahead in vain must be little beside the weights.
+    with streaming("disk"), patch.multiple(os, preadv=counting(os.preadv), pwritev=counting(os.pwritev)):
+        train_step(engine, language_model, rows, settings)
+    return sum(moved)
+
+
+@pytest.mark.parametrize(
+    ("stage", "precision", "weights"),
+    [(3, "fp32", "nvme"), exhaustive(3, "bf16", "nvme"), exhaustive(2, "fp32", "none"), exhaustive(0, "bf16", "none")],
+)
+def test_disk_traffic_is_as_planned(stage, precision, weights, tmp_path):
+    tiny_model(hidden_size=256, intermediate_size=512, num_hidden_layers=4).save_pretrained(tmp_path)
+    arguments = [f"--stage={stage}", f"--precision={precision}", "--tp=1", "--batch-size=4", "--micro-batch-size=1"]
+    planned = plan(tmp_path, "--ranks=2", "--memory=9GB", "--device=cpu", "--no-activation-checkpointing", *arguments)
+    (row,) = (
+        row for row in planned["choices"] if (row["offload_optimizer"], row["offload_param"]) == ("nvme", weights)
+    )
+    for key in ("offload_optimizer", "offload_param"):
+        planned["config"]["zero_optimization"][key] = {"device": row[key], "nvme_path": str(tmp_path)}
+    (tmp_path / "ds.json").write_text(json.dumps(planned["config"]))
+    moved = run_ranks(2, bytes_to_and_from_disk, tmp_path, Flags(tmp_path / "ds.json"))[0]
+    assert moved == pytest.approx(row["traffic_bytes"]["disk"], rel=0.05)  # tensors are padded to whole blocks

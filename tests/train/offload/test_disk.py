@@ -59,7 +59,7 @@ def start_on_a_full_disk(folder):
     with pytest.raises(ShardwiseError, match=r"rank 1: Cannot reserve .* MB .*nvme_path") as failure:  # noqa: SIM117
         with on_last_rank(files_end_at(100_000)):
             engine_in("disk", run, 3, folder, model)
-    assert failure and not open_files_in(folder)
+    assert not open_files_in(folder), failure  # which is still held
     assert_same(model.state_dict(), seeded(Odd).state_dict())
     run.step(engine_in("disk", run, 3, folder, model), 0)
 
@@ -97,9 +97,11 @@ def fail_midway(fault, make_optimizer, folder):
         with on_last_rank(files_end_at(BLOCK)) if fault == "gradients" else nullcontext():
             engine.backward(engine(**run.batches[1]))
             engine.barrier()
-            with pytest.raises(ShardwiseError, match=r"rank 1: Cannot (read|write) the offloaded state in .*scratch"):
-                with on_last_rank(failing_reads() if fault == "reads" else files_end_at(BLOCK)):
-                    engine.step()
+            with (
+                pytest.raises(ShardwiseError, match=r"rank 1: Cannot (read|write) the offloaded state in .*scratch"),
+                on_last_rank(failing_reads() if fault == "reads" else files_end_at(BLOCK)),
+            ):
+                engine.step()
         engine.zero_grad()
         with pytest.raises(ShardwiseError, match="offloaded state"):  # half of the weights may have been updated
             engine.save_checkpoint(folder / "run")
@@ -112,6 +114,34 @@ def fail_midway(fault, make_optimizer, folder):
 @pytest.mark.parametrize("fault", ["gradients", "reads", "writes"])
 def test_a_failing_disk_stops_all_ranks_and_spares_the_checkpoint(fault, make_optimizer, tmp_path):
     run_ranks(2, fail_midway, fault, make_optimizer, tmp_path)
+
+
+def fill_the_disk_with_new_state(folder):
+    run = odd_run(make_optimizer=SGD)
+    with streaming("optimizer on disk"):
+        engine = engine_in("optimizer on disk", run, 2, folder / "scratch")
+        engine.save_checkpoint(folder / "run")
+        engine.backward(engine(**run.batches[0]))
+        full = patch.object(os, "posix_fallocate", side_effect=OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
+        with pytest.raises(ShardwiseError, match=r"rank 1: Cannot reserve .* No space left"), on_last_rank(full):
+            engine.step()
+        engine.zero_grad()
+        with pytest.raises(ShardwiseError, match="stopped halfway"):
+            engine.save_checkpoint(folder / "run")
+        engine = engine_in("optimizer on disk", run, 2, folder / "scratch")
+        engine.load_checkpoint(folder / "run")
+        assert_same(describe_engine(engine)["weights"], dict(seeded(Odd).named_parameters()))
+
+
+def test_half_an_update_is_never_saved(tmp_path):
+    run_ranks(2, fill_the_disk_with_new_state, tmp_path)
+
+
+def test_the_file_grows_after_its_folder_has_gone(tmp_path):
+    file = ScratchFile(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+    file.reserve(BLOCK)
+    assert file.size == BLOCK
 
 
 def fail_outside_a_step(folder):
@@ -137,7 +167,8 @@ def share_a_folder(folder):
     for engine in (*engines, plain):
         run.step(engine, 0)
     assert_same(describe_engine(engines[0]), describe_engine(plain))
-    assert len(open_files_in(folder)) == 6 and not list(folder.iterdir())
+    assert len(open_files_in(folder)) == 6
+    assert not list(folder.iterdir())
     del engines, engine
     gc.collect()
     assert not open_files_in(folder)
@@ -157,7 +188,8 @@ def test_a_killed_job_leaves_no_file(tmp_path):
     process = context.Process(target=train_and_die, args=(tmp_path,))
     process.start()
     process.join(120)
-    assert process.exitcode == -signal.SIGKILL and not list(tmp_path.iterdir())
+    assert process.exitcode == -signal.SIGKILL
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.exhaustive
@@ -189,7 +221,8 @@ def test_nothing_stays_in_the_page_cache(direct, tmp_path):
     written[:] = os.urandom(size)
     file.write([(BLOCK, written)])
     file.read([(BLOCK, read)])
-    assert read == written and cached_bytes(*open_files_in(tmp_path)) == 0
+    assert read == written
+    assert cached_bytes(*open_files_in(tmp_path)) == 0
 
 
 @pytest.mark.parametrize("most_bytes", [3 * BLOCK, 1 << 30], ids=["short calls", "many parts"])

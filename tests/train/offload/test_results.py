@@ -239,7 +239,8 @@ def initial_weights(place, folder):
 def test_initial_values_depend_on_neither_ranks_nor_offload(tmp_path):
     (expected,) = run_ranks(1, initial_weights, "none", tmp_path)
     first, second = expected["0.weight"], expected["1.weight"]
-    assert not torch.equal(*first.chunk(2)) and not torch.equal(first, second)
+    assert not torch.equal(*first.chunk(2))
+    assert not torch.equal(first, second)
     for world in (1, 2):
         assert_same(run_ranks(world, initial_weights, "disk", tmp_path)[-1], expected)
 

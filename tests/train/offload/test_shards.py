@@ -166,7 +166,8 @@ def stay_on_the_host(folder):
     run.step(engine, 0)
     engine.offload_states()
     assert not isinstance(engine._sharding.slots[id(engine.gain)].grad, Offloaded)
-    assert "mover" not in vars(engine._sharding.residence) and not (folder / "unused").exists()
+    assert "mover" not in vars(engine._sharding.residence)
+    assert not (folder / "unused").exists()
     with pytest.raises(ConfigError, match="optim_states"):
         engine.offload_states(include=["optim_state"])
     with pytest.raises(ConfigError, match="offload_optimizer"):

@@ -78,7 +78,8 @@ def test_room_is_reused_and_reads_as_zeros(store):
 
 def test_what_needs_an_address_is_refused(store):
     (stored,) = zeros_in(store, [(SHAPE, torch.float32)])
-    assert isinstance(stored.T, Offloaded) and type(torch.zeros_like(stored)) is torch.Tensor
+    assert isinstance(stored.T, Offloaded)
+    assert type(torch.zeros_like(stored)) is torch.Tensor
     for misuse in (stored.data_ptr, stored.t_, lambda: stored.resize_(3)):
         with pytest.raises(UsageError, match="offloaded"):
             misuse()

@@ -32,18 +32,30 @@ def traffic_of(share: Share, rehearsal: Rehearsal, choice: Choice, hardware: Har
     fetched = turns * (share.size(ranks) + share.size(ranks, blocks_only=True))
     gathered = {0: 4 * own_elements, 3: fetched}.get(choice.stage, own_trained)
     reductions = turns if choice.stage > 1 else 1
-    kept = share.trained_elements(choice.state_ranks)
-    moved = dict.fromkeys(("none", "cpu", "nvme"), 0)
-    moved[choice.offload_optimizer] += (_ADAM_BYTES + 8 * reductions - 4) * kept
-    moved[choice.offload_param] += fetched + own_trained
+    host, disk = _offloaded(share, choice, fetched, reductions)
     return Traffic(
         gathers=others * gathered,
         reductions=others * reductions * own_trained,
         replicas=2 * 4 * own_elements * (groups - 1) // groups,
         tensor=turns * rehearsal.tensor_traffic,
-        host=moved["cpu"] + moved["nvme"] if hardware.on_gpu else 0,
-        disk=moved["nvme"],
+        host=host if hardware.on_gpu else 0,
+        disk=disk,
     )
+
+
+def _offloaded(share: Share, choice: Choice, fetched: int, reductions: int) -> tuple[int, int]:
+    """Bytes between the device and the host, and between the host and the disk. The update runs on the host."""
+    if choice.offload_optimizer == "none":
+        return 0, 0
+    kept, is_half = share.trained_elements(choice.state_ranks), share.dtype != torch.float32
+    # The first reduction only writes its shard. Stage 0 then gathers the other ranks' sums into it.
+    gradients = 4 * kept * (2 * (reductions + (choice.stage == 0 and choice.data_size > 1)) - 1)
+    state = kept * (4 + 16 + 8 * is_half)  # the gradient is read; the moments and any master copy also go back
+    # The update reads a weight too, if that is its own master or may have been edited.
+    updated = kept * share.dtype.itemsize * (1 if is_half and choice.stage == 3 else 2)
+    host = gradients + (updated if choice.offload_param == "none" else fetched)
+    disk = (gradients + state) * (choice.offload_optimizer == "nvme")
+    return host, disk + (fetched + updated) * (choice.offload_param == "nvme")
 
 
 def nominal_seconds(share: Share, rehearsal: Rehearsal, traffic: Traffic, choice: Choice, hardware: Hardware) -> float:
@@ -56,10 +68,11 @@ def nominal_seconds(share: Share, rehearsal: Rehearsal, traffic: Traffic, choice
     computing = turns * rehearsal.operations / (rates.fp32 if share.dtype == torch.float32 else rates.half)
     # Each micro-batch reads the weights twice and writes their gradients. Stage 3 also copies them, twice.
     passes = turns * (7 if choice.stage == 3 else 3)
-    streamed = passes * share.size() + _ADAM_BYTES * share.trained_elements(choice.state_ranks)
+    updater = rates if choice.offload_optimizer == "none" else RATES["cpu"]
     return (
         computing
-        + streamed / rates.memory
+        + passes * share.size() / rates.memory
+        + _ADAM_BYTES * share.trained_elements(choice.state_ranks) / updater.memory
         + (traffic.gathers + traffic.reductions) / link(choice.shard_size * choice.tensor_size)
         + traffic.replicas / rates.between_hosts
         + traffic.tensor / link(choice.tensor_size)

@@ -22,16 +22,18 @@ Copies = Sequence[tuple[torch.Tensor, torch.Tensor]]  # targets and sources
 
 
 class _Pages(mmap.mmap):
-    pinned: tuple[int, int] | None = None  # by which process, and at which address
+    pinned: tuple[int, torch.device, int] | None = None  # by which process, for which GPU, and at which address
 
     def __del__(self) -> None:
         if self.pinned is not None and self.pinned[0] == os.getpid():
             with suppress(Exception):  # CUDA may have shut down
-                _cuda_runtime().cudaHostUnregister(self.pinned[1])
+                _call_cuda(self.pinned[1], "cudaHostUnregister", self.pinned[2])
 
 
-def _cuda_runtime() -> Any:
-    return torch.cuda.cudart()
+def _call_cuda(device: torch.device, function: str, *arguments: int) -> int:
+    """A new thread starts on the first GPU, where this call would make a context for every rank."""
+    with torch.cuda.device(device):
+        return int(getattr(torch.cuda.cudart(), function)(*arguments))
 
 
 def _bytes_over(memory: Any) -> torch.Tensor:
@@ -39,7 +41,7 @@ def _bytes_over(memory: Any) -> torch.Tensor:
         return torch.frombuffer(memory, dtype=torch.uint8)
 
 
-def _map(size: int, pin: bool) -> _Pages:
+def _map(size: int, pin_for: torch.device | None) -> _Pages:
     """Torch's own pinned memory would be rounded up to a power of two, and never returned to the system."""
     unit = _HUGE_PAGE if size > 2 * _HUGE_PAGE else mmap.PAGESIZE
     size = -(-size // unit) * unit
@@ -49,27 +51,27 @@ def _map(size: int, pin: bool) -> _Pages:
         raise MemoryError(f"The host has no {size / 1e6:,.0f} MB left for offloaded state.") from error
     with suppress(OSError, AttributeError):
         pages.madvise(mmap.MADV_HUGEPAGE)
-    if pin:
+    if pin_for is not None:
         address = _bytes_over(pages).data_ptr()
-        if code := int(_cuda_runtime().cudaHostRegister(address, size, 0)):
+        if code := _call_cuda(pin_for, "cudaHostRegister", address, size, 0):
             raise ShardwiseError(
                 f"Cannot pin {size / 1e6:,.0f} MB more of the host's memory (CUDA error {code}). Set pin_memory to "
                 "false in the offload block, or offload to nvme."
             )
-        pages.pinned = os.getpid(), address
+        pages.pinned = os.getpid(), pin_for, address
     return pages
 
 
-def host_zeros(size: int, pin: bool) -> torch.Tensor:
+def host_zeros(size: int, pin_for: torch.device | None) -> torch.Tensor:
     """Bytes that start at a page."""
-    return _bytes_over(_map(size, pin))[:size]
+    return _bytes_over(_map(size, pin_for))[:size]
 
 
 class Pool:
     """Buffers for transfers. One returns by itself when its last tensor is dropped, on whatever thread."""
 
-    def __init__(self, pin: bool) -> None:
-        self._pin, self._lock = pin, threading.Lock()
+    def __init__(self, pin_for: torch.device | None) -> None:
+        self._pin_for, self._lock = pin_for, threading.Lock()
         self._returned: deque[_Pages] = deque()  # takes no lock, since a collection can strike while that is held
         self._idle: list[_Pages] = []
 
@@ -83,7 +85,7 @@ class Pool:
             pages = min((each for each in self._idle if size <= len(each) <= loosest), key=len, default=None)
             if pages is None:  # the new one takes over the work of those a little smaller
                 self._idle = [each for each in self._idle if not size <= _LOOSEST_FIT * len(each) < _LOOSEST_FIT * size]
-                pages = _map(size, self._pin)
+                pages = _map(size, self._pin_for)
             self._idle = [each for each in self._idle if each is not pages]
         view = memoryview(pages)[:size]
         weakref.finalize(view, self._returned.append, pages).atexit = False
@@ -108,7 +110,7 @@ class SideStream:
                 for target, source in copies:
                     target.copy_(source)
                 return
-            with torch.cuda.stream(stream):
+            with torch.cuda.device(self._device), torch.cuda.stream(stream):
                 stream.wait_event(asked)
                 for target, source in copies:
                     target.copy_(source, non_blocking=True)

@@ -25,12 +25,16 @@ def is_apart(device: torch.device) -> bool:
 class Mover:
     def __init__(self, device: torch.device, pin: bool) -> None:
         self.device, self.apart = device, is_apart(device)
-        self.pool, self.heap = Pool(pin and device.type == "cuda"), Heap(slack=BEHIND_BYTES)
+        self.pool, self.heap = Pool(self.gpu_if(pin)), Heap(slack=BEHIND_BYTES)
         self.reading_stream, self.writing_stream = SideStream(device), SideStream(device)
         self.failure: str | None = None  # the first. It stays: some state is lost, or half updated
         self._reader = ThreadPoolExecutor(1, "shardwise-read")
         self._writer = ThreadPoolExecutor(1, "shardwise-write")
         self._behind: deque[tuple[Future[None], int]] = deque()
+
+    def gpu_if(self, pin: bool) -> torch.device | None:
+        """What host memory is to be pinned for."""
+        return self.device if pin and self.device.type == "cuda" else None
 
     def read_ahead(self, job: Callable[[], None]) -> Future[None]:
         return _submit(self._reader, job)

@@ -31,9 +31,7 @@ class Residence:
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self._mesh, self._whole_weights = mesh, config.stage < 3
-        self._pin = getattr(config.offload_optimizer, "pin_memory", True) and getattr(
-            config.offload_param, "pin_memory", True
-        )
+        self._pin = config.offload_optimizer.pin_memory and config.offload_param.pin_memory
         self.weights = self._store(config.offload_param)
         self.state = self._store(config.offload_optimizer)  # the optimizer's, and the master weights
         self.gradients = self._store(config.offload_optimizer)  # apart, since no save reads them
@@ -101,6 +99,19 @@ class Residence:
         """Whether the update looks for edits of this weight, while it has the master at hand anyway."""
         offloaded = isinstance(slot.master, Offloaded) and slot.needs_separate_master
         return offloaded and self._whole_weights and slot.rounding is None
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """An update takes seconds here. One that stops halfway must not be trained on, or saved."""
+        try:
+            yield
+        except BaseException as error:
+            if self.configured:
+                self.mover.failure = self.mover.failure or (
+                    f"An update stopped halfway ({type(error).__name__}), so the offloaded state is a mix of two "
+                    "steps. Initialize a new engine, and load the last checkpoint."
+                )
+            raise
 
     def hold_until(self, saved: threading.Event) -> None:
         """What a save reads stays as it is until then."""

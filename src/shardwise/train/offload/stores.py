@@ -45,7 +45,7 @@ class Store:
     """In `file`, or with None in the host's memory."""
 
     def __init__(self, mover: Mover, file: ScratchFile | None, pin: bool = False) -> None:
-        self.mover, self.file, self._pin = mover, file, pin and mover.device.type == "cuda"
+        self.mover, self.file, self._pin_for = mover, file, mover.gpu_if(pin)
         self.failure: str | None = None
         self.saved: threading.Event | None = None  # set once a save in the background has read all that it needs
         self._end = 0
@@ -55,7 +55,7 @@ class Store:
         sizes = [whole_blocks(size) for size in sizes]
         if self.file is not None:
             return [self._in_file(self.file, size) for size in sizes]
-        memory = host_zeros(sum(sizes), self._pin) if sizes else torch.empty(0)
+        memory = host_zeros(sum(sizes), self._pin_for) if sizes else torch.empty(0)
         starts = accumulate(sizes, initial=0)
         return [Region(self, size, memory=memory[at : at + size]) for at, size in zip(starts, sizes, strict=False)]
 
