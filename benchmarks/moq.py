@@ -20,12 +20,14 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import shardwise as sw
 
 ROWS, LENGTH = 8, 64
-DROPS, PERIOD = 3, 2  # the sharpest block then drops at steps 2, 20 and 200; without eigenvalues, all at 2, 4 and 8
-ARMS = ("Rounding after training", "MoQ", "MoQ with eigenvalues")
+DROPS = 3
+# By arm, the period. At 2 all blocks drop at steps 2, 4 and 8, and with eigenvalues the sharpest at 2, 20 and 200.
+# At 50 all end at step 200 too, which tells what the eigenvalues add from what a slower schedule does.
+ARMS = {"Rounding after training": 0, "MoQ, period 2": 2, "MoQ, period 50": 50, "MoQ, period 2, eigenvalues": 2}
 
 
-def moq(start, target, offset, eigenvalues=False):
-    params = {"start_bits": start, "target_bits": target, "quantization_period": PERIOD, "group_size": 32}
+def moq(start, target, offset, period, eigenvalues):
+    params = {"start_bits": start, "target_bits": target, "quantization_period": period, "group_size": 32}
     block = {
         "shared_parameters": {"enabled": True, "schedule_offset": offset},
         "different_groups": {"blocks": {"params": params, "modules": [r"\.layers\."]}},
@@ -71,16 +73,19 @@ class Experiment:
             engine = self.engine({})
             if steps > self.fork:
                 engine.load_checkpoint(self.in_floats(self.fork), self.fork)
+            began = time.process_time()
             self.train(engine, steps)
+            self.folder.mkdir(parents=True, exist_ok=True)
+            (self.folder / f"seconds-{steps}").write_text(str(time.process_time() - began))
             engine.save_checkpoint(folder, steps)
         return folder
 
     def result(self, arm, bits=None):
-        name = f"{arm} {bits}".replace(" ", "-")
+        name = f"{arm} {bits}".replace(",", "").replace(" ", "-")
         if not (record := self.folder / f"{name}.json").exists():
-            trains = arm in ARMS[1:]
+            trains = arm.startswith("MoQ")
             step = self.fork if trains else self.end
-            config = moq(bits + DROPS * trains, bits, step, arm == ARMS[2]) if bits else {}
+            config = moq(bits + DROPS * trains, bits, step, ARMS[arm], arm.endswith("eigenvalues")) if bits else {}
             engine = self.engine(config)
             engine.load_checkpoint(self.in_floats(step), step)
             began = time.process_time()
@@ -115,21 +120,20 @@ def main():
     arguments = parser.parse_args()
     experiments = [Experiment(arguments, seed) for seed in range(arguments.seeds)]
     floats = [each.result("Floats")["perplexity"] for each in experiments]
-    rows = [["fp32", "Floats", mean_and_spread(floats), "", "", ""]]
+    seconds = statistics.mean(float((each.folder / f"seconds-{each.end}").read_text()) for each in experiments)
+    rows = [["fp32", "Floats", mean_and_spread(floats), "", "", f"{seconds:.1f}"]]
     for bits in (4, 3):
-        before = None
-        for arm in ARMS:
-            results = [each.result(arm, bits) for each in experiments]
-            ours = [result["perplexity"] for result in results]
+        results = {arm: [each.result(arm, bits) for each in experiments] for arm in ARMS}
+        scores = {arm: [result["perplexity"] for result in results[arm]] for arm in ARMS}
+        for arm, ours in scores.items():
             changes = [
-                mean_and_spread([a - b for a, b in zip(ours, theirs, strict=True)], "+") if theirs else ""
-                for theirs in (floats, before)
+                "" if theirs is ours else mean_and_spread([a - b for a, b in zip(ours, theirs, strict=True)], "+")
+                for theirs in (floats, scores["MoQ, period 2"])
             ]
-            seconds = f"{statistics.mean(result['seconds'] for result in results):.0f}" if before else ""
+            seconds = f"{statistics.mean(result['seconds'] for result in results[arm]):.1f}" if ARMS[arm] else ""
             rows.append([bits, arm, mean_and_spread(ours), *changes, seconds])
-            before = ours
     print(f"{describe_machine()}, {torch.get_num_threads()} thread(s). Mean ± standard deviation over the seeds.")
-    print_table(["Bits", "Arm", "Perplexity a byte", "Less floats'", "Less the row above", "CPU seconds"], rows)
+    print_table(["Bits", "Arm", "Perplexity a byte", "Less floats'", "Less period 2's", "CPU seconds"], rows)
 
 
 if __name__ == "__main__":

@@ -28,9 +28,8 @@ def test_train_writes_a_packed_model_that_eval_and_generate_take(tmp_path):
     assert {entry["bits"] for entry in json.loads((model / MANIFEST).read_text())["matrices"].values()} <= {4, 5}
     oracle, tokenizer = tiny_model(), tiny_tokenizer()
     oracle.load_state_dict(sw.init_inference(model).module.state_dict())
-    replies = {text: oracle(torch.tensor([tokenizer.encode(text)])).logits[0, -1].argmax() for text in documents(30)}
-    prompt, reply = next((text, tokenizer.decode(id)) for text, id in replies.items() if id != tokenizer.eos_token_id)
-    assert result_of("generate", str(model), "--prompt", prompt, "--max-new-tokens", "1")["text"] == reply
+    reply = tokenizer.decode(oracle(torch.tensor([tokenizer.encode("café")])).logits[0, -1].argmax())
+    assert result_of("generate", str(model), "--raw", "--prompt", "café", "--max-new-tokens", "1")["text"] == reply
     assert run(replace(request, steps=20))["resumed_from"] == 3
     manifest = json.loads((model / MANIFEST).read_text())
     assert [{entry["bits"] for entry in manifest[kind].values()} for kind in ("matrices", "runs")] == [{4}, {10}]

@@ -1,9 +1,14 @@
+import json
+import re
+from pathlib import Path
+
 import pytest
 from torch import nn
 
 import shardwise as sw
-from shardwise.config import load_config
+from shardwise.config import load_config, moq_schema
 from shardwise.config.moq import Rule
+from shardwise.config.moq_schema import Keys
 from tests.moq.support import first, group, run_of, second
 from tests.support.adapters import adapted
 from tests.support.models import llama
@@ -105,3 +110,11 @@ def test_an_error_names_its_line(tmp_path):
 def test_a_block_that_does_not_fit_the_model_is_refused(config, make_model, message):
     with pytest.raises(sw.ConfigError, match=message):
         run_of(config, make_model).engine(3)
+
+
+def test_the_manual_has_every_key_and_an_example_that_fits_a_llama():
+    manual = (Path(__file__).parents[2] / "docs" / "moq.md").read_text()
+    kinds = [each for each in vars(moq_schema).values() if isinstance(each, type) and issubclass(each, Keys)]
+    assert {key for kind in kinds for key in (*kind.model_fields, *kind.hints)} <= set(re.findall(r"\w+", manual))
+    engine = sw.initialize(model=llama(), config=json.loads(manual.split("```json")[1].split("```")[0]))[0]
+    assert list(engine.quantization_bits().values()) == [6] * 14
