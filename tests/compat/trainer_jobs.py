@@ -182,6 +182,7 @@ def used_before(call, name, config, **changes):
     trainer = plain_trainer(name, config, **changes)
     getattr(trainer, call)()
     trainer.model_wrapped = trainer.model  # or Trainer makes no new engine, and accelerate fails for want of one
+    trainer.optimizer = None  # as it does itself under DeepSpeed, but not alone
     return trainer
 
 
