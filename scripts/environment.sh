@@ -12,6 +12,14 @@ torch_cpu_index=https://download.pytorch.org/whl/cpu
 say() { echo "$*" >&2; }
 fail() { say "error: $*"; exit 1; }
 
+# check COMMAND...: runs it and goes on. report_failures then ends the script if any failed.
+failed=""
+check() {
+    echo "== ${*#"$venv/bin/"}"
+    "$@" || failed+=$'\n'"  ${*#"$venv/bin/"}"
+}
+report_failures() { [[ -z $failed ]] || { say "Failed:$failed"; exit 1; }; }
+
 # Standard output is left to the command that the script goes on to run.
 pip_install() { "$venv/bin/python" -m pip install --disable-pip-version-check "$@" >&2; }
 
