@@ -8,6 +8,7 @@ learning rates, is exported, and is scored through `init_inference`. Arms that a
 
 import argparse
 import json
+import logging
 import math
 import statistics
 import time
@@ -118,6 +119,7 @@ def main():
     parser.add_argument("--more-steps", type=int, default=400)
     parser.add_argument("--test-bytes", type=int, default=65536)
     arguments = parser.parse_args()
+    logging.getLogger("shardwise").setLevel(logging.ERROR)  # each arm would tell that its checkpoint is in floats
     experiments = [Experiment(arguments, seed) for seed in range(arguments.seeds)]
     floats = [each.result("Floats")["perplexity"] for each in experiments]
     seconds = statistics.mean(float((each.folder / f"seconds-{each.end}").read_text()) for each in experiments)
