@@ -177,6 +177,7 @@ class _Load:
 
     def _read(self, slot: Slot, key: Key, kept: torch.Tensor) -> None:
         layout = slot.layout
+        self._parts.sharding.residence.limit_heap()
         with editing(kept, reads=False) as plain:
             if layout.cut is not None and layout.cut.pad_to is not None:
                 plain.zero_()

@@ -26,7 +26,7 @@ from shardwise.storage import scratch
 from shardwise.storage.scratch import BLOCK, ScratchFile
 from shardwise.train.offload import mover
 from tests.support.models import seeded
-from tests.support.ranks import context, run_ranks
+from tests.support.ranks import RankFailure, context, run_ranks
 from tests.support.training import ADAMW, SGD, describe_engine
 from tests.train.offload.support import assert_same, engine_in, streaming, zero_block
 from tests.train.offload.test_results import Odd, exhaustive, odd_run
@@ -158,6 +158,22 @@ def fail_outside_a_step(folder):
 
 def test_a_failed_read_is_never_taken_for_weights(tmp_path):
     run_ranks(1, fail_outside_a_step, tmp_path)
+
+
+def fail_in_a_pass(folder):
+    """Only the healthy rank raises, so that its error is the one that the test sees."""
+    run = odd_run()
+    engine = engine_in("disk", run, 3, folder)
+    if dist.get_rank() == 0:
+        engine(**run.batches[0])
+    with failing_reads(), pytest.raises(ShardwiseError, match="Input/output error"):
+        engine(**run.batches[0])
+
+
+@pytest.mark.exhaustive
+def test_a_rank_that_cannot_read_its_weights_does_not_leave_the_others_waiting(tmp_path):
+    with pytest.raises(RankFailure, match=r"RankError.*rank 1 .*Cannot read the offloaded state"):
+        run_ranks(2, fail_in_a_pass, tmp_path)
 
 
 def share_a_folder(folder):

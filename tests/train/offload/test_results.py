@@ -141,7 +141,7 @@ MORE_OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", [*OPTIMIZERS, *map(exhaustive, MORE_OPTIMIZERS)])
-@pytest.mark.parametrize(("stage", "config"), [(3, {}), (1, BF16), exhaustive(3, BF16), exhaustive(0, {})])
+@pytest.mark.parametrize(("stage", "config"), [(3, {}), exhaustive(1, BF16), exhaustive(3, BF16), exhaustive(0, {})])
 def test_optimizers(name, stage, config, tmp_path):
     run = odd_run(make_optimizer=(OPTIMIZERS | MORE_OPTIMIZERS)[name], config=config)
     run_ranks(1 if name in ("own", "adafactor") else 2, compare_places, run, stage, BOTH, tmp_path)

@@ -113,6 +113,11 @@ class Residence:
                 )
             raise
 
+    def limit_heap(self) -> None:
+        """For a loop that passes shards through memory without borrowing them."""
+        if self.configured:
+            self.mover.heap.limit()
+
     def hold_until(self, saved: threading.Event) -> None:
         """What a save reads stays as it is until then."""
         for store in self.weights, self.state, self.parking:
