@@ -2,7 +2,7 @@
 
     python benchmarks/kills.py --data wikitext-2-valid.txt
 
-Each kill is a SIGKILL, for one rank, the command's own process or all of them. A save is under way much of the time.
+Each kill is a SIGKILL, for one rank, the command's own process or all of them. Some fall within a save.
 Memory is the largest rank's resident set less its mapped files, which other programs on the machine do not move.
 """
 
