@@ -73,7 +73,19 @@ def plan(
 
     lora = LoraFlags(lora_rank, targets=lora_targets, base_bits=base_bits)
     flags = Flags(None, stage, batch_size, micro_batch_size, None, precision.value, tp, lora)
-    machines = device.value if device else None, ranks_per_host, host_memory, nvme_path
-    request = PlanRequest(model, ranks, memory, flags, seq_len, activation_checkpointing, *machines, out)
+    kind = device.value if device else None
+    request = PlanRequest(
+        model,
+        ranks,
+        memory,
+        flags,
+        seq_len,
+        activation_checkpointing,
+        kind,
+        ranks_per_host,
+        host_memory,
+        nvme_path,
+        out,
+    )
     if not execute(request, None, as_json, partial(summarize, show_all=show_all), alone=True)["fits"]:
         raise typer.Exit(1)

@@ -79,7 +79,7 @@ def measure(folder, flags, seq_len, recompute):
     ("architecture", "flags", "seq_len", "recompute"),
     [
         ("llama", Flags(stage=3, tp=1, batch_size=4), 64, False),
-        ("llama", Flags(stage=1, tp=1, batch_size=4, micro_batch_size=1, precision="bf16"), 8, False),
+        exhaustive("llama", Flags(stage=1, tp=1, batch_size=4, micro_batch_size=1, precision="bf16"), 8, False),
         ("gpt2", Flags(stage=2, tp=2, batch_size=4, micro_batch_size=2), 64, True),
         exhaustive("llama", Flags(stage=0, tp=1, batch_size=2, precision="fp16"), 16, False),
         exhaustive("llama", Flags(stage=3, tp=2, batch_size=4, lora=LoraFlags(rank=4)), 64, True),

@@ -48,14 +48,16 @@ def odd_run(**changes):
     return Run(Odd, batches(models.vector_batch), **{"compute_loss": with_detours, "clipping": 0.1, **changes})
 
 
-@pytest.mark.parametrize("stage", range(4))
-@pytest.mark.parametrize("config", [{}, BF16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("stage", "config"),
+    [(0, BF16), (1, {}), (2, BF16), (3, {}), *map(exhaustive, range(4), [{}, BF16, {}, BF16])],
+)
 def test_every_stage_with_accumulation_and_clipping(stage, config, tmp_path):
     run_ranks(2, compare_places, odd_run(accumulation=2, config=config), stage, BOTH, tmp_path)
 
 
 @pytest.mark.parametrize("world", [1, exhaustive(3)])
-@pytest.mark.parametrize("config", [{}, BF16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("config", [exhaustive({}), BF16], ids=["fp32", "bf16"])
 def test_every_place(world, config, tmp_path):
     run_ranks(world, compare_places, odd_run(config=config), 3, EVERYWHERE, tmp_path)
 
@@ -125,13 +127,13 @@ def two_groups(params):
 OPTIMIZERS = {
     "sgd": SGD,
     "adagrad": partial(optim.Adagrad, initial_accumulator_value=0.5),
-    "lion": Lion,
-    "adafactor": optim.Adafactor,
     "own": Normalized,
-    "hooked": hooked_adam,
     "groups": two_groups,
 }
 MORE_OPTIMIZERS = {
+    "lion": Lion,
+    "adafactor": optim.Adafactor,
+    "hooked": hooked_adam,
     **{cls.__name__: cls for cls in (optim.ASGD, optim.Adamax, optim.NAdam, optim.RAdam, optim.Adadelta, optim.Rprop)},
     "l2": partial(optim.Adam, weight_decay=0.1),
     "plain sgd": partial(optim.SGD, lr=0.1),
@@ -188,16 +190,16 @@ def tokens_run(make_model, **changes):
 MOQ = {"quantize_training": {"enabled": True, "quantize_bits": {"start_bits": 6, "target_bits": 4}}}
 MOQ["quantize_training"]["quantize_schedule"] = {"quantize_period": 1, "schedule_offset": 0}
 RUNS = {
-    "float64": (2, replace(odd_run(), make_model=partial(Odd, torch.float64))),
-    "complex": (2, Run(Complex, batches(models.vector_batch))),
     "thawed": (2, odd_run(compute_loss=thawing, config=BF16)),
     "tied and recomputed": (2, tokens_run(checkpointed_llama)),
     "lora": (2, tokens_run(adapted, config=BF16)),
-    "tensor-parallel": (2, tokens_run(models.llama, tensor_size=2)),
     "moq": (2, tokens_run(models.llama, config=MOQ)),
     "hybrid": (2, odd_run(accumulation=2, config={"zero_optimization": {"mics_shard_size": 1}})),
 }
 MORE_RUNS = {
+    "tensor-parallel": (2, tokens_run(models.llama, tensor_size=2)),
+    "complex": (2, Run(Complex, batches(models.vector_batch))),
+    "float64": (2, replace(odd_run(), make_model=partial(Odd, torch.float64))),
     "tensor-parallel and sharded": (4, tokens_run(models.gpt2, tensor_size=2, config=BF16)),
     "hybrid and sharded": (4, odd_run(config={"zero_optimization": {"mics_shard_size": 2}})),
     "moq in bf16": (2, tokens_run(models.llama, config=MOQ | BF16)),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -35,5 +35,6 @@ class _Counter:
 
 class CountingGroup(TensorGroup):
     def __init__(self, size: int) -> None:
-        self.counter: Any = _Counter(size)
-        super().__init__(self.counter, self.counter, self.counter)
+        self.counter = _Counter(size)
+        stand_in = cast(Any, self.counter)
+        super().__init__(stand_in, stand_in, stand_in)

@@ -63,5 +63,6 @@ def _submit(executor: ThreadPoolExecutor, job: Callable[[], None]) -> Future[Non
         return executor.submit(lambda: jobs.pop()())
     except RuntimeError:  # the interpreter is exiting, and runs no more threads
         done: Future[None] = Future()
-        done.set_result(job())
+        job()
+        done.set_result(None)
         return done
