@@ -3,7 +3,7 @@
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal, cast
 
 import typer
 
@@ -73,7 +73,7 @@ def plan(
 
     lora = LoraFlags(lora_rank, targets=lora_targets, base_bits=base_bits)
     flags = Flags(None, stage, batch_size, micro_batch_size, None, precision.value, tp, lora)
-    kind = device.value if device else None
+    kind = cast(Literal["cpu", "cuda"], device.value) if device else None
     request = PlanRequest(
         model,
         ranks,
