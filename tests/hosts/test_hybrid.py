@@ -50,7 +50,7 @@ def test_every_group_holds_a_tensor_and_only_one_copy_is_primary(shard_size, sha
     assert primary.unique().tolist() == [1]
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.parametrize("stage", [0, rarer(1), rarer(2), 3])
 @pytest.mark.parametrize("transport", ["shm", rarer("gloo")])
 def test_ranks_that_take_different_paths_train_as_one_process_does(stage, transport):
     """With clipping and accumulation, and heads that a whole group leaves unused."""
@@ -128,7 +128,7 @@ def resume_and_save(run, stage, folder):
     return describe_engine(engine, [norm])
 
 
-@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize("stage", [rarer(0), 3])
 def test_a_checkpoint_holds_the_replicas_once_and_loads_on_any_mesh(stage, tmp_path):
     batches, norms = models.batches(models.vector_batch, steps=4), []
     for world, shard_size in [(4, 2), (3, 3), (4, 1), (4, 2)]:

@@ -44,7 +44,7 @@ def test_each_byte_crosses_the_network_once():
     assert [sum(each) for each in zip(*run_on_hosts("aabb", bytes_sent), strict=True)] == [4800, 4800]
 
 
-@pytest.mark.parametrize("stage", [rarer(0), rarer(1), 2, 3])
+@pytest.mark.parametrize("stage", [rarer(0), rarer(1), rarer(2), 3])
 def test_ranks_that_take_different_paths_train_as_one_process_does(stage):
     torch.manual_seed(stage)
     routes = [[torch.randint(5, (torch.randint(7, ()),)).tolist() for _ in range(4)] for _ in range(3)]

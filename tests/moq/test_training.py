@@ -61,7 +61,7 @@ def test_every_stage_ends_on_the_same_sixteen_values(config):
     ("world", "tensor_size", "stage", "make_model", "keys", "transport"),
     [
         (3, 1, 3, llama, {"quantize_groups": 5}, "shm"),
-        (2, 2, 1, gpt2, {"quantize_groups": 3, "quantize_type": "asymmetric"}, "gloo"),
+        exhaustive(2, 2, 1, gpt2, {"quantize_groups": 3, "quantize_type": "asymmetric"}, "gloo"),
         exhaustive(4, 2, 3, llama, {"quantize_groups": 7}, "deferred"),
         exhaustive(4, 2, 0, gpt2, {"quantize_groups": 2}, "packed"),
         exhaustive(3, 3, 2, llama, {"group_size": 16}, "shm"),

@@ -60,7 +60,7 @@ def send_report(descriptor: int, kind: str, content: Any) -> None:
 
 def split_reports(data: bytes) -> tuple[bytes, list[Any], bytes]:
     """Output to pass on, reports, and an end that may be the start of a report."""
-    output, reports = b"", []
+    output, reports = b"", list[Any]()
     while True:
         before, mark, rest = data.partition(_MARK)
         if not mark:

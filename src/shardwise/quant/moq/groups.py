@@ -107,7 +107,7 @@ class Share:
             (top, left), right, shift = logical.start, logical.stop[1], local.start[0]
             width = math.gcd(groups.size, groups.line, columns, left, right)
             cells = torch.arange(left, right, width, device=device)[:, None]
-            for start, stop in row_blocks(*logical.shape, device):
+            for start, stop in row_blocks(logical.shape[0], logical.shape[1], device):
                 starts = torch.arange(top + start, top + stop, device=device)[:, None, None] * columns + cells
                 place = slice(shift + start, shift + stop), local.slices[1], row_length, groups.transposed
                 yield Patch(*place, width, starts, groups.of(starts) - self.span.start)

@@ -81,7 +81,7 @@ class MoQ:
         self.refresh()
 
     def bits(self) -> dict[str, int | None]:
-        return {weight.slot.name: weight.grid and weight.grid.bits for weight in self.weights.values()}
+        return {slot.name: weight.grid.bits if weight.grid else None for slot, weight in self.weights.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return self.schedule.state_dict()
