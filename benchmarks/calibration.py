@@ -2,8 +2,8 @@
 
     python benchmarks/calibration.py --calibration wikitext-2-valid.txt --data wikitext-2-test.txt --folder arms
 
-Every arm has the same calibration rows and its embeddings at 8 bits, and is scored through the fused decoder. The second
-text is the Python reference. The last arm is the command itself, which is timed.
+Every arm has the same calibration rows and its embeddings at 8 bits, and is scored through the fused decoder. The
+second text is the Python reference. The last arm is the command itself, which is timed.
 """
 
 import argparse
@@ -56,7 +56,9 @@ class Ablation(Bench):
             damages = {}
             for target, found in pipeline.measure(model, blocks, budget, batches, lambda *_: lambda: None).items():
                 options = budget.options[target]
-                damages[target] = dict(zip(options, replace(found, coupling=None).damages(target, options), strict=True))
+                damages[target] = dict(
+                    zip(options, replace(found, coupling=None).damages(target, options), strict=True)
+                )
         return {target.name: format for target, format in budget.spend(damages).items()}
 
     def write(self, arm, path):
@@ -95,10 +97,10 @@ def main():
     parser.add_argument("--time-only", action="store_true", help="run the command, and score nothing")
     bench = Ablation(options := parser.parse_args())
     print(describe_machine())
-    if options.time_only or "ours" in options.arms:
-        if (bench.folder / "cost.json").exists() or not (bench.folder / f"shardwise-{BITS:g}").exists():
-            cost = remembered(bench.folder / "cost.json", bench.cost)
-            print(f"The command takes {cost['seconds']:.0f} s, with a peak of {cost['megabytes']:,.0f} MB resident")
+    can_time = (bench.folder / "cost.json").exists() or not (bench.folder / f"shardwise-{BITS:g}").exists()
+    if can_time and "ours" in options.arms:
+        cost = remembered(bench.folder / "cost.json", bench.cost)
+        print(f"The command takes {cost['seconds']:.0f} s, with a peak of {cost['megabytes']:,.0f} MB resident")
     if not options.time_only:
         bench.show(results := bench.results(), ARMS)
         if "plain" in results:

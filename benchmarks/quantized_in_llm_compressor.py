@@ -32,7 +32,10 @@ def with_linear_layers(model):
 
 
 def main(name, rows_file, out):
-    model, rows = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), json.loads(Path(rows_file).read_text())
+    model, rows = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+        json.loads(Path(rows_file).read_text()),
+    )
     transposed = with_linear_layers(model)
     recipe = GPTQModifier(config_groups={"blocks": {"targets": ["Linear"], "weights": WEIGHTS}}, ignore=["lm_head"])
     data = Dataset.from_dict({"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]})

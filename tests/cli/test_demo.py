@@ -18,7 +18,9 @@ def on_reused_ranks(job, ranks, scratch, report):
 
 def test_the_whole_life(tmp_path):
     base, events = save_tiny_model(tmp_path / "base", intermediate_size=64, max_position_embeddings=128), []
-    request = DemoRequest(on_reused_ranks, out=tmp_path / "kept", model=str(base), steps=(1, 2), calibration_tokens=1024)
+    request = DemoRequest(
+        on_reused_ranks, out=tmp_path / "kept", model=str(base), steps=(1, 2), calibration_tokens=1024
+    )
     result = request.prepare(1, tmp_path, ignore)(events.append)
     assert (result["resumed_from"], len(result["losses"])) == (1, 2)
     assert any("stage 0 on 1 rank" in event.text for event in events if isinstance(event, Note))

@@ -21,7 +21,9 @@ def report(blocks=3, kinds=KINDS, prefix="model.layers"):
     matrices = [matrix("model.embed_tokens", None, 8)]
     for index in range(blocks):
         block = f"{prefix}.{index}"
-        matrices += [matrix(f"{block}.{kind}", block, 3 + (index + at) % 4, 10.0**-index) for at, kind in enumerate(kinds)]
+        matrices += [
+            matrix(f"{block}.{kind}", block, 3 + (index + at) % 4, 10.0**-index) for at, kind in enumerate(kinds)
+        ]
     return QuantizationReport(tuple(matrices), 4.5, 2_000_000_000, 500_000_000, 10.0, 10.5, 0.0625)
 
 

@@ -14,11 +14,11 @@ _LEGEND = "GB for one rank; Sends is for one step. * is proposed, + fits, - does
 
 
 def summarize(result: Row, show_all: bool) -> str:
-    kind = "GPU" if result["device"] == "cuda" else "CPU rank"
+    kind = ("GPU" if result["device"] == "cuda" else "CPU rank") + "s" * (result["ranks"] > 1)
     hosts = result["ranks"] // result["ranks_per_host"]
     title = (
         f"{result['model']}: {result['parameters'] / 1e6:,.1f}M parameters in {result['precision']}, steps of "
-        f"{result['batch_size']} x {result['seq_len']} tokens, on {result['ranks']} {kind}{'s' * (result['ranks'] > 1)} "
+        f"{result['batch_size']} x {result['seq_len']} tokens, on {result['ranks']} {kind} "
         f"of {size(result['memory_limit_bytes'])}{f' in {hosts} hosts' * (hosts > 1)}."
     )
     proposed = next(row for row in result["choices"] if row.items() <= result.items())

@@ -45,7 +45,9 @@ def quantize(
     tokens: Annotated[
         int | None, typer.Option(metavar="N", min=2, help=f"To take from all over --data. Default: {TOKENS}.")
     ] = None,
-    seq_len: Annotated[int | None, typer.Option(metavar="L", min=2, help=f"Tokens in a row. Default: {SEQ_LEN}.")] = None,
+    seq_len: Annotated[
+        int | None, typer.Option(metavar="L", min=2, help=f"Tokens in a row. Default: {SEQ_LEN}.")
+    ] = None,
     held_out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Measure perplexity and KL on this. Default: a part of --data.")
     ] = None,
@@ -67,7 +69,9 @@ def quantize(
     from shardwise.cli.execute import execute
 
     asked = method.value, file_format.value, embedding_bits, tokenizer, tokens, seq_len, held_out
-    execute(_Request(QuantizeRequest(model, bits, out.expanduser(), data, *asked)), None, as_json, summarize, alone=True)
+    execute(
+        _Request(QuantizeRequest(model, bits, out.expanduser(), data, *asked)), None, as_json, summarize, alone=True
+    )
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,8 @@ class Spread:
         """Also by a view, or by a graph that has saved the parameter."""
         with unobserved():
             storage = self.param.untyped_storage()  # which is one more user itself
-            shared = torch._C._storage_Use_Count(storage._cdata) > 2 or self.param._use_count() > 1
+            users = self.param._use_count()  # type: ignore[attr-defined]
+            shared = torch._C._storage_Use_Count(storage._cdata) > 2 or users > 1
         return shared or self.uses > 0 or self.pins > 0
 
     def chunk(self) -> int:

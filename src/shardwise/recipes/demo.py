@@ -73,7 +73,9 @@ class DemoRequest:
 
         report(Note("\n[4/4] Generating with the quantized model."))
         sampling = Sampling(repetition_penalty=1.2)
-        generate = GenerateRequest(str(packed), (_PROMPT,), raw=True, max_new_tokens=48, sampling=sampling, streams=False)
+        generate = GenerateRequest(
+            str(packed), (_PROMPT,), raw=True, max_new_tokens=48, sampling=sampling, streams=False
+        )
         written = generate.prepare(1, scratch, report)(report)
 
         if self.out is None:

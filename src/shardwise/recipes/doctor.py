@@ -12,7 +12,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
-from shardwise import __version__
 from shardwise.recipes.events import Progress, Report
 from shardwise.recipes.requests import Job
 
@@ -75,7 +74,8 @@ def _versions() -> Iterator[Finding]:
     from packaging.requirements import Requirement
 
     shown = [f"{name} {version}" for name in _SHOWN_PACKAGES if (version := _version(name))]
-    yield Finding("versions", ", ".join([f"shardwise {__version__}", f"Python {platform.python_version()}", *shown]))
+    own = _version("shardwise") or "(not installed)"
+    yield Finding("versions", ", ".join([f"shardwise {own}", f"Python {platform.python_version()}", *shown]))
     for needed in map(Requirement, (_version("shardwise") and metadata.requires("shardwise")) or ()):
         if needed.marker is None or needed.marker.evaluate({"extra": ""}):
             version, wanted = _version(needed.name), f"{needed.name}{needed.specifier}"

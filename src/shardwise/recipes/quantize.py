@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from shardwise.errors import ConfigError, ModelError
@@ -35,7 +34,7 @@ class Quantize:
         request = self.request
         check_out(request.out, request.format)
         tokenizer, model = self._find_tokenizer(report), build_model(request.model, None)
-        folder, targets = tokenizer and tokenizer.folder, find_targets(model)
+        folder, targets = None if tokenizer is None else tokenizer.folder, find_targets(model)
         restrictions = restrictions_for(request.format, model, targets)
         check_out(request.out, request.format, model, folder)
         with closing(open_weights(model, request.model)) as weights:

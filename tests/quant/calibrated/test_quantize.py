@@ -261,7 +261,7 @@ def training_engine():
         with pytest.raises(sw.UsageError, match="training engine"):
             sw.quantize(model, calibration=correlated(64))
     sw.quantize(model := Block(), method="rtn")
-    with pytest.raises(sw.ShardwiseError, match="[qQ]uantized"):
+    with pytest.raises(sw.ShardwiseError, match=r"[qQ]uantized"):
         sw.initialize(model=model, config=config)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -154,8 +155,8 @@ def _in_rows(batch: Batch, device: torch.device) -> Iterator[Batch]:
         return
     step = max(1, (512 if device.type == "cpu" else 2048) // ids[0].numel())
     for start in range(0, len(ids), step):
-        rows = slice(start, start + step)
-        yield Batch(batch.label, *tree_map_only(Tensor, lambda each, at=rows: each[at], (batch.args, batch.kwargs)))
+        rows = itemgetter(slice(start, start + step))
+        yield Batch(batch.label, *tree_map_only(Tensor, rows, (batch.args, batch.kwargs)))
 
 
 def spread(batches: Sequence[Batch], tokens: int) -> list[Batch]:

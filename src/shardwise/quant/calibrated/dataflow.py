@@ -48,8 +48,8 @@ def _stages(stream: Stream, block: nn.Module, targets: Sequence[Target]) -> list
     with intercepted(tracer.targets, tracer.layer), intercepted([block], tracer.block):
         stream.play(0, block)
     sharing, stages = defaultdict(list), defaultdict(list)
-    for target, inputs in tracer.inputs.items():
-        sharing[tuple((id(each), version) for each, version in inputs)].append(target)
+    for target, calls in tracer.inputs.items():
+        sharing[tuple((id(each), version) for each, version in calls)].append(target)
     for group in sharing.values():
         inputs = [each for each, _ in tracer.inputs[group[0]]]
         is_aligned = all(each.shape[:-1].numel() in tracer.lengths for each in inputs)

@@ -45,7 +45,7 @@ def measure_gradients(
     begin: Callable[[], Callable[[], None]],
 ) -> tuple[dict[Target, Felt], int]:
     """Of the matrices that any gradient reaches, and the number of predictions."""
-    felt, predictions, cause = {}, 0, "its outputs do not depend on them"
+    felt, predictions, cause = dict[Target, Felt](), 0, "its outputs do not depend on them"
     for checkpointed in (list(blocks), []) if targets else ():  # a block that changes its arguments cannot run twice
         try:
             felt, predictions = _backward_passes(model, checkpointed, targets, batches, begin())

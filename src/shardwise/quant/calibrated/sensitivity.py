@@ -65,7 +65,7 @@ def measure_sensitivity(
     model: nn.Module, route: Route, targets: Sequence[Target], batches: Sequence[Batch], steps: Steps
 ) -> dict[Target, Sensitivity]:
     """Leaves out the matrices that the predictions did not depend on."""
-    begin, found = partial(steps, "Measuring gradients", len(batches)), {}
+    begin, found = partial(steps, "Measuring gradients", len(batches)), dict[Target, Sensitivity]()
     felt, predictions = measure_gradients(model, route.blocks, targets, batches, begin)
     stream, advance = Stream(model, route, batches, {}), steps("Measuring curvature", len(route.blocks))
     for block, stages in walk(stream, list(felt)):
