@@ -8,8 +8,8 @@ native = Extension(
     "shardwise.kernels._native",
     sources=sorted(glob("src/shardwise/kernels/csrc/*.c")),
     depends=sorted(glob("src/shardwise/kernels/csrc/*.h")),
-    # No fused multiply-add, so that every instruction set rounds alike.
-    extra_compile_args=["-std=gnu11", "-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"],
+    # No fused multiply-add, so that every instruction set rounds alike. Python's own -g would slow the build.
+    extra_compile_args=["-std=gnu11", "-O3", "-g0", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"],
     libraries=["m"],
     py_limited_api=True,
     optional=True,

@@ -1,4 +1,4 @@
-"""The scripts in `examples/`, on a tiny model. All but the Trainer's run on reused ranks, which start at once."""
+"""The scripts in `examples/`, on a tiny model and reused ranks. `compat/test_trainer.py` runs the Trainer's."""
 
 import io
 import json
@@ -22,14 +22,17 @@ from tests.support.words import save_word_tokenizer
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
+def write_text(path):
+    """Of 12 rows."""
+    path.write_text(" ".join(f"w{word}" for word in seeded(torch.randint, 3, VOCABULARY // 4, (12 * 64,))))
+
+
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
-    """A model and a text of 12 rows."""
     folder = tmp_path_factory.mktemp("examples")
     seeded(llama, intermediate_size=64).save_pretrained(folder / "model")
     save_word_tokenizer(folder / "model")
-    words = seeded(torch.randint, 3, VOCABULARY // 4, (12 * 64,))
-    (folder / "text.txt").write_text(" ".join(f"w{word}" for word in words))
+    write_text(folder / "text.txt")
     return folder / "model", folder / "text.txt"
 
 
@@ -80,16 +83,21 @@ def test_the_custom_policy_trains_as_the_whole_model_does():
     assert split[-1] < split[0] / 4
 
 
+@pytest.mark.exhaustive
 def test_the_trainer_example_under_the_launcher(inputs, tmp_path):
     launch = [sys.executable, "-m", "shardwise", "launch", "--num_gpus", "2", "--as-deepspeed"]
     script = [EXAMPLES / "trainer_lora.py", *inputs, tmp_path, "--steps", "6"]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
     done = subprocess.run(launch + script, env=environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr[-4000:]
-    assert len(list(tmp_path.glob("checkpoint-6/global_step6/rank-*.safetensors"))) == 2
-    log = json.loads((tmp_path / "checkpoint-6/trainer_state.json").read_text())["log_history"]
+    check_trainer_example(tmp_path)
+
+
+def check_trainer_example(folder):
+    assert len(list(folder.glob("checkpoint-6/global_step6/rank-*.safetensors"))) == 2
+    log = json.loads((folder / "checkpoint-6/trainer_state.json").read_text())["log_history"]
     losses = [entry["loss"] for entry in log]
     assert sum(losses[3:]) < sum(losses[:3])  # an epoch each
-    adapter = load_file(tmp_path / "adapter_model.safetensors")
+    adapter = load_file(folder / "adapter_model.safetensors")
     assert len(adapter) == 2 * 14
     assert all(weight.isfinite().all() and weight.any() for weight in adapter.values())

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from shardwise.utils import zero_to_fp32
+from tests.test_examples import check_trainer_example
 
 pytest.importorskip("trl")
 ROOT = Path(__file__).parents[2]
@@ -19,20 +20,21 @@ PROBE = torch.arange(3, 11)[None]
 # JOB-CONFIG-RANKS, as `trainer_jobs.py` defines them.
 CURVES = [
     *("trainer-2-2", "trainer-3-2", "trainer-3-3-resumed", "best-3_optimizer-2", "sft-2-2", "sft_lora-3-2"),
-    *("sft_lora-3-1-resumed", "dpo-2-2", "dpo-2-1-resumed", "dpo-3-2", "second-3-2"),
+    *("dpo-2-2", "dpo-3-2", "second-3-2"),
 ]
-OTHERS = ["evaluate_only-3-2", "one_rank-3-2", "resize-3-2", "from_config-3-2", "ignored-2-2"]
+OTHERS = ["evaluate_only-3-2", "one_rank-3-2", "resize-3-2", "from_config-3-2", "example-3-2", "ignored-2-2"]
 MORE_CURVES = [
     *("trainer-2_optimizer-2", "trainer-2_optimizer-3-resumed", "trainer-3_offload-2", "trainer-3_offload-1-resumed"),
     *("trainer-2_tensor-2", "lora-2-2", "lora-2-3-resumed", "lora-3-2", "lora-3-3-resumed", "epochs-3-2"),
     *("epochs-3-1-resumed", "experts-3-2", "second-2-2", "second_lora-3-2", "evaluated-3-2", "again-2-2", "again-3-2"),
     *("sft-2-2", "sft-2-3-resumed", "sft-3-2", "sft-3-3-resumed", "sft_lora-2-2", "sft_lora-2-3-resumed"),
     *("dpo-3-2", "dpo-3-3-resumed", "dpo_lora-2-2", "dpo_lora-2-1-resumed", "dpo_lora-3-2", "dpo_lora-3-3-resumed"),
+    *("dpo-2-2", "dpo-2-1-resumed", "sft_lora-3-2", "sft_lora-3-1-resumed"),
     *("dpo_synced-2-2", "dpo_synced-3-2", "dpo_precomputed-2-2", "dpo_precomputed-3-2"),
 ]
 WEIGHTS_ONLY = ["accelerate-2-2", "accelerate-3-2", "accelerate-3-3-resumed", "merge-3-2"]
 MORE_OTHERS = ["trainer-3_ungathered-2", "sft_bf16-3-2", "fp16-3_fp16-2", "translate-3-2", "grpo-2-2", "grpo-3-2"]
-NO_PLAIN_RUN = ("ignored", "from_config", "grpo", "fp16")
+NO_PLAIN_RUN = ("ignored", "from_config", "grpo", "fp16", "example")
 
 
 class Jobs:
@@ -102,7 +104,8 @@ def test_trainers_follow_their_single_process_runs(jobs, subtests):
     for name in CURVES:
         with subtests.test(name):
             jobs.check_curve(name)
-    for check in (check_references, check_evaluation, check_one_rank, check_construction, check_ignored_config):
+    others = check_evaluation, check_one_rank, check_construction, check_example, check_ignored_config
+    for check in (check_references, *others):
         with subtests.test(check.__name__):
             check(jobs)
 
@@ -142,6 +145,11 @@ def check_construction(jobs):
     assert first["norm"].eq(1).all()
     assert first["up"].std() == pytest.approx(0.1, rel=0.1)
     assert first["head"].std() == pytest.approx(0.1, rel=0.3)
+
+
+def check_example(jobs):
+    assert jobs.result("example-3-2")["engine"]["layout"] == (3, 2)
+    check_trainer_example(jobs.folder / "example-3-2")
 
 
 def check_ignored_config(jobs):

@@ -7,6 +7,7 @@ import functools
 import multiprocessing
 import os
 import pickle
+import runpy
 import socket
 import sys
 import traceback
@@ -26,6 +27,7 @@ from trl.models import unwrap_model_for_generation
 
 from tests.support.models import VOCABULARY, llama, mixtral, seeded, t5
 from tests.support.words import save_word_tokenizer
+from tests.test_examples import EXAMPLES, write_text
 
 FOLDER = Path(sys.argv[1])
 BASE = str(FOLDER / "base")
@@ -36,6 +38,7 @@ PROBE = torch.arange(3, 11)[None]
 def write_base():
     save_word_tokenizer(BASE)
     seeded(llama, pad_token_id=0, initializer_range=0.1).save_pretrained(BASE)
+    write_text(FOLDER / "text.txt")
     seeded(mixtral).save_pretrained(FOLDER / "mixtral")
     seeded(t5).save_pretrained(FOLDER / "t5")
 
@@ -293,6 +296,13 @@ def resize(name, config):
         return result | {"logits": engine(PROBE).logits}
 
 
+def example(name, config):
+    sys.argv = ["trainer_lora.py", BASE, str(FOLDER / "text.txt"), str(FOLDER / name), "--steps", "6"]
+    sys.path.append(str(EXAMPLES))
+    trainer = runpy.run_path(str(EXAMPLES / "trainer_lora.py"))["trainer"]
+    return {"engine": describe(trainer.model_wrapped)}
+
+
 def ignored_config(name, config):
     os.environ["ACCELERATE_USE_CPU"] = "true"
     try:
@@ -335,6 +345,7 @@ JOBS = {
     "one_rank": evaluate_on_one_rank,
     "resize": resize,
     "from_config": from_config,
+    "example": example,
     "ignored": ignored_config,
 }
 CONFIGS = {
