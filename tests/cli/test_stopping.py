@@ -140,6 +140,7 @@ def test_a_kill_loses_only_the_steps_since_a_save_and_ctrl_c_loses_none(run):
     run.assert_goes_on_exactly(1)
 
 
+@pytest.mark.exhaustive
 def test_sigterm_to_torchrun_saves(run):
     with socket.create_server(("127.0.0.1", 0)) as free:
         where = ["--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]]

@@ -58,7 +58,10 @@ def test_the_other_ranks_name_the_rank_and_the_cause(fault, transport, tmp_path)
         for rank in set(range(WORLD)) - {VICTIM}:
             ranks[rank].join(90)  # far below the time-out, unless the victim only stalls
             assert ranks[rank].exitcode == 1
-            last_line = (tmp_path / f"{rank}.log").read_text().strip().splitlines()[-1]
+            lines = (tmp_path / f"{rank}.log").read_text().strip().splitlines()
+            if fault == "kill":  # which is how the system ends a rank that has run out of memory
+                assert "shardwise plan" in lines.pop()
+            last_line = lines[-1]
             assert "RankError" in last_line
             assert MESSAGES[fault] in last_line
     finally:

@@ -15,6 +15,7 @@ from shardwise.errors import ConfigError, ModelError, UsageError
 from shardwise.layout import Coord, Cut, Layout, Part
 from shardwise.materialize import OnDevice, open_source
 from tests.materialize.support import FAMILIES, assert_identical, materialize, scrambled, tiny
+from tests.support.turns import extra
 
 pytestmark = pytest.mark.filterwarnings("error:.*differ in their heads")
 
@@ -222,7 +223,7 @@ def test_wrong_uses_are_refused(tmp_path):
         ("openai-community/gpt2", "CausalLM"),
         ("EleutherAI/pythia-70m", "CausalLM"),
         ("google-bert/bert-base-uncased", "PreTraining"),
-        ("google-t5/t5-small", "Seq2SeqLM"),
+        extra("google-t5/t5-small", "Seq2SeqLM"),
     ],
 )
 def test_published_models_equal_from_pretrained(name, task):

@@ -19,6 +19,7 @@ from tests.recipes.test_finetune import SGD, train_plainly
 from tests.recipes.test_resume import make_request, run, unbroken, with_flags
 from tests.support.adapters import adapted
 from tests.support.ranks import run_ranks
+from tests.support.turns import extra
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 # Heads and an MLP that three ranks can cut between groups, with one rank left idle.
@@ -46,7 +47,7 @@ def untrained(job):
         ("llama", {}, 3, 4, {"stage": 3}),
         ("gpt2", {}, 2, 8, {"stage": 1}),
         ("gpt2", {"num_attention_heads": 1, "n_inner": 512}, 4, 3, {"stage": 3, "tp": 2}),
-        ("llama", WIDE, 3, 4, {"stage": 0, "tp": 3}),
+        extra("llama", WIDE, 3, 4, {"stage": 0, "tp": 3}),
     ],
     ids=str,
 )

@@ -28,6 +28,7 @@ from shardwise.recipes.stopping import Interrupted, stop_request
 from tests.recipes.runs import DROPOUT, board_steps, damage, logged, saved_steps, weights
 from tests.recipes.tiny import documents, save_tiny_model, tiny_tokenizer, write_records
 from tests.support.ranks import run_ranks
+from tests.support.turns import extra
 
 STEPS = 8
 
@@ -115,7 +116,7 @@ OVERFLOWING = {"fp16": {"enabled": True, "initial_scale_power": 19, "hysteresis"
     [
         (1, {"stage": 0, "micro_batch_size": 2}),
         (2, {"stage": 3}),
-        (4, {"stage": 2, "tp": 2}),
+        extra(4, {"stage": 2, "tp": 2}),
         (2, {"stage": 2, "precision": "bf16", "config": COSINE}),
         (2, {"stage": 1, "config": EXPONENTIAL, "lr": None}),
         (2, {"stage": 3, "config": OVERFLOWING}),

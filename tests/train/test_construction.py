@@ -9,6 +9,7 @@ from tests.support import models
 from tests.support.models import seeded
 from tests.support.ranks import run_ranks
 from tests.support.training import Run, assert_equal, assert_identical, describe_engine
+from tests.support.turns import extra
 
 every_stage = pytest.mark.parametrize("stage", [0, 1, 2, 3])
 TOKENS = models.batches(models.token_batch)
@@ -132,7 +133,7 @@ def real_logits(name, tokens):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"])
+@pytest.mark.parametrize("name", [extra("HuggingFaceTB/SmolLM2-135M"), "EleutherAI/pythia-70m"])
 def test_a_real_model_streams_into_shards(name):
     from transformers import AutoModelForCausalLM
 

@@ -11,6 +11,7 @@ from tests.support import models
 from tests.support.adapters import adapted
 from tests.support.ranks import run_ranks
 from tests.support.training import SGD, Run, assert_equal, assert_identical, call_model, describe_engine
+from tests.support.turns import in_turns
 
 BATCHES = models.batches(models.token_batch, steps=2, rows=6)
 UNEVEN = partial(models.llama, hidden_size=36, num_attention_heads=9, num_key_value_heads=3, attention_bias=True)
@@ -48,14 +49,14 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize(("world", "tensor_size"), [(2, 1), (3, 3), (4, 2)])
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize(("world", "tensor_size", "stage"), list(in_turns([(2, 1), (3, 3), (4, 2)], range(4))))
 def test_every_stage_and_split_trains_as_peft_does(world, tensor_size, stage):
     replace(LLAMA, tensor_size=tensor_size).check(world, stage)
 
 
-@pytest.mark.parametrize(("world", "tensor_size", "stage"), [(3, 1, 3), (2, 2, 1), (4, 2, 3)])
-@pytest.mark.parametrize("case", list(RUNS)[1:])
+@pytest.mark.parametrize(
+    ("case", "world", "tensor_size", "stage"), list(in_turns(list(RUNS)[1:], [(3, 1, 3), (2, 2, 1), (4, 2, 3)]))
+)
 def test_every_kind_of_adapter_trains_as_peft_does(case, world, tensor_size, stage):
     replace(RUNS[case], tensor_size=tensor_size).check(world, stage)
 

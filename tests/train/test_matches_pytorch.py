@@ -37,11 +37,12 @@ def reference(name, world):
 
 
 def cases():
-    """Shared memory runs every case. The other transports take turns, unless the run is exhaustive."""
+    """Each model runs at each stage on shared memory. The rest take turns, unless the run is exhaustive."""
     for (number, name), stage, world in itertools.product(enumerate(NAMES), range(4), (1, 2, 3)):
-        yield name, stage, world, "shm"
+        is_due = world == 2 + (number + stage) % 2 or (world == 1 and stage == number % 4)
+        yield pytest.param(name, stage, world, "shm", marks=() if is_due else pytest.mark.exhaustive)
         for turn, transport in enumerate(TRANSPORTS[1:] if world > 1 else ()):
-            is_due = (number + stage + world) % 3 == turn
+            is_due = (number + stage + world) % 3 == turn and world == 3 - (number + stage) % 2
             yield pytest.param(name, stage, world, transport, marks=() if is_due else pytest.mark.exhaustive)
 
 

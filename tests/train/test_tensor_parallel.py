@@ -13,6 +13,7 @@ from tests.support.architectures import ARCHITECTURES
 from tests.support.models import loss_of, seeded
 from tests.support.ranks import TRANSPORTS, run_ranks
 from tests.support.training import Run, assert_equal, assert_identical, describe_engine, rows_of
+from tests.support.turns import in_turns
 from tests.train.test_memory import language_loss, plain_product, sharded_product
 
 BATCHES = models.batches(models.token_batch)
@@ -31,8 +32,7 @@ def run(make_model, tensor_size=2, **options):
     return Run(make_model, BATCHES, clipping=0.1, tensor_size=tensor_size, **options)
 
 
-@pytest.mark.parametrize("stage", range(4))
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("name", "stage"), list(in_turns(MODELS, range(4))))
 def test_two_by_two_matches_pytorch(name, stage):
     run(MODELS[name], accumulation=1 + stage % 2).check(4, stage)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.infer.decoder.support import built, inject
+from tests.support.turns import extra
 
 NEW = 8
 
@@ -15,7 +16,7 @@ NEW = 8
     ("name", "tolerance"),
     [
         ("HuggingFaceTB/SmolLM2-135M", 2e-4),
-        ("openai-community/gpt2", 1e-3),  # its logits reach 300, where floats are 3e-5 apart
+        extra("openai-community/gpt2", 1e-3),  # its logits reach 300, where floats are 3e-5 apart
         ("EleutherAI/pythia-70m", 6e-2),  # its logits reach 1,000, and transformers' own are 2e-2 from float64's
     ],
 )
