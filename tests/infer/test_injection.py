@@ -24,6 +24,7 @@ from tests.infer.serving import (
 from tests.support import models
 from tests.support.architectures import ARCHITECTURES, logits_of
 from tests.support.ranks import run_ranks
+from tests.support.turns import extra
 
 
 def matches_transformers(name):
@@ -62,7 +63,9 @@ def real_weights(name, auto):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2", "EleutherAI/pythia-70m"])
+@pytest.mark.parametrize(
+    "name", [extra("HuggingFaceTB/SmolLM2-135M"), "openai-community/gpt2", "EleutherAI/pythia-70m"]
+)
 def test_real_decoders(name):
     run_ranks(2, real_weights, name, "AutoModelForCausalLM")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
 from collections.abc import Iterator
 
@@ -19,6 +18,7 @@ from shardwise.infer.weights import Weights
 from shardwise.materialize.buffers import place_buffers
 from shardwise.nn.frozen import INJECTED, Frozen, FrozenWhole, Fused, conv1d_class, is_injected, only_multiplies
 from shardwise.nn.low_rank import AdaptableEmbedding, OneTotal
+from shardwise.nn.ownership import is_in_training_engine
 from shardwise.nn.parallel import become
 from shardwise.nn.product import Multiplier
 from shardwise.nn.split import Split, check_not_split
@@ -30,9 +30,7 @@ from shardwise.quant.targets import Target
 def check_untouched(model: nn.Module) -> None:
     if is_injected(model):
         raise UsageError("This model has been through init_inference already. Use that engine, or build it anew.")
-    training = sys.modules.get("shardwise.train.sharding")  # without it there is no training engine
-    owners = [] if training is None else [training.owner_of(param) for param in model.parameters()]
-    if any(owner is not None and (not owner.released or owner.stage3 is not None) for owner in owners):
+    if is_in_training_engine(model):
         raise UsageError(
             "This model belongs to a training engine, which can generate as it is. For an inference engine, call "
             "engine.export(folder) or engine.save_checkpoint(folder), and give init_inference that folder."

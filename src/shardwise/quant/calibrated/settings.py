@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import sys
 from dataclasses import dataclass
 from numbers import Real
 
@@ -15,6 +14,7 @@ from shardwise.config import did_you_mean
 from shardwise.errors import ConfigError, DataError, ModelError, UsageError
 from shardwise.formats import LARGEST_SCALE
 from shardwise.nn.frozen import is_injected
+from shardwise.nn.ownership import is_in_training_engine
 from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.nn.split import check_not_split
 from shardwise.quant.calibrated.budget import Budget
@@ -86,9 +86,7 @@ def _check_untouched(model: nn.Module) -> None:
         raise UsageError("This model is quantized already, and its errors would add up. Start from the one in floats.")
     if is_injected(model):
         raise UsageError("This model has been through init_inference. Quantize it first, and then call that.")
-    training = sys.modules.get("shardwise.train.sharding")  # without it there is no training engine
-    owners = [] if training is None else [training.owner_of(param) for param in model.parameters()]
-    if any(owner is not None and (not owner.released or owner.stage3 is not None) for owner in owners):
+    if is_in_training_engine(model):
         raise UsageError(
             "This model belongs to a training engine. Call engine.export(folder), and quantize what that writes."
         )
