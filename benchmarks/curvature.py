@@ -184,7 +184,7 @@ def show(lanczos, converged, damage, timed, power):
     settled = [abs(each[-1]) for each in settled]
     quick = {"Top eigenvalue by power iteration": (settled, slow, tops)}
     quick |= {f"Mean eigenvalue, {count} probes": (*each, means) for count, each in timed["probes"].items()}
-    quick |= {f"Fisher, {count} draws": (*each, converged["fisher"]) for count, each in timed["fisher"].items()}
+    quick |= {f"Fisher, draws: {count}": (*each, converged["fisher"]) for count, each in timed["fisher"].items()}
     print_table(
         ["Ranking all blocks", "Seconds", "Against power iteration", "Rank correlation with its converged value"],
         [
