@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import shardwise as sw
 from shardwise.formats import Format
 from shardwise.nn.quantized_weight import QuantizedWeight
-from shardwise.quant.calibrated import Settings, batches, packed_of, run
+from shardwise.quant.calibrated import Settings, batches, run
+from shardwise.quant.targets import find_targets
 from tests.infer.serving import serve
 from tests.quant.calibrated import support
 from tests.quant.calibrated.support import Block, Chain, correlated, kl, tokens
@@ -19,6 +20,10 @@ from tests.support.models import seeded
 from tests.support.ranks import run_ranks
 
 exhaustive = pytest.mark.exhaustive
+
+
+def packed_of(model):
+    return {target: target.packed for target in find_targets(model) if target.packed is not None}
 
 
 def in_floats(model, quantized):

@@ -7,14 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from shardwise.formats import Packed
 from shardwise.quant.calibrated.pipeline import run
 from shardwise.quant.calibrated.settings import Settings, check
 from shardwise.quant.report import QuantizationReport
 from shardwise.quant.saving import check_out, save
-from shardwise.quant.targets import Target, find_targets
 
-__all__ = ["Settings", "check", "packed_of", "quantize", "run"]
+__all__ = ["Settings", "check", "quantize", "run"]
 
 
 def quantize(
@@ -45,7 +43,3 @@ def quantize(
     if out is not None:
         save(model, out, format)
     return report
-
-
-def packed_of(model: nn.Module) -> dict[Target, Packed]:
-    return {target: target.packed for target in find_targets(model) if target.packed is not None}
