@@ -14,6 +14,7 @@ from shardwise.infer.weights import activation_dtype, build_model, open_weights
 from shardwise.layout import Box, Piece
 from shardwise.materialize import materialize_buffers, replace_data
 from shardwise.quant.calibrated import Settings, check, run
+from shardwise.quant.calibrated.settings import check_amount
 from shardwise.quant.report import QuantizationReport
 from shardwise.quant.saving import save
 from shardwise.recipes.events import Note, Progress, Report, Stage
@@ -30,7 +31,7 @@ def quantize_in_memory(
     check(blank, settings)
     report(Progress("Reading the text"))
     calibration, scored = _rows(request, blank, source.tokenizer())
-    check(blank, settings, tokens := sum(map(len, calibration)))
+    check_amount(settings, tokens := sum(map(len, calibration)))
     if request.calibrates:
         report(Note(f"Calibrating on {tokens:,} tokens, and scoring on {sum(map(len, scored)):,} others."))
     model = _load(request.model, report)

@@ -4,11 +4,9 @@ Torch aligns its blocks, and glibc often cannot use a freed one for the next of 
 through the heap, a weight or a gradient at a time, would end up resident all the same.
 """
 
-import ctypes
 import mmap
-import sys
 
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+from shardwise.kernels.heap import trim_heap
 
 
 class Heap:
@@ -18,8 +16,8 @@ class Heap:
         self._slack, self._most_in_use = slack, 0
 
     def limit(self) -> None:
-        if _trim is not None and _resident() > self._most_in_use + self._slack:
-            _trim(0)
+        if _resident() > self._most_in_use + self._slack:
+            trim_heap()
             self._most_in_use = max(self._most_in_use, _resident())
 
 
