@@ -14,6 +14,7 @@ from shardwise.comm import get_mesh, init_distributed
 from shardwise.compat.engine import as_deepspeeds
 from shardwise.config import ConfigSource, read_config
 from shardwise.errors import ConfigError
+from shardwise.materialize.precision import cast_dtypes
 from shardwise.materialize.zero_init import handing_over
 
 _ASKED_SIZE = "_shardwise_tensor_size"
@@ -27,9 +28,10 @@ def tp_model_init(
     if not isinstance(model, nn.Module) or isinstance(tp_size, bool) or not isinstance(tp_size, int) or tp_size < 1:
         raise ConfigError(f"tp_model_init takes a module and a positive tp_size, not {tp_size!r}.")
     vars(model)[_ASKED_SIZE] = tp_size
-    for param in model.parameters():  # and not the buffers: rotary tables need their precision
-        if dtype is not None and param.is_floating_point() and param.dtype != dtype:
-            param.data = param.data.to(dtype)
+    dtypes = cast_dtypes(model, dtype)
+    for name, param in model.named_parameters():
+        if param.dtype != dtypes[name]:
+            param.data = param.data.to(dtypes[name])
     return model
 
 

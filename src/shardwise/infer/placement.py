@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +19,7 @@ from shardwise.infer.weights import Weights
 from shardwise.kernels.heap import trim_heap
 from shardwise.layout import Coord, Layout, Piece, Shape
 from shardwise.materialize import replace_data
+from shardwise.materialize.precision import cast_dtypes
 from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.nn.split import Split
 
@@ -73,11 +73,9 @@ class Placement:
         self.targets: dict[int, Target] = {}
         self._matrices: dict[int, Matrix] = {}
         self._read: dict[int, Tensor] = {}
-        coord, wide = Coord(tensor=mesh.coord.tensor), _kept_in_float32(model, dtype)
+        coord, dtypes = Coord(tensor=mesh.coord.tensor), cast_dtypes(model, dtype)
         for name, param in model.named_parameters():
-            wanted = param.dtype if dtype is None or not param.is_floating_point() else dtype
-            if wanted == dtype and any(re.search(pattern.replace("*", ".*"), name) for pattern in wide):
-                wanted = torch.float32
+            wanted = dtypes[name]
             if _is_dense(param) or (isinstance(param, QuantizedWeight) and id(param) in packing.windows):
                 layout = Layout(tuple(param.shape), 1, False, mesh.tensor_size, cut := split.cut_of(param))
                 shape, pieces = layout.local_shape(coord), layout.pieces(coord)
@@ -154,10 +152,3 @@ def empty(shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
 def _is_dense(param: Tensor) -> bool:
     plain = type(param).__torch_dispatch__ is Tensor.__torch_dispatch__
     return plain and param.layout == torch.strided and not nn.parameter.is_lazy(param)
-
-
-def _kept_in_float32(model: nn.Module, dtype: torch.dtype | None) -> list[str]:
-    """Patterns for the weights that transformers keeps out of 16 bits, where they overflow."""
-    strict = ["_keep_in_fp32_modules_strict"]
-    lists = {torch.float16: [*strict, "_keep_in_fp32_modules"], torch.bfloat16: strict}.get(dtype, [])  # type: ignore[arg-type]
-    return [pattern for name in lists for pattern in getattr(model, name, None) or ()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -41,18 +42,24 @@ def replace_data(param: torch.Tensor, data: torch.Tensor, reshape: bool = False)
                 setattr(param, name, hooks)
 
 
-def materialize_buffers(model: nn.Module, source: Source, device: torch.device | str) -> None:
-    """Give every buffer, and every plain tensor attribute that is on meta, its value on `device`."""
+def materialize_buffers(
+    model: nn.Module, source: Source, device: torch.device | str, dtypes: Mapping[str, torch.dtype] | None = None
+) -> None:
+    """Give every buffer, and every plain tensor attribute that is on meta, its value on `device`.
+
+    Those that `dtypes` names get that dtype, and the others keep theirs.
+    """
     buffers = {id(buffer) for buffer in model.buffers()}
     with unobserved():
         for slot in slots_of(model):
             tensor, name = slot.tensor, slot.names[0]
             if slot.is_parameter or not (id(tensor) in buffers or tensor.is_meta):
                 continue
+            dtype = (dtypes or {}).get(name, tensor.dtype)
             if source.provides(name):
-                value, whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=device), Box.whole(tensor.shape)
+                value, whole = torch.empty(tensor.shape, dtype=dtype, device=device), Box.whole(tensor.shape)
                 source.fill(name, [Piece(whole, whole)], value)
             else:
-                value = tensor.to(device)
+                value = tensor.to(device, dtype)
             if value is not tensor:
                 replace_data(tensor, value)
