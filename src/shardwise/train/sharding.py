@@ -87,6 +87,11 @@ class Sharding:
         while self.attachments:
             self.attachments.pop().remove()
 
+    @contextmanager
+    def state_as_shards(self) -> Iterator[None]:
+        """In this block `optimizer.state` holds this rank's shards."""
+        yield
+
     def start_training(self, slots: Sequence[Slot]) -> None:
         """Collective. Gives weights that were frozen until now a master copy and a gradient shard."""
         if slots:  # a rank that is still reducing must not find a unit grown

@@ -20,6 +20,7 @@ from shardwise.comm.transport import Gather
 from shardwise.errors import UsageError
 from shardwise.kernels import adopt_edits, wide_dtype
 from shardwise.layout import Cut, Layout
+from shardwise.materialize.precision import cast_dtypes
 from shardwise.nn.packed_base import packing_of
 from shardwise.nn.split import Split
 from shardwise.train.offload.borrowing import Stored, editing
@@ -143,12 +144,12 @@ def make_units(
 ) -> list[Unit]:
     """One unit for each block, and one for each other module with parameters. A tied weight is its first owner's."""
     units: dict[str, Unit] = {}
+    dtypes = cast_dtypes(model, dtype)
     for name, param in model.named_parameters():
         owners = list(enclosing_names(name))
         home = next((owner for owner in owners if owner in blocks), owners[-1])
         unit = units.setdefault(home, Unit(home))
-        compute_dtype = dtype if dtype is not None and param.is_floating_point() else param.dtype
-        unit.slots.append(Slot(name, param, unit, compute_dtype, mesh, stage, split.cut_of(param)))
+        unit.slots.append(Slot(name, param, unit, dtypes[name], mesh, stage, split.cut_of(param)))
     return list(units.values())
 
 
