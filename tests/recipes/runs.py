@@ -1,10 +1,70 @@
-"""What a run has left in its folder."""
+"""Runs of `train` in this process or on reused ranks, and what they leave in their folders."""
 
 import json
+from dataclasses import replace
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from shardwise.cli.notes import warnings_as_notes
+from shardwise.comm import get_mesh
+from shardwise.recipes.events import Note, ignore
+from shardwise.recipes.requests import TrainRequest
+from shardwise.recipes.settings import Flags
+from shardwise.recipes.stopping import Interrupted, stop_request
+from tests.recipes.tiny import documents, save_tiny_model, write_records
+from tests.support.ranks import run_ranks
+
 DROPOUT = {"resid_pdrop": 0.3, "embd_pdrop": 0.1, "attn_pdrop": 0.1}  # for GPT-2
+STEPS = 8
+
+
+def make_request(folder, architecture="gpt2", config=None, model_changes=DROPOUT, **flags):
+    if config:
+        (folder / "ds.json").write_text(json.dumps(config))
+    return TrainRequest(
+        str(save_tiny_model(folder / "base", architecture, **model_changes)),
+        write_records(folder / "a.jsonl", documents(30)),  # so few that the run takes several passes
+        folder / "run",
+        Flags(folder / "ds.json" if config else None, **{"batch_size": 5, "lr": 0.01, **flags}),
+        STEPS,
+        seq_len=24,
+        seed=3,
+    )
+
+
+def with_flags(request, **flags):
+    return replace(request, flags=replace(request.flags, **flags))
+
+
+def run_job(job, stop_at):
+    """As the step before `stop_at` ends, the last rank alone gets a request to stop."""
+    notes, mesh = [], get_mesh()
+
+    def report(event):
+        if isinstance(event, Note):
+            notes.append(event.text)
+        elif (event.stage, event.done + 1, mesh.rank) == ("Training", stop_at, mesh.world_size - 1):
+            stop_request.ask(15)
+
+    try:
+        with warnings_as_notes(report):
+            return job(report) | {"notes": "\n".join(notes)}
+    except Interrupted as stop:
+        return str(stop)
+    finally:
+        stop_request.clear()
+
+
+def run(request, ranks=1, stop_at=None):
+    job = request.prepare(ranks, request.data.parent, ignore)
+    results = [run_job(job, stop_at)] if ranks == 1 else run_ranks(ranks, run_job, job, stop_at)
+    if stop_at:
+        assert all(f"SIGTERM after step {stop_at} of {request.steps}," in result for result in results)
+    return results[0]
+
+
+def unbroken(request, ranks=1):
+    return run(replace(request, out=request.out.with_name("unbroken")), ranks)
 
 
 def logged(out, name):

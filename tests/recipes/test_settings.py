@@ -116,3 +116,20 @@ def test_the_default_schedule_warms_up_and_ends_at_a_tenth():
     shares = [default_schedule(step, 21) for step in (0, 1, 2, 11, 20)]
     assert shares == pytest.approx([1 / 3, 2 / 3, 1, 0.55, 0.1])
     assert default_schedule(0, 1) == 1
+
+
+@pytest.mark.parametrize(
+    ("config", "ranks", "expected"),
+    [
+        ({TOTAL: 12, MICRO: 3, TURNS: 2}, 1, (1, 4)),
+        ({TOTAL: 12, MICRO: 3, TURNS: 2}, 5, (1, 1)),
+        ({MICRO: 3, TURNS: 2}, 3, (1, 2)),
+        ({MICRO: 3, "tensor_parallel": {"autotp_size": 4}}, 6, (2, 2)),
+        ({TOTAL: 12, "zero_optimization": {"mics_shard_size": 4}}, 6, (1, 1)),
+    ],
+)
+def test_a_resume_fits_the_file_to_its_ranks_and_says_so(tmp_path, config, ranks, expected):
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    settings = resolve_settings(Flags(tmp_path / "ds.json"), ranks, 256, 50, saved_batch=12)
+    assert (settings.batch_size, settings.tensor_size, settings.accumulation_steps) == (12, *expected)
+    assert settings.notes

@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -15,6 +14,7 @@ from shardwise.cli.display import Display
 from shardwise.cli.failure import JobFailed
 from shardwise.cli.mailbox import Mailbox
 from shardwise.cli.notes import warnings_as_notes
+from shardwise.cli.scratch import scratch_folder
 from shardwise.cli.signals import before_abrupt_exit, watching_signals
 from shardwise.cli.text import json_line, write
 from shardwise.errors import CheckpointError, ConfigError, ShardwiseError
@@ -43,7 +43,7 @@ def execute(
     try:
         with ExitStack() as stack:
             stack.enter_context(watching_signals(report, tell))
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardwise-job-")))
+            scratch = stack.enter_context(scratch_folder("job"))
             stack.enter_context(before_abrupt_exit(partial(shutil.rmtree, scratch, ignore_errors=True)))
             stack.enter_context(before_abrupt_exit(stack.enter_context(display).close))
             stack.enter_context(warnings_as_notes(report))

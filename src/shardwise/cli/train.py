@@ -66,6 +66,10 @@ def train(
     merge: Annotated[
         bool, typer.Option("--merge", help="Write DIR/model with the adapter merged in, and not the adapter alone.")
     ] = False,
+    overwrite: Annotated[
+        bool,
+        typer.Option("--overwrite", help="Replace another run, or another model, in DIR. The same run still goes on."),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Fine-tune a causal language model on a data file.
@@ -83,7 +87,7 @@ def train(
 
     lora = LoraFlags(lora_rank, lora_alpha, lora_dropout, lora_targets, merge, base_bits)
     flags = Flags(config, stage, batch_size, micro_batch_size, lr, precision.value if precision else None, tp, lora)
-    saving = Saving(save_every, keep or DEFAULT_KEEP)
+    saving = Saving(save_every, keep or DEFAULT_KEEP, overwrite)
     request = TrainRequest(model, data, out, flags, steps, seq_len, seed, activation_checkpointing, saving)
     execute(request, ranks, as_json, summarize)
 

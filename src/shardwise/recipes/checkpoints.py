@@ -11,6 +11,7 @@ from shardwise.checkpoint.staging import ADAPTER_CONFIG
 from shardwise.comm import get_mesh
 from shardwise.errors import CheckpointError, ConfigError, ModelError
 from shardwise.recipes.continuity import Record
+from shardwise.recipes.lock import Hold
 from shardwise.recipes.metrics import MetricsLog
 from shardwise.recipes.settings import Saving
 from shardwise.train import Engine
@@ -23,8 +24,15 @@ def checkpoints_of(out: Path) -> Path:
 
 
 class Saver:
-    def __init__(self, engine: Engine, out: Path, saving: Saving, log: MetricsLog | None) -> None:
-        self._engine, self._folder, self._saving, self._log = engine, checkpoints_of(out), saving, log
+    """Only rank 0 has `log` and `hold`."""
+
+    def __init__(self, engine: Engine, out: Path, saving: Saving, log: MetricsLog | None, hold: Hold | None) -> None:
+        self._engine, self._folder, self._saving = engine, checkpoints_of(out), saving
+        self._log, self._hold = log, hold
+        engine._saver.guard = hold.check if hold else None
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
         self._saved_at = time.monotonic()
 
     def is_due(self, step: int) -> bool:
@@ -34,7 +42,8 @@ class Saver:
 
     def save(self, record: Record, asynchronous: bool) -> None:
         with get_mesh().together("syncing the metrics"):
-            if self._log:
+            if self._log and self._hold:
+                self._hold.check()
                 self._log.sync()
         self._engine.save_checkpoint(
             self._folder,
@@ -43,7 +52,7 @@ class Saver:
             asynchronous=asynchronous,
             keep_last=self._saving.keep,
         )
-        self._saved_at = time.monotonic()
+        self.restart_clock()
 
 
 def newest_record(out: Path) -> Record | None:

@@ -21,6 +21,10 @@ _LORA_DROPOUT = "--lora-dropout"
 _FRESH_START = "or choose another --out to start a new run"
 
 
+class Taken(ConfigError):
+    """What is in the folder is not this run's, and only `--overwrite` may replace it."""
+
+
 @dataclass(frozen=True)
 class Terms:
     """What defines a run."""
@@ -55,9 +59,10 @@ class Record:
         try:
             return Record(**state[_KEY] | {"terms": Terms(**state[_KEY]["terms"])})
         except (KeyError, TypeError):
-            raise ConfigError(
-                f"{path} was not saved by `shardwise train`, which cannot go on from it. Choose another --out. "
-                "To start from its weights, make them a model with `shardwise checkpoint export`."
+            raise Taken(
+                f"{path} was not saved by `shardwise train`, which cannot go on from it. Choose another --out, or give "
+                "--overwrite to remove it. To start from its weights, make them a model with `shardwise checkpoint "
+                "export`."
             ) from None
 
 
@@ -78,7 +83,7 @@ def check_continuation(saved: Record, now: Terms, out: Path) -> list[str]:
     """Raises if `now` is another run than the saved one. Returns the changes that take effect, in words."""
     was = saved.terms
     if fault := next(_faults(was, now), None):
-        raise ConfigError(f"the run in {out} {fault}, {_FRESH_START}.")
+        raise Taken(f"the run in {out} {fault}, {_FRESH_START}. --overwrite would remove the old one.")
     if now.steps < saved.step:
         raise ConfigError(
             f"the run in {out} is at step {saved.step:,}, past the {now.steps:,} asked for. "

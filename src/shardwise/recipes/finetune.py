@@ -13,17 +13,19 @@ import torch
 from shardwise.comm import get_mesh
 from shardwise.config import load_config
 from shardwise.recipes.batches import batch_rows
-from shardwise.recipes.checkpoints import Saver, newest_record, restore
+from shardwise.recipes.checkpoints import Saver, restore
 from shardwise.recipes.continuity import Record, Terms, check_continuation
+from shardwise.recipes.divergence import DivergenceError, Trial
 from shardwise.recipes.encoding import Marked
 from shardwise.recipes.events import Note, Progress, Report
 from shardwise.recipes.language_model import LanguageModel
-from shardwise.recipes.lock import holding
+from shardwise.recipes.lock import Hold, holding
 from shardwise.recipes.lora import Lora
 from shardwise.recipes.metrics import MetricsLog, peak_memory
 from shardwise.recipes.model_folder import ModelFolder
 from shardwise.recipes.packing import TokenFile, count_targets
 from shardwise.recipes.pretrained import Pretrained
+from shardwise.recipes.run_folder import Found, RunFolder, empty
 from shardwise.recipes.settings import Saving, Settings, default_schedule
 from shardwise.recipes.stopping import Interrupted, stop_request
 from shardwise.train import Engine
@@ -40,34 +42,43 @@ class Finetune:
     model: Pretrained
     tokens: TokenFile
     settings: Settings
-    out: Path
+    folder: RunFolder
     terms: Terms
     activation_checkpointing: bool
     saving: Saving | None
     lora: Lora | None = None
 
+    @property
+    def out(self) -> Path:
+        return self.folder.path
+
     def __call__(self, report: Report) -> dict[str, Any]:
         mesh, log, merge = get_mesh(), None, bool(self.lora and self.lora.merge)
         with ExitStack() as stack:
-            resuming, exported = self._claim_folder(stack)
+            hold, found = self._claim_folder(stack)  # rank 0's alone, as is the log
+            resuming, exported = mesh.share(found and [found.record is not None, found.exported])[0]
             blank = resuming and self.lora is None  # an adapter's checkpoint lacks the base
             report(Progress("Loading the checkpoint" if blank else "Loading the model"))
             engine = self._build_engine(blank)
             record = self._resume(engine, report) if resuming else Record(self.terms)
             model, start = self._language_model(engine, record, report), record.step
             with mesh.together("opening the metrics"):
-                if mesh.rank == 0:
+                if hold and found:
+                    hold.check()
+                    for folder in found.in_the_way:  # only now that the model is known to load
+                        report(Note(f"Removing what {folder} holds, as --overwrite asks."))
+                        empty(folder)
                     log = stack.enter_context(closing(MetricsLog(self.out, start)))
             if log and (lost := start - len(log.losses)) > 0:
                 report(Note(f"Warning: {self.out / 'metrics.jsonl'} has lost {lost:,} of the earlier steps."))
             if start < self.terms.steps:
                 with stop_request.deferred(_STOPPING) if self.saving else nullcontext():
-                    self._train(engine, model, record, log, report)
+                    self._train(engine, model, record, log, hold, report)
             # The time spent tells a step's weights from those of another attempt at it.
             origin = [record.step, record.seconds, *(["merged"] if merge else [])]
             if self.saving and exported != origin:
                 report(Progress("Saving the model"))
-                self._export(engine, origin, merge)
+                self._export(engine, origin, merge, hold)
         losses = [log.losses.get(step + 1, math.nan) for step in range(record.step)] if log else None
         result = {
             "losses": mesh.share(losses)[0],
@@ -81,15 +92,18 @@ class Finetune:
         }
         return result | {"peak_memory_bytes": max(mesh.share(peak_memory(engine.device)))}
 
-    def _claim_folder(self, stack: ExitStack) -> tuple[bool, Any]:
-        """Whether there is a checkpoint, and where the model that is there came from."""
-        mesh, found = get_mesh(), None
+    def _claim_folder(self, stack: ExitStack) -> tuple[Hold | None, Found | None]:
+        mesh, hold, found = get_mesh(), None, None
         with mesh.together("claiming the folder"):
             if mesh.rank == 0:
-                stack.enter_context(holding(self.out))
-                resuming = newest_record(self.out) is not None
-                found = resuming, ModelFolder(self.out).check(resuming)
-        return mesh.share(found)[0]
+                hold = stack.enter_context(holding(self.out))
+                found = self.folder.survey(self.terms)
+                ModelFolder(self.out).clear_leftovers()
+        trains = mesh.share(found and (found.record is None or found.record.step < self.terms.steps))[0]
+        with mesh.together("trying the folder"):
+            if trains and self.saving:  # every rank writes a part of a checkpoint, and its host has its own mounts
+                self.folder.check_writable(["", "checkpoints", "model"])
+        return hold, found
 
     def _build_engine(self, blank: bool) -> Engine:
         steps = self.terms.steps
@@ -128,30 +142,63 @@ class Finetune:
         return model
 
     def _train(
-        self, engine: Engine, model: LanguageModel, record: Record, log: MetricsLog | None, report: Report
+        self,
+        engine: Engine,
+        model: LanguageModel,
+        record: Record,
+        log: MetricsLog | None,
+        hold: Hold | None,
+        report: Report,
     ) -> None:
         mesh, rows, steps, stop = get_mesh(), self.tokens.open(), self.terms.steps, 0
-        saver = Saver(engine, self.out, self.saving, log) if self.saving else None
+        saver, saved = Saver(engine, self.out, self.saving, log, hold) if self.saving else None, record.step
+
+        def batch_of(step: int) -> Marked:
+            return rows[batch_rows(step, self.settings.batch_size, len(rows), self.terms.seed)]
+
+        def diverged(fault: str) -> DivergenceError:
+            engine.wait_for_checkpoint()
+            kept = (
+                f"The checkpoint of step {saved:,} stays, and any model in {self.out}" if saved else "Nothing was saved"
+            )
+            return DivergenceError(
+                f"The run has diverged: after step {record.step:,}, {fault}. {kept}. Run it again with a lower --lr"
+                f"{', or with --precision bf16' * engine.fp16_enabled()}."
+            )
+
+        trial = Trial(engine, model, batch_of(0), self.settings)
         report(Progress("Training", record.step, steps))
         while record.step < steps and not stop:
-            began, lr = time.perf_counter(), engine.get_lr()[0]
-            batch = rows[batch_rows(record.step, self.settings.batch_size, len(rows), self.terms.seed)]
+            began, lr, batch = time.perf_counter(), engine.get_lr()[0], batch_of(record.step)
             own_loss = train_step(engine, model, batch, self.settings)
             # The ranks' clocks differ and a signal may reach only one, so they decide from what all of them tell.
             due = saver is not None and saver.is_due(record.step + 1)
             own = [own_loss, peak_memory(engine.device), time.perf_counter() - began, stop_request.number, due]
-            losses, *others = zip(*mesh.share(own), strict=True)
-            peak, took, stop, due = map(max, others)
+            losses, *others = zip(*mesh.share([*own, bool(hold and hold.is_lost())]), strict=True)
+            peak, took, stop, due, lost = map(max, others)
+            with mesh.together("checking the lock") if lost else nullcontext():
+                if lost and hold:
+                    hold.check()
             count, loss = count_targets(batch), sum(losses) / len(losses)
             record.step, record.tokens, record.seconds = record.step + 1, record.tokens + count, record.seconds + took
-            report(Progress("Training", record.step, steps, loss, count / took, peak))
             norm = engine.get_global_grad_norm()
             if log:
                 values = {"loss": loss, "lr": lr, "grad_norm": None if norm is None else float(norm)}
                 speed = {"tokens": record.tokens, "tokens_per_second": count / took, "peak_memory_bytes": peak}
                 log.write(record.step, {**values, **speed, "skipped_steps": engine.skipped_steps})
+            report(Progress("Training", record.step, steps, loss, count / took, peak))
+            # With sound weights, a skipped step is one bad batch or too high a loss scale. Bad ones it cannot mend.
+            if not engine.was_step_applied() and (fault := trial.fault()):
+                raise diverged(fault)
             if saver and due and record.step < steps and not stop:
-                saver.save(record, asynchronous=True)
+                if fault := trial.fault():  # a spike may pass, and if it does not, the last step finds that
+                    report(Note(f"Warning: step {record.step:,} is not saved, as {fault}."))
+                    saver.restart_clock()
+                else:
+                    saver.save(record, asynchronous=True)
+                    saved = record.step
+        if fault := trial.fault():
+            raise diverged(fault)
         if saver:
             report(Progress("Saving a checkpoint"))
             saver.save(record, asynchronous=False)
@@ -165,22 +212,22 @@ class Finetune:
                 "Run the same command again to go on.",
             )
 
-    def _export(self, engine: Engine, origin: Any, merge: bool) -> None:
+    def _export(self, engine: Engine, origin: Any, merge: bool, hold: Hold | None) -> None:
         mesh, folder = get_mesh(), ModelFolder(self.out)
         try:
-            if mesh.rank == 0:
-                folder.clear_staging()
-            engine.export(folder.staging, merge=merge)
             with mesh.together("saving the model"):
-                if mesh.rank == 0:
+                if hold:
+                    hold.check()
+            engine.export(mesh.share(str(folder.staging.absolute()))[0], merge=merge)
+            with mesh.together("saving the model"):
+                if hold:
                     self.model.tokenizer().save_pretrained(folder.staging)
-                    folder.publish(origin)
+                    folder.publish(origin, hold.check)
         except Interrupted as stop:
             advice = " after the last step, which is saved. Run the same command again to write the model."
             raise Interrupted(stop.number, advice) from None
         finally:
-            if mesh.rank == 0:
-                folder.clear_staging()
+            folder.clear_staging()
 
 
 def check_optimizer(settings: Settings) -> None:

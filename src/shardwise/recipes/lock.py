@@ -1,5 +1,6 @@
 """One command at a time in a run's folder."""
 
+import errno
 import fcntl
 import logging
 import os
@@ -10,33 +11,58 @@ from pathlib import Path
 from typing import IO
 
 from shardwise.config.environment import host_timeout_seconds, is_elastic
-from shardwise.errors import ConfigError
+from shardwise.errors import CheckpointError, ConfigError
 
-_LOCK = ".lock"
+LOCK = ".lock"
 _PATIENCE_SECONDS = 1.0  # the ranks of a killed launcher take a moment to notice
 _LEASE_SECONDS = 120.0  # a file server keeps the locks of a silent client: NFS does for 90 s
 
 
+class Hold:
+    """A lock belongs to a file and not to its name, so it keeps nobody out once the folder is removed or moved."""
+
+    def __init__(self, out: Path, file: IO[bytes]) -> None:
+        self._out, self._path, self._identity = out, out.absolute() / LOCK, os.fstat(file.fileno())
+
+    def is_lost(self) -> bool:
+        try:
+            return not os.path.samestat(self._identity, self._path.stat())
+        except OSError as error:
+            return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
+
+    def check(self) -> None:
+        """Call before each write."""
+        if self.is_lost():
+            raise CheckpointError(
+                f"This run no longer holds {self._out}: the folder, or its {LOCK}, was removed or moved, and another "
+                "run may be there now. So it stops, and saves nothing. Run it again with an --out of its own."
+            )
+
+
 @contextmanager
-def holding(out: Path) -> Iterator[None]:
+def holding(out: Path) -> Iterator[Hold]:
     """The system drops the lock when its process ends, however it ends, so there is never a stale one to remove."""
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        file = (out / _LOCK).open("a+b", buffering=0)
-    except OSError as error:
-        raise ConfigError(f"cannot write to {out}: {error.strerror}. Choose another --out.") from error
-    with file:
+    with _open(out) as file:
         _take(file, out)
         with suppress(OSError):
             file.truncate(0)
             file.write(_elastic_job())
-        yield
+        yield Hold(out, file)
 
 
 def check_free(out: Path) -> None:
-    if (out / _LOCK).exists():
-        with holding(out):
-            pass
+    """Changes nothing."""
+    if (out / LOCK).exists():
+        with _open(out) as file:
+            _take(file, out)
+
+
+def _open(out: Path) -> IO[bytes]:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        return (out / LOCK).open("a+b", buffering=0)
+    except OSError as error:
+        raise ConfigError(f"cannot write to {out}: {error.strerror}. Choose another --out.") from error
 
 
 def _elastic_job() -> bytes:

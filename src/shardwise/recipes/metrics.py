@@ -1,71 +1,126 @@
 """A run's record, step by step, as JSON Lines and for TensorBoard."""
 
 import json
+import logging
 import math
 import os
 import resource
+import secrets
 import sys
+import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
-from shardwise.errors import ShardwiseError
+from shardwise.errors import ConfigError
 
+LINES = "metrics.jsonl"
 _BOARD_SUFFIX = ".shardwise"  # tells our event files from any others in the folder
+logger = logging.getLogger("shardwise")
 
 
 class MetricsLog:
-    """Goes on after step `done`. What an earlier command logged beyond its last checkpoint is cut off."""
+    """Goes on after step `done`. What an earlier command logged beyond its last checkpoint is cut off.
+
+    Once it is open, a failure costs only the record: it is a warning, and the next step tries again.
+    """
 
     def __init__(self, folder: Path, done: int = 0) -> None:
-        self._folder, self._board, self._done = folder, None, done
-        with self._writing():
-            self.losses = _cut_lines(folder / "metrics.jsonl", done)  # by step
-            cuts = [_cut_events(path, done) for path in folder.glob(f"tensorboard/*{_BOARD_SUFFIX}")]
-            self._lines = (folder / "metrics.jsonl").open("a", encoding="utf-8", buffering=1)
-        self._was_cut = any(cuts)
+        try:
+            self.losses = _cut_lines(folder / LINES, done)  # by step
+        except OSError as error:
+            raise ConfigError(f"cannot write {folder / LINES}: {error.strerror}. Mend that, and run again.") from error
+        name = f"events.out.tfevents.{int(time.time()):010d}.{time.time_ns()}.{secrets.token_hex(4)}{_BOARD_SUFFIX}"
+        self._lines, self._board = _Journal(folder, Path(LINES)), _Journal(folder, Path("tensorboard", name))
+        self._restarted = False  # a running TensorBoard has read what was cut, and must be told
+        with self._board.tolerating():
+            for path in folder.glob(f"tensorboard/*{_BOARD_SUFFIX}"):
+                self._restarted |= _cut_events(path, done)
 
     def write(self, step: int, values: dict[str, float | None]) -> None:
         finite = {name: value for name, value in values.items() if value is not None and math.isfinite(value)}
         record: dict[str, Any] = {"step": step, **dict.fromkeys(values), **finite}
         self.losses[step] = finite.get("loss", math.nan)
-        with self._writing():
-            self._lines.write(json.dumps(record) + "\n")
-            board = self._board = self._board or self._open_board()
-            for name, value in finite.items():
-                board.add_scalar(f"train/{name}", value, step)
+        with self._lines.tolerating():
+            self._lines.open().write(f"{json.dumps(record)}\n".encode())
+        with self._board.tolerating():
+            self._write_event(step, finite)
 
     def sync(self) -> None:
         """Call before a save, so that no checkpoint is ahead of the record."""
-        with self._writing():
-            os.fsync(self._lines.fileno())
-            if self._board:
-                self._board.flush()
+        with self._lines.tolerating():
+            os.fsync(self._lines.open().fileno())
 
     def close(self) -> None:
-        with suppress(OSError):  # it has been raised already, or the steps are not in a checkpoint
-            self._lines.close()
-            if self._board:
-                self._board.close()
+        self._lines.close()
+        self._board.close()
 
-    def _open_board(self) -> Any:
-        from torch.utils.tensorboard import SummaryWriter  # slow to import, and only one rank needs it
+    def _write_event(self, step: int, values: dict[str, float]) -> None:
+        """Not by a SummaryWriter, whose thread opens its file by name for each event and dies of the first failure."""
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # slow to import, and only one rank needs them
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
-        purge = self._done + 1 if self._was_cut else None  # a running TensorBoard has read what was cut
-        folder = str(self._folder / "tensorboard")
-        return SummaryWriter(folder, purge_step=purge, flush_secs=10, filename_suffix=_BOARD_SUFFIX)
+        file = self._board.open()
+        events: list[dict[str, Any]] = [] if file.tell() else [{"file_version": "brain.Event:2"}]
+        if self._restarted:
+            events.append({"step": step, "session_log": {"status": SessionLog.START}})
+        scalars = [{"tag": f"train/{name}", "simple_value": value} for name, value in values.items()]
+        for fields in (*events, {"step": step, "summary": {"value": scalars}}):
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._restarted = False
+
+
+class _Journal:
+    """A file to append to, which is begun again if somebody removes it."""
+
+    def __init__(self, folder: Path, name: Path) -> None:
+        self._path, self._name, self._warned = folder / name, name, False
+        self._file: IO[bytes] | None = None
+        self._folder = os.open(folder, os.O_RDONLY)  # and not its path, at which another run's folder may come to be
+        weakref.finalize(self, os.close, self._folder)
+
+    def open(self) -> IO[bytes]:
+        if self._file and not self._path.exists():
+            logger.warning("Warning: %s was removed. Training goes on, and so does its record, from here.", self._path)
+            self.close()
+        if self._file is None:
+            with suppress(FileExistsError):
+                os.mkdir(self._name.parent, dir_fd=self._folder)
+            opener = partial(os.open, mode=0o666, dir_fd=self._folder)
+            self._file = open(self._name, "ab", buffering=0, opener=opener)  # noqa: SIM115
+        return self._file
+
+    def close(self) -> None:
+        if self._file:
+            with suppress(OSError):
+                self._file.close()
+            self._file = None
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def tolerating(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise ShardwiseError(
-                f"cannot write the metrics in {self._folder}: {error.strerror}. Mend that, and run again."
-            ) from error
+            if not self._warned:
+                text = "Warning: cannot write %s: %s. Training goes on, with a gap in that record."
+                logger.warning(text, self._path, error.strerror)
+            self._warned = True
+            self.close()
+
+
+def is_our_record(path: Path) -> bool:
+    """Whether `MetricsLog` began this file."""
+    try:
+        with path.open("rb") as file:
+            line = file.readline(4096)
+    except OSError:
+        return False
+    return not line or (line.startswith(b'{"step": ') and b'"skipped_steps": ' in line)
 
 
 def _cut_lines(path: Path, done: int) -> dict[int, float]:

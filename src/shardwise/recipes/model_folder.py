@@ -1,15 +1,18 @@
 """A run's `model/`, and a record beside it of the files that the command wrote there. It replaces no others."""
 
 import json
+import secrets
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from shardwise.errors import ConfigError, ModelError
+from shardwise.errors import ModelError
 from shardwise.recipes.adapter_folder import find_adapter_weights
+from shardwise.recipes.continuity import Taken
 from shardwise.storage import WeightFiles, read_json
 from shardwise.storage.durable import sync
 from shardwise.storage.folder import find_weights
@@ -18,7 +21,8 @@ from shardwise.storage.folder import find_weights
 class ModelFolder:
     def __init__(self, out: Path) -> None:
         self.path = out / "model"
-        self.staging = self.path / ".next"  # inside, as `model` may be a link to another disk
+        # Inside, as `model` may be a link to another disk. A job that has lost the folder never meets another's.
+        self.staging = self.path / f".next-{secrets.token_hex(4)}"
         self._record = out / ".model-files.json"
 
     def check(self, resuming: bool) -> Any:
@@ -29,30 +33,38 @@ class ModelFolder:
         origin, written = self._read_record()
         if not resuming or not written:
             why = "has no checkpoint to go on from" if written else "is not from this run"
-            raise ConfigError(
-                f"{self.path} exists and {why}, and training would replace it. Remove it or choose another --out."
+            raise Taken(
+                f"{self.path} exists and {why}, and training would replace it. Choose another --out, or give "
+                "--overwrite to remove it."
             )
         changed = {name for name in present & written.keys() if _digest(self.path / name) != written[name]}
         changed |= {weights.name for weights in self._weights() if weights.name not in written}
         if changed and (not all(name.endswith(".safetensors") for name in changed) or self._weights_open()):
-            raise ConfigError(
+            raise Taken(
                 f"{self.path / min(changed)} is not the file that this run wrote, and going on would replace it. "
-                f"Move {self.path} away, or remove it."
+                f"Move {self.path} away, or give --overwrite to remove it."
             )
         return None if changed or written.keys() - present else origin
 
     def clear_staging(self) -> None:
         shutil.rmtree(self.staging, ignore_errors=True)
 
-    def publish(self, origin: Any) -> None:
+    def clear_leftovers(self) -> None:
+        """Of jobs that were killed."""
+        for staging in self.path.glob(".next*"):
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def publish(self, origin: Any, check_held: Callable[[], None]) -> None:
         """Moves the staged files in. Wherever it is cut short, each file in the folder is as the record says."""
+        check_held()
         self.check(resuming=True)  # training may have taken days since the last look
         files = {name: _digest(self.staging / name) for name in _files_in(self.staging)}
         old = self._read_record()[1]
         if foreign := [name for name in files if name not in old and (self.path / name).exists()]:
-            raise ConfigError(f"{self.path / foreign[0]} is not from this run. Move it away, and run again.")
+            raise Taken(f"{self.path / foreign[0]} is not from this run. Move it away, and run again.")
         for name in files:
             sync(self.staging / name)
+        check_held()
         # Readers start from the weights, so those go first and come last.
         for name in sorted(old, key=_is_weights, reverse=True):
             (self.path / name).unlink(missing_ok=True)

@@ -5,8 +5,7 @@ The quick checks come first, and torch is imported only once they pass.
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,7 +13,7 @@ from shardwise.errors import ConfigError, ModelError
 from shardwise.recipes.documents import check_data
 from shardwise.recipes.events import Note, Progress, Report
 from shardwise.recipes.lock import check_free
-from shardwise.recipes.settings import Flags, Precision, Saving, resolve_settings
+from shardwise.recipes.settings import Flags, Precision, Saving, Settings, resolve_settings
 
 TRAIN_SEQ_LEN = 256
 EVAL_SEQ_LEN = 1024
@@ -41,47 +40,53 @@ class TrainRequest:
 
     def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
         lora = self.flags.lora.checked()
-        settings = resolve_settings(self.flags, ranks, self.seq_len or TRAIN_SEQ_LEN, self.steps)
+        settings = resolve_settings(self.flags, ranks, self.seq_len or TRAIN_SEQ_LEN, self.steps, saved_batch=None)
         _check_out(self.out)
         report(Progress("Checking the data"))
         size = check_data(self.data)
         report(Progress("Finding the model"))
         from shardwise.materialize.report import listing
-        from shardwise.recipes.checkpoints import newest_record
-        from shardwise.recipes.continuity import Terms, check_continuation, config_terms
+        from shardwise.recipes.continuity import Terms, config_terms
         from shardwise.recipes.finetune import Finetune, check_optimizer
-        from shardwise.recipes.model_folder import ModelFolder
         from shardwise.recipes.packing import write_token_file
         from shardwise.recipes.pretrained import Pretrained
+        from shardwise.recipes.run_folder import RunFolder
 
         check_optimizer(settings)
         # Only to tell a mistake early: the job looks again once it holds the folder.
-        saved = newest_record(self.out)
-        ModelFolder(self.out).check(resuming=saved is not None)
+        inputs = (self.data, *filter(None, [self.flags.config]))
+        folder = RunFolder(self.out, bool(self.saving and self.saving.overwrite), inputs)
+        saved = folder.survey().record
         model = Pretrained.find(self.model)
         lora = lora and model.check_lora(lora)
         seq_len = model.seq_len(self.seq_len, TRAIN_SEQ_LEN)
         tokens = write_token_file(self.data, size, model.tokenizer(), seq_len, scratch / "tokens", report)
         model.check_tokens(tokens)
-        resolve = partial(
-            resolve_settings, self.flags, ranks, seq_len, saved_batch=saved.terms.batch_size if saved else 0
-        )
-        steps = self.steps or -(-tokens.rows // resolve(self.steps).batch_size)
-        settings = resolve(steps)
-        terms = Terms(
-            model=self.model,
-            model_digest=model.digest(),
-            data=str(self.data),
-            tokens_digest=tokens.digest,
-            seed=self.seed,
-            batch_size=settings.batch_size,
-            seq_len=seq_len,
-            steps=steps,
-            config=config_terms(settings),
-            lora=lora.flags() if lora else {},
-        )
-        if saved is not None:
-            check_continuation(saved, terms, self.out)
+        folder, digest = replace(folder, inputs=(*inputs, model.folder)), model.digest()
+
+        def settle(saved_batch: int) -> tuple[Settings, Terms]:
+            batch_size = resolve_settings(self.flags, ranks, seq_len, self.steps, saved_batch).batch_size
+            steps = self.steps or -(-tokens.rows // batch_size)
+            settings = resolve_settings(self.flags, ranks, seq_len, steps, saved_batch)
+            return settings, Terms(
+                model=self.model,
+                model_digest=digest,
+                data=str(self.data),
+                tokens_digest=tokens.digest,
+                seed=self.seed,
+                batch_size=batch_size,
+                seq_len=seq_len,
+                steps=steps,
+                config=config_terms(settings),
+                lora=lora.flags() if lora else {},
+            )
+
+        settings, terms = settle(saved.terms.batch_size if saved else 0)
+        if folder.survey(terms).record is None and saved:  # --overwrite removes that run, and its batch size with it
+            settings, terms = settle(0)
+        for note in settings.notes:
+            report(Note(note))
+        steps = terms.steps
         copies, split = ranks // settings.tensor_size, settings.tensor_size > 1
         report(
             Note(
@@ -97,7 +102,7 @@ class TrainRequest:
             busy = settings.batch_size * settings.tensor_size
             report(Note(f"Only {busy} of the {ranks} ranks get a row. Raise --batch-size to use all."))
         options = self.activation_checkpointing, self.saving, lora
-        return Finetune(model, tokens, settings, self.out, terms, *options)
+        return Finetune(model, tokens, settings, folder, terms, *options)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from shardwise.config import load_config, read_config
 from shardwise.config.environment import is_elastic
+from shardwise.config.placement import divisor_from
 from shardwise.errors import ConfigError
 from shardwise.recipes.lora import LoraFlags
 
@@ -39,6 +40,7 @@ class Flags:
 class Saving:
     every: int | None = None  # steps; None goes by the clock
     keep: int = DEFAULT_KEEP
+    overwrite: bool = False  # another run's checkpoints and model may be removed
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,16 @@ class Settings:
     stage: int
     tensor_size: int
     default_schedule: bool  # the file describes neither an optimizer nor a scheduler
+    notes: tuple[str, ...] = ()  # the file's keys that were fitted to the ranks
 
 
-def resolve_settings(flags: Flags, ranks: int, seq_len: int, steps: int | None, saved_batch: int = 0) -> Settings:
+def resolve_settings(
+    flags: Flags, ranks: int, seq_len: int, steps: int | None, saved_batch: int | None = 0
+) -> Settings:
     """`steps` may be None while the data is unread: the config is then good for checking only.
 
-    `saved_batch` is the global batch of the run that is resumed, if any.
+    `saved_batch` is the global batch of the run that is resumed, 0 for a new run, and None while that is not known.
+    A resume fits to its ranks what the file says about theirs.
     """
     merge = _Merge(flags.config)
     default_lr = DEFAULT_LORA_LR if flags.lora.rank else DEFAULT_LR
@@ -69,8 +75,10 @@ def resolve_settings(flags: Flags, ranks: int, seq_len: int, steps: int | None, 
     unscheduled = not {"optimizer", "scheduler"} & merge.config.keys()
     _settle_precision(merge, flags.precision)
     _settle_optimizer(merge, flags.lr, default_lr, steps or 1 << 30)
-    tensor_size = _settle_tensor_size(merge, flags.tp, ranks)
+    tensor_size = _settle_tensor_size(merge, flags.tp, ranks, resuming=saved_batch != 0)
     data_size = ranks // tensor_size
+    if saved_batch != 0:
+        _fit_shard_size(merge, data_size)
     batch, micro, accumulation = _settle_batch(merge, flags, data_size, seq_len, saved_batch)
     merge.config |= {
         "train_batch_size": micro * accumulation * data_size,
@@ -83,7 +91,7 @@ def resolve_settings(flags: Flags, ranks: int, seq_len: int, steps: int | None, 
         raise merge.locate(error, ranks) from None
     if not config.managed_accumulation:
         raise ConfigError(f"{flags.config}: managed_gradient_accumulation is for loops of your own. Remove the key.")
-    return Settings(merge.config, batch, micro, accumulation, config.stage, tensor_size, unscheduled)
+    return Settings(merge.config, batch, micro, accumulation, config.stage, tensor_size, unscheduled, (*merge.notes,))
 
 
 def warmup_steps(steps: int) -> int:
@@ -102,6 +110,7 @@ class _Merge:
     def __init__(self, path: Path | None) -> None:
         self.path = path
         self.config: dict[str, Any] = _without_auto(read_config(path)) if path else {}
+        self.notes: list[str] = []
 
     def get(self, key: str) -> Any:
         value: Any = self.config
@@ -123,6 +132,13 @@ class _Merge:
                 raise ConfigError(f"{self.path}: {step} must be an object, in braces, not {section!r}.")
         section[name] = value
         return value
+
+    def fit(self, key: str, value: int, why: str) -> None:
+        """Replace a value that the file gives for another number of ranks."""
+        if (found := self.get(key)) != value:
+            self.notes.append(f"{key} is {value}, and not the {found} of {self.path}, {why}.")
+            *sections, name = key.split(".")
+            (self.get(".".join(sections)) if sections else self.config)[name] = value
 
     def locate(self, error: ConfigError, ranks: int) -> ConfigError:
         """The merged config's error, with its line if the file alone has the same fault."""
@@ -175,13 +191,17 @@ def _settle_optimizer(merge: _Merge, lr_flag: float | None, default_lr: float, s
         raise merge.contradiction(f"--lr {lr_flag}", f"the {scheduler} scheduler, which sets the rate itself,")
 
 
-def _settle_tensor_size(merge: _Merge, flag: int | None, ranks: int) -> int:
+def _settle_tensor_size(merge: _Merge, flag: int | None, ranks: int, resuming: bool) -> int:
     sizes = {key: value for key in _TENSOR_SIZE_KEYS if (value := merge.get(key)) is not None}
     for key, value in sizes.items():
         if type(value) is not int or value < 0:
             raise ConfigError(f"{merge.path}: {key} must be a whole number of ranks, not {value!r}.")
     if any(sizes.values()):  # as in DeepSpeed, 0 leaves it unset
         key, size = max(sizes.items(), key=lambda item: item[1])
+        if resuming and ranks % size and flag in (None, math.gcd(size, ranks)):
+            size = math.gcd(size, ranks)
+            for each in filter(sizes.get, sizes):
+                merge.fit(each, size, "which does not divide these ranks")
         if flag not in (None, size):
             raise merge.contradiction(f"--tp {flag}", f"{key} = {size}")
         origin = f"{key} = {size} in {merge.path}"
@@ -198,7 +218,15 @@ def _settle_tensor_size(merge: _Merge, flag: int | None, ranks: int) -> int:
     return size
 
 
-def _settle_batch(merge: _Merge, flags: Flags, ranks: int, seq_len: int, saved_batch: int) -> tuple[int, int, int]:
+def _fit_shard_size(merge: _Merge, ranks: int) -> None:
+    size = merge.get(key := "zero_optimization.mics_shard_size")
+    if type(size) is int and 0 < size < ranks:  # larger groups, since smaller ones might not hold the state
+        merge.fit(key, divisor_from(ranks, size), "which does not divide these ranks")
+
+
+def _settle_batch(
+    merge: _Merge, flags: Flags, ranks: int, seq_len: int, saved_batch: int | None
+) -> tuple[int, int, int]:
     for key in ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"):
         if (value := merge.get(key)) is not None and (type(value) is not int or value < 1):
             raise ConfigError(f"{merge.path}: {key} must be a whole number of 1 or more, not {value!r}.")
@@ -210,16 +238,19 @@ def _settle_batch(merge: _Merge, flags: Flags, ranks: int, seq_len: int, saved_b
         # As in DeepSpeed, a file's micro-batch with no global batch beside it implies one.
         implied = micro and (accumulation or file_micro)
         batch = micro * (accumulation or 1) * ranks if implied else DEFAULT_BATCH_SIZE
-        if implied and saved_batch and is_elastic():
+        if implied and saved_batch and batch != saved_batch:
+            merge.notes.append(
+                f"The run keeps its batch of {saved_batch} rows, where {merge.path} now implies {batch}."
+            )
             batch = saved_batch
-    if micro and is_elastic():  # it may have lost ranks, and keeps its global batch
-        accumulation = None
     share = -(-batch // ranks)
-    if micro and accumulation and -(-share // micro) != accumulation:
-        where = "--batch-size" if flags.batch_size else "train_batch_size"
-        raise ConfigError(
-            f"{where} {batch} contradicts {merge.path}: a micro-batch of {micro} x {accumulation} accumulation steps "
-            f"x {ranks} data-parallel ranks makes {micro * accumulation * ranks}. Leave one of the three out."
-        )
+    if micro and accumulation and (fitting := -(-share // micro)) != accumulation:
+        if saved_batch == 0 and not is_elastic():  # an elastic job may lose ranks before its first checkpoint
+            where = "--batch-size" if flags.batch_size else "train_batch_size"
+            raise ConfigError(
+                f"{where} {batch} contradicts {merge.path}: a micro-batch of {micro} x {accumulation} accumulation "
+                f"steps x {ranks} data-parallel ranks makes {micro * accumulation * ranks}. Leave one of the three out."
+            )
+        merge.fit("gradient_accumulation_steps", accumulation := fitting, f"so that a step still has {batch} rows")
     accumulation = accumulation or -(-share // (micro or max(1, MICRO_BATCH_TOKENS // seq_len)))
     return batch, micro or -(-share // accumulation), accumulation
