@@ -302,9 +302,12 @@ def test_a_second_command_in_the_folder_is_refused_and_touches_nothing(asked, mo
     assert (len(refusals), logged(asked.out, "step")) == (2, list(range(1, STEPS + 1)))
 
 
-def test_a_file_system_without_locks_gets_a_warning(tmp_path, caplog):
-    with mock.patch.object(fcntl, "flock", side_effect=OSError(errno.ENOLCK, "No locks")), holding(tmp_path):
-        assert "cannot be locked (No locks)" in caplog.text
+def test_on_a_file_system_without_locks_the_later_command_takes_the_folder(tmp_path, caplog):
+    with mock.patch.object(fcntl, "flock", side_effect=OSError(errno.ENOLCK, "No locks")), holding(tmp_path) as first:
+        assert "cannot be locked" in caplog.text
+        first.check()
+        with holding(tmp_path) as second:
+            assert (first.is_lost(), second.is_lost()) == (True, False)
 
 
 def test_lost_metrics_leave_gaps_and_a_warning(asked):

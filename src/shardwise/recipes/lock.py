@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -16,6 +16,7 @@ from shardwise.errors import CheckpointError, ConfigError
 LOCK = ".lock"
 _PATIENCE_SECONDS = 1.0  # the ranks of a killed launcher take a moment to notice
 _LEASE_SECONDS = 120.0  # a file server keeps the locks of a silent client: NFS does for 90 s
+logger = logging.getLogger("shardwise")
 
 
 class Hold:
@@ -34,16 +35,21 @@ class Hold:
         """Call before each write."""
         if self.is_lost():
             raise CheckpointError(
-                f"This run no longer holds {self._out}: the folder, or its {LOCK}, was removed or moved, and another "
-                "run may be there now. So it stops, and saves nothing. Run it again with an --out of its own."
+                f"This run no longer holds {self._out}: the folder, or its {LOCK}, was removed or replaced, and "
+                "another run may be there now. So it stops, and saves nothing. Run it again with an --out of its own."
             )
 
 
 @contextmanager
 def holding(out: Path) -> Iterator[Hold]:
     """The system drops the lock when its process ends, however it ends, so there is never a stale one to remove."""
-    with _open(out) as file:
-        _take(file, out)
+    with ExitStack() as stack:
+        file = stack.enter_context(_open(out))
+        if not _take(file, out):  # with a file of its own, this run at least makes an earlier one stop
+            logger.warning("%s cannot be locked. If another command is running in it, that one will stop.", out)
+            with suppress(OSError):
+                (out / LOCK).unlink()
+            file = stack.enter_context(_open(out))
         with suppress(OSError):
             file.truncate(0)
             file.write(_elastic_job())
@@ -70,23 +76,24 @@ def _elastic_job() -> bytes:
     return os.fsencode(os.environ.get("TORCHELASTIC_RUN_ID", "")) if is_elastic() else b""
 
 
-def _take(file: IO[bytes], out: Path) -> None:
+def _take(file: IO[bytes], out: Path) -> bool:
+    """False if the file system has no locks."""
     began, patience = time.monotonic(), _PATIENCE_SECONDS
     while True:
         try:
-            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
         except BlockingIOError:
             if time.monotonic() - began > patience:
                 job = _elastic_job()
                 if patience == _PATIENCE_SECONDS and job and os.pread(file.fileno(), len(job) + 1, 0) == job:
                     # On a host that was cut off, it may still be writing. So it is waited for, not pushed aside.
-                    logging.getLogger("shardwise").warning("Waiting for this job's last attempt to let go of %s.", out)
+                    logger.warning("Waiting for this job's last attempt to let go of %s.", out)
                     patience = 2 * host_timeout_seconds() + _LEASE_SECONDS
                     continue
                 raise ConfigError(
                     f"another `shardwise train` is running in {out}. Wait for it, stop it, or choose another --out."
                 ) from None
             time.sleep(0.05)
-        except OSError as error:
-            text = "%s cannot be locked (%s). Take care to run only one command in it at a time."
-            return logging.getLogger("shardwise").warning(text, out, error.strerror)
+        except OSError:
+            return False
