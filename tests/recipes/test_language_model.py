@@ -1,8 +1,10 @@
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 
 from shardwise.errors import ModelError
 from shardwise.recipes.language_model import LanguageModel
+from tests.architectures import shrinking
 from tests.recipes.tiny import ARCHITECTURES, documents, encode_all, pack, plain_loss, tiny_model, write_records
 
 CPU = torch.device("cpu")
@@ -38,23 +40,33 @@ def test_a_model_that_sees_the_future_is_refused():
         LanguageModel(module, module, CPU)
 
 
-def test_an_unknown_change_to_the_logits_is_refused():
-    module = tiny_model()
-
-    def clamp(module, inputs, output):
-        output.logits.clamp_(-20, 20)
-
-    module.register_forward_hook(clamp)
-    with pytest.raises(ModelError, match="changes its logits"):
-        LanguageModel(module, module, CPU)
+class Doubling(torch.nn.Linear):
+    def forward(self, hidden):
+        return 2 * super().forward(hidden)
 
 
-def test_a_head_with_a_forward_of_its_own_is_refused():
-    class Doubling(torch.nn.Linear):
-        def forward(self, hidden):
-            return 2 * super().forward(hidden)
+def clamp(module, inputs, output):
+    output.logits = output.logits.clamp(-1, 1)
 
-    module = tiny_model()
-    module.lm_head.__class__ = Doubling
-    with pytest.raises(ModelError, match="not a plain linear"):
-        LanguageModel(module, module, CPU)
+
+@pytest.mark.parametrize("oddity", ["head", "logits"])
+def test_a_model_with_logits_of_another_kind_makes_them_itself(tmp_path, oddity):
+    texts, module = documents(9), tiny_model()
+    if oddity == "head":
+        module.lm_head.__class__ = Doubling
+    else:
+        module.register_forward_hook(clamp)
+    model = LanguageModel(module, module, CPU)
+    batch = model.batch(pack(write_records(tmp_path / "a.jsonl", texts), 32).open())
+    sequences = [torch.tensor(ids) for ids in encode_all(texts)]
+    theirs = sum(cross_entropy(module(ids[None]).logits[0, :-1], ids[1:], reduction="sum") for ids in sequences)
+    assert model.packs
+    torch.testing.assert_close(model.loss(batch), theirs)
+    torch.testing.assert_close(cross_entropy(model.logits(model.hidden(batch)), batch.targets, reduction="sum"), theirs)
+
+
+@pytest.mark.parametrize(("span", "packs"), [(32, False), (64, True)])
+def test_what_shows_only_far_into_a_row_is_found(span, packs):
+    """Llama 4 warms its attention every `floor_scale` tokens of the row, whatever their positions."""
+    module = shrinking.tiny_model("llama4_text", floor_scale=span)
+    assert LanguageModel(module, module, CPU, 48).packs == packs

@@ -36,17 +36,21 @@ class Batch:
     position_ids: Tensor | None  # restart at each document; None where every row is one document
     places: Tensor  # [targets], into the flattened inputs: where each target is predicted
     targets: Tensor  # [targets]
+    tokens: Tensor | None = None  # into the flattened inputs: all but the padding. Only with `last_tokens`
 
 
-def make_batch(rows: Marked, device: torch.device, packed: bool = True) -> Batch:
-    """Tensors for `rows`. Unless `packed`, each document gets a row of its own, padded on the right."""
+def make_batch(rows: Marked, device: torch.device, packed: bool = True, last_tokens: bool = False) -> Batch:
+    """Tensors for `rows`. Unless `packed`, each document gets a row of its own, padded on the right.
+
+    The last column predicts nothing, so it is an input only with `last_tokens`.
+    """
     if not len(rows):  # a rank with nothing to do still takes part in the step
         rows = np.array([[START, 0]], np.uint32)
     if not packed:
         documents = [part for row in rows for part in np.split(_trim(row), np.flatnonzero(row & START)[1:])]
         width = max(map(len, documents))
         rows = np.stack([np.pad(document, (0, width - len(document))) for document in documents])
-    rows = _trim(rows)
+    rows = np.pad(_trim(rows), ((0, 0), (0, int(last_tokens))))
     inputs, labels = rows[:, :-1], rows[:, 1:].reshape(-1)
     columns = np.arange(inputs.shape[1])
     offsets = np.maximum.accumulate(np.where(inputs & START, columns, 0), axis=1)
@@ -56,7 +60,15 @@ def make_batch(rows: Marked, device: torch.device, packed: bool = True) -> Batch
         return torch.from_numpy(array.astype(np.int64)).to(device, non_blocking=True)
 
     position_ids = tensor(columns - offsets) if offsets.any() else None
-    return Batch(tensor(inputs & ID_MASK), position_ids, tensor(places), tensor(labels[places] & ID_MASK))
+    tokens = tensor(np.flatnonzero(in_documents(inputs))) if last_tokens else None
+    return Batch(tensor(inputs & ID_MASK), position_ids, tensor(places), tensor(labels[places] & ID_MASK), tokens)
+
+
+def in_documents(rows: Marked) -> np.ndarray:
+    """Whether each token has a target of its own document at or after it. The others change no loss."""
+    documents = np.cumsum((rows & START) != 0, axis=1)
+    of_targets = np.where(rows & TARGET, documents, rows.shape[1] + 1)
+    return np.minimum.accumulate(of_targets[:, ::-1], axis=1)[:, ::-1] == documents
 
 
 def _trim(rows: Marked) -> Marked:

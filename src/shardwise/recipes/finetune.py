@@ -18,11 +18,11 @@ from shardwise.recipes.continuity import Record, Terms, check_continuation
 from shardwise.recipes.divergence import DivergenceError, Trial
 from shardwise.recipes.encoding import Marked
 from shardwise.recipes.events import Note, Progress, Report
-from shardwise.recipes.language_model import LanguageModel
 from shardwise.recipes.lock import Hold, holding
 from shardwise.recipes.lora import Lora
 from shardwise.recipes.metrics import MetricsLog, peak_memory
 from shardwise.recipes.model_folder import ModelFolder
+from shardwise.recipes.objective import TrainedModel
 from shardwise.recipes.packing import TokenFile, count_targets
 from shardwise.recipes.pretrained import Pretrained
 from shardwise.recipes.run_folder import Found, RunFolder, empty
@@ -132,10 +132,10 @@ class Finetune:
         record.terms = self.terms
         return record
 
-    def _language_model(self, engine: Engine, record: Record, report: Report) -> LanguageModel:
+    def _language_model(self, engine: Engine, record: Record, report: Report) -> TrainedModel:
         # The probes must leave the random state as the seed, or the checkpoint, has set it.
         with torch.random.fork_rng([engine.device] if engine.device.type == "cuda" else []):
-            model = LanguageModel(engine.module, engine, engine.device)
+            model = TrainedModel(engine.module, engine, engine.device, self.tokens.seq_len)
         model.packs = record.packs = record.packs if record.step else model.packs
         if not model.packs:
             report(Note("This architecture cannot keep packed documents apart, so each runs in a row of its own."))
@@ -144,7 +144,7 @@ class Finetune:
     def _train(
         self,
         engine: Engine,
-        model: LanguageModel,
+        model: TrainedModel,
         record: Record,
         log: MetricsLog | None,
         hold: Hold | None,
@@ -239,15 +239,11 @@ def check_optimizer(settings: Settings) -> None:
             build_scheduler(config.scheduler, optimizer)
 
 
-def train_step(engine: Engine, model: LanguageModel, rows: Marked, settings: Settings) -> float:
+def train_step(engine: Engine, model: TrainedModel, rows: Marked, settings: Settings) -> float:
     """One update from the global batch `rows`. The ranks' results average to its mean loss."""
     mesh, turns = get_mesh(settings.tensor_size), settings.accumulation_steps
-    own = rows[mesh.coord.data :: mesh.data_size]
-    # The engine averages over ranks and micro-batches; this turns that into the mean over the batch's targets.
-    factor = mesh.data_size * turns / count_targets(rows)
     total = torch.zeros((), device=engine.device)
-    for turn in range(turns):
-        loss = model.loss(model.batch(own[turn::turns]), factor, second_order=engine._sharpness.is_due)
+    for loss in model.losses(rows, turns, mesh, lambda: engine._sharpness.is_due):
         total += loss.detach()
         engine.backward(loss)
         engine.step()

@@ -11,61 +11,110 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.errors import ModelError
+from shardwise.errors import ModelError, ShardwiseError
+from shardwise.nn.cuts import using_cuts
 from shardwise.nn.frozen import FrozenWhole
 from shardwise.nn.parallel import ColumnParallel, OutputParallel
 from shardwise.nn.quantized_weight import QuantizedWeight
+from shardwise.policy.registry import policy_for
 from shardwise.recipes.batches import Batch, make_batch
 from shardwise.recipes.encoding import Marked
+from shardwise.recipes.leaks import Probe
 from shardwise.recipes.loss import LogitRule, head_cross_entropy, plain_head_cross_entropy
 
-_PROBE_TOKENS = 4
 _HUGE = 1e9
+_MISFITS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 class LanguageModel:
-    """`call` runs `module`: it is the engine, or the module itself. Building one is collective."""
+    """`call` runs `module`: it is the engine, or the module itself. Building one is collective.
 
-    def __init__(self, module: Any, call: Callable[..., Any], device: torch.device) -> None:
-        plain = module.get_base_model() if hasattr(module, "get_base_model") else module
-        self._call, self._device, self._name = call, device, type(plain).__name__
-        self._head: Any = plain.get_output_embeddings()
+    `seq_len` is that of the rows to come. A model whose logits are more than a linear head, a scale and a soft cap
+    makes them itself, all at once.
+    """
+
+    def __init__(self, module: Any, call: Callable[..., Any], device: torch.device, seq_len: int = 0) -> None:
+        self.plain = module.get_base_model() if hasattr(module, "get_base_model") else module
+        self._module, self._call, self.device = module, call, device
+        self.is_quantized = any(isinstance(param, QuantizedWeight) for param in module.parameters())
+        self._head: Any = self.plain.get_output_embeddings()
         if hasattr(self._head, "modules_to_save"):  # PEFT's trained copy
             self._head = self._head.modules_to_save[self._head.active_adapters[0]]
         kind, self._share = type(self._head), None
         if isinstance(self._head, OutputParallel | ColumnParallel) and len(self._head.share.cut.parts) == 1:
             kind, self._share = kind.__bases__[-1], self._head.share
-        self.is_quantized = any(isinstance(param, QuantizedWeight) for param in module.parameters())
         if getattr(kind, "forward", None) not in (nn.Linear.forward, FrozenWhole.forward):
-            raise self._unsupported("its head is not a plain linear layer")
-        training = module.training
-        module.eval()
-        with torch.no_grad():
+            self._head = None
+        with self.probing():
             self.rule = self._measure_rule()
-            self.packs = self._keeps_documents_apart()
-        module.train(training)
+            # A policy vouches for plain attention, which treats a long row as it does a short one.
+            self.packs = self._keeps_documents_apart(0 if policy_for(self.plain) else seq_len)
 
-    def batch(self, rows: Marked) -> Batch:
-        return make_batch(rows, self._device, self.packs)
+    def batch(self, rows: Marked, last_tokens: bool = False) -> Batch:
+        return make_batch(rows, self.device, self.packs, last_tokens)
 
     def loss(self, batch: Batch, factor: float = 1.0, second_order: bool = False) -> Tensor:
         """`factor` times the summed cross-entropy of the batch's targets."""
+        return self.loss_and_output(batch, factor, second_order)[0]
+
+    def loss_and_output(
+        self, batch: Batch, factor: float, second_order: bool = False, with_logits: bool = False
+    ) -> tuple[Tensor, Any]:
+        """Also what the model returns, whose logits are real only `with_logits`."""
+        if with_logits or self._head is None:
+            output = self.run(batch.input_ids, batch.position_ids)
+            logits = output.logits.flatten(0, 1).index_select(0, batch.places).float()
+            return nn.functional.cross_entropy(logits, batch.targets, reduction="sum") * factor, output
         entropy = plain_head_cross_entropy if second_order else head_cross_entropy
 
         def compute(hidden: Tensor) -> Tensor:
             picked, head = hidden.flatten(0, 1).index_select(0, batch.places), self._head
-            return entropy(picked, head.weight, head.bias, batch.targets, self.rule, factor, self._share)
+            with using_cuts(head):
+                return entropy(picked, head.weight, head.bias, batch.targets, self.rule, factor, self._share)
 
         return self._at_head(compute, batch.input_ids, batch.position_ids)
 
+    def output(self, batch: Batch) -> Any:
+        """What the model returns, at no cost for logits where that can be helped."""
+        inputs = batch.input_ids, batch.position_ids
+        return self.run(*inputs) if self._head is None else self._at_head(Tensor.detach, *inputs)[1]
+
     def hidden(self, batch: Batch) -> Tensor:
-        """The head's input for each target."""
-        return self._at_head(torch.clone, batch.input_ids, batch.position_ids).flatten(0, 1)[batch.places]
+        """What `logits` takes, for each target."""
+        return self._features(batch.input_ids, batch.position_ids).flatten(0, 1)[batch.places]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.rule.apply_(self._head(hidden).float())
+        return hidden.float() if self._head is None else self.rule.apply_(self._head(hidden).float())
 
-    def _at_head(self, compute: Callable[[Tensor], Tensor], ids: Tensor, positions: Tensor | None = None) -> Tensor:
+    def run(self, ids: Tensor, positions: Tensor | None = None, **inputs: Any) -> Any:
+        if positions is not None:
+            inputs["position_ids"] = positions
+        return self._call(input_ids=ids, use_cache=False, return_dict=True, **inputs)
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        training = self._module.training
+        self._module.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self._module.train(training)
+
+    def unsupported(self, reason: str) -> ModelError:
+        return ModelError(
+            f"this command cannot run {type(self.plain).__name__}: {reason}. Use shardwise.initialize with the "
+            "model's own loss."
+        )
+
+    def _features(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
+        if self._head is None:
+            return self.run(ids, positions).logits.clone()
+        return self._at_head(torch.clone, ids, positions)[0]
+
+    def _at_head(
+        self, compute: Callable[[Tensor], Tensor], ids: Tensor, positions: Tensor | None
+    ) -> tuple[Tensor, Any]:
         """Run the model with `compute` in place of its head, so at a moment when the head's weight is gathered."""
         results = []
 
@@ -74,10 +123,9 @@ class LanguageModel:
             return hidden.new_zeros(len(hidden), 1, self._head.out_features)
 
         with self._head_replaced(stand_in):
-            self._call(input_ids=ids, use_cache=False, **({} if positions is None else {"position_ids": positions}))
-        if len(results) != 1:
-            raise self._unsupported("it does not call its head exactly once")
-        return results[0]
+            output = self.run(ids, positions)
+        (result,) = results
+        return result, output
 
     @contextmanager
     def _head_replaced(self, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
@@ -92,43 +140,53 @@ class LanguageModel:
                 attributes["forward"] = own
 
     def _measure_rule(self) -> LogitRule:
+        ids = torch.full((1, 2), 3, device=self.device)
+        output = attempt(lambda: self.run(ids))
+        if isinstance(output, Exception):
+            cause = f"{type(output).__name__}: {' '.join(str(output).split()).rstrip('.')}"
+            raise self.unsupported(f"it does not run on text alone ({cause})") from output
+        logits = getattr(output, "logits", None)
+        if logits is None or logits.shape[:-1] != ids.shape:
+            raise self.unsupported("it does not give one row of logits for each token")
+        if self._head is not None and isinstance(rule := attempt(lambda: self._rule_of_head(ids)), LogitRule):
+            return rule
+        self._head = None
+        return LogitRule(logits.shape[-1])
+
+    def _rule_of_head(self, ids: Tensor) -> LogitRule | None:
         """Have the head put out known values, and see what the model makes of them."""
-        raw = torch.linspace(-60, 60, self._head.out_features, device=self._device).repeat(1, 2, 1)
+        raw, inputs = torch.linspace(-60, 60, self._head.out_features, device=self.device).repeat(1, 2, 1), []
         raw[0, 0, :2] = torch.tensor([2.0**-12, _HUGE])
-        with self._head_replaced(lambda hidden: raw.clone()):
-            ids = torch.ones(1, 2, dtype=torch.long, device=self._device)
-            logits = self._call(input_ids=ids, use_cache=False).logits.float()
+
+        def known(hidden: Tensor) -> Tensor:
+            inputs.append(hidden.shape[:-1])
+            return raw.clone()
+
+        with self._head_replaced(known):
+            logits = self.run(ids).logits.float()
         small, large = logits[0, 0, :2].tolist()
         scale = small * 2**12
         rule = LogitRule(logits.shape[-1], scale, large if large < _HUGE * scale / 2 else None)
-        if scale <= 0 or large <= 0 or not torch.allclose(rule.apply_(raw), logits, rtol=1e-4, atol=1e-4):
-            raise self._unsupported("it changes its logits by more than a scale and a soft cap")
-        return rule
+        if inputs != [ids.shape] or scale <= 0 or large <= 0:
+            return None
+        self._features(ids)  # the model must not mind the stand-in's shape
+        return rule if torch.allclose(rule.apply_(raw), logits, rtol=1e-4, atol=1e-4) else None
 
-    def _keeps_documents_apart(self) -> bool:
-        generator = torch.Generator().manual_seed(0)
-        ids = torch.randint(min(self.rule.width, 1000), (3, _PROBE_TOKENS), generator=generator).to(self._device)
-        document, neighbours = ids[:1].expand(2, -1), ids[1:]
-        alone = self._at_head(torch.clone, torch.cat([document, neighbours], 1))[:, :_PROBE_TOKENS]
-        # The kernels round a quantized layer's inputs, which makes more of a difference in the last bit.
-        rounding = max(0.03 if self.is_quantized else 1e-4, 4 * torch.finfo(alone.dtype).eps)
-        if not alone.isfinite().all():
-            raise ModelError(f"{self._name} puts out NaN or infinity. Check its weights, or use a wider precision.")
-        if _distance(alone[0], alone[1]) > rounding:
-            raise self._unsupported("its tokens see the ones after them, so it is not a causal language model")
-        positions = torch.arange(_PROBE_TOKENS, device=self._device).repeat(2, 2)
-        try:
-            packed = self._at_head(torch.clone, torch.cat([neighbours, document], 1), positions)[:, _PROBE_TOKENS:]
-        except TypeError:  # it takes no position_ids
-            return False
-        # Strict in any precision: a false alarm only costs the padding of unpacked rows.
-        return _distance(packed[0], packed[1]) <= 1e-5 and _distance(packed, alone) <= rounding
-
-    def _unsupported(self, reason: str) -> ModelError:
-        return ModelError(
-            f"this command cannot run {self._name}: {reason}. Use shardwise.initialize with the model's own loss."
-        )
+    def _keeps_documents_apart(self, seq_len: int) -> bool:
+        probe = Probe(self._features, self.rule.width, self.device, self.is_quantized)
+        if not probe.alone.isfinite().all():
+            name = type(self.plain).__name__
+            raise ModelError(f"{name} puts out NaN or infinity. Check its weights, or use a wider precision.")
+        if not probe.is_causal():
+            raise self.unsupported("its tokens see the ones after them, so it is not a causal language model")
+        return attempt(lambda: probe.packs(seq_len)) is True
 
 
-def _distance(a: Tensor, b: Tensor) -> float:
-    return float((a.float() - b.float()).norm() / b.float().norm().clamp(min=1e-30))
+def attempt(trial: Callable[[], Any]) -> Any:
+    """The result, or the exception with which a model's own code turns down inputs that it was not made for."""
+    try:
+        return trial()
+    except (ShardwiseError, torch.OutOfMemoryError):
+        raise
+    except _MISFITS as error:
+        return error

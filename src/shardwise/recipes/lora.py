@@ -8,6 +8,8 @@ from typing import Any
 from shardwise.errors import ConfigError
 
 DEFAULT_ALPHA = 16.0  # not a multiple of the rank, so that one learning rate suits all ranks
+# Their kernels read the weight of `out_proj` and never call it, so PEFT refuses to adapt it.
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 @dataclass(frozen=True)
@@ -44,24 +46,23 @@ class Lora:
     rank: int
     alpha: float
     dropout: float
-    targets: tuple[str, ...]  # ends of layers' names; none: the blocks' linear layers
+    targets: tuple[str, ...]  # ends of layers' names; none: the text model's blocks' linear layers
     merge: bool
     base_bits: int | None = None  # of the blocks' frozen matrices; None leaves them in floats
 
     def resolved(self, model: Any) -> "Lora":
         """With targets that all exist in `model`, spelled the same however the user has named those layers."""
         from torch import nn
-        from transformers.pytorch_utils import Conv1D
-
-        from shardwise.policy import find_blocks
 
         modules, head = dict(model.named_modules()), model.get_output_embeddings()
-        linear = [name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)]
+        linear = [name for name, module in modules.items() if _is_linear(module)]
         embeddings = [name for name, module in modules.items() if isinstance(module, nn.Embedding)]
         allowed = {name for name in (*linear, *embeddings) if modules[name] is not head}
         choices = ", ".join(sorted(_short_names(allowed, modules, exact=False)))
-        blocks = tuple(f"{name}." for name in find_blocks(model))
+        blocks = tuple(f"{name}." for name in _text_blocks(model))
         chosen = set() if self.targets else {name for name in linear if name.startswith(blocks)}
+        if model.config.model_type in _MAMBAS:
+            chosen -= _ending_in("out_proj", chosen)
         for target in self.targets:
             found = _ending_in(target, modules)
             if not found or found - allowed:
@@ -75,9 +76,12 @@ class Lora:
     def wrap(self, model: Any, base: str) -> Any:
         """`model` as a PEFT model. `base` is how the adapter will name it."""
         import peft
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
+        # Given no task, PEFT records the class, so that it builds a multimodal wrapper again and not its text model.
+        is_causal_lm = type(model) is MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
         config = peft.LoraConfig(
-            task_type="CAUSAL_LM",
+            task_type="CAUSAL_LM" if is_causal_lm else None,
             r=self.rank,
             lora_alpha=int(self.alpha) if self.alpha.is_integer() else self.alpha,  # type: ignore[arg-type]
             lora_dropout=self.dropout,
@@ -100,6 +104,31 @@ class Lora:
         texts = {flag: str(value).removesuffix(".0") for flag, value in numbers.items()}
         packed = {} if self.base_bits is None else {"--base-bits": str(self.base_bits)}
         return texts | {"--lora-targets": ",".join(self.targets)} | packed
+
+
+def _is_linear(module: Any) -> bool:
+    """Some subclasses of `nn.Linear` are more, such as a router that returns its choices too."""
+    from torch import Tensor, nn
+    from transformers.pytorch_utils import Conv1D
+
+    from shardwise.recipes.language_model import attempt
+
+    if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:
+        return isinstance(module, nn.Linear | Conv1D)
+    output = attempt(lambda: module.forward(module.weight.new_zeros(3, module.in_features)))
+    return isinstance(output, Tensor) and output.shape == (3, module.out_features)
+
+
+def _text_blocks(model: Any) -> list[str]:
+    """Without those of towers for images or sound, which text never reaches."""
+    from shardwise.policy import find_blocks
+
+    def model_type(name: str) -> str:
+        config = getattr(model.get_submodule(name), "config", None)
+        return getattr(config, "model_type", None) or model_type(name.rpartition(".")[0])
+
+    blocks, text = list(find_blocks(model)), model.config.get_text_config().model_type
+    return [name for name in blocks if model_type(name) == text] or blocks
 
 
 def _pack_base(model: Any, bits: int) -> None:

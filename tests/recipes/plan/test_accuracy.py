@@ -15,8 +15,8 @@ import torch
 from shardwise.comm import get_mesh
 from shardwise.recipes.encoding import START, TARGET
 from shardwise.recipes.finetune import train_step
-from shardwise.recipes.language_model import LanguageModel
 from shardwise.recipes.lora import LoraFlags
+from shardwise.recipes.objective import TrainedModel
 from shardwise.recipes.pretrained import Pretrained
 from shardwise.recipes.settings import Flags, resolve_settings
 from tests.recipes.plan.support import plan
@@ -67,7 +67,7 @@ def measure(folder, flags, seq_len, recompute):
     gc.collect()  # or an earlier test's engine, once freed, would count as less than nothing
     with torch.profiler.profile(profile_memory=True) as profile, ExitStack() as stack:
         engine = model.engine(settings.config, recompute, False, lora)
-        language_model = LanguageModel(engine.module.train(), engine, engine.device)
+        language_model = TrainedModel(engine.module.train(), engine, engine.device)
         train_step(engine, language_model, rows, settings)
         sent = watch_traffic(get_mesh(settings.tensor_size), stack)
         train_step(engine, language_model, rows, settings)
@@ -110,7 +110,7 @@ def bytes_to_and_from_disk(folder, flags):
     """In the second step."""
     settings, moved = resolve_settings(flags, 2, 8, 2), []
     engine = Pretrained("tiny", folder).engine(settings.config)
-    language_model = LanguageModel(engine.module.train(), engine, engine.device)
+    language_model = TrainedModel(engine.module.train(), engine, engine.device)
     rows = np.full((settings.batch_size, 9), 5 | TARGET, np.uint32)
     rows[:, 0] |= START
     train_step(engine, language_model, rows, settings)

@@ -83,9 +83,10 @@ class _Unprobed(LanguageModel):
         super().__init__(module, call, device)
 
     def _measure_rule(self) -> loss.LogitRule:
-        return loss.LogitRule(self._head.out_features, cap=self._cap)
+        width = self.plain.config.get_text_config().vocab_size if self._head is None else self._head.out_features
+        return loss.LogitRule(width, cap=self._cap)
 
-    def _keeps_documents_apart(self) -> bool:
+    def _keeps_documents_apart(self, seq_len: int) -> bool:
         return True
 
 
