@@ -1,7 +1,6 @@
 """Takes a tiny model through every command, and holds each result against plain transformers and PEFT."""
 
 import json
-from dataclasses import dataclass, field
 from functools import cached_property
 from unittest.mock import patch
 
@@ -31,12 +30,6 @@ PROMPT = torch.tensor([[5, 17, 9, 33, 21, 8, 40, 12, 27, 6, 50]])
 GREEDY = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "num_beams": 1}
 
 
-@dataclass
-class Outcome:
-    packs: bool | None = None
-    refusals: dict[str, str] = field(default_factory=dict)  # by stage
-
-
 class Refused(Exception):
     pass
 
@@ -45,7 +38,7 @@ class Journey:
     """Each stage is a method. It returns if the result is right, and raises `Refused` for a clear error."""
 
     def __init__(self, model, folder):
-        self.folder, self.base, self.outcome = folder, folder / "base", Outcome()
+        self.folder, self.base, self.refusals, self.packs = folder, folder / "base", {}, None
         model.save_pretrained(self.base)
         tiny_tokenizer().save_pretrained(self.base)
         self._kind = type(model)
@@ -54,7 +47,7 @@ class Journey:
         (folder / "ds.json").write_text(json.dumps(config))
 
     def take(self, stage):
-        refusals = self.outcome.refusals
+        refusals = self.refusals
         try:
             if stage in ("resume", "export") and "train" in refusals:
                 raise Refused(refusals["train"])
@@ -64,7 +57,7 @@ class Journey:
 
     def train(self):
         self._job, result, notes = self._train("run", 2, 1, micro_batch_size=1)
-        self.outcome.packs = not any("a row of its own" in note for note in notes)
+        self.packs = not any("a row of its own" in note for note in notes)
         self._plain = PlainRun(self._load(), self._job)
         self._check_step(self._plain, result)
         self._check_files(self.folder / "run/model")
