@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from shardwise.cli import launcher
 from shardwise.cli.app import app
 from tests.recipes.tiny import documents, save_tiny_model, write_records
+from tests.support.forks import run_python
 
 TRAIN = ["train", "base", "--data", "a.jsonl", "--out", "run", "--steps", "4", "--batch-size", "3", "--lr", "0.01"]
 LORA = [*TRAIN, "--lora-rank", "3"]
@@ -45,7 +46,8 @@ def torchrun(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     where = ["--master-addr", "127.0.0.1", "--master-port", str(port)]
-    return python("-m", "torch.distributed.run", "--nproc-per-node", "2", *where, "-m", "shardwise", *arguments)
+    command = ["-m", "torch.distributed.run", "--nproc-per-node", "2", *where, "-m", "shardwise", *arguments]
+    return run_python(*command, ranks=2)
 
 
 @pytest.mark.parametrize("command", [[], ["train"], ["eval"], ["demo"]], ids=str)
@@ -70,7 +72,7 @@ def test_one_rank_new_ranks_and_torchrun_train_alike(folder):
     assert result_of(*TRAIN)["losses"] == alone["losses"]
     assert invoke(*TRAIN).stdout.startswith("The run was finished already")
     (folder / "random.py").write_text("raise SystemExit('a file in the working folder was imported')")
-    started = python("-P", "-m", "shardwise", *TRAIN, "--out", "run2", "--ranks", "2", "--json")
+    started = run_python("-m", "shardwise", *TRAIN, "--out", "run2", "--ranks", "2", "--json")  # on new interpreters
     (folder / "random.py").unlink()
     for done in (started, torchrun(*TRAIN, "--out", "run3", "--json")):
         assert done.returncode == 0, done.stderr

@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -14,8 +12,7 @@ import torch
 
 from shardwise.cli.launcher import rank_environment
 from shardwise.cli.mailbox import Mailbox
-
-ROOT = Path(__file__).parents[2]
+from tests.support.forks import fork_python
 
 
 def wait_until(condition, seconds):
@@ -36,20 +33,14 @@ class Job:
     def __init__(self, folder, action):
         self.temporary = folder / "tmp"
         self.temporary.mkdir()
-        self.launcher = subprocess.Popen(
-            [sys.executable, "-m", "tests.cli.jobs", str(folder), action],
-            cwd=ROOT,
-            env=os.environ | {"TMPDIR": str(self.temporary), "CUDA_VISIBLE_DEVICES": ""},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
-        )
+        variables = {"TMPDIR": str(self.temporary), "CUDA_VISIBLE_DEVICES": ""}
+        self.launcher = fork_python("-m", "tests.cli.jobs", folder, action, ranks=2, **variables)
         self.ranks = []
 
     def finish(self):
         """The exit status, and the lines after the ranks' start."""
-        output, _ = self.launcher.communicate(timeout=60)
+        stdout, output = self.launcher.communicate(timeout=60)
+        assert not stdout
         wait_until(lambda: all(map(is_gone, self.ranks)), 30)
         assert not list(self.temporary.glob("shardwise-job-*"))
         return self.launcher.returncode, output.partition("Starting 2 ranks\n")[2].splitlines()

@@ -1,28 +1,33 @@
 """Real signals to a real `shardwise train`. Each stopped run must go on to the end of an unbroken one, exactly."""
 
 import json
+import math
 import os
 import signal
 import socket
-import subprocess
-import sys
-import time
 from contextlib import suppress
+from functools import partial
 
 import psutil
 import pytest
 
-from shardwise.cli.signals import ECHO_SECONDS
+from shardwise.cli import signals
 from shardwise.recipes.events import ignore
 from shardwise.recipes.requests import TrainRequest
 from shardwise.recipes.settings import Flags
-from tests.cli.test_launcher import ROOT, is_gone, wait_until
+from tests.cli.test_launcher import is_gone, wait_until
 from tests.recipes.runs import DROPOUT, board_steps, logged, saved_steps, weights
 from tests.recipes.tiny import documents, save_tiny_model, write_records
+from tests.support.forks import fork_python
 from tests.support.ranks import run_ranks
 
 ENDLESS = 1_000_000
 CONSTANT_RATE = {"optimizer": {"type": "AdamW", "params": {"lr": 0.01}}}  # so that --steps changes nothing but the end
+
+
+def set_echo(seconds):
+    """So that the machine's load does not decide whether two signals count as one."""
+    signals.ECHO_SECONDS = seconds
 
 
 class Run:
@@ -33,16 +38,21 @@ class Run:
         (folder / "ds.json").write_text(json.dumps(CONSTANT_RATE))
         (folder / "tmp").mkdir()
 
-    def start(self, *flags, launcher=(), steps=ENDLESS):
+    def start_python(self, *arguments, ranks=0, echo=math.inf, **environment):
+        variables = {"TMPDIR": str(self.folder / "tmp"), "CUDA_VISIBLE_DEVICES": ""} | environment
+        self.process = fork_python(*arguments, ranks=ranks, setup=partial(set_echo, echo), **variables)
+        self.command = psutil.Process(self.process.pid)
+        self.started.append(self.command)
+
+    def start(self, *flags, ranks=0, launcher=(), steps=ENDLESS):
         files = [self.folder / "base", "--data", self.folder / "a.jsonl", "--config", self.folder / "ds.json"]
         run = ["--out", self.out, "--steps", steps, "--seq-len", 24, "--batch-size", 4]
-        self.process = start(self.folder, *launcher, "-m", "shardwise", "train", *files, *run, *flags)
-        self.started.append(self.process)
+        self.start_python(*launcher, "-m", "shardwise", "train", *files, *run, *flags, ranks=ranks)
 
     def wait_for(self, condition):
         wait_until(lambda: condition() or self.process.poll() is not None, 300)
         assert self.process.poll() is None, self.process.communicate()
-        self.ranks = sorted(self.process.children(), key=lambda rank: rank.environ()["RANK"])
+        self.ranks = sorted(self.command.children(), key=lambda rank: rank.pid)
         self.started += self.ranks
 
     def wait_for_step(self, step):
@@ -78,21 +88,6 @@ class Run:
         assert logged(self.out, "step") == board_steps(self.out) == list(range(1, steps + 1))
 
 
-def start(folder, *arguments, **environment):
-    return psutil.Popen(
-        [sys.executable, *map(str, arguments)],
-        cwd=ROOT,
-        env=os.environ
-        | {"TMPDIR": str(folder / "tmp"), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-        | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
-    )
-
-
 @pytest.fixture
 def run(tmp_path):
     yield (run := Run(tmp_path))
@@ -102,7 +97,7 @@ def run(tmp_path):
 
 
 def test_sigterm_to_every_process_or_to_one_rank_saves_and_stops_all(run):
-    run.start("--ranks", 2)
+    run.start("--ranks", 2, ranks=2)
     run.wait_for_step(3)
     os.killpg(run.process.pid, signal.SIGTERM)
     for rank in run.ranks:
@@ -111,7 +106,7 @@ def test_sigterm_to_every_process_or_to_one_rank_saves_and_stops_all(run):
     assert (run.finish(), run.stdout) == (143, "")
     run.assert_saved_and_told()
     saved = saved_steps(run.out)[-1]
-    run.start("--ranks", 2)
+    run.start("--ranks", 2, ranks=2)
     run.wait_for_step(saved + 2)
     run.ranks[1].terminate()
     assert run.finish() == 143
@@ -144,7 +139,7 @@ def test_a_kill_loses_only_the_steps_since_a_save_and_ctrl_c_loses_none(run):
 def test_sigterm_to_torchrun_saves(run):
     with socket.create_server(("127.0.0.1", 0)) as free:
         where = ["--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]]
-    run.start(launcher=["-m", "torch.distributed.run", "--nproc-per-node", 2, *where])
+    run.start(launcher=["-m", "torch.distributed.run", "--nproc-per-node", 2, *where], ranks=2)
     run.wait_for_step(3)
     run.process.terminate()
     assert run.finish() != 0
@@ -152,16 +147,14 @@ def test_sigterm_to_torchrun_saves(run):
 
 
 def stuck_job(run, action, **environment):
-    run.process = start(run.folder, "-m", "tests.cli.jobs", run.folder, action, **environment)
-    run.started.append(run.process)
+    run.start_python("-m", "tests.cli.jobs", run.folder, action, ranks=0 if "alone" in action else 2, **environment)
     run.wait_for((run.folder / "pids").exists)
     run.process.terminate()
 
 
 def test_a_second_signal_ends_a_stop_that_hangs(run):
-    stuck_job(run, "hang")
+    stuck_job(run, "hang", echo=0)
     next(line for line in run.process.stderr if line == "Saving first.\n")
-    time.sleep(ECHO_SECONDS + 0.5)
     assert run.process.poll() is None
     run.process.terminate()
     assert run.finish() == 143
@@ -179,9 +172,8 @@ def test_a_stop_that_hangs_ends_when_its_time_is_up(run):
 
 
 def test_a_signal_while_the_ranks_start_is_no_failure(run):
-    run.process = start(run.folder, "-m", "tests.cli.jobs", run.folder, "wait")
-    run.started.append(run.process)
-    wait_until(lambda: len(run.process.children()) == 2, 300)
-    run.started += run.process.children()
+    run.start_python("-m", "tests.cli.jobs", run.folder, "wait")  # its ranks are new interpreters
+    wait_until(lambda: len(run.command.children()) == 2, 300)
+    run.started += run.command.children()
     run.process.send_signal(signal.SIGINT)
     assert (run.finish(), run.stderr) == (130, "Starting 2 ranks\nStopped by SIGINT.\n")
