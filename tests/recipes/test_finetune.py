@@ -12,6 +12,7 @@ from shardwise.recipes.requests import TrainRequest
 from shardwise.recipes.settings import Flags, default_schedule
 from tests.recipes.tiny import documents, plain_loss, row_documents, save_tiny_model, write_records
 from tests.support.ranks import run_ranks
+from tests.support.turns import extra
 
 STEPS = 3
 # Adam would hide a gradient of the wrong scale, and so would clipping.
@@ -60,11 +61,11 @@ def metrics(job, name):
         ("llama", 3, {"stage": 3, "batch_size": 2}),
         ("gpt2", 2, {"stage": 2, "batch_size": 3}),
         ("gpt_neox", 3, {"stage": 1, "batch_size": 7, "micro_batch_size": 2}),
-        ("phi", 2, {"stage": 3, "batch_size": 4}),
+        extra("phi", 2, {"stage": 3, "batch_size": 4}),
         ("bloom", 2, {"stage": 3, "batch_size": 3}),
         ("llama", 4, {"tp": 2, "stage": 3, "batch_size": 5, "micro_batch_size": 2, "recompute": True}),
-        ("gpt2", 3, {"tp": 3, "stage": 1, "batch_size": 3}),
-        ("gemma2", 2, {"tp": 2, "stage": 0, "batch_size": 2}),
+        extra("gpt2", 3, {"tp": 3, "stage": 1, "batch_size": 3}),
+        extra("gemma2", 2, {"tp": 2, "stage": 0, "batch_size": 2}),
         ("phi", 2, {"tp": 2, "stage": 2, "batch_size": 2}),
     ],
     ids=str,

@@ -73,13 +73,13 @@ OVERFLOWING = {"fp16": {"enabled": True, "initial_scale_power": 19, "hysteresis"
     ("ranks", "options"),
     [
         (1, {"stage": 0, "micro_batch_size": 2}),
-        (2, {"stage": 3}),
+        extra(2, {"stage": 3}),
         extra(4, {"stage": 2, "tp": 2}),
         (2, {"stage": 2, "precision": "bf16", "config": COSINE}),
-        (2, {"stage": 1, "config": EXPONENTIAL, "lr": None}),
+        extra(2, {"stage": 1, "config": EXPONENTIAL, "lr": None}),
         (2, {"stage": 3, "config": OVERFLOWING}),
-        (2, {"architecture": "gpt_neox", "model_changes": {"hidden_dropout": 0.3}}),  # its files have other names
-        (1, {"architecture": "mixtral", "model_changes": {"router_jitter_noise": 0.1}}),
+        extra(2, {"architecture": "gpt_neox", "model_changes": {"hidden_dropout": 0.3}}),  # its files have other names
+        extra(1, {"architecture": "mixtral", "model_changes": {"router_jitter_noise": 0.1}}),
         (1, {"architecture": "bloom", "model_changes": {"hidden_dropout": 0.3}}),  # it cannot pack
     ],
     ids=str,
@@ -249,15 +249,15 @@ def test_by_default_saves_go_by_the_clock(asked, monkeypatch):
     assert saved_steps(asked.out) == [8, 9, 10, 11]
 
 
-@pytest.mark.parametrize("file", ["*.safetensors", "manifest.json"])
-def test_a_damaged_checkpoint_is_passed_over_and_its_steps_are_done_again(asked, file):
+@pytest.mark.parametrize(("file", "ranks"), [("*.safetensors", 2), ("manifest.json", 1), extra("manifest.json", 2)])
+def test_a_damaged_checkpoint_is_passed_over_and_its_steps_are_done_again(asked, file, ranks):
     request = replace(asked, saving=Saving(every=3))
-    run(request, 2, stop_at=5)
+    run(request, ranks, stop_at=5)
     damage(request.out, 5, file)
-    resumed = run(request, 2)
+    resumed = run(request, ranks)
     assert resumed["resumed_from"] == 3
     assert resumed["notes"].count("is damaged") == 1
-    assert_same_run(request, resumed, unbroken(request, 2))
+    assert_same_run(request, resumed, unbroken(request, ranks))
 
 
 @pytest.mark.parametrize("file", ["*.safetensors", "manifest.json"])
