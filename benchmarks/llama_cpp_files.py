@@ -20,7 +20,7 @@ sys.exit(llama_cpp.llama_model_quantize(sys.argv[1].encode(), sys.argv[2].encode
 def write_floats(name, path):
     from transformers import AutoTokenizer
 
-    from shardwise.infer.weights import build_model, open_weights
+    from shardwise.loading import build_model, open_weights
     from shardwise.quant.contents import contents_of
     from shardwise.quant.gguf import write_gguf
 

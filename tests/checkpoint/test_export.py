@@ -12,7 +12,8 @@ from torch import nn
 
 from shardwise.checkpoint.export import export_model
 from shardwise.errors import ConfigError, ModelError
-from shardwise.materialize import OnDevice, open_source
+from shardwise.loading import open_source
+from shardwise.materialize import OnDevice
 from tests.materialize.support import FAMILIES, assert_identical, materialize, scrambled, tiny
 
 

@@ -139,7 +139,7 @@ MISTAKES = {
     "alpha of nothing": (None, [*LORA, "--lora-alpha", "nan"], "positive"),
     "alpha without a rank": (None, [*TRAIN, "--lora-alpha", "8"], "Add --lora-rank"),
     "merge without a rank": (None, [*TRAIN, "--merge"], "Add --lora-rank"),
-    "an adapter to train": (write("base/adapter_config.json", "{}"), TRAIN, "holds an adapter"),
+    "an adapter to train": (write("base/adapter_config.json", "{}"), TRAIN, "has no adapter_model.safetensors"),
     "out is a file": (None, [*TRAIN, "--out", "a.jsonl/run"], "not a folder"),
     "finished run": (lambda folder: save_tiny_model(folder / "old/model"), [*TRAIN, "--out", "old"], "exists"),
 }

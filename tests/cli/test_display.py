@@ -11,8 +11,8 @@ from shardwise.cli import display
 from shardwise.cli.display import Display
 from shardwise.cli.notes import warnings_as_notes
 from shardwise.cli.text import json_line, printable
+from shardwise.models import resolve
 from shardwise.recipes.events import Note, Progress
-from shardwise.storage import resolve_folder
 
 
 def show(events, terminal):
@@ -77,5 +77,5 @@ def test_the_hubs_bar_stays_out_of_a_log(tmp_path, monkeypatch, capsys):
         return str(tmp_path)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", slow_download)
-    resolve_folder("owner/name", weights=False)
+    resolve(f"owner/name@{'0' * 40}", weights=False)  # a commit, so nothing else is asked
     assert capsys.readouterr().err == ""

@@ -227,19 +227,3 @@ def test_an_old_adapter_that_was_edited_on_windows_loads_and_wrong_calls_are_exp
         engine.load_adapter(tmp_path, name="french")
     with pytest.raises(sw.ConfigError, match="Did you mean 'french'"):
         engine.set_adapter("frensh")
-
-
-def test_an_adapter_comes_from_the_hub(tmp_path, monkeypatch):
-    expected, cache = saved(tmp_path / "hub"), tmp_path / "cache"
-    cache.mkdir()
-
-    def download(name, allow_patterns, **_):
-        for pattern in allow_patterns:
-            for file in (tmp_path / "hub").glob(pattern):
-                (cache / file.name).write_bytes(file.read_bytes())
-        return cache
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    engine = sw.init_inference(build())
-    engine.load_adapter("somebody/adapter")
-    assert_gives(engine, expected)

@@ -7,7 +7,8 @@ import transformers
 from torch import nn
 
 from shardwise.layout import Coord, Layout
-from shardwise.materialize import materialize_buffers, open_source, replace_data
+from shardwise.loading import open_source
+from shardwise.materialize import materialize_buffers, replace_data
 
 _LLAMA = {
     "vocab_size": 67,

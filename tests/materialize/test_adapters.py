@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from shardwise.errors import ModelError
-from shardwise.materialize import OnDevice, open_source
+from shardwise.loading import open_source
+from shardwise.materialize import OnDevice
 from shardwise.materialize.source import source_of
 from shardwise.storage import WeightFiles
 from tests.materialize.support import assert_identical, materialize, scrambled, tensors_of, tiny

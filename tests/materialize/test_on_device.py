@@ -164,7 +164,8 @@ def test_transformers_can_still_initialize_the_model_itself():
 BUILD_70B = """
 import time, torch
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
-from shardwise.materialize import OnDevice, open_source
+from shardwise.loading import open_source
+from shardwise.materialize import OnDevice
 
 def kilobytes(key):
     return int(next(line for line in open("/proc/self/status") if line.startswith(key)).split()[1])

@@ -13,7 +13,8 @@ from transformers import conversion_mapping, core_model_loading
 
 from shardwise.errors import ConfigError, ModelError, UsageError
 from shardwise.layout import Coord, Cut, Layout, Part
-from shardwise.materialize import OnDevice, open_source
+from shardwise.loading import open_source
+from shardwise.materialize import OnDevice
 from tests.materialize.support import FAMILIES, assert_identical, materialize, scrambled, tiny
 from tests.support.turns import extra
 
@@ -133,15 +134,14 @@ def test_a_missing_expert_is_an_error(tmp_path, part):
         open_source(on_meta("mixtral"), tmp_path, 0)
 
 
-def test_a_tie_loads_from_either_name_but_not_from_two_different_tensors(tmp_path):
+def test_a_tie_loads_from_either_name_and_two_different_tensors_part_it(tmp_path):
     def under_the_other_name(tensors):
         return {name.replace("model.embed_tokens", "lm_head"): tensor for name, tensor in tensors.items()}
 
     reference = saved(tmp_path, "llama", edit=under_the_other_name)
     assert_identical(materialize(on_meta("llama"), tmp_path), reference)
-    saved(tmp_path, "llama", tie_word_embeddings=False)
-    with pytest.raises(ModelError, match=r"ties model\.embed_tokens\.weight, lm_head\.weight, but they differ"):
-        open_source(on_meta("llama"), tmp_path, 0)
+    reference = saved(tmp_path, "llama", tie_word_embeddings=False)
+    assert_identical(materialize(on_meta("llama"), tmp_path), reference)
 
 
 @pytest.mark.parametrize(("cut", "tensor_size"), [(None, 1), (Cut(1, (Part(48), Part(48))), 2)])

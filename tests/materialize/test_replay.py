@@ -12,7 +12,8 @@ from torch import nn
 
 from shardwise.errors import ModelError, UsageError
 from shardwise.layout import Cut, Layout, Part
-from shardwise.materialize import OnDevice, open_source
+from shardwise.loading import open_source
+from shardwise.materialize import OnDevice
 from tests.materialize.support import FAMILIES, assert_identical, materialize, tensors_of, tiny
 
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import shardwise as sw
 from shardwise.config.quantization import Quantization
 from shardwise.formats import unpack
-from shardwise.infer.weights import build_model, open_weights
+from shardwise.loading import build_model, open_weights
 from shardwise.quant.contents import contents_of
 from shardwise.quant.folder import MANIFEST, WEIGHTS
 from shardwise.quant.targets import choose_formats, find_targets

@@ -11,7 +11,7 @@ from tokenizers import Regex, pre_tokenizers, processors
 
 import shardwise as sw
 from shardwise.config.quantization import Quantization
-from shardwise.infer.weights import build_model, open_weights
+from shardwise.loading import build_model, open_weights
 from shardwise.quant.contents import contents_of
 from shardwise.quant.gguf import write_gguf
 from shardwise.quant.targets import choose_formats, find_targets

@@ -14,7 +14,7 @@ from torch import nn
 
 import shardwise as sw
 from shardwise.config.quantization import Quantization
-from shardwise.infer.weights import open_weights
+from shardwise.loading import open_weights
 from shardwise.quant.contents import contents_of
 from shardwise.quant.targets import choose_formats, find_targets
 from shardwise.quant.writing import write_folder

@@ -35,7 +35,7 @@ def prepare(folder, ranks, architecture="llama", config=None, steps=STEPS, recom
 
 
 def train_plainly(job, make_optimizer, clip=math.inf, schedule=lambda step: 1, model=None):
-    model, rows = model or AutoModelForCausalLM.from_pretrained(job.model.folder), job.tokens.open()
+    model, rows = model or AutoModelForCausalLM.from_pretrained(job.model.source.origin), job.tokens.open()
     optimizer, losses, norms = make_optimizer(model.parameters()), [], []
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
     for step in range(job.terms.steps):

@@ -56,7 +56,7 @@ def test_training_follows_peft_on_the_dequantized_base(tmp_path, architecture, c
     request = make_request(tmp_path, architecture, SGD, changes, lora=lora, lr=None, **flags)
     job = replace(request, steps=3, seed=0).prepare(ranks, tmp_path, ignore)
     result = run_ranks(ranks, job, ignore)[0]
-    model = adapted(partial(rounded, job.model.folder, bits), lora_alpha=16)
+    model = adapted(partial(rounded, job.model.source.origin, bits), lora_alpha=16)
     assert not model.load_state_dict(untrained(job), strict=False).unexpected_keys
     _, losses, norms = train_plainly(job, partial(torch.optim.SGD, lr=0.05, momentum=0.5), model=model)
     assert result["losses"] == pytest.approx(losses, rel=1e-5)

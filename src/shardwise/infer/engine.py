@@ -13,6 +13,7 @@ from shardwise.infer.adapters import Adapters
 from shardwise.infer.decoding import Generation, GenerationPath
 from shardwise.infer.group import ServingGroup
 from shardwise.infer.streams import ending_on_error
+from shardwise.models.source import AdapterFiles
 from shardwise.nn.split import Split
 from shardwise.policy import Policy
 
@@ -71,7 +72,7 @@ class InferenceEngine(nn.Module):
             raise UsageError("An inference engine does not train. Build the model anew, and call initialize.")
         return super().train(False)
 
-    def load_adapter(self, folder_or_hub_id: str | os.PathLike[str], name: str = "default") -> None:
+    def load_adapter(self, folder_or_hub_id: str | os.PathLike[str] | AdapterFiles, name: str = "default") -> None:
         """Reads this rank's cuts of a LoRA adapter in PEFT's format, and makes it the active one."""
         self._adapters.load(folder_or_hub_id, name)
 

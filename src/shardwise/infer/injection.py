@@ -14,7 +14,7 @@ from shardwise.formats import Format
 from shardwise.infer.group import ServingGroup
 from shardwise.infer.packing import Packing
 from shardwise.infer.placement import Matrix, Placement
-from shardwise.infer.weights import Weights
+from shardwise.loading import Weights
 from shardwise.materialize.buffers import place_buffers
 from shardwise.nn.frozen import INJECTED, Frozen, FrozenWhole, Fused, conv1d_class, is_injected, only_multiplies
 from shardwise.nn.low_rank import AdaptableEmbedding, OneTotal

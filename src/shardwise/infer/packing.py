@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardwise.comm import Mesh
 from shardwise.comm.buffers import allocate, carve, packed_size
 from shardwise.formats import LARGEST_SCALE, Format, Packed
-from shardwise.infer.weights import Weights
+from shardwise.loading import Weights
 from shardwise.nn.quantized import PackedMatrix
 from shardwise.nn.split import Split
 from shardwise.quant.targets import Target, install

@@ -15,9 +15,9 @@ from shardwise.comm import Mesh
 from shardwise.comm.buffers import allocate
 from shardwise.errors import ModelError
 from shardwise.infer.packing import Packing
-from shardwise.infer.weights import Weights
 from shardwise.kernels.heap import trim_heap
 from shardwise.layout import Coord, Layout, Piece, Shape
+from shardwise.loading import Weights
 from shardwise.materialize import replace_data
 from shardwise.materialize.precision import cast_dtypes
 from shardwise.nn.quantized_weight import QuantizedWeight

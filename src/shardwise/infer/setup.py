@@ -15,15 +15,17 @@ from shardwise.comm import Mesh, get_mesh
 from shardwise.config import ConfigSource
 from shardwise.config.inference import InferenceConfig, load_inference_config
 from shardwise.errors import ConfigError
+from shardwise.infer.adapters.config import is_servable
 from shardwise.infer.engine import InferenceEngine
 from shardwise.infer.injection import Injection, check_untouched
-from shardwise.infer.weights import activation_dtype, build_model, open_weights
+from shardwise.loading import activation_dtype, build_model, find_model, open_weights
+from shardwise.models import ModelSource
 from shardwise.policy import Policy, make_plan
 from shardwise.quant.targets import formats_for, warn_of_floats
 
 
 def init_inference(
-    model: nn.Module | str | os.PathLike[str],
+    model: nn.Module | str | os.PathLike[str] | ModelSource,
     config: ConfigSource | None = None,
     *,
     policy: Policy | None = None,
@@ -31,7 +33,7 @@ def init_inference(
 ) -> InferenceEngine:
     """Splits a model over `tensor_parallel={"tp_size": n}` ranks and fuses its layers, in place. All ranks call it.
 
-    `model` is a module, which takes rank 0's values or those of `checkpoint=`, or it is a hub id or a folder.
+    `model` is a module, which takes rank 0's values or those of `checkpoint=`, or it is a model's name.
     The keys of `config` and the keywords are DeepSpeed's, but the default dtype is the model's own.
     `dtype=torch.int8` or "int4" quantizes the weights as they are read.
     """
@@ -45,12 +47,17 @@ def init_inference(
     with ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
         with mesh.together("init_inference, reading the weights"):
             checkpoint: Any = settings.checkpoint
+            adapter = None
             if not isinstance(model, nn.Module):
-                model, checkpoint = build_model(model, dtype), model
+                checkpoint = find_model(model)
+                # Unmerged where it can be: rounding the merged weights would erase much of it.
+                if checkpoint.adapter is not None and is_servable(checkpoint.adapter):
+                    adapter, checkpoint = checkpoint.adapter, checkpoint.adapter.base
+                model = build_model(checkpoint, dtype)
             check_untouched(model)
-            plan = make_plan(model, mesh.tensor_size, policy, settings.injection_policy)
             weights = open_weights(model, checkpoint, base_dir=settings.base_dir, policy=policy)
             stack.enter_context(closing(weights))
+            plan = make_plan(model, mesh.tensor_size, policy, settings.injection_policy)
             if formats := formats_for(model, settings.quantization, weights):
                 dtype = dtype or activation_dtype(mesh.device)
             injection = Injection(model, plan, dtype, formats, mesh)
@@ -72,18 +79,22 @@ def init_inference(
     if hints and mesh.rank == 0:
         message = "These settings of init_inference are not needed, and change nothing: %s."
         logging.getLogger("shardwise").warning(message, ", ".join(hints))
-    return InferenceEngine(model, injection.split, injection.group, mesh, policy, graphs)
+    engine = InferenceEngine(model, injection.split, injection.group, mesh, policy, graphs)
+    if adapter is not None:
+        engine.load_adapter(adapter)
+    return engine
 
 
 def _check_model_argument(model: Any, settings: InferenceConfig) -> None:
-    if not isinstance(model, nn.Module | str | os.PathLike):
+    if not isinstance(model, nn.Module | str | os.PathLike | ModelSource):
         remedy = " Pass its `.model`." if isinstance(getattr(model, "model", None), nn.Module) else ""
         raise ConfigError(
             f"init_inference takes a torch.nn.Module, a hub id or a folder, not a {type(model).__name__}.{remedy}"
         )
     if not isinstance(model, nn.Module) and settings.checkpoint is not None:
         raise ConfigError(
-            f"The model {os.fspath(model)!r} has its own weights, so checkpoint= contradicts it. Leave one out, or "
+            f"The model {model.name if isinstance(model, ModelSource) else os.fspath(model)!r} has its own weights, "
+            "so checkpoint= contradicts it. Leave one out, or "
             "build the model under OnDevice and pass that with checkpoint=."
         )
 

@@ -2,6 +2,6 @@
 
 from shardwise.materialize.on_device import OnDevice
 from shardwise.materialize.replace import materialize_buffers, replace_data
-from shardwise.materialize.source import Source, open_source
+from shardwise.materialize.source import Source
 
-__all__ = ["OnDevice", "Source", "materialize_buffers", "open_source", "replace_data"]
+__all__ = ["OnDevice", "Source", "materialize_buffers", "replace_data"]

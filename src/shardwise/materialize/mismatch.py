@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from shardwise.errors import ModelError
 from shardwise.materialize.adapters import Base, unwrapped
 from shardwise.materialize.conversion import is_transformers_model
 from shardwise.storage import Tensors
@@ -76,6 +77,19 @@ class Tolerance:
             return top in _USUAL_HEADS
         # BERT's file says that it is a masked language model, yet has the next-sentence head beside that one.
         return not self._same_task or top in self._modules
+
+
+def refuse_foreign_quantization(config: dict[str, Any], file: str) -> None:
+    """Such weights are codes, or floats that their layers round as they run: as plain weights, either is wrong."""
+    for part in (config, config.get("text_config")):
+        if isinstance(part, dict) and (settings := part.get("quantization_config")):
+            settings = settings if isinstance(settings, dict) else {}
+            is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
+            method = settings.get("quant_method") or ("bitsandbytes" if is_bitsandbytes else "an unnamed method")
+            raise ModelError(
+                f'{file} has a "quantization_config": the model was quantized by another library, with {method}, '
+                "which shardwise cannot decode. Give the floating-point model that it was made from."
+            )
 
 
 def _owner(name: str) -> str:

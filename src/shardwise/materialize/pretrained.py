@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import torch
 from torch import nn
@@ -12,43 +12,44 @@ from shardwise.errors import ModelError
 from shardwise.formats import Packed
 from shardwise.layout import Box
 from shardwise.materialize.adapters import Base, as_it_is, refuse_starts_from_other_weights, without_adapters
-from shardwise.materialize.building import adopt_generation_config
 from shardwise.materialize.conversion import Conversion, loading_conversions
+from shardwise.materialize.generation_config import adopt_generation_config
 from shardwise.materialize.mismatch import Tolerance
 from shardwise.materialize.mosaic import Mosaic
 from shardwise.materialize.report import listing
-from shardwise.materialize.slots import Slot
+from shardwise.materialize.slots import Slot, slots_of
+from shardwise.materialize.ties import differ, untie
 from shardwise.policy import Policy, policy_for
 from shardwise.storage import Tensors, TensorSpec
-
-_SAMPLE = 64  # the side of the corners in which two stored copies of a tied tensor are compared
 
 
 class Pretrained:
     """Opening matches the files to the model and raises on any difference that matters. It takes the files over."""
 
-    def __init__(
-        self, model: nn.Module, slots: Sequence[Slot], files: Tensors, policy: Policy | None, inference: bool
-    ) -> None:
+    def __init__(self, model: nn.Module, files: Tensors, policy: Policy | None, inference: bool) -> None:
         self._files, self._inference, self.is_quantized = files, inference, files.is_quantized
         self._specs: dict[str, TensorSpec] = {}
         self._origins: dict[str, Mosaic | Conversion] = {}
         self._converted: dict[str, torch.Tensor] = {}  # the outputs of the last conversion that had to be computed
         try:
-            self.base = base = self._part_in_files(model, slots)
+            self.base = base = self._part_in_files(model, slots_of(model))
             saved = {name for slot in base.slots.values() for name in slot.saved_names}
             keys = [key for key in files.specs if key not in files.as_in_model]
             conversions, self.transforms = loading_conversions(base.model, keys, saved)
+            if not keys:  # they tell nothing of how files name the model's tensors
+                self.transforms = files.transforms
             for conversion in conversions:
                 if conversion.converter is None:
                     conversion.target = name_in_model(conversion.target, saved, base.model, policy)
             for conversion in (*conversions, *(Conversion(key, inputs={key: key}) for key in files.as_in_model)):
                 self._add(conversion)
-            found = {slot: [name for name in slot.saved_names if name in self._specs] for slot in base.slots.values()}
+            self.notice = self._compare(found := self._found())
+            self.untied = [*files.untied, *self._part_ties(found)]
+            if self.untied:
+                self.base = base = self._part_in_files(model, slots_of(model))
+                found = self._found()
             self._stored_as = {first: found[slot][0] for first, slot in base.slots.items() if found[slot]}
             self._stored_as |= {copy: self._stored_as[of] for copy, of in base.copies.items() if of in self._stored_as}
-            self.notice = self._compare(found)
-            self._check_ties(found)
         except BaseException:
             self.close()
             raise
@@ -59,8 +60,8 @@ class Pretrained:
     def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
         self._read_into(self._stored_as[name], box, out)
 
-    def dtype(self, name: str) -> torch.dtype:
-        return self._specs[self._stored_as[name]].dtype
+    def spec(self, name: str) -> TensorSpec:
+        return self._specs[self._stored_as[name]]
 
     def packed(self, name: str) -> tuple[Packed, bool] | None:
         return self._files.packed(self._stored_as[name])
@@ -114,6 +115,9 @@ class Pretrained:
             self._specs[name] = spec
             self._origins[name] = mosaics[name] if isinstance(mosaics.get(name), Mosaic) else conversion
 
+    def _found(self) -> dict[Slot, list[str]]:
+        return {slot: [name for name in slot.saved_names if name in self._specs] for slot in self.base.slots.values()}
+
     def _compare(self, found: dict[Slot, list[str]]) -> str:
         """Raise on what is wrong. Returns what is merely worth knowing."""
         loaded = [name for slot in found if found[slot] for name in slot.names]
@@ -150,22 +154,18 @@ class Pretrained:
         heads = _sentences({"Newly initialized, and in need of training": new, "Not used": unused})
         return f"{title} differ in their heads. {heads}" if heads else ""
 
-    def _check_ties(self, found: dict[Slot, list[str]]) -> None:
-        """Loading one of two different matrices would silently make another model."""
+    def _part_ties(self, found: dict[Slot, list[str]]) -> Iterator[tuple[torch.Tensor, nn.Parameter]]:
+        """Loading one of two different matrices would silently make another model. Gives the old and the new one."""
         for slot, names in found.items():
-            if len(names) < 2:
-                continue
-            shape = tuple(slot.tensor.shape)
-            first = Box.whole(min(size, _SAMPLE) for size in shape)
-            for box in first, Box(tuple(map(int.__sub__, shape, first.stop)), shape):
-                corners = torch.empty(len(names), *box.shape, dtype=self._specs[names[0]].dtype, device="cpu")
-                for name, corner in zip(names, corners, strict=True):
-                    self._read_into(name, box, corner)
-                if not ((corners == corners[0]) | corners.isnan()).all():
+            for name in names[1:]:
+                if not differ(names[0], name, tuple(slot.tensor.shape), self._read_into):
+                    continue
+                if (own := untie(self.base.model, slot, name)) is None:
                     raise ModelError(
                         f"The model ties {listing(names)}, but they differ in {self._files.path}. "
                         "Untie them, for example with tie_word_embeddings=False in the model's config."
                     )
+                yield slot.tensor, own
 
 
 def name_in_model(key: str, names: Container[str], model: nn.Module, policy: Policy | None) -> str:

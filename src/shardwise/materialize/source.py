@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from shardwise.errors import ConfigError, ModelError, UsageError
+from shardwise.errors import ModelError, UsageError
 from shardwise.formats import Packed
 from shardwise.layout import Piece
 from shardwise.materialize.history import is_dense_meta
@@ -21,7 +19,7 @@ from shardwise.materialize.report import listing
 from shardwise.materialize.slots import Slot, slots_of
 from shardwise.materialize.spread import Spread, spread_of
 from shardwise.policy import Policy
-from shardwise.storage import Tensors, WeightFiles, resolve_folder
+from shardwise.storage import Tensors
 
 
 class Source:
@@ -40,13 +38,17 @@ class Source:
         self.transforms: list[Any] | None = None if stored is None else stored.transforms
         self.is_quantized = stored is not None and stored.is_quantized
         self.origin: str | None = None  # the hub id or the folder, by which an adapter can name its base
+        self.revision: str | None = None  # that hub model's commit
+        self.companions: Any = None  # the `models.Companions` of the weights
+        # Each tied parameter that the files hold twice, with different values, and the new one for the second.
+        self.untied = [] if stored is None else stored.untied
 
     def provides(self, name: str) -> bool:
         """False for a tensor that has real values already and is not in the weights."""
         return name in self._provided
 
     def stored_dtype(self, name: str) -> torch.dtype | None:
-        return self._stored.dtype(name) if self._stored is not None and name in self._stored else None
+        return self._stored.spec(name).dtype if self._stored is not None and name in self._stored else None
 
     def packed(self, name: str) -> tuple[Packed, bool] | None:
         """A tensor that the files hold quantized, as they hold it, and whether that is its transpose."""
@@ -81,32 +83,15 @@ class Source:
         return self._taken[name]
 
 
-def open_source(
-    model: nn.Module, weights: str | os.PathLike[str] | None, seed: int, *, policy: Policy | None = None
-) -> Source:
-    """Check that every tensor of the model, still as it was built, can be given its right value.
-
-    `weights` is a hub id, a folder or a weights file. With None, meta tensors get the model's own initialization.
-    `policy` knows other names that the files may have for a weight. With None it is the model's registered one.
-    """
-    if weights is not None and not isinstance(weights, str | os.PathLike):
-        raise ConfigError(f"weights= takes a hub id or a folder, not a {type(weights).__name__}.")
-    with unobserved():
-        files = None if weights is None else WeightFiles(_locate(weights))
-    source = source_of(model, files, seed, policy)
-    source.origin = None if weights is None else _origin(weights)
-    return source
-
-
 def source_of(
     model: nn.Module, files: Tensors | None, seed: int, policy: Policy | None, inference: bool = False
 ) -> Source:
     """The source takes the files over. For `inference`, no weight may come from a random initialization."""
     try:
-        slots = slots_of(model)
         with unobserved():
-            _check_structure(slots)
-            stored = None if files is None else Pretrained(model, slots, files, policy, inference)
+            _check_structure(slots_of(model))
+            stored = None if files is None else Pretrained(model, files, policy, inference)
+            slots = slots_of(model)
             loaded = {slot.names[0] for slot in slots if stored is not None and slot.names[0] in stored}
             needed = [slot for slot in slots if slot.tensor.is_meta and slot.names[0] not in loaded]
         if inference:
@@ -160,16 +145,3 @@ def _check_structure(slots: Sequence[Slot]) -> None:
                     f"{first.names[0]} and {slot.names[0]} are two parameters over the same memory, which filling "
                     "them would part. Tie them by assigning one Parameter to both modules, or clone one."
                 )
-
-
-def _origin(weights: str | os.PathLike[str]) -> str | None:
-    path = Path(os.path.abspath(os.path.expanduser(weights)))
-    if not path.exists():
-        return os.fspath(weights)
-    in_hub_cache = path.parent.name == "snapshots"  # the model's own name says more
-    return str(path) if path.is_dir() and not in_hub_cache else None
-
-
-def _locate(weights: str | os.PathLike[str]) -> Path:
-    path = os.path.expanduser(weights)
-    return Path(path) if os.path.isfile(path) else resolve_folder(weights)

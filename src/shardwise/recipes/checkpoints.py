@@ -7,9 +7,8 @@ from pathlib import Path
 
 from shardwise.checkpoint.contents import DamageError
 from shardwise.checkpoint.opening import candidates, open_tag
-from shardwise.checkpoint.staging import ADAPTER_CONFIG
 from shardwise.comm import get_mesh
-from shardwise.errors import CheckpointError, ConfigError, ModelError
+from shardwise.errors import CheckpointError, ConfigError
 from shardwise.recipes.continuity import Record
 from shardwise.recipes.lock import Hold
 from shardwise.recipes.metrics import MetricsLog
@@ -95,27 +94,6 @@ def restore(engine: Engine, out: Path) -> tuple[Path, Record]:
             for _ in range(engine.global_steps - engine.skipped_steps):
                 engine.lr_scheduler.step()
     return Path(path), Record.from_client_state(client_state, Path(path))
-
-
-def refuse_as_model(name: str, folder: Path) -> None:
-    """Raises if a folder that was given as a model holds checkpoints."""
-    inner = str(Path(name, "checkpoints"))
-    given = name if _holds_checkpoint(folder) else inner if _holds_checkpoint(checkpoints_of(folder)) else None
-    if given == inner and any((folder / "model" / each).is_file() for each in ("config.json", ADAPTER_CONFIG)):
-        raise ModelError(f"{name} is a run's folder, not a model. Its model is {Path(name, 'model')}.")
-    if given is not None:
-        raise ModelError(
-            f"{name} holds a training checkpoint, not a model. Make one with "
-            f"`shardwise checkpoint export {given} --out FOLDER --config BASE/config.json`, where BASE is the folder "
-            "of the model that the run began from, for its tokenizer. Then give FOLDER."
-        )
-
-
-def _holds_checkpoint(folder: Path) -> bool:
-    try:
-        return next(candidates(folder, None), None) is not None
-    except CheckpointError:
-        return False
 
 
 def _cannot_resume(out: Path, cause: CheckpointError) -> ConfigError:

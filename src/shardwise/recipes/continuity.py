@@ -39,6 +39,7 @@ class Terms:
     steps: int
     config: dict[str, Any]  # see `config_terms`
     lora: dict[str, str] = field(default_factory=dict)  # by flag; empty in a full fine-tune
+    model_origin: str = ""  # by which other commands find that model again
 
 
 @dataclass

@@ -56,7 +56,7 @@ class Evaluate:
 
     def _load(self, model: Pretrained) -> LanguageModel:
         if model.is_quantized:
-            served = init_inference(model.folder, dtype=self.precision)
+            served = init_inference(model.source, dtype=self.precision)
             return LanguageModel(served.module, served, served.device)
         config: dict[str, Any] = {
             "train_micro_batch_size_per_gpu": 1,

@@ -221,7 +221,7 @@ class Finetune:
             engine.export(mesh.share(str(folder.staging.absolute()))[0], merge=merge)
             with mesh.together("saving the model"):
                 if hold:
-                    self.model.tokenizer().save_pretrained(folder.staging)
+                    self.model.write_companions(folder.staging, self.lora)
                     folder.publish(origin, hold.check)
         except Interrupted as stop:
             advice = " after the last step, which is saved. Run the same command again to write the model."

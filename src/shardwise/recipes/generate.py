@@ -10,9 +10,9 @@ from shardwise.comm import get_mesh
 from shardwise.errors import ConfigError, ModelError
 from shardwise.infer import init_inference
 from shardwise.infer.decoding import PrefixCache, context_of
+from shardwise.models import ModelSource
 from shardwise.recipes.events import Note, Output, Progress, Report
 from shardwise.recipes.generation_request import GenerateRequest
-from shardwise.recipes.generation_source import Source
 from shardwise.recipes.replies import Replies
 
 # The command gives one reply to a prompt, of its own length, whatever the model's generation_config says.
@@ -29,11 +29,12 @@ class Generate:
     """A checked request, ready for every rank to run."""
 
     request: GenerateRequest
-    source: Source
+    source: ModelSource
+    tokenizer: Any
 
     @property
     def has_template(self) -> bool:
-        return not self.request.raw and bool(self.source.tokenizer.chat_template)
+        return not self.request.raw and bool(self.tokenizer.chat_template)
 
     def __call__(self, report: Report) -> dict[str, Any]:
         prompts = [self.encode([prompt]) for prompt in self.request.prompts]
@@ -51,7 +52,7 @@ class Generate:
 
     def encode(self, turns: Sequence[str]) -> list[int]:
         """`turns` are the user's and the model's by turns, and end with the user's."""
-        tokenizer, system = self.source.tokenizer, self.request.system
+        tokenizer, system = self.tokenizer, self.request.system
         if not self.has_template:
             lines = (f"\n{turn}" if place and not place % 2 else turn for place, turn in enumerate(turns))
             tokens = tokenizer.encode("".join(lines), verbose=False)
@@ -75,15 +76,13 @@ class Writer:
         request, source, self._job = job.request, job.source, job
         report(Progress("Loading the model"))
         split = {"tp_size": get_mesh().world_size}
-        self._engine = engine = init_inference(source.weights, dtype=request.dtype or "auto", tensor_parallel=split)
+        self._engine = engine = init_inference(source, dtype=request.dtype or "auto", tensor_parallel=split)
         if not engine.can_generate() or engine.config.is_encoder_decoder:
             raise ModelError(
                 f"{request.model} is a {type(engine.module).__name__}, and this command takes causal language models. "
                 "Use shardwise.init_inference in a script of your own."
             )
-        if source.adapter is not None:
-            engine.load_adapter(source.adapter)
-        config, ending = engine.generation_config, source.tokenizer.eos_token_id
+        config, ending = engine.generation_config, job.tokenizer.eos_token_id
         self._stops = [config.eos_token_id] if isinstance(config.eos_token_id, int) else [*(config.eos_token_id or ())]
         if ending is not None and ending not in self._stops and (job.has_template or not self._stops):
             self._stops.append(ending)  # a tuned model's config often lacks the token that ends a turn
@@ -100,7 +99,7 @@ class Writer:
         kept: PrefixCache | None = None,
         is_interrupted: Callable[[], bool] | None = None,
     ) -> Replies:
-        engine, tokenizer, width = self._engine, self._job.source.tokenizer, max(map(len, prompts))
+        engine, tokenizer, width = self._engine, self._job.tokenizer, max(map(len, prompts))
         self._check(prompts)
         most = self._job.request.max_new_tokens
         replies = Replies(tokenizer, [[] if self._job.has_template else each for each in prompts], self._stops, show)

@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 from shardwise.errors import ModelError
-from shardwise.recipes.adapter_folder import find_adapter_weights
+from shardwise.models.adapters import find_adapter_weights
 from shardwise.recipes.continuity import Taken
 from shardwise.storage import WeightFiles, read_json
 from shardwise.storage.durable import sync

@@ -10,19 +10,17 @@ from typing import Any
 
 from shardwise.errors import ConfigError, ModelError
 from shardwise.formats import UNIT, Format
-from shardwise.infer.weights import Weights, build_model, open_weights
-from shardwise.infer.weights.locating import locate
+from shardwise.loading import Weights, build_model, find_model, open_weights
 from shardwise.materialize.slots import slots_of
+from shardwise.models import Companions
 from shardwise.policy import find_blocks
 from shardwise.quant.contents import Item, bits_per_weight, contents_of, costs_within, in_blocks
 from shardwise.quant.report import MatrixReport, QuantizationReport
 from shardwise.quant.restrictions import Restrictions, restrictions_for
-from shardwise.quant.saving import check_out, holds_tokenizer, report_paths, write
+from shardwise.quant.saving import check_out, report_paths, write
 from shardwise.quant.targets import Target, find_targets, formats_for, warn_of_floats
 from shardwise.recipes.events import Note, Progress, Report, Stage
-from shardwise.recipes.pretrained import Pretrained
 from shardwise.recipes.quantize_request import QuantizeRequest
-from shardwise.storage import resolve_folder
 from shardwise.storage.safetensors import writing
 
 
@@ -34,7 +32,7 @@ class Quantize:
         request = self.request
         check_out(request.out, request.format)
         tokenizer, model = self._find_tokenizer(report), build_model(request.model, None)
-        folder, targets = None if tokenizer is None else tokenizer.folder, find_targets(model)
+        folder, targets = None if tokenizer is None else tokenizer.tokenizer_folder, find_targets(model)
         restrictions = restrictions_for(request.format, model, targets)
         check_out(request.out, request.format, model, folder)
         with closing(open_weights(model, request.model)) as weights:
@@ -88,18 +86,13 @@ class Quantize:
                     "floating-point model."
                 )
 
-    def _find_tokenizer(self, report: Report) -> Pretrained | None:
+    def _find_tokenizer(self, report: Report) -> Companions | None:
         request = self.request
         if request.tokenizer is not None:
-            (given := Pretrained(request.tokenizer, resolve_folder(request.tokenizer, weights=False))).tokenizer()
+            (given := find_model(request.tokenizer, weights=False).companions).tokenizer()
             return given
-        kind, path = locate(request.model)
-        places = [path if path.is_dir() else path.parent]
-        if kind == "training":  # Hugging Face's Trainer puts it beside the tag, and `shardwise train` in model/
-            above = path.absolute().parents[:2]
-            places += [above[0], *(folder / "model" for folder in above)]
-        if (place := next(filter(holds_tokenizer, places), None)) is not None:
-            return Pretrained(request.model, place)
+        if (own := find_model(request.model).companions).has_tokenizer:
+            return own
         remedy = f"{request.model} comes with no tokenizer. Give one with --tokenizer MODEL."
         if request.data or request.held_out:
             raise ModelError(f"The text must be turned into tokens, and {remedy}")

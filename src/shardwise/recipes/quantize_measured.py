@@ -10,21 +10,22 @@ from torch import Tensor
 
 from shardwise.comm.world import choose_device
 from shardwise.errors import DataError, ModelError
-from shardwise.infer.weights import activation_dtype, build_model, open_weights
 from shardwise.layout import Box, Piece
+from shardwise.loading import activation_dtype, build_model, open_weights
 from shardwise.materialize import materialize_buffers, replace_data
+from shardwise.models import Companions
 from shardwise.quant.calibrated import Settings, check, run
 from shardwise.quant.calibrated.settings import check_amount
 from shardwise.quant.report import QuantizationReport
 from shardwise.quant.saving import save
 from shardwise.recipes.events import Note, Progress, Report, Stage
-from shardwise.recipes.pretrained import Pretrained, row_length
+from shardwise.recipes.pretrained import row_length
 from shardwise.recipes.quantize_request import SCORED_TOKENS, SEQ_LEN, TOKENS, QuantizeRequest
 from shardwise.recipes.quantize_rows import Rows, hold_out, sample_rows
 
 
 def quantize_in_memory(
-    request: QuantizeRequest, blank: Any, source: Pretrained, report: Report
+    request: QuantizeRequest, blank: Any, source: Companions, report: Report
 ) -> tuple[QuantizationReport, Path, int]:
     """`blank` is the model on meta, and `source` has its tokenizer. Returns the report, the place and the bytes."""
     settings = Settings(request.bits, request.method, request.format, request.embedding_bits or 8)
@@ -46,7 +47,7 @@ def quantize_in_memory(
         _batches(scored) if predicts else None,
     )
     report(Progress("Writing"))
-    return outcome, *save(model, request.out, request.format, source.folder, blank.dtype)
+    return outcome, *save(model, request.out, request.format, source.tokenizer_folder, blank.dtype)
 
 
 def _rows(request: QuantizeRequest, model: Any, tokenizer: Any) -> tuple[Rows, Rows]:

@@ -57,12 +57,12 @@ class TrainRequest:
         inputs = (self.data, *filter(None, [self.flags.config]))
         folder = RunFolder(self.out, bool(self.saving and self.saving.overwrite), inputs)
         saved = folder.survey().record
-        model = Pretrained.find(self.model)
+        model = Pretrained.find(self.model, merged=True)
         lora = lora and model.check_lora(lora)
         seq_len = model.seq_len(self.seq_len, TRAIN_SEQ_LEN)
         tokens = write_token_file(self.data, size, model.tokenizer(), seq_len, scratch / "tokens", report)
         model.check_tokens(tokens)
-        folder, digest = replace(folder, inputs=(*inputs, model.folder)), model.digest()
+        folder, digest = replace(folder, inputs=(*inputs, *model.source.folders)), model.digest()
 
         def settle(saved_batch: int) -> tuple[Settings, Terms]:
             batch_size = resolve_settings(self.flags, ranks, seq_len, self.steps, saved_batch).batch_size
@@ -79,6 +79,7 @@ class TrainRequest:
                 steps=steps,
                 config=config_terms(settings),
                 lora=lora.flags() if lora else {},
+                model_origin=model.source.origin,
             )
 
         settings, terms = settle(saved.terms.batch_size if saved else 0)
@@ -122,8 +123,8 @@ class EvalRequest:
         from shardwise.recipes.packing import write_token_file
         from shardwise.recipes.pretrained import Pretrained
 
-        model = Pretrained.find(self.model, adapters=True)
-        against = None if self.against is None else Pretrained.find(self.against, adapters=True)
+        model = Pretrained.find(self.model)
+        against = None if self.against is None else Pretrained.find(self.against)
         models, tokenizer = [model, against] if against else [model], model.tokenizer()
         if against and not _same_ids(tokenizer, against.tokenizer()):
             raise ModelError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +19,8 @@ class Tensors(ABC):
     path: Path  # what messages call them
     specs: dict[str, TensorSpec]
     as_in_model: Collection[str] = ()  # those known to have the model's own names and layout, and to need no conversion
+    transforms: list[Any] | None = None  # if all are: what it took of transformers' conversion mapping to make them so
+    untied: Sequence[tuple[torch.Tensor, torch.nn.Parameter]] = ()  # and the model's ties that had to be parted
     is_quantized = False
 
     def __enter__(self) -> Self:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 from torch import nn
@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 from shardwise.comm import Mesh, get_mesh, init_distributed
 from shardwise.config import Config, ConfigSource, load_config
 from shardwise.errors import ConfigError, UsageError
-from shardwise.materialize import open_source
+from shardwise.loading import open_source
 from shardwise.materialize.buffers import place_buffers
+from shardwise.models import ModelSource
 from shardwise.nn.frozen import is_injected
 from shardwise.nn.packed_base import install_packed
 from shardwise.nn.split import Split, check_not_split
@@ -51,7 +52,7 @@ def initialize(
     mesh_param: None = None,
     config_params: ConfigSource | None = None,
     *,
-    weights: str | os.PathLike[str] | None = None,
+    weights: str | os.PathLike[str] | ModelSource | None = None,
     seed: int = 0,
     policy: Policy | None = None,
 ) -> tuple[Engine, Optimizer | None, Loader | None, Any]:
@@ -62,7 +63,7 @@ def initialize(
     """
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     mesh = get_mesh()
-    with mesh.together("initialize"):
+    with mesh.together("initialize"), ExitStack() as stack:
         if not isinstance(model, nn.Module) or isinstance(model, Engine):
             raise ConfigError(f"initialize needs model=, a torch.nn.Module, not {type(model).__name__}.")
         if mpu is not None or mesh_param is not None:
@@ -73,6 +74,7 @@ def initialize(
         mesh = get_mesh(settings.tensor_size, settings.shard_size)
         earlier = _earlier_engines(model)
         check_placeable(model)
+        source = stack.enter_context(closing(open_source(model, weights, seed, policy=policy)))
         blocks, dtype = find_blocks(model, policy), HALF_DTYPES[settings.precision]
         plan = make_plan(model, mesh.tensor_size, policy) if mesh.tensor_size > 1 else Plan(1)
         split = Split(model, plan, mesh.group)
@@ -84,6 +86,7 @@ def initialize(
         )
         trained = []
         if optimizer is not None:
+            _follow_untied(optimizer, source.untied)
             in_parts = mesh.tensor_size > 1 or (settings.stage > 0 and mesh.shard_size > 1)
             check_shardable(optimizer, in_parts, settings.allow_untested_optimizer)
             trained = [slot for _, slot in optimized_slots(optimizer, slots) if slot.param.requires_grad]
@@ -92,13 +95,13 @@ def initialize(
         loader = None if training_data is None else make_loader(training_data)
         residence = Residence(settings, mesh)
 
-        with closing(open_source(model, weights, seed, policy=policy)) as source:
-            with residence.reserving(slots.values(), trained, optimizer):
-                _check_ranks_agree(mesh, settings, list(slots.values()), trained, source, seed)
-            for sharding in earlier:
-                sharding.release()
-            place_buffers(model, source, dtype, mesh)
-            place_parameters(units, set(trained), source, mesh, settings.stage, residence)
+        with residence.reserving(slots.values(), trained, optimizer):
+            _check_ranks_agree(mesh, settings, list(slots.values()), trained, source, seed)
+        for sharding in earlier:
+            sharding.release()
+        place_buffers(model, source, dtype, mesh)
+        place_parameters(units, set(trained), source, mesh, settings.stage, residence)
+        source.close()
         split.install()
         install_packed(model)
         sharding = Sharding(model, blocks, units, mesh, settings, residence)
@@ -142,6 +145,16 @@ def _make_optimizer(given: Any, parameters: Iterable[Any], settings: Config) -> 
             f"optimizer= takes a torch optimizer or a function that makes one, not {type(made).__name__}."
         )
     return made
+
+
+def _follow_untied(optimizer: Optimizer, untied: Iterable[tuple[Any, nn.Parameter]]) -> None:
+    """A head that the weights part from the embedding trains as the embedding does."""
+    held = {id(param): group for group in optimizer.param_groups for param in group["params"]}
+    for tied, own in untied:
+        if id(own) not in held and (group := held.get(id(tied))) is not None:
+            group["params"].append(own)
+            if "param_names" in group:
+                group["param_names"].append("untied")
 
 
 def _make_scheduler(given: Any, optimizer: Optimizer | None, settings: Config) -> Any:

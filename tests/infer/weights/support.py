@@ -7,8 +7,8 @@ from unittest import mock
 
 import torch
 
-from shardwise.infer.weights import open_weights
 from shardwise.layout import Coord, Layout
+from shardwise.loading import open_weights
 from shardwise.materialize import OnDevice, materialize_buffers, replace_data
 from shardwise.nn.split import Split
 from shardwise.policy import make_plan

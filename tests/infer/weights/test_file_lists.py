@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from shardwise.errors import ConfigError, ModelError
-from shardwise.infer.weights import build_model, open_weights
+from shardwise.loading import build_model, open_weights
 from tests.infer.weights.support import load, on_meta
 from tests.materialize.support import assert_identical, scrambled, tiny
 from tests.storage.test_tensor_files import MakesAFolder

@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 from shardwise.errors import ConfigError, ModelError
-from shardwise.infer.weights import open_weights
+from shardwise.loading import open_weights
 from shardwise.policy import FileNames, policy_for
 from tests.infer.weights.megatron_files import rank_state, write
 from tests.infer.weights.support import load, on_meta

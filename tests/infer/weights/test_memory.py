@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from shardwise.infer.weights import open_weights
 from shardwise.layout import Coord, Cut, Layout, Part
+from shardwise.loading import open_weights
 from tests.infer.weights.support import on_meta
 
 SHAPE = (64, 300_000)  # half of it in fp32 is more than malloc ever keeps for reuse

@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 from shardwise.errors import ConfigError, ModelError
-from shardwise.infer.weights import build_model, open_weights
+from shardwise.loading import build_model, open_weights
 from tests.infer.weights.support import load, on_meta
 from tests.materialize.support import assert_identical, scrambled, tiny
 from tests.materialize.test_pretrained import saved, without
@@ -84,25 +84,6 @@ def test_a_config_cannot_ask_for_a_kernel_from_the_hub(tmp_path):
     saved(tmp_path, "llama")
     edit_config(tmp_path, attn_implementation="somebody/kernel")
     assert build_model(tmp_path, None).config._attn_implementation == "sdpa"
-
-
-@pytest.mark.parametrize("inside", ["", "model"])
-def test_an_adapter_is_not_taken_for_a_model(tmp_path, inside):
-    (tmp_path / inside).mkdir(exist_ok=True)
-    (tmp_path / inside / "adapter_config.json").write_text('{"base_model_name_or_path": "some/base"}')
-    with pytest.raises(ModelError, match=r"base model, some/base, and then call load_adapter"):
-        build_model(tmp_path, None)
-    saved(tmp_path / inside, "llama")
-    with pytest.raises(ModelError, match="load_adapter"):
-        open_weights(on_meta(tiny, "llama"), tmp_path)
-    assert build_model(tmp_path / inside / "model.safetensors", None)
-
-
-def test_an_adapter_on_the_hub_is_not_taken_for_a_model(tmp_path, monkeypatch):
-    (tmp_path / "adapter_config.json").write_text("{}")
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: tmp_path)
-    with pytest.raises(ModelError, match=r"load_adapter\('somebody/lora'\)"):
-        build_model("somebody/lora", None)
 
 
 @pytest.mark.parametrize("build", [tiny, lambda *args: on_meta(tiny, *args)], ids=["real", "meta"])

@@ -8,7 +8,7 @@ import torch
 
 import shardwise as sw
 from shardwise.errors import ModelError
-from shardwise.infer.weights import build_model, open_weights
+from shardwise.loading import build_model, open_weights
 from tests.checkpoint.deepspeed.synthetic import Net, Trained
 from tests.infer.weights.support import load, on_meta
 from tests.materialize.support import assert_identical, scrambled, tiny

@@ -58,7 +58,7 @@ def watch_traffic(mesh, stack):
 
 def measure(folder, flags, seq_len, recompute):
     """The peak over two steps, and the second one's traffic."""
-    settings, model = resolve_settings(flags, 2, seq_len, 2), Pretrained("tiny", folder)
+    settings, model = resolve_settings(flags, 2, seq_len, 2), Pretrained.find(str(folder))
     lora = flags.lora.rank and model.check_lora(flags.lora.checked())
     rows = np.full((settings.batch_size, seq_len + 1), 5 | TARGET, np.uint32)
     rows[:, :: seq_len // 2] |= START
@@ -109,7 +109,7 @@ def test_tensors_and_traffic_are_as_planned(architecture, flags, seq_len, recomp
 def bytes_to_and_from_disk(folder, flags):
     """In the second step."""
     settings, moved = resolve_settings(flags, 2, 8, 2), []
-    engine = Pretrained("tiny", folder).engine(settings.config)
+    engine = Pretrained.find(str(folder)).engine(settings.config)
     language_model = TrainedModel(engine.module.train(), engine, engine.device)
     rows = np.full((settings.batch_size, 9), 5 | TARGET, np.uint32)
     rows[:, 0] |= START

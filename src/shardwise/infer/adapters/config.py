@@ -10,9 +10,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from shardwise.errors import ModelError
-from shardwise.storage import read_json
+from shardwise.models.source import AdapterFiles
 
-CONFIG_NAME = "adapter_config.json"
 MERGE_FIRST = "Merge it with PEFT (merge_and_unload) and run the merged model."
 
 # These matter only in training, only under a key that is refused, or not at all.
@@ -87,11 +86,17 @@ class AdapterConfig(BaseModel):
         return None
 
 
-def read_adapter_config(folder: Path) -> AdapterConfig:
-    path = folder / CONFIG_NAME
-    if not path.is_file():
-        raise ModelError(f"{folder} has no {CONFIG_NAME}. Name a folder that PEFT's save_pretrained wrote.")
-    values = {key: value for key, value in read_json(path).items() if value is not None}
+def is_servable(adapter: AdapterFiles) -> bool:
+    """Whether the engine runs it by itself. Others, such as DoRA, PEFT must merge."""
+    try:
+        parse_adapter_config(adapter.options, adapter.config_file)
+    except ModelError:
+        return False
+    return True
+
+
+def parse_adapter_config(options: dict[str, Any], path: Path) -> AdapterConfig:
+    values = {key: value for key, value in options.items() if value is not None}
     if str(kind := values.pop("peft_type", None)).upper() != "LORA":
         raise ModelError(f"{path} has the peft_type {kind!r}, and only LORA is supported. {MERGE_FIRST}")
     if (start := values.pop("init_lora_weights", True)) not in _KEEPS_THE_BASE:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,34 +15,28 @@ from shardwise.comm import TensorGroup
 from shardwise.errors import ModelError
 from shardwise.infer.adapters.adapter import Adapter, Replacement, Update
 from shardwise.infer.adapters.brought import tied_parameters
-from shardwise.infer.adapters.config import MERGE_FIRST, AdapterConfig, read_adapter_config
+from shardwise.infer.adapters.config import MERGE_FIRST, AdapterConfig, parse_adapter_config
 from shardwise.kernels import wide_dtype
 from shardwise.layout import Coord, Cut, Layout, Shape
+from shardwise.loading.adapters import open_adapter
 from shardwise.materialize.adapters import unwrapped
 from shardwise.materialize.report import listing
+from shardwise.models.source import AdapterFiles
 from shardwise.nn.frozen import Frozen, conv1d_class
 from shardwise.nn.low_rank import LowRank
 from shardwise.nn.split import Split
-from shardwise.storage import WeightFiles
-from shardwise.storage.hub import resolve_adapter_folder
+from shardwise.storage import Tensors
 from shardwise.storage.tensorfile import bytes_of
 
-_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # best first
 _FACTORS = {False: ("lora_A.weight", "lora_B.weight"), True: ("lora_embedding_A", "lora_embedding_B")}
 _FACTOR = re.compile(r"(?P<layer>.+)\.lora_([AB]\.weight|embedding_[AB])")
 
 
-def read_adapter(
-    source: str | os.PathLike[str], model: nn.Module, split: Split, group: TensorGroup
-) -> tuple[Adapter, int]:
+def read_adapter(source: AdapterFiles, model: nn.Module, split: Split, group: TensorGroup) -> tuple[Adapter, int]:
     """The adapter, not yet active, and a digest of all that the ranks have in common. It changes nothing."""
-    folder = resolve_adapter_folder(source, _FILES)
-    config = read_adapter_config(folder)
-    path = next((folder / name for name in _FILES if (folder / name).is_file()), None)
-    if path is None:
-        raise ModelError(f"{os.fspath(source)} has no {_FILES[0]}. Save or download the adapter again.")
-    with WeightFiles(path) as files:
-        reading = _Reading(files, config, model, split, group)
+    path, (options, files) = source.path, open_adapter(source, model)
+    with files:
+        reading = _Reading(files, parse_adapter_config(options, source.config_file), model, split, group)
         adapter = Adapter(list(reading.updates()), list(reading.replacements()))
         reading.raise_faults(path)
     if not adapter.updates and not adapter.replacements:
@@ -53,7 +46,7 @@ def read_adapter(
 
 class _Reading:
     def __init__(
-        self, files: WeightFiles, config: AdapterConfig, model: nn.Module, split: Split, group: TensorGroup
+        self, files: Tensors, config: AdapterConfig, model: nn.Module, split: Split, group: TensorGroup
     ) -> None:
         self._files, self._config, self._split, self._group = files, config, split, group
         self._modules, self._tied = dict(_plain_modules(model)), tied_parameters(model)

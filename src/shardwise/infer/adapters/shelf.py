@@ -14,6 +14,8 @@ from shardwise.infer.adapters.adapter import Adapter
 from shardwise.infer.adapters.brought import BroughtAdapter, brought_adapters
 from shardwise.infer.adapters.reading import read_adapter
 from shardwise.infer.group import ServingGroup
+from shardwise.loading import find_adapter
+from shardwise.models.source import AdapterFiles
 from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.nn.split import Split
 
@@ -24,15 +26,15 @@ class Adapters:
         brought, self.active = brought_adapters(model)
         self._by_name: dict[str, Adapter | BroughtAdapter] = dict(brought)
 
-    def load(self, source: str | os.PathLike[str], name: str) -> None:
+    def load(self, source: str | os.PathLike[str] | AdapterFiles, name: str) -> None:
         with self._group.together(f"load_adapter(name={name!r})"), torch.inference_mode(False):
-            if not isinstance(source, str | os.PathLike):
+            if not isinstance(source, str | os.PathLike | AdapterFiles):
                 raise ConfigError(f"load_adapter takes a folder or a hub id, not a {type(source).__name__}.")
             if not isinstance(name, str) or not name:
                 raise ConfigError(f"An adapter's name is a string that is not empty, not {name!r}.")
             if name in self._by_name:
                 raise UsageError(f"There is an adapter {name!r} already. Give another name=, or delete_adapter first.")
-            adapter, digest = read_adapter(source, self._model, self._split, self._group)
+            adapter, digest = read_adapter(find_adapter(source), self._model, self._split, self._group)
             if not self._group.same(digest):
                 raise ConfigError("The ranks of a tensor-parallel group read different adapters. Give each the same.")
             self._switch(name, adapter)

@@ -67,16 +67,12 @@ class PlanRequest:
 
     def _read_model(self) -> tuple[Any, int]:
         """The config, and the length of a row."""
-        import transformers
-
-        from shardwise.materialize.building import parse_config
+        from shardwise.loading import find_model
+        from shardwise.models import language_model_class
         from shardwise.recipes.pretrained import row_length
-        from shardwise.storage import read_json
-        from shardwise.storage.hub import resolve_config
 
-        config = parse_config(read_json(resolve_config(self.model)), self.model)
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
-            raise ModelError(f"{self.model} is a {config.model_type} model. Give a causal language model.")
+        config = find_model(self.model, weights=False, companions=False).config()
+        language_model_class(config, self.model)
         if (blocks := getattr(config.get_text_config(), "num_hidden_layers", 0)) > _MOST_BLOCKS:
             raise ModelError(
                 f"{self.model} has {blocks:,} layers, and a plan takes {_MOST_BLOCKS:,}. Check its config."

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 
 from shardwise.errors import ConfigError, ModelError, ShardwiseError
+from shardwise.models import build_language_model
 from shardwise.recipes.events import Progress, Report
 from shardwise.recipes.lora import Lora
 from shardwise.recipes.plan.choices import Batching, Choice, batching, choices
@@ -83,8 +83,7 @@ class Search:
 
     def _build(self) -> Any:
         with torch.device("meta"):
-            build = transformers.AutoModelForCausalLM.from_config
-            model = build(self.config, dtype=torch.float32, trust_remote_code=False)
+            model = build_language_model(self.config, self.name)
             return model if self.lora is None else self.lora.resolved(model).wrap(model, self.name)
 
     def _estimates(self, share: Share, batch: Batching) -> Iterator[Estimate]:

@@ -10,10 +10,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from shardwise.checkpoint.deepspeed.folders import find_tag_folder, is_deepspeed_checkpoint
+from shardwise.checkpoint.folder import has_our_files
+from shardwise.checkpoint.opening import candidates
 from shardwise.errors import ModelError
-from shardwise.infer.weights.megatron_ranks import argument, check_ranks, version_of
-from shardwise.infer.weights.slicing import Run, Slicing, runs_by_rank, slicings
 from shardwise.layout import Box, Shape
+from shardwise.loading.megatron_ranks import VERSION_KEY, argument, check_ranks, version_of
+from shardwise.loading.slicing import Run, Slicing, runs_by_rank, slicings
 from shardwise.materialize.adapters import without_adapters
 from shardwise.materialize.pretrained import name_in_model
 from shardwise.materialize.slots import slots_of
@@ -21,10 +24,20 @@ from shardwise.policy import Policy
 from shardwise.storage import Tensors, TensorSpec
 from shardwise.storage.statefile import StateFile
 from shardwise.storage.tensorfile import Extent
-from shardwise.storage.torchfile import StoredTensor
+from shardwise.storage.torchfile import StoredTensor, TorchFile
 
 _FUSED = re.compile(r"key_value\.(weight|bias)$")
 _VOCABULARY_UNIT = 128  # by default Megatron pads each rank's rows to a multiple of this
+
+
+def saved_by_megatron(folder: Path) -> list[Path]:
+    """The ranks' files, if this is a folder that Megatron had DeepSpeed save."""
+    tag = next(candidates(folder, None)).tag
+    if has_our_files(folder / (tag or "")) or not is_deepspeed_checkpoint(folder, tag):
+        return []
+    files = sorted(find_tag_folder(folder, tag).glob("mp_rank_*_model_states.pt"), key=lambda p: (len(p.name), p.name))
+    content = TorchFile(files[0]).content if files else None
+    return files if isinstance(content, dict) and VERSION_KEY in content else []
 
 
 class MegatronFiles(Tensors):

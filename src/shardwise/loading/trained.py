@@ -28,14 +28,14 @@ _EXPORT = "Load the checkpoint into an engine that has the base model's weights,
 
 class TrainedWeights(Tensors):
     def __init__(self, folder: Path) -> None:
-        self._checkpoint = checkpoint = open_checkpoint(folder)
+        self.checkpoint = checkpoint = open_checkpoint(folder)
         self.path, self.dtype = checkpoint.path, _PRECISIONS.get(checkpoint.run.precision or "")
         self._keys = {logical_name(key.name): key for key in checkpoint.tensors if key.kind != "state"}
         self.specs = {name: TensorSpec(*checkpoint.tensors[key][:2]) for name, key in self._keys.items()}
 
     def match(self, model: nn.Module | None) -> None:
         """Takes the model's names and shapes, which a flat tensor does not tell. None: it is a model without PEFT."""
-        checkpoint, slots = self._checkpoint, [] if model is None else slots_of(model)
+        checkpoint, slots = self.checkpoint, [] if model is None else slots_of(model)
         if model is not None and not any(map(_OF_PEFT.search, self._keys)):
             slots = list(without_adapters(model, slots).slots.values())
         wanted = {
@@ -59,10 +59,10 @@ class TrainedWeights(Tensors):
         }
 
     def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
-        self._checkpoint.read_into(self._keys[name], [Piece(box, Box.whole(box.shape))], out, self.specs[name].shape)
+        self.checkpoint.read_into(self._keys[name], [Piece(box, Box.whole(box.shape))], out, self.specs[name].shape)
 
     def companion(self, name: str) -> dict[str, Any] | None:
-        if (recorded := self._checkpoint.run.huggingface) is not None:
+        if (recorded := self.checkpoint.run.huggingface) is not None:
             return {"config.json": recorded.config, "generation_config.json": recorded.generation_config}.get(name)
         for folder in (self.path, self.path.absolute().parent):  # where Hugging Face's Trainer puts them
             # With no `model_type`, a config.json is most likely DeepSpeed's own.
@@ -71,7 +71,7 @@ class TrainedWeights(Tensors):
         return None
 
     def close(self) -> None:
-        self._checkpoint.close()
+        self.checkpoint.close()
 
     def _refuse_partial(self, adapter: list[str]) -> None:
         if adapter:
@@ -80,7 +80,7 @@ class TrainedWeights(Tensors):
                 f"{self.path} is from a run with a PEFT adapter, and the model lacks {listing(added)}. {_EXPORT}. "
                 "Then give init_inference the base model, and call load_adapter on the exported folder."
             )
-        if excluded := self._checkpoint.run.excluded:
+        if excluded := self.checkpoint.run.excluded:
             raise ModelError(
                 f"{self.path} was saved with exclude_frozen_parameters, so it lacks {listing(excluded)}. {_EXPORT}."
             )

@@ -1,0 +1,92 @@
+"""A LoRA adapter's options and tensors, in the names of the model that it goes on, and PEFT's layers for it."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.errors import ModelError
+from shardwise.loading.stored import Renamed, open_adapter_files
+from shardwise.materialize import OnDevice
+from shardwise.materialize.adapters import unwrapped, without_adapters
+from shardwise.materialize.conversion import is_transformers_model
+from shardwise.models.source import Adapter, AdapterFiles
+from shardwise.storage import Tensors
+
+PREFIX = "base_model.model."
+_LAYER = re.compile(r"base_model\.model\.(.+?)\.(lora_\w+(\.\w+)?|(base_layer\.)?\w+)")
+_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")  # the others change the base's weights
+_REFUSED = (
+    *("megatron_config", "layer_replication", "alora_invocation_tokens"),
+    *("arrow_config", "trainable_token_indices"),
+)
+_REMEDY = "Merge it into its base with PEFT, and give the merged model."
+
+
+def open_adapter(adapter: AdapterFiles, model: nn.Module) -> tuple[dict[str, Any], Tensors]:
+    """The options and the tensors.
+
+    Of some multimodal models, `AutoModelForCausalLM` builds the text model alone. An adapter that was trained on that
+    has its names, which become those of the same layers in the whole model.
+    """
+    files = open_adapter_files(adapter)
+    layers = {key: found[1] for key in files.specs if (found := _LAYER.fullmatch(key))}
+    moved = _places_in_wrapper(model, set(layers.values()))
+    if not moved:
+        return adapter.options, files
+    keys = {key: key for key in files.specs if key not in layers}
+    keys |= {key.replace(PREFIX + layer, PREFIX + moved[layer], 1): key for key, layer in layers.items()}
+    # By their whole names, since the tower has layers with the same endings.
+    targets = sorted({moved[layer] for key, layer in layers.items() if ".lora_" in key})
+    chosen = {"target_modules": targets, "exclude_modules": None, "layers_to_transform": None, "layers_pattern": None}
+    return adapter.options | chosen, Renamed(files, keys)
+
+
+def check_adapter(adapter: AdapterFiles) -> None:
+    """That PEFT can rebuild it on a base with no values yet."""
+    options, file = adapter.options, adapter.config_file
+    if options.get("peft_type") != "LORA":
+        raise ModelError(f"{file} has peft_type {options.get('peft_type')!r}, and not 'LORA'. {_REMEDY}")
+    refused = [name for name in _REFUSED if options.get(name)]
+    if options.get("init_lora_weights", True) not in _KEEP_THE_BASE:
+        refused.append("init_lora_weights")
+    if refused:
+        raise ModelError(f"{file} sets {refused[0]}, which shardwise cannot follow. {_REMEDY}")
+    open_adapter_files(adapter).close()
+
+
+def with_layers_of(adapter: Adapter, model: Any) -> Any:
+    """`model`, which is on meta, as a PEFT model that the adapter can fill."""
+    import peft
+
+    check_adapter(adapter)
+    options, files = open_adapter(adapter, model)
+    files.close()
+    options = options | {"init_lora_weights": True, "inference_mode": True, "task_type": None}
+    try:
+        with OnDevice(torch.float32), warnings.catch_warnings(action="ignore"):  # of what matters only in training
+            model = peft.get_peft_model(model, peft.PeftConfig.from_peft_type(**options))
+    except Exception as error:  # PEFT raises many kinds
+        cause = " ".join(str(error).split())[:300]
+        raise ModelError(
+            f"{adapter.config_file} does not fit its base {adapter.base.name}: {cause} Correct the file."
+        ) from error
+    return model
+
+
+def _places_in_wrapper(model: nn.Module, layers: set[str]) -> dict[str, str]:
+    """Empty unless the layers are a text model's, and `model` holds that under another name."""
+    plain: Any = unwrapped(model)
+    if not is_transformers_model(plain) or plain.config.get_text_config() is plain.config:
+        return {}
+    if layers <= (known := without_adapters(model, []).modules):
+        return {}
+    names = {module: name for name, module in plain.named_modules()}
+    decoder = plain.get_decoder()
+    tops = {"model": names.get(decoder.base_model), "lm_head": names.get(plain.get_output_embeddings())}
+    moved = {layer: f"{tops.get(top := layer.partition('.')[0])}{layer.removeprefix(top)}" for layer in layers}
+    return moved if set(moved.values()) <= known else {}

@@ -1,0 +1,158 @@
+"""Tensors that no file holds as a model needs them: a base as QLoRA rounded it, with an adapter, or the two merged."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.checkpoint.adapters import adapter_tensors
+from shardwise.checkpoint.merging import Merged
+from shardwise.checkpoint.outline import Outline
+from shardwise.errors import ModelError
+from shardwise.formats import Format, Packed
+from shardwise.layout import Box
+from shardwise.loading.adapters import PREFIX, open_adapter
+from shardwise.materialize.pretrained import Pretrained
+from shardwise.materialize.report import listing
+from shardwise.materialize.slots import slots_of
+from shardwise.models.source import Adapter
+from shardwise.nn.packed_base import mark_packed, packing_of
+from shardwise.policy import find_blocks
+from shardwise.storage import Tensors, TensorSpec
+
+# What decides an adapter's result, and does not show in its tensors' shapes.
+_SCALING = {"lora_alpha": 8, "use_rslora": False, "alpha_pattern": {}, "ensure_weight_tying": False}
+
+
+class _Derived(Tensors):
+    """Under the model's own names. It takes over the files beneath it."""
+
+    def __init__(self, beneath: Tensors) -> None:
+        self.path, self._beneath, self.specs = beneath.path, beneath, {}
+        self.as_in_model = self.specs.keys()
+
+    def companion(self, name: str) -> dict[str, Any] | None:
+        return self._beneath.companion(name)
+
+    def close(self) -> None:
+        self._beneath.close()
+
+
+class RoundedWeights(_Derived):
+    """The floats that the blocks' matrices were unpacked to, while an adapter trained over them."""
+
+    def __init__(self, model: nn.Module, files: Tensors, bits: int) -> None:
+        super().__init__(files)
+        self._stored = stored = Pretrained(model, files, None, inference=True)
+        outline = Outline(model)
+        outline.model.requires_grad_(False)
+        mark_packed(outline.model, find_blocks(outline.model).values(), Format(bits))
+        self._packings = {name: packing_of(param) for param, name in outline.names.items()}
+        self._names = {slot.saved_names[0]: first for first, slot in stored.base.slots.items() if first in stored}
+        self.specs.update({name: stored.spec(first) for name, first in self._names.items()})
+        self.transforms, self.untied = stored.transforms, stored.untied
+
+    def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
+        if (packing := self._packings.get(first := self._names[name])) is None:
+            self._stored.read_into(first, box, out)
+            return
+        outputs = int(packing.transposed)
+        rows = Box.whole(packing.shape).along(outputs, box.start[outputs], box.stop[outputs])  # groups lie along a row
+        self._stored.read_into(first, rows, floats := torch.empty(rows.shape, dtype=torch.float32, device="cpu"))
+        rounded = packing.unpack(packing.pack(floats.T if packing.transposed else floats))
+        out.copy_(rounded[box.carried(rows, Box.whole(rows.shape)).slices])
+
+
+class AdaptedWeights(_Derived):
+    """Of a PEFT model: the base's from `files`, and the adapter's."""
+
+    def __init__(self, model: Any, files: Tensors, adapter: Adapter) -> None:
+        super().__init__(files)
+        self._base = base = Pretrained(model, files, None, inference=True)
+        base.adopt_generation_config()
+        options, self._own = open_adapter(adapter, model)
+        try:
+            _check_scaling(model, options, adapter)
+            self._keys = _keys_by_name(model, self._own, adapter)
+        except BaseException:
+            self.close()
+            raise
+        self.specs.update({name: base.spec(name) for name in (*base.base.slots, *base.base.copies) if name in base})
+        self.specs.update({name: self._own.specs[key] for name, key in self._keys.items()})
+        self.transforms, self.untied = base.transforms, base.untied
+
+    def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
+        if name in self._keys:
+            self._own.read_into(self._keys[name], box, out)
+        else:
+            self._base.read_into(name, box, out)
+
+    def packed(self, name: str) -> tuple[Packed, bool] | None:
+        return None if name in self._keys else self._base.packed(name)
+
+    def close(self) -> None:
+        self._own.close()
+        super().close()
+
+
+class MergedWeights(_Derived):
+    """Of the plain model that computes what a PEFT model does. One layer at a time is merged, in fp32."""
+
+    def __init__(self, model: Any, adapted: AdaptedWeights) -> None:
+        super().__init__(adapted)
+        self._last: dict[str, torch.Tensor] = {}
+        try:
+            self._merged = Merged(model, adapted.read, None, compute=True)
+        except BaseException:
+            self.close()
+            raise
+        for slot in slots_of(self._merged.model):
+            if not slot.saved_names:
+                continue
+            name = slot.saved_names[0]
+            owner, _, leaf = f"{PREFIX}{name}".rpartition(".")
+            like = adapted.specs.get(f"{owner}.{leaf}") or adapted.specs.get(f"{owner}.base_layer.{leaf}")
+            if like is not None or slot.is_parameter:
+                self.specs[name] = TensorSpec(tuple(slot.tensor.shape), (like or slot.tensor).dtype)
+        self.transforms = adapted.transforms
+
+    def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
+        if PREFIX + name in self._beneath.specs:  # no layer of PEFT's is around it
+            self._beneath.read_into(PREFIX + name, box, out)
+            return
+        if name not in self._last:
+            self._last.clear()
+            self._last[name] = self._merged.fetch(name)
+        out.copy_(self._last[name][box.slices])
+
+
+def _check_scaling(model: Any, options: dict[str, Any], adapter: Adapter) -> None:
+    if len(model.peft_config) != 1:
+        raise ModelError(f"The model has several adapters, and {adapter.path} fills one. Build it with that one alone.")
+    (config,) = model.peft_config.values()
+    for key, default in _SCALING.items():
+        if (saved := options.get(key) or default) != (own := getattr(config, key, None) or default):
+            raise ModelError(
+                f"{adapter.config_file} has {key} {saved!r}, and the model's adapter has {own!r}. Build the model "
+                "with that config, as LoraConfig.from_pretrained reads it."
+            )
+
+
+def _keys_by_name(model: Any, files: Tensors, adapter: Adapter) -> dict[str, str]:
+    """For the model's tensors that the adapter fills, their keys in its files."""
+    outline = Outline(model)
+    wanted = adapter_tensors(outline.model, next(iter(model.peft_config)))
+    of_base = outline.model.state_dict(keep_vars=True)  # an adapter may bring some of these, such as embeddings
+    places = {key: tensor for key, tensor in (of_base | wanted).items() if key in files.specs}
+    names = outline.names | {buffer: name for name, buffer in model.named_buffers()}
+    keys = {names[tensor]: key for key, tensor in places.items()}
+    faults = {
+        "Missing": [key for key, tensor in wanted.items() if names[tensor] not in keys and key not in of_base],
+        "Not in the model": [key for key in files.specs if key not in places],
+        "Of another shape": [key for key, tensor in places.items() if tensor.shape != files.specs[key].shape],
+    }
+    if text := " ".join(f"{label}: {listing(keys)}." for label, keys in faults.items() if keys):
+        raise ModelError(f"{adapter.path} does not match its config and {adapter.base.name}. {text} Check the base.")
+    return keys

@@ -1,0 +1,80 @@
+"""`models/` resolves a name, and is handed here what it needs to know of checkpoints, which lie above it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from shardwise.checkpoint.contents import Checkpoint
+from shardwise.checkpoint.opening import candidates
+from shardwise.checkpoint.reader import NativeCheckpoint
+from shardwise.errors import ConfigError, ModelError
+from shardwise.loading.digest import digest_of
+from shardwise.loading.megatron import saved_by_megatron
+from shardwise.loading.trained import TrainedWeights
+from shardwise.models.resolving import Name, Resolver, SavedRun
+from shardwise.models.source import AdapterFiles, ModelSource
+
+
+def find_model(
+    name: Name | ModelSource, weights: bool = True, *, adapter: Name | None = None, companions: bool = True
+) -> ModelSource:
+    """Downloads what is on the hub. With `adapter`, that one on this model, whichever base it names."""
+    if isinstance(name, ModelSource):
+        return name
+    resolver = Resolver(weights, companions, _read_run)
+    source = resolver.model(name)
+    if adapter is not None:
+        if source.adapter is not None:
+            raise ConfigError(f"{source.name} is an adapter itself. With another adapter, give the base model.")
+        return resolver.adapter_on(adapter, source)
+    if weights and (own := source.adapter) and own.base_digest and own.base_digest != digest_of(own.base):
+        raise ModelError(
+            f"{source.name} was trained on {own.base.name}, which now has other weights or another config. Give the "
+            "model that it was trained on, and this as --adapter."
+        )
+    return source
+
+
+def find_adapter(name: Name | AdapterFiles) -> AdapterFiles:
+    """Without its base, which need not be at hand."""
+    return name if isinstance(name, AdapterFiles) else Resolver(companions=False, read_run=_read_run).adapter(name)
+
+
+def _read_run(folder: Path) -> SavedRun | None:
+    if next(candidates(folder, None), None) is None:
+        return None
+    if saved_by_megatron(folder):
+        return SavedRun(folder)
+    with TrainedWeights(folder) as weights:
+        checkpoint, config = weights.checkpoint, weights.companion("config.json")
+        if not isinstance(checkpoint, NativeCheckpoint):
+            return SavedRun(folder, checkpoint.run.global_steps, config)
+        terms = _terms_of(checkpoint)
+        began_from = terms.get("model_origin") or terms.get("model")
+        adapter = _adapter_of(checkpoint, terms, began_from) if terms.get("lora") else None
+        return SavedRun(checkpoint.path, checkpoint.run.global_steps, config, began_from, adapter)
+
+
+def _terms_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What `shardwise train` recorded of its command."""
+    match checkpoint.run.client_state:
+        case {"shardwise_train": {"terms": {"model": str()} as terms}}:
+            return dict(terms)
+    return {}
+
+
+def _adapter_of(checkpoint: Checkpoint, terms: dict[str, Any], base: str | None) -> AdapterFiles:
+    try:
+        flags = terms["lora"]
+        options = {
+            "peft_type": "LORA",
+            "base_model_name_or_path": base,
+            "r": int(flags["--lora-rank"]),
+            "lora_alpha": float(flags["--lora-alpha"]),
+            "target_modules": flags["--lora-targets"].split(","),
+        }
+        bits = int(flags["--base-bits"]) if "--base-bits" in flags else None
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ModelError(f"{checkpoint.path} has a damaged record of its adapter ({error!r}). Give another.") from error
+    return AdapterFiles(checkpoint.path, options, checkpoint.path, bits, terms.get("model_digest"))

@@ -1,0 +1,52 @@
+"""A source's files as they are, before any model is known."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+import torch
+
+from shardwise.layout import Box
+from shardwise.loading.files import WholeFiles
+from shardwise.loading.trained import TrainedWeights
+from shardwise.models.source import AdapterFiles, ModelSource
+from shardwise.quant.folder import QuantizedFolder
+from shardwise.storage import Tensors, WeightFiles
+from shardwise.storage.statefile import StateFile
+
+_ADAPTERS_OWN = re.compile(r"(.*\.lora_\w+)\.default(\.\w+)?")
+
+
+def open_stored(source: ModelSource) -> Tensors:
+    """Of an adapter, its base's. Opening finds a missing or truncated file."""
+    if source.adapter is not None:
+        return open_stored(source.adapter.base)
+    if source.kind == "file":
+        return WholeFiles(source.path, [StateFile(source.path)])
+    if source.kind == "quantized":
+        return QuantizedFolder(source.path)
+    return TrainedWeights(source.path) if source.kind == "training" else WeightFiles(source.path)
+
+
+def open_adapter_files(adapter: AdapterFiles) -> Tensors:
+    """Under the keys of PEFT's files."""
+    if not adapter.path.is_dir():
+        return WeightFiles(adapter.path)
+    saved = TrainedWeights(adapter.path)
+    own = filter(None, map(_ADAPTERS_OWN.fullmatch, saved.specs))
+    return Renamed(saved, {"".join(found.groups("")): found[0] for found in own})
+
+
+class Renamed(Tensors):
+    """`keys` has, by its new name, the name of each tensor that is taken. It takes the files over."""
+
+    def __init__(self, files: Tensors, keys: Mapping[str, str]) -> None:
+        self.path, self._files, self._keys = files.path, files, keys
+        self.specs = {name: files.specs[key] for name, key in keys.items()}
+
+    def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
+        self._files.read_into(self._keys[name], box, out)
+
+    def close(self) -> None:
+        self._files.close()

@@ -1,0 +1,108 @@
+"""The files that go with a model's weights: its tokenizer, chat templates, processor and generation config."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardwise.errors import ModelError
+from shardwise.models.configs import CONFIG, first_line, parse_config
+from shardwise.storage import read_json
+from shardwise.storage.safetensors import writing
+
+# No pattern begins with a star, which on the hub would match in sub-folders too.
+_VOCABULARIES = (
+    *("tokenizer.json", "tokenizer.model", "vocab.*", "spiece.model", "sentencepiece*.model", "spm*.model"),
+    *("tiktoken.model", "tekken.json", "source.spm", "prophetnet.tokenizer"),
+)
+_TOKENIZER = (
+    *_VOCABULARIES,
+    *("tokenizer_config.json", "tokenizer.model.v*", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("bpe.codes", "dict.txt", "emoji.json", "entity_vocab.json", "normalizer.json", "byte_maps.json", "word_*.json"),
+    *("target.spm", "target_vocab.json", "vocab-???.json", "chat_template.*", "additional_chat_templates/*.jinja"),
+)
+_PROCESSOR = (
+    *("processor_config.json", "preprocessor_config.json"),
+    *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
+)
+GENERATION_CONFIG = "generation_config.json"
+COMPANION_FILES = (*_TOKENIZER, *_PROCESSOR, GENERATION_CONFIG)
+
+
+@dataclass(frozen=True)
+class Companions:
+    """Each kind of file comes from the first of `folders` that has it, as from an adapter's before its base's."""
+
+    name: str  # what messages call the model
+    folders: tuple[Path, ...] = ()
+
+    @property
+    def tokenizer_folder(self) -> Path | None:
+        # A tokenizer of bytes, such as ByT5's, has no vocabulary.
+        return self._holder(_VOCABULARIES) or self._holder(("tokenizer_config.json",))
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.tokenizer_folder is not None
+
+    def tokenizer(self) -> Any:
+        import transformers
+
+        folder = self.tokenizer_folder
+        tokenizer = folder and self._read("tokenizer", transformers.AutoTokenizer, folder)
+        # With no vocabulary to read, transformers makes up a tokenizer of special tokens alone.
+        if tokenizer is None or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+            raise ModelError(f"{self.name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
+        return tokenizer
+
+    def processor(self) -> Any:
+        """None for a model of text alone."""
+        import transformers
+
+        folder = self._holder(_PROCESSOR)
+        return folder and self._read("processor", transformers.AutoProcessor, folder)
+
+    def files(self) -> dict[str, Path]:
+        """By their names in a folder."""
+        kinds = {
+            _TOKENIZER: self.tokenizer_folder,
+            _PROCESSOR: self._holder(_PROCESSOR),
+            (GENERATION_CONFIG,): self._holder((GENERATION_CONFIG,)),
+        }
+        return {
+            path.relative_to(folder).as_posix(): path
+            for patterns, folder in kinds.items()
+            if folder is not None
+            for path in _matching(folder, patterns)
+        }
+
+    def copy_to(self, folder: Path) -> None:
+        """A generation config that is there already stays: it is the model's own, which a script may have changed."""
+        with writing(folder):
+            for name, path in self.files().items():
+                if name != GENERATION_CONFIG or not (folder / name).exists():
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(path, folder / name)
+
+    def _holder(self, patterns: tuple[str, ...]) -> Path | None:
+        return next((folder for folder in self.folders if _matching(folder, patterns)), None)
+
+    def _read(self, what: str, auto_class: Any, folder: Path) -> Any:
+        import transformers
+
+        try:
+            return auto_class.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # transformers and tokenizers raise many kinds, bare Exception among them
+            # It reads the model's config too, whose faults are not the tokenizer's.
+            content = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+            if str(content.get("model_type")) in transformers.CONFIG_MAPPING:
+                parse_config(content, str(folder / CONFIG))
+            raise ModelError(
+                f"cannot read the {what} of {self.name}: {first_line(error)} Save it into {folder} again."
+            ) from error
+
+
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
