@@ -5,13 +5,18 @@ import functools
 import pytest
 import torch
 from safetensors import safe_open
+from torch import nn
 
+import shardwise as sw
 from shardwise.policy import find_blocks, make_plan, policy_for, registry
 from shardwise.policy.backbones import describe
+from shardwise.policy.reading import reads_weight
+from shardwise.policy.tree import Tree
 from tests.policy.reference import ReferenceBlock
 from tests.policy.support import INPUTS, OWN_POLICY, OwnModel, assert_split_matches
 from tests.support.architectures import ARCHITECTURES
 from tests.support.models import VOCABULARY
+from tests.support.ranks import run_ranks
 
 TOWERS = {"clip_text_model", "clip_vision_model"}  # both are in the model of "clip"
 NAMES = sorted({name for name, policy in registry._POLICIES.items() if policy.splits} - TOWERS)
@@ -64,12 +69,66 @@ def test_other_configurations_match_too(name, changes, tensor_size):
     assert assert_split_matches(ARCHITECTURES[name].make(**changes), ARCHITECTURES[name].inputs(), tensor_size)
 
 
-def test_blooms_sliced_products_are_switched_off():
-    model = ARCHITECTURES["bloom"].make(slow_but_exact=True, pretraining_tp=2)
+def with_biases(model):
     for name, param in model.named_parameters():
-        if name.endswith(("dense.bias", "4h_to_h.bias")):  # transformers leaves these out on that path
-            param.requires_grad_(False).zero_()
+        if name.endswith("bias"):
+            param.data.normal_(std=0.1)
+    return model.eval()
+
+
+def serve(model, dtype):
+    served = sw.init_inference(model, tensor_parallel={"tp_size": 2}, dtype=dtype)
+    return served(**INPUTS).logits, served.generate(INPUTS["input_ids"], max_new_tokens=4, do_sample=False)
+
+
+def test_blooms_sliced_products_give_transformers_logits():
+    model = with_biases(ARCHITECTURES["bloom"].make(slow_but_exact=True, pretraining_tp=2))
+    expected = model(**INPUTS).logits, model.generate(INPUTS["input_ids"], max_new_tokens=4, do_sample=False)
+    for result in run_ranks(2, serve, model, torch.float32):
+        torch.testing.assert_close(result, expected)
     assert_split_matches(model, INPUTS, 2)
+    assert make_plan(ARCHITECTURES["bloom"].make(pretraining_tp=4), 2).regions
+
+
+class SlicingMLP(nn.Module):
+    """As in the code that comes with many relatives of Llama."""
+
+    def __init__(self, mlp):
+        super().__init__()
+        self.config, self.gate_proj, self.up_proj, self.down_proj = (
+            mlp.config,
+            mlp.gate_proj,
+            mlp.up_proj,
+            mlp.down_proj,
+        )
+
+    def forward(self, x):
+        inner, slices = self.gate_proj(x).relu() * self.up_proj(x), self.config.pretraining_tp
+        if slices == 1:
+            return self.down_proj(inner)
+        return sum(map(nn.functional.linear, inner.chunk(slices, -1), self.down_proj.weight.chunk(slices, 1)))
+
+
+@pytest.mark.parametrize("slices", [1, 2])
+def test_layers_that_the_models_own_code_bypasses_stay_whole(slices):
+    model = ARCHITECTURES["llama"].make(pretraining_tp=slices)
+    for block in model.model.layers:
+        block.mlp = SlicingMLP(block.mlp)
+    assert_split_matches(model, INPUTS, 2)
+    assert any(region.owner.endswith("mlp") for region in make_plan(model, 2).regions) == (slices == 1)
+
+
+def test_transformers_code_reads_no_other_weight_that_a_policy_splits():
+    """A new release may add a switch like BLOOM's. T5 asks only for the type of its weight."""
+    read = set()
+    for name in NAMES:
+        tree = Tree(tiny(name))
+        for region in make_plan(tree.model, 2).regions:
+            for layer in (*region.columns, region.row):
+                own = layer.name.rpartition(".")[2]
+                if any(reads_weight(module, {own}) for module in tree.ancestors(tree.modules[layer.name])):
+                    read.add((name, own))
+    assert read == {("bloom", "dense"), ("bloom", "dense_4h_to_h"), ("t5", "wo"), ("mt5", "wo")}
 
 
 def assert_facts_are_true(model, inputs, policy=None):

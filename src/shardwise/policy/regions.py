@@ -12,8 +12,9 @@ from shardwise.policy.backbones import Backbone
 from shardwise.policy.cuts import Cuts, attention_cuts, mlp_cuts, per_head
 from shardwise.policy.facts import Facts
 from shardwise.policy.plan import HeadArgument, HeadParameter, Projection, Region, Setting
+from shardwise.policy.reading import names_used, reads_weight
 from shardwise.policy.sublayers import MLP, Attention, Attributes
-from shardwise.policy.tree import Tree, is_norm
+from shardwise.policy.tree import Tree, is_norm, is_peft
 
 _LEARNED_ACTIVATIONS = ("PReLU", "XIELUActivation")  # a config may ask for these in any architecture
 
@@ -27,9 +28,29 @@ def declared_regions(tree: Tree, backbone: Backbone, ranks: int) -> Iterator[Reg
                 continue
             block = _Block(tree, module, facts, facts.size(policy.hidden_size, "hidden_size"), policy.transposed, ranks)
             if isinstance(sublayer, MLP):
-                yield block.mlp(sublayer)
+                region = block.mlp(sublayer)
             else:
-                yield block.attention(sublayer, same_input=field == "attention")
+                region = block.attention(sublayer, same_input=field == "attention")
+            if not _is_bypassed(tree, region, module):
+                yield region
+
+
+def _is_bypassed(tree: Tree, region: Region, block: nn.Module) -> bool:
+    """Whether the block's code may compute with a weight of the region without calling its layer.
+
+    The built-in policies know when transformers' own classes do. Models with code of their own have often copied
+    its slicing by `pretraining_tp`, which is idle at 1.
+    """
+    inside = set(block.modules())
+    for projection in (*region.columns, region.row):
+        for reader in inside.intersection(tree.ancestors(tree.modules[projection.name])):
+            if type(reader).__module__.startswith("transformers.") or is_peft(reader):
+                continue
+            slices = getattr(reader, "pretraining_tp", getattr(tree.config(reader), "pretraining_tp", None))
+            is_idle = slices == 1 and "pretraining_tp" in names_used(reader)
+            if not is_idle and reads_weight(reader, {projection.name.rpartition(".")[2]}):
+                return True
+    return False
 
 
 def bare_region(tree: Tree, columns: Sequence[nn.Module], row: nn.Module, cuts: Cuts) -> Region:
