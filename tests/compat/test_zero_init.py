@@ -147,7 +147,6 @@ def gather(initialized):
     assert len({param.ds_id for param in params}) == 4
     with sw.zero.GatheredParameters(params):
         assert weight.ds_status == Status.AVAILABLE
-        _view = weight.data.zero_()  # which keeps it whole
     assert_same_weights(model, plain)
     with sw.zero.GatheredParameters(params, modifier_rank=1), sw.zero.GatheredParameters(weight):
         weight.data.fill_(rank + 2)
@@ -159,6 +158,58 @@ def gather(initialized):
 @pytest.mark.parametrize("initialized", [False, True])
 def test_gathered_parameters_keep_only_the_modifiers_edits(initialized):
     run_ranks(2, gather, initialized)
+
+
+def edit_without_modifier_rank():
+    plain, model = seeded(MLP), built_sharded(MLP)
+    weight = model.layers[0].weight
+    with pytest.raises(sw.UsageError, match="modifier_rank"), sw.zero.GatheredParameters(weight):
+        _view = weight.data.fill_(dist.get_rank())  # which keeps it whole
+    assert_same_weights(model, plain)
+    other = seeded(MLP, seed=3)
+    with sw.zero.GatheredParameters(model.parameters()):
+        model.load_state_dict(other.state_dict())
+    assert_same_weights(model, other)
+
+
+def test_before_initialize_an_edit_of_all_ranks_holds_and_any_other_is_refused():
+    run_ranks(2, edit_without_modifier_rank)
+
+
+def normalized():
+    model = MLP()
+    nn.utils.parametrizations.weight_norm(model.layers[0])
+    nn.utils.parametrizations.orthogonal(model.layers[2])
+    return model
+
+
+def test_parametrizations_can_be_added_inside():
+    run = Run(normalized, batches(vector_batch, steps=2))
+    for result in run_ranks(2, train_sharded, run, 3):
+        assert_equal(result, run.reference())
+
+
+def with_new_head(held):
+    """The head takes the dropped layer's address, unless that is `held`."""
+    layers = nn.Sequential(nn.Linear(7, 13), nn.ReLU(), nn.Linear(13, 5))
+    if held is not None:
+        held.append(layers[-1])
+    dead = id(layers.pop(-1))
+    blanks = [object.__new__(nn.Linear) for _ in range(2000)]
+    head = next((blank for blank in blanks if id(blank) == dead), blanks[0])
+    head.__init__(13, 3)
+    return layers.append(head)
+
+
+def replace_heads():
+    for seed in range(40):
+        with sw.zero.Init():
+            model = seeded(with_new_head, [] if dist.get_rank() else None, seed=seed)
+        assert_same_weights(model, seeded(with_new_head, None, seed=seed))
+
+
+def test_a_new_layer_may_get_the_id_of_a_dead_one_on_one_rank():
+    run_ranks(2, replace_heads)
 
 
 def use_the_arguments(folder):

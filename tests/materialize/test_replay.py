@@ -5,6 +5,7 @@ import math
 import pickle
 import weakref
 
+import accelerate
 import numpy as np
 import pytest
 import torch
@@ -256,6 +257,30 @@ def test_unrecorded_tensors_are_refused_by_name():
         open_source(model, None, 0)
     with pytest.raises(ModelError, match="values of weight, bias are unknown"):
         open_source(pickle.loads(pickle.dumps(on_meta(lambda: nn.Linear(2, 2)))), None, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("model.layers.0.self_attn.o_proj.weight", nn.init.zeros_),
+        ("model.norm.weight", lambda weight: weight.detach().mul_(2)),
+        ("model.embed_tokens.weight", lambda weight: weight.detach()[3].zero_()),
+        ("model.rotary_emb.inv_freq", lambda frequencies: frequencies.div_(4)),
+    ],
+)
+def test_an_edit_that_was_not_recorded_is_refused_by_name(name, edit):
+    with torch.device("meta"):
+        model = tiny("llama")
+    edit(tensors_of(model)[name])
+    with pytest.raises(ModelError, match=rf"^{name} changed.*OnDevice"):
+        open_source(model, None, 0)
+
+
+def test_a_model_from_accelerates_empty_weights_is_not_taken_for_edited(caplog):
+    with accelerate.init_empty_weights():
+        model = tiny("llama", tie_word_embeddings=False, pad_token_id=0)
+    assert_identical(materialize(model), materialize(on_meta(lambda: type(model)(model.config))))
+    assert "OnDevice" in caplog.text
 
 
 class Adapter(nn.Sequential):

@@ -9,7 +9,7 @@ from torch import nn
 
 from shardwise.comm import Mesh
 from shardwise.materialize.precision import cast_dtypes, own_wide_buffers
-from shardwise.materialize.replace import materialize_buffers, replace_data
+from shardwise.materialize.replace import materialize_buffers
 from shardwise.materialize.source import Source
 
 

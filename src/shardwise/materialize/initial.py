@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
+from shardwise.comm.world import launcher_number
 from shardwise.errors import ModelError
 from shardwise.materialize.conversion import is_transformers_model
 from shardwise.materialize.history import Step, View, is_dense_meta, is_recorded, steps_behind
@@ -17,6 +21,7 @@ from shardwise.materialize.on_device import OnDevice
 from shardwise.materialize.replay import allocates_only, replay, seeds_for
 from shardwise.materialize.report import listing
 from shardwise.materialize.slots import Slot
+from shardwise.materialize.twin import twin_tensors
 
 
 class InitialValues:
@@ -28,13 +33,15 @@ class InitialValues:
             if slot.tensor.grad_fn is not None and not is_recorded(slot.tensor):
                 views[slot.names[0]] = _zeros_like(slot.tensor)  # a hook derives it before each forward: weight_norm
         unknown = [slot for slot in slots if slot.names[0] in views and steps_behind(views[slot.names[0]]) is None]
-        if set(unknown).intersection(needed):
+        late: dict[str, View] = {}
+        if lost := set(unknown).intersection(needed):
             late = _run_transformers_init(model)
             views |= {slot.names[0]: late[name] for slot in unknown for name in slot.names[::-1] if name in late}
         self._views = views
         self._plans = {name: steps for name, view in views.items() if (steps := steps_behind(view)) is not None}
         self._seeds = seeds_for(self._plans, seed)
         self._check(needed)
+        _refuse_edited(model, [slot for slot in needed if slot in lost and late.keys() & slot.names])
 
     def value(self, name: str, blank: float = 0.0) -> torch.Tensor:
         try:
@@ -44,6 +51,18 @@ class InitialValues:
 
     def is_random(self, name: str) -> bool:
         return any(step.draws or step.generator_state is not None for step in self._plans[name])
+
+    def fingerprint(self, name: str) -> int:
+        """Of the constants behind a tensor. Ranks differ in them if they drew from NumPy with seeds of their own."""
+        digest = 0
+        for step in self._plans.get(name, ()):
+            for leaf in tree_leaves((step.args, step.kwargs, step.generator_state)):
+                if isinstance(leaf, torch.Tensor):
+                    data = leaf.resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data
+                    digest = zlib.crc32(data, digest)
+                elif isinstance(leaf, int | float | complex):
+                    digest = zlib.crc32(repr(leaf).encode(), digest)
+        return digest
 
     def made_from(self, names: Sequence[str], others: Sequence[str]) -> list[str]:
         """Those of `names` that were computed from the values of any of the `others`."""
@@ -70,6 +89,32 @@ class InitialValues:
         if not any(map(allocates_only, steps)):
             return False
         return len(steps) == 1 or bool(self.value(name, blank=math.nan).isnan().any())
+
+
+def _refuse_edited(model: nn.Module, slots: Sequence[Slot]) -> None:
+    """These reached meta unrecorded, and `_init_weights` is to fill them. An edit has left only a higher version."""
+    if not slots:
+        return
+    ran_init = any(vars(module).get("_is_hf_initialized") for module in model.modules())
+    twins = twin_tensors(model, {slot.names[0] for slot in slots}, torch.float32, ran_init)
+
+    def writes_of_constructor(name: str) -> int:
+        if name in twins:
+            return twins[name]._version
+        layer = model.get_submodule(name.rpartition(".")[0])
+        return hasattr(layer, "reset_parameters") + (getattr(layer, "padding_idx", None) is not None) + ran_init
+
+    if edited := [slot.names[0] for slot in slots if slot.tensor._version > writes_of_constructor(slot.names[0])]:
+        raise ModelError(
+            f"{listing(edited)} changed on the meta device, where values are not kept. Build the model and make "
+            "the edits under shardwise.OnDevice(dtype) instead of torch.device('meta'), which records them."
+        )
+    if any(slot.is_parameter for slot in slots) and launcher_number("RANK", 0) == 0:
+        logging.getLogger("shardwise").warning(
+            "%s reached the meta device unrecorded, so transformers' _init_weights fills them. If your own code "
+            "gave them values, build the model under shardwise.OnDevice(dtype), which keeps those.",
+            listing([slot.names[0] for slot in slots if slot.is_parameter]),
+        )
 
 
 def _zeros_like(tensor: torch.Tensor) -> View:

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
 from torch import nn
 
-from shardwise.materialize.conversion import is_transformers_model
-from shardwise.materialize.replay import default_dtype
+from shardwise.materialize.twin import named_tensors, plain_name, twin_tensors
 
 _LISTS = {
     torch.bfloat16: ("_keep_in_fp32_modules_strict",),
     torch.float16: ("_keep_in_fp32_modules_strict", "_keep_in_fp32_modules"),
 }
 _ROTARY_TABLE = re.compile(r"(\b|_)(rope|rotary)(\b|_)|(\b|_)freqs?(_\w*)?$", re.IGNORECASE)
-_WRAPPERS = re.compile(r"\b(base_layer|original_module|modules_to_save\.[^.]+|_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 def cast_dtypes(model: nn.Module, dtype: torch.dtype | None) -> dict[str, torch.dtype]:
@@ -29,7 +24,7 @@ def cast_dtypes(model: nn.Module, dtype: torch.dtype | None) -> dict[str, torch.
     """
     kept = kept_in_float32(model, dtype)
     dtypes = {}
-    for name, tensor in _named_tensors(model):
+    for name, tensor in named_tensors(model):
         if name in kept:
             dtypes[name] = torch.promote_types(tensor.dtype, torch.float32)
         else:
@@ -39,13 +34,14 @@ def cast_dtypes(model: nn.Module, dtype: torch.dtype | None) -> dict[str, torch.
 
 def kept_in_float32(model: nn.Module, dtype: torch.dtype | None) -> set[str]:
     """The names of the parameters and buffers that a cast to `dtype` must not narrow. A tie has all its names."""
-    if dtype not in _LISTS:
+    if dtype is None or dtype not in _LISTS:
         return set()
-    floating = {name: tensor for name, tensor in _named_tensors(model) if tensor.is_floating_point()}
+    floating = {name: tensor for name, tensor in named_tensors(model) if tensor.is_floating_point()}
     wide = {name for name, tensor in floating.items() if tensor.dtype.itemsize > 2}
     kept = {name for name, _ in model.named_buffers() if name in wide and _ROTARY_TABLE.search(name)}
     kept |= set(_listed(model, dtype)) | set(own_wide_buffers(model))
-    kept |= wide.intersection(_built_wide(model, "", dtype, wide - kept))
+    # transformers makes some in fp32 whatever the dtype, and in a model that was built in fp32 nothing marks them.
+    kept |= {name for name, twin in twin_tensors(model, wide - kept, dtype).items() if twin.dtype == torch.float32}
     first_names: dict[int, str] = {}
     return {name for name, tensor in floating.items() if first_names.setdefault(id(tensor), name) in kept}
 
@@ -75,44 +71,12 @@ def _is_narrow(model: nn.Module) -> bool:
     return sum(p.numel() * (1 if p.dtype.itemsize <= 2 else -1) for p in model.parameters()) > 0
 
 
-def _named_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    yield from module.named_parameters(remove_duplicate=False)
-    yield from module.named_buffers(remove_duplicate=False)
-
-
 def _listed(model: nn.Module, dtype: torch.dtype) -> Iterator[str]:
     """Patterns hold for names within the module that lists them: T5's "wo" is not the "wo" in "network"."""
     for prefix, module in model.named_modules():
         # Not `getattr`, which a wrapper passes on to the model inside it.
         lists = [vars(module).get(key, getattr(type(module), key, None)) for key in _LISTS[dtype]]
         if patterns := [pattern.replace("*", ".*") for each in lists for pattern in each or ()]:
-            for name, _ in _named_tensors(module):
-                if re.search("|".join(patterns), _WRAPPERS.sub("", name)):
+            for name, _ in named_tensors(module):
+                if re.search("|".join(patterns), plain_name(name)):
                     yield f"{prefix}.{name}" if prefix else name
-
-
-def _built_wide(module: nn.Module, prefix: str, dtype: torch.dtype, open_names: set[str]) -> Iterator[str]:
-    """Those that a constructor of transformers makes in fp32 whatever the dtype, which `from_pretrained` respects."""
-    if not (is_transformers_model(module) and type(module).__module__.startswith("transformers.")):
-        for name, child in module.named_children():
-            yield from _built_wide(child, f"{prefix}{name}.", dtype, open_names)
-    elif names := [name for name, _ in _named_tensors(module) if prefix + name in open_names]:
-        with ThreadPoolExecutor(1) as thread:  # in which no `OnDevice`, `zero.Init` or mode of the caller's holds
-            wide = thread.submit(_wide_in_twin, module, dtype).result()
-        yield from (prefix + name for name in names if _WRAPPERS.sub("", name) in wide)
-
-
-def _wide_in_twin(model: Any, dtype: torch.dtype) -> set[str]:
-    """In a model that was built in fp32 nothing marks them, so it is built again, on meta and in `dtype`."""
-    from transformers.modeling_utils import set_zero3_state
-
-    try:
-        configs = [config := copy.deepcopy(model.config)]
-        for each in configs:
-            each.dtype, each._attn_implementation = dtype, "eager"
-            configs += [inner for key in each.sub_configs if (inner := getattr(each, key, None)) is not None]
-        with torch.random.fork_rng(devices=[]), set_zero3_state(), default_dtype(dtype), torch.device("meta"):
-            twin = type(model)(config)
-    except Exception:  # a class that takes more than a config, or a config that was edited: only its lists hold
-        return set()
-    return {name for name, tensor in _named_tensors(twin) if tensor.dtype == torch.float32}

@@ -47,6 +47,11 @@ class Source:
         """False for a tensor that has real values already and is not in the weights."""
         return name in self._provided
 
+    def fingerprint(self, name: str) -> int:
+        """Differs between ranks that would initialize the tensor differently."""
+        is_loaded = self._stored is not None and name in self._stored
+        return 0 if is_loaded or self._initial is None else self._initial.fingerprint(name)
+
     def stored_dtype(self, name: str) -> torch.dtype | None:
         return self._stored.spec(name).dtype if self._stored is not None and name in self._stored else None
 

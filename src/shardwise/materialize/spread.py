@@ -6,6 +6,8 @@ values any more, rank 0's values are cut into shards again. So the model is what
 
 from __future__ import annotations
 
+import weakref
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import ClassVar
@@ -15,7 +17,7 @@ from torch import nn
 
 from shardwise.comm import Mesh
 from shardwise.comm.transport import Gather, chunk_of
-from shardwise.errors import ConfigError
+from shardwise.errors import ConfigError, UsageError
 from shardwise.materialize.replay import unobserved
 
 LINK = "_shardwise_spread"
@@ -29,7 +31,9 @@ class Spread:
 
     def __init__(self, param: nn.Parameter, mesh: Mesh, maker: nn.Module | None = None) -> None:
         mesh.sync(f"zero.Init of a parameter of shape {tuple(param.shape)}")
-        self.param, self.mesh, self.maker = param, mesh, id(maker)
+        self.param, self.mesh = param, mesh
+        # Not its `id`, which passes to a new module when it dies, on one rank and not on another.
+        self._maker = None if maker is None else weakref.ref(maker)
         self.number = mesh.lockstep.register(self, 1)
         self.shard: torch.Tensor | None = None
         self.pins = 0  # open `GatheredParameters` blocks
@@ -41,6 +45,9 @@ class Spread:
     @property
     def is_whole(self) -> bool:
         return self in self.lent
+
+    def is_made_by(self, module: nn.Module | None) -> bool:
+        return module is not None and self._maker is not None and self._maker() is module
 
     def need(self) -> None:
         """Any rank may ask. The others help from whatever shardwise call they are in."""
@@ -92,6 +99,9 @@ class Spread:
             whole = self._broadcast(source)
             self.param.data.copy_(whole)
             self.shard = chunk_of(whole.view(-1), self.chunk(), self.mesh.rank).to(self.param.device, copy=True)
+
+    def _digest(self) -> int:
+        return zlib.crc32(self.param.data.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
     def _drop(self) -> None:
         with unobserved():
@@ -163,12 +173,24 @@ def pinned(spreads: Iterable[Spread], modifier_rank: int | None) -> Iterator[Non
         for spread in ordered:
             spread.pins -= 1
     with unobserved(), mesh.lockstep.committed():
-        if modifier_rank is not None:
-            for spread in ordered:
-                spread._keep(modifier_rank)
-        for spread in settle(ordered, kept=True):
-            if modifier_rank is None and not spread.pins:
+        ended = ordered if modifier_rank is not None else [spread for spread in ordered if not spread.pins]
+        uneven = [] if modifier_rank is not None else _edited_unevenly(ended, mesh)
+        for spread in ended:
+            if spread in uneven:
                 spread.param.data.copy_(spread._gather())
+            else:
+                spread._keep(modifier_rank or 0)
+        settle(ordered, kept=True)
+    if uneven:
+        raise UsageError(
+            f"The ranks made different edits to a parameter of shape {tuple(uneven[0].param.shape)} inside "
+            "GatheredParameters, so they were undone. Pass modifier_rank, or make the same edit on every rank."
+        )
+
+
+def _edited_unevenly(spreads: Sequence[Spread], mesh: Mesh) -> list[Spread]:
+    digests = mesh.lockstep.share([spread._digest() for spread in spreads])
+    return [spread for spread, *theirs in zip(spreads, *digests, strict=True) if len(set(theirs)) > 1]
 
 
 def placeholder(like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -6,6 +6,7 @@ import inspect
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import CodeType
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from shardwise.comm import Mesh
 from shardwise.comm.transport import chunk_of
 from shardwise.materialize.marks import MarkedAsSharded
-from shardwise.materialize.spread import LINK, Spread, placeholder, settle
+from shardwise.materialize.precision import kept_in_float32
+from shardwise.materialize.spread import LINK, Spread, placeholder, settle, spread_of
 from shardwise.nn.placeholder import attributes, needs_no_values
 
 _Tensor: Any = torch.Tensor
@@ -29,17 +31,31 @@ def spreading(mesh: Mesh, dtype: torch.dtype | None) -> Iterator[None]:
     """Collective. Each parameter that a module of this thread gets in the block is spread over the ranks."""
     outer = getattr(_thread, "block", None)
     made: list[Spread] = []
-    _thread.block = mesh, made
+    modules: dict[nn.Module, None] = {}  # that got a parameter or a child
+    _thread.block = mesh, made, modules
     try:
-        with nn.modules.module.register_module_parameter_registration_hook(_note_parameter):
+        with (
+            nn.modules.module.register_module_parameter_registration_hook(_note_parameter),
+            nn.modules.module.register_module_module_registration_hook(_note_parent),
+        ):
             yield
     finally:
         _thread.block = outer
     mesh.sync("leaving zero.Init")
     settle([spread for spread in made if spread.is_whole])
+    if dtype is not None:
+        _cast(made, list(modules), dtype)
+
+
+def _cast(made: list[Spread], modules: list[nn.Module], dtype: torch.dtype) -> None:
+    inner = {child for module in modules for child in module.children()}
+    kept = set()
+    for model in (module for module in modules if module not in inner):
+        names = kept_in_float32(model, dtype)
+        kept |= {spread_of(param) for name, param in model.named_parameters() if name in names}
     for spread in made:
-        if dtype is not None and type(spread.param) is SpreadParameter:
-            spread.cast(dtype)
+        if type(spread.param) is SpreadParameter:
+            spread.cast(torch.float32 if spread in kept else dtype)
 
 
 @contextmanager
@@ -56,7 +72,7 @@ def spread_out(param: nn.Parameter, mesh: Mesh, maker: nn.Module | None = None) 
     """Collective. The parameters before it are cut up now, but for those that its `maker` has yet to initialize."""
     spread = Spread(param, mesh, maker)
     param.__class__ = SpreadParameter
-    settle([each for each in Spread.lent[:-1] if each.mesh is mesh and (maker is None or each.maker != id(maker))])
+    settle([each for each in Spread.lent[:-1] if each.mesh is mesh and not each.is_made_by(maker)])
     return spread
 
 
@@ -66,15 +82,21 @@ def _note_parameter(module: nn.Module | None, name: str, param: nn.Parameter | N
     if block is None or Spread.handing_over or type(param) is not nn.Parameter:
         return
     if param.layout == torch.strided and param.is_floating_point() and not param.is_meta and param.numel():
-        mesh, made = block
+        mesh, made, _ = block
+        _note_parent(module, name, None)
         made.append(spread_out(param, mesh, module))
 
 
-def _is_listing_state() -> bool:
+def _note_parent(module: nn.Module | None, name: str, child: nn.Module | None) -> None:
+    if module is not None and (block := getattr(_thread, "block", None)) is not None:
+        block[2][module] = None
+
+
+def _is_called_by(code: CodeType) -> bool:
     frame = inspect.currentframe()
     for _ in range(5):
         frame = frame and frame.f_back
-        if frame is not None and frame.f_code is nn.Module._save_to_state_dict.__code__:
+        if frame is not None and frame.f_code is code:
             return True
     return False
 
@@ -83,8 +105,10 @@ class SpreadParameter(MarkedAsSharded, nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         needed = []
-        if func is _Tensor.detach and _is_listing_state():
+        if func is _Tensor.detach and _is_called_by(nn.Module._save_to_state_dict.__code__):
             return _Entry.of(args[0].__dict__[LINK])
+        if func is _Tensor.detach and _is_called_by(nn.Parameter.__new__.__code__):
+            return torch.Tensor._make_subclass(cls, args[0].data)
         if not (func in _ABOUT_GRADIENTS or needs_no_values(func) or (func in _ADDRESSES and Spread.handing_over)):
             args, kwargs = tree_map_only(_Entry, _Entry.values_now, (args, kwargs))
             needed = [leaf.__dict__[LINK] for leaf in tree_leaves((args, kwargs)) if type(leaf) is cls]
@@ -98,6 +122,16 @@ class SpreadParameter(MarkedAsSharded, nn.Parameter):
         finally:
             for spread in () if func in _ADDRESSES else needed:  # nobody says when an address is no longer used
                 spread.uses -= 1
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`nn.Parameter(p)`, as in weight norm, insists that `p.detach()` has our class, and then marks the result.
+
+        Only then can that become what was meant: an ordinary parameter over the same memory.
+        """
+        if name == "_is_param" and LINK not in self.__dict__:
+            self.__class__ = nn.Parameter  # type: ignore[assignment]
+        else:
+            super().__setattr__(name, value)
 
     def _is_pinned(self) -> bool:
         return self.__dict__[LINK].pins > 0

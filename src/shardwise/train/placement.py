@@ -41,6 +41,7 @@ def place_parameters(
     units: Sequence[Unit], trained: Collection[Slot], source: Any, mesh: Mesh, stage: int, residence: Residence
 ) -> None:
     """Fills what this rank keeps. Below stage 3 the other ranks' rows are still to be gathered."""
+    unequal = _initialized_unequally([slot for unit in units for slot in unit.slots], source, mesh)
     for unit in units:
         if stage == 3:
             shards = zeros_back_to_back([(slot.kept_shape, slot.dtype) for slot in unit.slots], mesh.device)
@@ -49,8 +50,12 @@ def place_parameters(
         masters = _allocate_masters([slot for slot in unit.slots if slot in trained], residence, None)
         for slot in unit.slots:
             given = None
-            if not source.provides(slot.name):
+            if slot in unequal:
+                given = torch.empty(slot.plain_shape, dtype=slot.param.dtype, device=mesh.device)
+                source.fill(slot.name, [Piece(Box.whole(slot.plain_shape), Box.whole(slot.plain_shape))], given)
+            elif not source.provides(slot.name):
                 given = slot.param.detach().to(mesh.device).contiguous()
+            if given is not None:
                 mesh.broadcast(given, 0, f"initialize of {slot.name}")
                 given = slot.whole_of(given)
             if stage == 3:
@@ -82,6 +87,14 @@ def place_parameters(
         if residence.active:
             residence.move_weights(unit, residence.weights, residence.state)
     residence.drain()
+
+
+def _initialized_unequally(slots: Sequence[Slot], source: Any, mesh: Mesh) -> set[Slot]:
+    """Collective. Those whose values each rank has drawn in its own way, as from NumPy. Rank 0's are to count."""
+    if mesh.world_size == 1:
+        return set()
+    prints = mesh.share([source.fingerprint(slot.name) for slot in slots])
+    return {slot for slot, *theirs in zip(slots, *prints, strict=True) if len(set(theirs)) > 1 and not slot.packing}
 
 
 def _fill_packed(name: str, packing: Packing, source: Any, pieces: Sequence[Piece], shard: torch.Tensor) -> None:
