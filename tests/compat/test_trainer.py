@@ -23,6 +23,7 @@ CURVES = [
     *("dpo-2-2", "dpo-3-2", "second-3-2"),
 ]
 OTHERS = ["evaluate_only-3-2", "one_rank-3-2", "resize-3-2", "from_config-3-2", "example-3-2", "ignored-2-2"]
+OTHERS += ["speech-3-2", "vision-2-2", "new_head-3-2", "lost_host-3-2", "lost_host-3-3"]
 MORE_CURVES = [
     *("trainer-2_optimizer-2", "trainer-2_optimizer-3-resumed", "trainer-3_offload-2", "trainer-3_offload-1-resumed"),
     *("trainer-2_tensor-2", "lora-2-2", "lora-2-3-resumed", "lora-3-2", "lora-3-3-resumed", "epochs-3-2"),
@@ -30,11 +31,11 @@ MORE_CURVES = [
     *("sft-2-2", "sft-2-3-resumed", "sft-3-2", "sft-3-3-resumed", "sft_lora-2-2", "sft_lora-2-3-resumed"),
     *("dpo-3-2", "dpo-3-3-resumed", "dpo_lora-2-2", "dpo_lora-2-1-resumed", "dpo_lora-3-2", "dpo_lora-3-3-resumed"),
     *("dpo-2-2", "dpo-2-1-resumed", "sft_lora-3-2", "sft_lora-3-1-resumed"),
-    *("dpo_synced-2-2", "dpo_synced-3-2", "dpo_precomputed-2-2", "dpo_precomputed-3-2"),
+    *("dpo_synced-2-2", "dpo_synced-3-2", "dpo_precomputed-2-2", "dpo_precomputed-3-2", "sgd-3_offload-2"),
 ]
 WEIGHTS_ONLY = ["accelerate-2-2", "accelerate-3-2", "accelerate-3-3-resumed", "merge-3-2"]
 MORE_OTHERS = ["trainer-3_ungathered-2", "sft_bf16-3-2", "fp16-3_fp16-2", "translate-3-2", "grpo-2-2", "grpo-3-2"]
-NO_PLAIN_RUN = ("ignored", "from_config", "grpo", "fp16", "example")
+NO_PLAIN_RUN = ("ignored", "from_config", "grpo", "fp16", "example", "vision", "lost_host")
 
 
 class Jobs:
@@ -105,6 +106,7 @@ def test_trainers_follow_their_single_process_runs(jobs, subtests):
         with subtests.test(name):
             jobs.check_curve(name)
     others = check_evaluation, check_one_rank, check_construction, check_example, check_ignored_config
+    others += check_weight_norm, check_batch_norm, check_new_head, check_global_batch
     for check in (check_references, *others):
         with subtests.test(check.__name__):
             check(jobs)
@@ -145,6 +147,32 @@ def check_construction(jobs):
     assert first["norm"].eq(1).all()
     assert first["up"].std() == pytest.approx(0.1, rel=0.1)
     assert first["head"].std() == pytest.approx(0.1, rel=0.3)
+
+
+def check_weight_norm(jobs):
+    ours, expected = jobs.result("speech-3-2"), jobs.result("speech-alone-1")
+    torch.testing.assert_close(ours["loaded"], expected["loaded"], rtol=0, atol=0)
+    torch.testing.assert_close(ours["trained"], expected["trained"], rtol=1e-4, atol=1e-5)
+
+
+def check_batch_norm(jobs):
+    ours = jobs.result("vision-2-2")
+    assert (ours["best"], ours["afterwards"]) == pytest.approx((ours["saved"], ours["saved"]), rel=1e-5)
+
+
+def check_new_head(jobs):
+    first, second, expected = *(jobs.result("new_head-3-2", rank) for rank in range(2)), jobs.result("new_head-alone-1")
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    head, plain_head = first["weights"].pop("score.weight"), expected["weights"].pop("score.weight")
+    assert head.shape == plain_head.shape
+    assert head.std() == pytest.approx(0.1, rel=0.3)
+    torch.testing.assert_close(first, expected, rtol=0, atol=0)
+
+
+def check_global_batch(jobs):
+    ours, expected = jobs.result("lost_host-3-3"), jobs.result("trainer-alone-1")["loss"]
+    for attempt in ("resumed", "again", "unsaved"):
+        assert ours[attempt] == pytest.approx(expected, rel=2e-5), attempt
 
 
 def check_example(jobs):

@@ -13,9 +13,11 @@ import sys
 import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 import deepspeed
 import peft
+import pytest
 import torch
 import transformers
 from accelerate import Accelerator, DeepSpeedPlugin
@@ -25,6 +27,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, set_s
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from trl.models import unwrap_model_for_generation
 
+from shardwise.errors import ConfigError, UsageError
 from tests.support.models import VOCABULARY, llama, mixtral, seeded, t5
 from tests.support.words import save_word_tokenizer
 from tests.test_examples import EXAMPLES, write_text
@@ -41,6 +44,14 @@ def write_base():
     write_text(FOLDER / "text.txt")
     seeded(mixtral).save_pretrained(FOLDER / "mixtral")
     seeded(t5).save_pretrained(FOLDER / "t5")
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(BASE, num_labels=5)
+    classifier.save_pretrained(FOLDER / "classifier")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 21}
+    sizes |= {"conv_dim": (6, 6), "conv_stride": (5, 2), "conv_kernel": (10, 3), "vocab_size": 20}
+    sizes |= {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2, "ctc_loss_reduction": "mean"}
+    chances = ("hidden_dropout", "activation_dropout", "attention_dropout", "final_dropout", "layerdrop")
+    config = transformers.Wav2Vec2Config(**sizes, **dict.fromkeys((*chances, "mask_time_prob"), 0.0))
+    seeded(transformers.Wav2Vec2ForCTC, config).save_pretrained(FOLDER / "wav2vec2")
 
 
 def tokens(rows, seed):
@@ -184,8 +195,12 @@ def second_trainer(name, config, **changes):
 def used_before(call, name, config, **changes):
     trainer = plain_trainer(name, config, **changes)
     getattr(trainer, call)()
-    trainer.model_wrapped = trainer.model  # or Trainer makes no new engine, and accelerate fails for want of one
-    trainer.optimizer = None  # as it does itself under DeepSpeed, but not alone
+    if call == "train":
+        if config is not None:
+            with pytest.raises(UsageError, match="trained already"):
+                trainer.train()
+        trainer.model_wrapped = trainer.model
+        trainer.optimizer = None  # as it does itself under DeepSpeed, but not alone
     return trainer
 
 
@@ -296,6 +311,65 @@ def resize(name, config):
         return result | {"logits": engine(PROBE).logits}
 
 
+def speech(name, config):
+    """Its positions are a convolution under weight norm."""
+    args = arguments(TrainingArguments, name, config, max_steps=2, save_strategy="no")
+    model = transformers.Wav2Vec2ForCTC.from_pretrained(FOLDER / "wav2vec2")
+    loaded = {key: value.clone() for key, value in model.state_dict().items()}
+    sounds = seeded(torch.randn, 24, 200)
+    rows = [{"input_values": sound, "labels": row[:3]} for sound, row in zip(sounds, tokens(24, 0), strict=True)]
+    Trainer(model, args, train_dataset=rows).train()
+    return {"loaded": loaded, "trained": {key: each.detach().clone() for key, each in model.named_parameters()}}
+
+
+def vision(name, config):
+    best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2}
+    args = arguments(TrainingArguments, name, config, **best)
+    sizes = {"embedding_size": 4, "hidden_sizes": [4, 6], "depths": [1, 1], "layer_type": "basic"}
+    model = seeded(transformers.ResNetForImageClassification, transformers.ResNetConfig(**sizes, num_labels=3))
+    images, labels = seeded(torch.randn, 48, 3, 16, 16), torch.arange(48) % 3
+    rows = [{"pixel_values": image + label, "labels": label} for image, label in zip(images, labels, strict=True)]
+    trainer = Trainer(model, args, train_dataset=rows, eval_dataset=rows[:12])
+    trainer.train()
+    saved = transformers.ResNetForImageClassification.from_pretrained(trainer.state.best_model_checkpoint)
+    with torch.no_grad():
+        expected = saved(**transformers.default_data_collator(rows[:12])).loss.item()
+    return {"saved": expected, "best": trainer.state.best_metric, "afterwards": trainer.evaluate()["eval_loss"]}
+
+
+def new_head(name, config):
+    _args = arguments(TrainingArguments, name, config)
+    load_classifier = functools.partial(transformers.AutoModelForSequenceClassification.from_pretrained, num_labels=2)
+    model = load_classifier(FOLDER / "classifier", ignore_mismatched_sizes=True)
+    result = {"weights": {key: each.detach().clone() for key, each in model.named_parameters()}}
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+        load_classifier(FOLDER / "classifier")
+    _args = arguments(TrainingArguments, name, config and CONFIGS["3_half"])
+    halved = transformers.AutoModelForSeq2SeqLM.from_pretrained(FOLDER / "t5", dtype=torch.float16)
+    return result | {"kept": halved.encoder.block[0].layer[1].DenseReluDense.wo.weight.detach().clone()}
+
+
+def after_losing_a_host(name, config):
+    """The script is the one for two ranks, whatever number it gets."""
+
+    def attempt(checkpoint, **changes):
+        trainer = plain_trainer(name, config, **{"gradient_accumulation_steps": 3, "warmup_steps": 1} | changes)
+        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+    is_first, folder = os.environ["WORLD_SIZE"] == "2", FOLDER / "elastic"
+    with mock.patch.dict(os.environ, TORCHELASTIC_MAX_RESTARTS="3", TORCHELASTIC_RUN_ID="job"):
+        saving = {"save_steps": 1} if is_first else {"save_strategy": "no"}
+        result = {"unsaved": attempt(None, output_dir=str(folder), **saving)}
+    if not is_first:
+        saved = folder / "checkpoint-2"
+        result["resumed"] = attempt(saved, save_steps=1)
+        result["again"] = attempt(FOLDER / name / "checkpoint-3", save_strategy="no")
+        with pytest.raises(ConfigError, match=r"global batch of 12, and on 3 data rank.* 18"):
+            attempt(saved, per_device_train_batch_size=3, gradient_accumulation_steps=2)
+    return result
+
+
 def example(name, config):
     sys.argv = ["trainer_lora.py", BASE, str(FOLDER / "text.txt"), str(FOLDER / name), "--steps", "6"]
     sys.path.append(str(EXAMPLES))
@@ -345,6 +419,11 @@ JOBS = {
     "one_rank": evaluate_on_one_rank,
     "resize": resize,
     "from_config": from_config,
+    "speech": speech,
+    "vision": vision,
+    "new_head": new_head,
+    "lost_host": after_losing_a_host,
+    "sgd": trained(plain_trainer, optim="sgd", learning_rate=0.1),
     "example": example,
     "ignored": ignored_config,
 }
@@ -355,6 +434,7 @@ CONFIGS = {
     "2_optimizer": deepspeed_config(2, own_optimizer=True),
     "3_optimizer": deepspeed_config(3, own_optimizer=True),
     "3_offload": deepspeed_config(3, offload_optimizer={"device": "cpu"}, offload_param={"device": "cpu"}),
+    "3_half": deepspeed_config(3) | {"fp16": {"enabled": True}},
     "3_fp16": deepspeed_config(3) | {"fp16": {"enabled": "auto", "initial_scale_power": 10}},
     "3_ungathered": deepspeed_config(3, stage3_gather_16bit_weights_on_model_save=False),
     "2_tensor": deepspeed_config(2, gather_16bit_weights_on_model_save=True) | {"tensor_parallel": {"autotp_size": 2}},
@@ -375,7 +455,7 @@ def work(rank, ranks, port, names):
         AcceleratorState._reset_state(reset_partial_state=True)
         try:
             result = JOBS[job](name, CONFIGS[config], **({"resume": f"{job}-{config}-2"} if resumed else {}))
-        except Exception:
+        except (Exception, pytest.fail.Exception):
             result = {"failure": traceback.format_exc()}
         (FOLDER / f"{name}.{rank}.pickle").write_bytes(pickle.dumps(result))
         if torch.distributed.is_initialized():

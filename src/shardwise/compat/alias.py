@@ -12,11 +12,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from shardwise.compat import accelerate_state
+from shardwise.compat import accelerate_engine, accelerate_state, loading, trainer
 from shardwise.compat.names import DEEPSPEED_VERSION, Finder
 from shardwise.errors import UsageError
 
-_ACCELERATE_STATE = "accelerate.state"
+# The modules of other libraries that are changed as they are imported.
+_ADJUSTMENTS = {
+    "accelerate.state": accelerate_state.adjust,
+    "accelerate.accelerator": accelerate_engine.adjust,
+    "transformers.modeling_utils": loading.adjust,
+    "transformers.trainer": trainer.adjust,
+}
 
 
 def install() -> None:
@@ -26,8 +32,8 @@ def install() -> None:
     if "deepspeed" in sys.modules:
         raise UsageError("DeepSpeed was imported before the script started. Look for a .pth or sitecustomize file.")
     sys.meta_path.insert(0, _AliasFinder("deepspeed"))
-    if _ACCELERATE_STATE in sys.modules:
-        accelerate_state.adjust(sys.modules[_ACCELERATE_STATE])
+    for name in _ADJUSTMENTS.keys() & sys.modules.keys():
+        _ADJUSTMENTS[name](sys.modules[name])
     # A spawned process, such as a loader's worker, unpickles this before it imports the script again.
     preparation = multiprocessing.spawn.get_preparation_data
     multiprocessing.spawn.get_preparation_data = lambda name: {**preparation(name), "shardwise": _Installation()}
@@ -53,7 +59,7 @@ class _AliasFinder(Finder):
             yield _Metadata()
 
     def find_spec(self, fullname: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        if fullname != _ACCELERATE_STATE:
+        if fullname not in _ADJUSTMENTS:
             return super().find_spec(fullname, path, target)
         spec = PathFinder.find_spec(fullname, path)
         if spec is not None and spec.loader is not None:
@@ -61,7 +67,7 @@ class _AliasFinder(Finder):
 
             def execute_and_adjust(module: ModuleType) -> None:
                 execute(module)
-                accelerate_state.adjust(module)
+                _ADJUSTMENTS[fullname](module)
 
             spec.loader.exec_module = execute_and_adjust  # type: ignore[method-assign]
         return spec

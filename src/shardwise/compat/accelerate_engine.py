@@ -1,0 +1,28 @@
+"""Corrects what accelerate does to the optimizer and the engine that it prepares."""
+
+from __future__ import annotations
+
+import functools
+from types import ModuleType
+from typing import Any
+
+
+def adjust(module: ModuleType) -> None:
+    """Takes `accelerate.accelerator`, freshly imported."""
+    to_cpu_adam = module.map_pytorch_optim_to_deepspeed
+
+    @functools.wraps(to_cpu_adam)
+    def same_optimizer(optimizer: Any) -> Any:
+        """For offload accelerate makes Adam of nearly any optimizer, where shardwise offloads each as it is."""
+        return to_cpu_adam(optimizer) if _is_plain_adam(optimizer) else optimizer
+
+    module.map_pytorch_optim_to_deepspeed = same_optimizer  # type: ignore[attr-defined]
+
+
+def _is_plain_adam(optimizer: Any) -> bool:
+    from torch.optim import Adam, AdamW
+
+    return type(optimizer) in (Adam, AdamW) and not any(
+        group["amsgrad"] or group["maximize"] or group["decoupled_weight_decay"] != isinstance(optimizer, AdamW)
+        for group in optimizer.param_groups
+    )
