@@ -18,11 +18,12 @@ import torch
 from harness import describe_machine, made, remembered
 from quantized_scoring import Bench, add_options
 
+from shardwise.models import companions_of
 from shardwise.quant.calibrated import Settings, check, dataflow, fitting, pipeline
 from shardwise.quant.calibrated.batches import read_batches
 from shardwise.quant.calibrated.borrowing import undisturbed
 from shardwise.quant.calibrated.stream import Route
-from shardwise.quant.saving import save
+from shardwise.quant.saving import Output
 from shardwise.quant.targets import install
 
 BITS, CPU = 4.5, torch.device("cpu")
@@ -75,7 +76,7 @@ class Ablation(Bench):
                 fitting.round_blocks(model, route, batches, formats, {}, weights, lambda: None)
         for target, weight in weights.items():
             install(target, weight.matrix, weight.dtype)
-        save(model, path, "shardwise")
+        Output(path, overwrite=True).save(model, companions_of(model))
 
     def measure(self, arm):
         if arm == "floats":

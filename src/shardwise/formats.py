@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ class Format:
     bits: int
     group_size: int = 32
     symmetric: bool = True
+    positive: bool = field(default=False, repr=False)  # rounding picks no negative scale; the bytes are laid out alike
 
     def __post_init__(self) -> None:
         if type(self.bits) is not int or not 2 <= self.bits <= 8:
@@ -239,7 +240,7 @@ def _round(groups: Tensor, format: Format) -> tuple[Tensor, Tensor, Tensor]:
             "Keep this matrix in floats."
         )
     # There is one more code below the zero point than above it, so the sign of the scale sends the extreme there.
-    sign = torch.where((high > -low) & format.symmetric, -1.0, 1.0)
+    sign = torch.where((high > -low) & (format.symmetric and not format.positive), -1.0, 1.0)
     top = (1 << format.bits) - 1
     bottom = int(format.symmetric and format.bits == 8)  # readers of GGUF's Q8_0 need not cope with -128
 
@@ -251,11 +252,17 @@ def _round(groups: Tensor, format: Format) -> tuple[Tensor, Tensor, Tensor]:
     best, least = torch.zeros_like(reach), torch.full_like(reach, torch.inf)
     importance = groups.abs()  # plain squared error would sacrifice the largest weights, which matter most
     for span in steps:
-        codes, scales, _ = codes_for(up_to_half(reach / span) * sign)
+        wanted = positive_step(low, high, span, format) if format.symmetric and format.positive else reach / span
+        codes, scales, _ = codes_for(up_to_half(wanted) * sign)
         error = _sum_in_order(codes.mul_(scales).sub_(groups).square_().mul_(importance))
         best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
     codes, scales, zeros = codes_for(best)
     return codes.add_(zeros).to(torch.uint8), scales, zeros
+
+
+def positive_step(low: Tensor, high: Tensor, span: Tensor, format: Format) -> Tensor:
+    """The step of a symmetric group that has `span` steps below zero, and above it as many as there are codes for."""
+    return torch.maximum(-low / span, high / (span - int(format.bits < 8)))
 
 
 def up_to_half(values: Tensor) -> Tensor:

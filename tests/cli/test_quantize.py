@@ -21,11 +21,13 @@ def base():
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
+def folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     base().save_pretrained("base")
     tiny_tokenizer().save_pretrained("base")
+    if not getattr(request, "param", False):  # the picture takes longer than all the rest, so one test draws it
+        monkeypatch.setattr(sw.QuantizationReport, "save_picture", lambda *_: None)
     write_records(tmp_path / "a.jsonl", documents(12))
     (tmp_path / "long.txt").write_text(prose(600), "utf-8")
     (tmp_path / "short.txt").write_text(prose(9), "utf-8")
@@ -35,9 +37,11 @@ def folder(tmp_path, monkeypatch):
 def scores(original, other, rows):
     """Both perplexities, and the KL."""
     with torch.no_grad():
-        log_p, log_q = ([m(torch.tensor([row])).logits[0].log_softmax(1) for row in rows] for m in (original, other))
+        log_p, log_q = (
+            [m(torch.tensor([row[:-1]])).logits[0].log_softmax(1) for row in rows] for m in (original, other)
+        )
     labels = torch.tensor([token for row in rows for token in row[1:]])
-    losses = [torch.nn.functional.nll_loss(torch.cat([e[:-1] for e in each]), labels) for each in (log_p, log_q)]
+    losses = [torch.nn.functional.nll_loss(torch.cat(each), labels) for each in (log_p, log_q)]
     log_p, log_q = torch.cat(log_p), torch.cat(log_q)
     return [*(math.exp(each) for each in losses), float((log_p.exp() * (log_p - log_q)).sum(1).mean())]
 
@@ -46,6 +50,7 @@ def reported(result):
     return pytest.approx([result[key] for key in ("perplexity_before", "perplexity_after", "kl")], rel=2e-3)
 
 
+@pytest.mark.parametrize("folder", ["with the picture"], indirect=True)
 def test_it_writes_what_the_library_makes_of_the_rows_and_scores_the_others(folder):
     base().bfloat16().save_pretrained("base")
     result = result_of(*CALIBRATE, "4.2")
@@ -68,7 +73,7 @@ def test_it_writes_what_the_library_makes_of_the_rows_and_scores_the_others(fold
 def test_plain_rounding_gives_the_same_weights_with_text_and_scores_it(folder):
     result = result_of(*QUANTIZE, "--bits", "4.5", "--data", "a.jsonl")
     assert_same_values(written := sw.init_inference("out").module, dequantized(base(), 4, widths={"embed_tokens": 8}))
-    assert scores(base(), written, sample_rows(folder / "a.jsonl", tiny_tokenizer(), 4096, 64)) == reported(result)
+    assert scores(base(), written, encode_all(documents(12))) == reported(result)
 
 
 def test_calibrated_for_llama_cpp_and_for_vllm(folder):
@@ -77,7 +82,7 @@ def test_calibrated_for_llama_cpp_and_for_vllm(folder):
     assert len({each.tensor_type for each in inside}) > 1
     assert 8 * sum(each.n_bytes for each in inside) / sum(each.n_elements for each in inside) <= 5.5
     served = ["--format", "compressed-tensors", "--held-out", "a.jsonl", "--out", "served"]
-    result, rows = result_of(*CALIBRATE, "6", *served), sample_rows(folder / "a.jsonl", tiny_tokenizer(), 4096, 64)
+    result, rows = result_of(*CALIBRATE, "6", *served), encode_all(documents(12))
     floats = AutoModelForCausalLM.from_pretrained("served", dtype=torch.float32)
     assert scores(base(), floats, rows)[2] == pytest.approx(result["kl"], rel=0.1)  # it does not round activations
 

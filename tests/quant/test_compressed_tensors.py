@@ -1,7 +1,6 @@
 """transformers, with the compressed-tensors package, reads what was written."""
 
 import copy
-import json
 from itertools import cycle
 
 import pytest
@@ -11,10 +10,11 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 import shardwise as sw
 from shardwise.formats import Format, dequantize, quantize
+from shardwise.models import Companions
 from shardwise.nn.quantized import PackedMatrix
 from shardwise.nn.quantized_weight import QuantizedWeight, trade_places
 from shardwise.quant.restrictions import restrictions_for
-from shardwise.quant.saving import check_out, save
+from shardwise.quant.saving import Output
 from shardwise.quant.targets import find_targets
 from tests.recipes.tiny import tiny_model
 
@@ -48,8 +48,7 @@ def mixed(architecture="llama", **changes):
 )
 def test_transformers_computes_the_same_logits(tmp_path, architecture, changes):
     model, twin = mixed(architecture, **changes)
-    path, size = save(model, tmp_path / "out", FORMAT)
-    assert size == (path / "model.safetensors").stat().st_size
+    Output(path := tmp_path / "out", FORMAT).save(model, Companions("tiny"))
     loaded, info = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, output_loading_info=True)
     assert not any(info.values()), info
     with torch.no_grad():
@@ -62,7 +61,7 @@ def test_transformers_computes_the_same_logits(tmp_path, architecture, changes):
 def test_reading_every_layer_as_the_first_group_fails_loudly(tmp_path):
     """transformers does so with `dequantize=True`. If it learns better, the weights must be right."""
     model, twin = mixed()
-    save(model, tmp_path, FORMAT)
+    Output(tmp_path, FORMAT).save(model, Companions("tiny"))
     try:
         loaded = AutoModelForCausalLM.from_pretrained(
             tmp_path, quantization_config=CompressedTensorsConfig(dequantize=True)
@@ -78,7 +77,7 @@ def test_the_restrictions_are_vllms():
     targets = {target.name.removesuffix(".weight"): target for target in find_targets(model)}
     restrictions = restrictions_for(FORMAT, model, list(targets.values()))
     assert restrictions.formats(targets["lm_head"]) == restrictions.formats(targets["model.embed_tokens"]) == ()
-    assert restrictions.formats(targets["model.layers.1.mlp.down_proj"]) == (Format(4), Format(8))
+    assert restrictions.formats(targets["model.layers.1.mlp.down_proj"]) == (Format(4, positive=True), Format(8))
     assert {each.group_size for each in restrictions.formats(targets["model.layers.1.mlp.up_proj"])} == {32, 64}
     fused = [["self_attn.q", "self_attn.k", "self_attn.v"], ["mlp.gate", "mlp.up"]]
     expected = [[targets[f"model.layers.{index}.{name}_proj"] for name in names] for index in (0, 1) for names in fused]
@@ -103,16 +102,6 @@ def test_a_model_that_the_format_cannot_hold(format, architecture, message):
         restrictions_for(format, model, find_targets(model))
 
 
-def test_only_an_earlier_result_is_replaced(tmp_path):
-    model, twin = mixed()
-    save(model, tmp_path, FORMAT)
-    (tmp_path / "quantization-report.json").write_text("{}")
-    save(model, tmp_path, FORMAT)
-    assert not (tmp_path / "quantization-report.json").exists()
-    config = json.loads((tmp_path / "config.json").read_text())
-    del config["quantization_config"]["producer"]
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(sw.ConfigError, match="holds other files"):
-        check_out(tmp_path, FORMAT)
+def test_gguf_needs_a_tokenizer(tmp_path):
     with pytest.raises(sw.ModelError, match="holds a tokenizer too"):
-        check_out(tmp_path, "gguf", twin)
+        Output(tmp_path, "gguf").check_model(mixed()[1], Companions("tiny"))

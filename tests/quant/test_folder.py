@@ -16,10 +16,12 @@ import shardwise as sw
 from shardwise.config.quantization import Quantization
 from shardwise.formats import unpack
 from shardwise.loading import build_model, open_weights
+from shardwise.models import Companions
 from shardwise.quant.contents import contents_of
 from shardwise.quant.folder import MANIFEST, WEIGHTS
+from shardwise.quant.saving import Output
 from shardwise.quant.targets import choose_formats, find_targets
-from shardwise.quant.writing import staged, write_folder
+from shardwise.storage.destination import staged
 from tests.infer.serving import logits, serve
 from tests.quant.support import assert_computes_like, assert_same_values, dequantized, packed_weights, wide
 from tests.support.adapters import adapted
@@ -29,13 +31,15 @@ FIXTURE = Path(__file__).parents[1] / "fixtures" / "quantized-v1"
 MIXED = Quantization(5, 64, False, (("k_proj", 8), ("c_fc", 7), ("down_proj", None)))
 
 
-def write(source, folder, asked=MIXED):
+def write(source, folder, asked=MIXED, overwrite=False):
     model = build_model(source, None)
     targets = find_targets(model)
     by_name = tuple(pair for pair in asked.by_name if any(target.matches(pair[0]) for target in targets))
     formats = choose_formats(targets, Quantization(asked.bits, asked.group_size, asked.symmetric, by_name))
     with closing(open_weights(model, source)) as weights:
-        write_folder(folder, contents_of(model, weights, formats), model.config.save_pretrained)
+        Output(folder, overwrite=overwrite).of(model, weights).write(
+            model, contents_of(model, weights, formats), Companions("tiny")
+        )
     return folder
 
 
@@ -170,7 +174,7 @@ def test_a_failed_write_loses_nothing(folders, folder, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "pwrite", full)
     for out in folder, tmp_path / "new":
         with pytest.raises(sw.ModelError, match="No space left"):
-            write(folders / "gpt2-floats", out)
+            write(folders / "gpt2-floats", out, overwrite=True)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
     assert not (tmp_path / "new").exists()
 
@@ -180,8 +184,10 @@ def test_only_a_quantized_model_is_replaced_and_its_engines_go_on(folders, folde
     with pytest.raises(sw.ConfigError, match="holds other files"):
         write(folders / "gpt2-floats", folders / "gpt2-floats")
     with staged(folder), pytest.raises(sw.ConfigError, match="Another command"):
-        write(folders / "gpt2-floats", folder)
-    assert_same_values(sw.init_inference(write(folders / "gpt2-floats", folder)).module, rounded("gpt2"))
+        write(folders / "gpt2-floats", folder, overwrite=True)
+    assert_same_values(
+        sw.init_inference(write(folders / "gpt2-floats", folder, overwrite=True)).module, rounded("gpt2")
+    )
     assert_same_values(engine.module, rounded())
 
 

@@ -31,8 +31,8 @@ def written(folder, kind="llama", tokenizer=None, asked=Quantization(8), **chang
     model = build_model(folder, None)
     with closing(open_weights(model, folder)) as weights:
         items = contents_of(model, weights, choose_formats(find_targets(model), asked) if asked else {})
-        write_gguf(folder / "out" / "a.gguf", model, tokenizer or tiny_tokenizer(), items)
-    reader = gguf.GGUFReader(folder / "out" / "a.gguf")
+        write_gguf(folder / "a.gguf", model, tokenizer or tiny_tokenizer(), items)
+    reader = gguf.GGUFReader(folder / "a.gguf")
     tensors = {each.name: torch.tensor(gguf.dequantize(each.data, each.tensor_type)) for each in reader.tensors}
     return original, {key: field.contents() for key, field in reader.fields.items()}, tensors
 
@@ -119,4 +119,4 @@ def test_rope_scaling(tmp_path):
 def test_what_llama_cpp_would_get_wrong_is_refused(tmp_path, changes, message):
     with pytest.raises(sw.ModelError, match=message):
         written(tmp_path, **{key: value() if callable(value) else value for key, value in changes.items()})
-    assert not (tmp_path / "out").exists()
+    assert not (tmp_path / "a.gguf").exists()

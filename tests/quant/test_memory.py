@@ -17,7 +17,7 @@ from shardwise.config.quantization import Quantization
 from shardwise.loading import open_weights
 from shardwise.quant.contents import contents_of
 from shardwise.quant.targets import choose_formats, find_targets
-from shardwise.quant.writing import write_folder
+from shardwise.quant.writing import write_weights
 from tests.infer.weights.support import on_meta
 
 pytestmark = pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "malloc_trim"), reason="needs glibc")
@@ -52,7 +52,8 @@ def test_a_process_grows_by_the_packed_weights_alone(tmp_path):
         save_file({name: row.expand(param.shape).clone() for name, param in model.named_parameters()}, floats)
         with closing(open_weights(model, floats)) as weights:
             items = contents_of(model, weights, choose_formats(find_targets(model), Quantization(8)))
-            write_folder(tmp_path / "out", items, lambda folder: None)
-        grown = [*growth(width, floats, dtype=torch.int8), *growth(width, tmp_path / "out")]
+            (out := tmp_path / str(width)).mkdir()
+            write_weights(out, items)
+        grown = [*growth(width, floats, dtype=torch.int8), *growth(width, out)]
     assert max(grown) <= 1.2 * 28 * 1024**2 * 8.5 / 8, grown
     floats.unlink()

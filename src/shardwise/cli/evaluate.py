@@ -11,10 +11,10 @@ def evaluate(
     model: Model,
     data: Data,
     against: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="Also measure KL from this model, on the same tokenizer.")
+        str | None, typer.Option(metavar="MODEL", help="Also measure this model's perplexity, and the KL from it.")
     ] = None,
     max_tokens: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Score only the file's first N tokens.")
+        int | None, typer.Option(metavar="N", min=1, help="Score only the file's first N predicted tokens.")
     ] = None,
     seq_len: Annotated[int | None, typer.Option(metavar="L", min=1, help="Tokens in a row. Default: 1024.")] = None,
     ranks: Ranks = None,
@@ -34,5 +34,10 @@ def evaluate(
 
 
 def _summarize(result: dict[str, Any]) -> str:
-    text = f"Perplexity {result['perplexity']:,.3f} on {result['tokens']:,} tokens."
-    return text if result["kl"] is None else f"{text}\nKL {result['kl']:.4g} nats a token."
+    lines = [f"Perplexity {result['perplexity']:,.3f} on {result['tokens']:,} predicted tokens: {result['model']}."]
+    if result["against"] is not None:
+        lines.append(f"Perplexity {result['perplexity_against']:,.3f} on the same: {result['against']}.")
+        lines.append(f"KL {result['kl']:.4g} nats a token.")
+    if result["context_tokens"]:
+        lines.append(f"Of a chat only the replies are predicted: {result['context_tokens']:,} more tokens are prompts.")
+    return "\n".join(lines)

@@ -29,7 +29,7 @@ class FileFormat(StrEnum):
 
 def quantize(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A Hugging Face hub id or folder, or a training checkpoint.")
+        str, typer.Argument(metavar="MODEL", help="A hub id, a folder, an adapter, a checkpoint or a run of `train`.")
     ],
     bits: Annotated[
         float, typer.Option(metavar="B", help="The most bits a weight, as a mean over the blocks, scales included.")
@@ -58,6 +58,9 @@ def quantize(
     tokenizer: Annotated[
         str | None, typer.Option(metavar="MODEL", help="Take the tokenizer from here: a checkpoint holds none.")
     ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace what is at --out, even if it was not made from MODEL.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Compress a model's weights to a budget of bits, and report what that costs.
@@ -68,7 +71,7 @@ def quantize(
     """
     from shardwise.cli.execute import execute
 
-    asked = method.value, file_format.value, embedding_bits, tokenizer, tokens, seq_len, held_out
+    asked = method.value, file_format.value, embedding_bits, tokenizer, tokens, seq_len, held_out, overwrite
     execute(
         _Request(QuantizeRequest(model, bits, out.expanduser(), data, *asked)), None, as_json, summarize, alone=True
     )

@@ -18,7 +18,7 @@ COPIED_AT_ONCE = 1 << 18  # values of a weight that is transposed, or of another
 def quantize(weight: Tensor, format: Format, out: Packed | None = None) -> Packed:
     """A float matrix [out_features, in_features] in `format`, written into `out` if that is given."""
     out, native = formats.destination(weight, format, out), library()
-    if native is None or not weight.is_cpu or not is_native(out):
+    if native is None or not weight.is_cpu or not is_native(out) or format.positive:
         return formats.quantize(weight, format, out)
     spans = (ctypes.c_float * 8)(*formats.spans(format))
     rows, columns = out.shape

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.errors import ConfigError, ModelError
-from shardwise.formats import Format, Packed
+from shardwise.formats import UNIT, Format, Packed
 from shardwise.layout import Box, Piece
 from shardwise.materialize import Source
 from shardwise.materialize.slots import slots_of
@@ -63,6 +63,11 @@ def bits_per_weight(formats: Mapping[Target, Format]) -> float:
     """The mean, with scales, zero points and the padding of rows."""
     size = sum(Packed.empty(format, *target.shape, device="meta").nbytes for target, format in formats.items())
     return 8 * size / sum(target.param.numel() for target in formats)
+
+
+def is_plain_format(format: Format) -> bool:
+    """Whether plain rounding may choose it."""
+    return format.symmetric and format.group_size == UNIT
 
 
 def costs_within(budget: float, targets: list[Target], widths: Iterable[int]) -> tuple[int, dict[int, float]]:

@@ -20,6 +20,7 @@ from shardwise.storage import SafetensorsReader, Tensors, TensorSpec, read_json
 MANIFEST, WEIGHTS = "quantized_config.json", "quantized.safetensors"
 KIND, VERSION = "shardwise-quantized", 1
 _AGAIN = "Copy the folder again, or quantize or export the model again."
+_FORMAT_KEYS = ("bits", "group_size", "symmetric")
 _Parsed = TypeVar("_Parsed")
 
 
@@ -35,7 +36,8 @@ class Entry(NamedTuple):
         return {f"{name}.{part}": TensorSpec(tuple(each.shape), each.dtype) for part, each in parts.items()}
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self.format) | {"shape": list(self.shape), "transposed": self.transposed}
+        settings = {key: getattr(self.format, key) for key in _FORMAT_KEYS}
+        return settings | {"shape": list(self.shape), "transposed": self.transposed}
 
     @staticmethod
     def from_json(content: Any) -> Entry:
@@ -45,7 +47,7 @@ class Entry(NamedTuple):
             type(size) is int and 0 < size < 2**31 for size in (outputs, inputs)
         ):
             raise ValueError(f"the shape is {[outputs, inputs]} and transposed is {transposed!r}")
-        if settings.keys() != {"bits", "group_size", "symmetric"}:
+        if settings.keys() != set(_FORMAT_KEYS):
             raise ValueError(f"the format has the keys {sorted(settings)}")
         return Entry(Format(**settings), (outputs, inputs), transposed)
 

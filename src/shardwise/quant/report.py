@@ -25,16 +25,29 @@ class MatrixReport:
 
 
 @dataclass(frozen=True)
+class FloatReport:
+    """A weight of a block that stays in floats, such as stacked experts."""
+
+    name: str
+    block: str
+    shape: tuple[int, ...]
+    bits_per_weight: float
+
+
+@dataclass(frozen=True)
 class QuantizationReport:
     """`print` it for a table. Perplexity and KL are None if no text was scored."""
 
     matrices: tuple[MatrixReport, ...]
-    bits_per_weight: float  # the mean over the blocks' matrices
+    bits_per_weight: float  # the mean over the blocks' weights, `floats` included; biases and norms aside
     bytes_before: int
     bytes_after: int
     perplexity_before: float | None = None
     perplexity_after: float | None = None
     kl: float | None = None  # from the model as it was, in nats a token
+    scored_tokens: int = 0  # the predictions that perplexity and KL are means over
+    floats: tuple[FloatReport, ...] = ()
+    parameters: int = 0  # all of the model's, which the bytes hold
 
     def __str__(self) -> str:
         from shardwise.quant.report_table import table

@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from shardwise.quant.report import MatrixReport
+from shardwise.quant.report import FloatReport, MatrixReport
 
 
 class Grid:
@@ -28,11 +28,11 @@ class Grid:
         self.labels = _without_shared_start(list(self.blocks))
 
 
-def layer_name(matrix: MatrixReport) -> str:
+def layer_name(matrix: MatrixReport | FloatReport) -> str:
     return matrix.name.removesuffix(".weight")
 
 
-def mean(matrices: Iterable[MatrixReport], field: str) -> float | None:
+def mean(matrices: Iterable[MatrixReport | FloatReport], field: str) -> float | None:
     """Over the weights of those that have a finite value."""
     pairs = [(getattr(each, field), math.prod(each.shape)) for each in matrices]
     pairs = [(value, count) for value, count in pairs if value is not None and math.isfinite(value)]

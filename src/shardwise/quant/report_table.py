@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from shardwise.quant.report import MatrixReport, QuantizationReport
+from shardwise.quant.report import FloatReport, MatrixReport, QuantizationReport
 from shardwise.quant.report_grid import Grid, as_text, layer_name, mean, size, widths
 
 _BAR = 12  # characters, for the sharpest block
@@ -14,11 +14,11 @@ _HEADER_EVERY = 40  # lines
 
 
 def table(report: QuantizationReport) -> str:
-    parts = [*(_matrices(report.matrices) if report.matrices else ()), _totals(report)]
+    parts = [*(_matrices(report.matrices, report.floats) if report.matrices else ()), _totals(report)]
     return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
 
-def _matrices(matrices: Sequence[MatrixReport]) -> list[list[str]]:
+def _matrices(matrices: Sequence[MatrixReport], floats: Sequence[FloatReport]) -> list[list[str]]:
     grid = Grid(matrices)
     inside = [each for block in grid.blocks.values() for each in block]
     group, symmetric = Counter((each.group_size, each.symmetric) for each in inside).most_common(1)[0][0]
@@ -36,7 +36,8 @@ def _matrices(matrices: Sequence[MatrixReport]) -> list[list[str]]:
         if index % _HEADER_EVERY == 0:
             rows.append(header)
         cells = [cell(grid.cells.get((name, kind), [])) for kind in grid.kinds]
-        rows.append([grid.labels[name], *cells, f"{mean(block, 'bits_per_weight'):.2f}"])
+        bits = mean([*block, *(each for each in floats if each.block == name)], "bits_per_weight")
+        rows.append([grid.labels[name], *cells, f"{bits:.2f}"])
         if bars:
             rows[-1] += ["" if curvatures[name] is None else f"{curvatures[name]:.2e}", bars.get(name, "").ljust(_BAR)]
     kinds = ("asymmetric", "symmetric")
@@ -46,6 +47,10 @@ def _matrices(matrices: Sequence[MatrixReport]) -> list[list[str]]:
     if any(each.symmetric != symmetric for each in matrices):
         legend.append(f"* marks {kinds[not symmetric]} groups.")
     legend += [f"{as_text(layer_name(each))}: {cell([each])} bits" for each in grid.outside]
+    if floats:
+        count, largest = sum(math.prod(each.shape) for each in floats), max(floats, key=lambda e: math.prod(e.shape))
+        share = count / (count + sum(math.prod(each.shape) for each in inside))
+        legend.append(f"{share:.1%} of the blocks' weights stay in floats, such as {as_text(layer_name(largest))}.")
     return [_aligned(rows), legend]
 
 
@@ -62,6 +67,11 @@ def _totals(report: QuantizationReport) -> list[str]:
     if report.bytes_before:
         rows[-1][-1] = f"{report.bytes_after / report.bytes_before:.2f}x"
     rows.append(["Bits a weight in the blocks", "", f"{report.bits_per_weight:.3f}", ""])
+    if report.parameters:
+        overall = (f"{8 * each / report.parameters:.3f}" for each in (report.bytes_before, report.bytes_after))
+        rows.append(["Bits a weight in all", *overall, ""])
+    if report.scored_tokens:
+        rows.append(["Predicted tokens scored", *[f"{report.scored_tokens:,}"] * 2, ""])
     if before is not None and after is not None:
         rows.append(["Perplexity", f"{before:,.3f}", f"{after:,.3f}", f"{after / before - 1:+.1%}"])
     if report.kl is not None:

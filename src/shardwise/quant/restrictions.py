@@ -18,8 +18,6 @@ FORMATS = ("shardwise", "gguf", "compressed-tensors")
 
 @dataclass(frozen=True)
 class Restrictions:
-    """Every format takes float16 scales of either sign."""
-
     allowed: Mapping[Target, Sequence[Format]] = field(default_factory=dict)
     together: list[list[Target]] = field(default_factory=list)  # each list is fused, and so has one format
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import glob
 import os
-import shutil
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,113 +16,150 @@ from torch import Tensor, nn
 
 from shardwise.errors import ConfigError, ModelError
 from shardwise.formats import Packed
+from shardwise.materialize import Source
 from shardwise.materialize.conversion import is_transformers_model
 from shardwise.materialize.slots import slots_of
+from shardwise.models import COMPANION_FILES, Companions
 from shardwise.nn.quantized_weight import QuantizedWeight
-from shardwise.quant.compressed_tensors import is_compressed_folder, write_compressed
+from shardwise.quant.compressed_tensors import warn_if_unloadable, write_compressed
 from shardwise.quant.contents import Item
-from shardwise.quant.folder import Entry
+from shardwise.quant.folder import WEIGHTS, Entry
+from shardwise.quant.origin import origin_of, origin_of_gguf
 from shardwise.quant.restrictions import check_format
-from shardwise.quant.writing import check_destination, write_folder
-from shardwise.storage import TensorSpec, resolve_folder
-from shardwise.storage.folder import TOKENIZER_FILES
+from shardwise.quant.writing import write_weights
+from shardwise.storage import TensorSpec
+from shardwise.storage.destination import Destination, Record, staged
+from shardwise.storage.durable import sync
+from shardwise.storage.folder import SAFETENSORS
 from shardwise.storage.safetensors import writing
 
 Name = str | os.PathLike[str]
 
 REPORT_JSON, REPORT_PICTURE = "quantization-report.json", "quantization-report.png"
-_TOKENIZER_FILES = (*TOKENIZER_FILES, "additional_chat_templates/*.jinja")
-_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
+_WEIGHTS = {"shardwise": WEIGHTS, "compressed-tensors": SAFETENSORS}
+_OWNER = "quantize "  # and the origin
+_SWITCH = "--overwrite (in Python, overwrite=True)"
 
 
-def holds_tokenizer(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in _VOCABULARIES)
+@dataclass(frozen=True)
+class Output:
+    """Where a quantized model goes. Unless `overwrite`, it replaces only an earlier result of the same `origin`."""
 
+    out: Name
+    format: str = "shardwise"
+    overwrite: bool = False
+    origin: str | None = None  # of the model in floats; None while that has not been read
 
-def destination(out: Name, format: str) -> Path:
-    """The folder, or for GGUF the file."""
-    if not isinstance(out, str | os.PathLike):
-        raise ConfigError(f"out= takes the name of a folder, not a {type(out).__name__}.")
-    path = Path(out).expanduser()
-    return path / "model.gguf" if format == "gguf" and (path.suffix != ".gguf" or os.path.isdir(path)) else path
+    def __post_init__(self) -> None:
+        check_format(self.format)
+        if not isinstance(self.out, str | os.PathLike):
+            raise ConfigError(f"out= takes the name of a folder, not a {type(self.out).__name__}.")
 
+    @property
+    def path(self) -> Path:
+        """The folder, or for GGUF the file."""
+        path = Path(self.out).expanduser()
+        is_file = path.suffix == ".gguf" and not os.path.isdir(path)
+        return path / "model.gguf" if self.format == "gguf" and not is_file else path
 
-def report_paths(out: Name, format: str) -> tuple[Path, Path]:
-    """Of the JSON and of the picture. Several GGUF files may share a folder."""
-    path = destination(out, format)
-    if format == "gguf":
-        return path.with_name(f"{path.stem}.{REPORT_JSON}"), path.with_name(f"{path.stem}.{REPORT_PICTURE}")
-    return path / REPORT_JSON, path / REPORT_PICTURE
+    @property
+    def weights(self) -> Path:
+        return self.path if self.format == "gguf" else self.path / _WEIGHTS[self.format]
 
+    @property
+    def reports(self) -> tuple[Path, Path]:
+        """The JSON and the picture. Several GGUF files may share a folder."""
+        prefix = f"{self.path.stem}." if self.format == "gguf" else ""
+        return self.weights.with_name(prefix + REPORT_JSON), self.weights.with_name(prefix + REPORT_PICTURE)
 
-def check_out(out: Name, format: str, model: nn.Module | None = None, tokenizer: Path | None = None) -> None:
-    """Writes nothing. With `model`, it also checks what else the format needs, such as GGUF's tokenizer."""
-    check_format(format)
-    path = destination(out, format)
-    folder = path.parent if format == "gguf" else path
-    with writing(folder):
-        nearest = next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(each))
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-            cause = "you may not write into it" if nearest.is_dir() else "it is not a folder"
-            raise ConfigError(f"Cannot write to {out}, because of {nearest}: {cause}. Choose another place.")
-        if format == "gguf" and path.is_dir():
-            raise ConfigError(f"Cannot write to {path}: it is a folder. Choose another place.")
-        if format == "shardwise":
-            check_destination(folder)
-        elif format != "gguf" and any(folder.glob("[!.]*")) and not is_compressed_folder(folder):
-            raise ConfigError(f"{folder} holds other files, which could be replaced. Choose an empty or a new folder.")
-    if model is not None and hasattr(model, "peft_config"):
-        raise ModelError("A quantized model's files hold no adapter. Call merge_and_unload() before quantizing.")
-    if model is not None and format == "gguf":
-        from shardwise.quant.gguf import check_tokenizer
+    def of(self, model: nn.Module, weights: Source | None = None) -> Output:
+        """With the origin of a model in floats, and checked. With `weights`, the model may be on meta."""
+        (output := replace(self, origin=origin_of(model, weights))).check()
+        return output
 
-        check_tokenizer(model, _load_tokenizer(tokenizer or _own_tokenizer(model)))
+    def check(self) -> None:
+        """Writes nothing."""
+        folder = self.weights.parent
+        with writing(folder):
+            nearest = next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(each))
+            if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+                cause = "you may not write into it" if nearest.is_dir() else "it is not a folder"
+                raise ConfigError(f"Cannot write to {self.out}, because of {nearest}: {cause}. Choose another place.")
+            if self.weights.is_dir():
+                raise ConfigError(f"Cannot write to {self.weights}: it is a folder. Choose another place.")
+            if not self.overwrite and (obstacle := self._obstacle()):
+                raise ConfigError(f"{self.path} {obstacle}. Choose a new place, or replace it with {_SWITCH}.")
 
+    def check_model(self, model: nn.Module, companions: Companions) -> None:
+        """What the format needs beside the weights, such as GGUF's tokenizer."""
+        if hasattr(model, "peft_config"):
+            raise ModelError("A quantized model's files hold no adapter. Call merge_and_unload() before quantizing.")
+        if self.format == "gguf":
+            from shardwise.quant.gguf import check_tokenizer
 
-def save(
-    model: nn.Module, out: Name, format: str, tokenizer: Path | None = None, dtype: torch.dtype | None = None
-) -> tuple[Path, int]:
-    """Writes a model whose weights are packed. Returns where, and the bytes of the file with the weights.
+            check_tokenizer(model, _tokenizer_of(companions))
+        elif self.format == "compressed-tensors":
+            warn_if_unloadable(model)
 
-    `tokenizer` is a folder with its files; by default, the one that the model was loaded from.
-    A model that was widened from `dtype` gets that back, in each tensor that loses nothing by it.
-    """
-    items = {}
-    for slot in slots_of(model):
-        if isinstance(weight := slot.tensor, QuantizedWeight):
-            packed = weight.matrix.packed
-            entry = Entry(packed.format, packed.shape, weight.transposed)
-            items[slot.names[0]] = Item(entry, partial(Packed.map, packed, Tensor.cpu))
-        elif slot.saved_names:
-            spec = TensorSpec(tuple(weight.shape), _narrowest(weight, dtype))
-            items[slot.saved_names[0]] = Item(spec, partial(weight.detach().to, "cpu", spec.dtype))
-    return write(model, items, out, format, tokenizer or _own_tokenizer(model), dtype)
+    def save(self, model: nn.Module, companions: Companions, dtype: torch.dtype | None = None) -> None:
+        """Writes a model whose weights are packed.
 
+        A model that was widened from `dtype` gets that back, in each tensor that loses nothing by it.
+        """
+        items = {}
+        for slot in slots_of(model):
+            if isinstance(weight := slot.tensor, QuantizedWeight):
+                packed = weight.matrix.packed
+                entry = Entry(packed.format, packed.shape, weight.transposed)
+                items[slot.names[0]] = Item(entry, partial(Packed.map, packed, Tensor.cpu))
+            elif slot.saved_names:
+                spec = TensorSpec(tuple(weight.shape), _narrowest(weight, dtype))
+                items[slot.saved_names[0]] = Item(spec, partial(weight.detach().to, "cpu", spec.dtype))
+        self.write(model, items, companions, dtype)
 
-def write(
-    model: Any,
-    items: Mapping[str, Item],
-    out: Name,
-    format: str,
-    tokenizer: Path | None,
-    dtype: torch.dtype | None = None,
-) -> tuple[Path, int]:
-    """`items` has the tensors, so `model` may be on meta."""
-    check_out(out, format)
-    path = destination(out, format)
-    if format == "gguf":
+    def write(
+        self, model: Any, items: Mapping[str, Item], companions: Companions, dtype: torch.dtype | None = None
+    ) -> None:
+        """`items` has the tensors, so `model` may be on meta."""
+        self.check()
+        if self.format == "gguf":
+            self._write_gguf(model, items, _tokenizer_of(companions))
+            return
+        destination = self._destination()
+        earlier = map(glob.escape, (destination.own_record() or Record()).files)
+        stale = [REPORT_JSON, REPORT_PICTURE, *earlier, *(COMPANION_FILES if self.overwrite else ())]
+        with destination.replacing(stale) as staging:
+            _write_small_files(model, companions, dtype, staging)
+            if self.format == "shardwise":
+                write_weights(staging, items)
+            else:
+                write_compressed(staging, model, items)
+
+    def _write_gguf(self, model: Any, items: Mapping[str, Item], tokenizer: Any) -> None:
         from shardwise.quant.gguf import write_gguf
 
-        size = write_gguf(path, model, _load_tokenizer(tokenizer), items)
-        with writing(path):
-            for earlier in report_paths(out, format):
+        with staged(self.path.parent) as staging:
+            write_gguf(draft := staging / self.path.name, model, tokenizer, items, self.origin or "")
+            sync(draft)
+            self.check()  # writing may have taken long
+            for earlier in self.reports:
                 earlier.unlink(missing_ok=True)
-        return path, size
-    small_files = partial(_write_small_files, model, tokenizer, dtype)
-    stale = (*_TOKENIZER_FILES, "generation_config.json", REPORT_JSON, REPORT_PICTURE)
-    if format == "shardwise":
-        return path, write_folder(path, items, small_files, stale)
-    return path, write_compressed(path, model, items, small_files, stale)
+            draft.replace(self.path)
+
+    def _destination(self) -> Destination:
+        return Destination(self.path, f"{_OWNER}{self.origin}", self.overwrite, _SWITCH)
+
+    def _obstacle(self) -> str | None:
+        if self.format == "gguf":
+            if (recorded := origin_of_gguf(self.path)) is None:
+                return "exists, and does not say that it is of this model" if os.path.lexists(self.path) else None
+            return None if self.origin in (None, recorded) else "holds another model"
+        destination = self._destination()
+        if (record := destination.record()) is not None and str(record.owner).startswith(_OWNER):
+            return "holds another model" if self.origin and destination.other_model() else None
+        beside = (".gguf", f".{REPORT_JSON}", f".{REPORT_PICTURE}")  # GGUF files and their reports
+        others = [path.name for path in self.path.glob("[!.]*") if not path.name.endswith(beside)]
+        return f"holds other files, such as {min(others)}" if others else None
 
 
 def _narrowest(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
@@ -131,38 +169,20 @@ def _narrowest(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
     return dtype if all(torch.equal(piece.to(dtype).to(piece.dtype), piece) for piece in pieces) else tensor.dtype
 
 
-def _own_tokenizer(model: Any) -> Path | None:
-    if not is_transformers_model(model) or not model.name_or_path:
-        return None
-    try:
-        folder = resolve_folder(model.name_or_path, weights=False)
-    except ModelError:  # the model has outlived its files
-        return None
-    return folder if holds_tokenizer(folder) else None
-
-
-def _load_tokenizer(folder: Path | None) -> Any:
-    if folder is None:
+def _tokenizer_of(companions: Companions) -> Any:
+    if not companions.has_tokenizer:
         raise ModelError(
             "GGUF holds a tokenizer too, and there is none where this model was loaded from. Save one there, or run "
             "`shardwise quantize` with --tokenizer MODEL."
         )
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # transformers and tokenizers raise many kinds, bare Exception among them
-        raise ModelError(f"Cannot read the tokenizer in {folder}: {error} Save it there again.") from error
+    return companions.tokenizer()
 
 
-def _write_small_files(model: Any, tokenizer: Path | None, dtype: torch.dtype | None, folder: Path) -> None:
+def _write_small_files(model: Any, companions: Companions, dtype: torch.dtype | None, folder: Path) -> None:
     if is_transformers_model(model):
         config = copy.deepcopy(model.config)
         config.architectures, config.dtype = [type(model).__name__], dtype or model.dtype
         config.to_json_file(folder / "config.json")
         if model.can_generate():
             model.generation_config.to_json_file(folder / "generation_config.json")
-    if tokenizer is not None:
-        for path in {path for pattern in _TOKENIZER_FILES for path in tokenizer.glob(pattern) if path.is_file()}:
-            (place := folder / path.relative_to(tokenizer)).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, place)
+    companions.copy_to(folder)

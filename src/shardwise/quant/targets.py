@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -18,6 +18,7 @@ from shardwise.errors import ConfigError, ModelError
 from shardwise.formats import UNIT, Format, Packed
 from shardwise.materialize import Source
 from shardwise.materialize.adapters import without_adapters
+from shardwise.materialize.precision import kept_in_float32
 from shardwise.materialize.slots import slots_of
 from shardwise.materialize.watch import unwatch
 from shardwise.nn.frozen import conv1d_class
@@ -71,6 +72,13 @@ def find_targets(model: nn.Module) -> list[Target]:
     return targets
 
 
+def usual_targets(model: nn.Module) -> list[Target]:
+    """Without those that the model keeps in fp32 even beside bf16, such as some routers."""
+    kept = kept_in_float32(model, torch.bfloat16)
+    precise = {id(param) for name, param in model.named_parameters() if name in kept}
+    return [target for target in find_targets(model) if id(target.param) not in precise]
+
+
 def install(target: Target, matrix: PackedMatrix, dtype: torch.dtype) -> None:
     """The parameter stays the same object, and lets go of its floats."""
     unwatch(target.param)
@@ -80,8 +88,10 @@ def install(target: Target, matrix: PackedMatrix, dtype: torch.dtype) -> None:
             layer._register_state_dict_hook(floats_in_state_dict)
 
 
-def choose_formats(targets: Sequence[Target], asked: Quantization) -> dict[Target, Format]:
-    """Those that stay in floats are left out."""
+def choose_formats(
+    targets: Sequence[Target], asked: Quantization, precise: Collection[str] = ()
+) -> dict[Target, Format]:
+    """Those that stay in floats are left out, as are the `precise` ones that no pattern names."""
     for pattern, _ in asked.by_name:
         if not any(target.matches(pattern) for target in targets):
             names = {name.rpartition(".")[2] for target in targets for name in target.layer_names}
@@ -90,7 +100,7 @@ def choose_formats(targets: Sequence[Target], asked: Quantization) -> dict[Targe
             )
     formats = {}
     for target in targets:
-        usual = 8 if target.is_side_table else asked.bits
+        usual = None if target.name in precise else 8 if target.is_side_table else asked.bits
         bits = next((bits for pattern, bits in asked.by_name if target.matches(pattern)), usual)
         if bits is not None:
             formats[target] = Format(bits, asked.group_size, asked.symmetric)
@@ -106,7 +116,10 @@ def formats_for(model: nn.Module, asked: Quantization | None, weights: Source) -
     """What was asked for, or what a quantized folder or the model itself holds. Empty for a model in floats."""
     is_quantized = weights.is_quantized or any(isinstance(param, QuantizedWeight) for param in model.parameters())
     if not is_quantized:
-        return {} if asked is None else choose_formats(find_targets(model), asked)
+        if asked is None:
+            return {}
+        targets, usual_names = find_targets(model), {target.name for target in usual_targets(model)}
+        return choose_formats(targets, asked, {target.name for target in targets} - usual_names)
     formats = {}
     for target in find_targets(model):
         if target.packed is not None:
@@ -117,7 +130,7 @@ def formats_for(model: nn.Module, asked: Quantization | None, weights: Source) -
             if found[1] != target.transposed:
                 raise ModelError(f"{target.name} was quantized for another kind of layer. Use the folder's own model.")
             formats[target] = found[0].format
-    usual = [format for format, _ in Counter(formats.values()).most_common(1)]
+    usual = [replace(format, positive=False) for format, _ in Counter(formats.values()).most_common(1)]
     if asked is not None and (asked.by_name or Format(asked.bits, asked.group_size, asked.symmetric) not in usual):
         raise ConfigError(
             f"These weights are quantized already ({', '.join(map(str, usual))}), and rounding them again would add "

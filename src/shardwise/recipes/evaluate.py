@@ -16,6 +16,7 @@ from shardwise.recipes.loss import chunk_tokens
 from shardwise.recipes.metrics import peak_memory
 from shardwise.recipes.packing import TokenFile, count_targets
 from shardwise.recipes.pretrained import Pretrained
+from shardwise.recipes.quantize_rows import documents_in
 from shardwise.recipes.settings import MICRO_BATCH_TOKENS, Precision
 
 
@@ -34,22 +35,27 @@ class Evaluate:
         model, reference = self._load(self.model), self._load(self.against) if self.against else None
         rows = self.tokens.open()
         size = mesh.data_size * max(1, MICRO_BATCH_TOKENS // self.tokens.seq_len)
-        sums, tokens, began = torch.zeros(2, dtype=torch.float64), 0, time.perf_counter()
+        sums, tokens, began = torch.zeros(3, dtype=torch.float64), 0, time.perf_counter()
+        context = 0
         report(Progress("Evaluating", 0, self.tokens.targets))
         for start in range(0, len(rows), size):
             batch = rows[start : start + size]
             own = score(model, reference, batch[mesh.coord.data :: mesh.data_size])
             scores, peaks = zip(*mesh.share([own.tolist(), peak_memory(mesh.device)]), strict=True)
             sums += torch.tensor(scores, dtype=torch.float64).sum(0) * mesh.data_size / mesh.world_size
-            tokens += count_targets(batch)
+            tokens, context = tokens + count_targets(batch), context + _count_context(batch)
             speed = tokens / (time.perf_counter() - began)
             report(Progress("Evaluating", tokens, self.tokens.targets, float(sums[0]) / tokens, speed, max(peaks)))
-        loss, kl = sums / tokens
+        loss, kl, other_loss = sums / tokens
         return {
+            "model": self.model.source.description,
+            "against": self.against and self.against.source.description,
             "perplexity": float(loss.exp()),
+            "perplexity_against": float(other_loss.exp()) if reference else None,
             "kl": float(kl) if reference else None,
             "loss": float(loss),
             "tokens": tokens,
+            "context_tokens": context,
             "tokens_per_second": speed,
             "peak_memory_bytes": max(peaks),
         }
@@ -57,7 +63,7 @@ class Evaluate:
     def _load(self, model: Pretrained) -> LanguageModel:
         if model.is_quantized:
             served = init_inference(model.source, dtype=self.precision)
-            return LanguageModel(served.module, served, served.device)
+            return LanguageModel(served.module, served, served.device, self.tokens.seq_len)
         config: dict[str, Any] = {
             "train_micro_batch_size_per_gpu": 1,
             "zero_optimization": {"stage": 3 if get_mesh().data_size > 1 else 0},
@@ -66,14 +72,19 @@ class Evaluate:
             config[self.precision] = {"enabled": True}
         engine = model.engine(config)
         engine.module.eval()
-        return LanguageModel(engine.module, engine, engine.device)
+        return LanguageModel(engine.module, engine, engine.device, self.tokens.seq_len)
+
+
+def _count_context(rows: Marked) -> int:
+    """The tokens that are read and not predicted, such as prompts, besides the first of each document."""
+    return sum(len(each) - 1 - count_targets(each) for each in documents_in(rows))
 
 
 @torch.no_grad()
 def score(model: LanguageModel, reference: LanguageModel | None, rows: Marked) -> Tensor:
-    """Over the targets of `rows`, the sums of the cross-entropy and of KL(reference || model)."""
+    """Over the targets of `rows`, the sums of the cross-entropy, KL(reference || model) and the reference's own."""
     batch = model.batch(rows)
-    sums = torch.zeros(2, device=batch.targets.device)
+    sums = torch.zeros(3, device=batch.targets.device)
     size = chunk_tokens(2 * model.rule.width, sums.device)
     if reference is None and model.is_quantized:
         for hidden, targets in zip(model.hidden(batch).split(size), batch.targets.split(size), strict=True):
@@ -86,8 +97,9 @@ def score(model: LanguageModel, reference: LanguageModel | None, rows: Marked) -
     width = min(model.rule.width, reference.rule.width)
     parts = (model.hidden(batch), reference.hidden(reference.batch(rows)), batch.targets)
     for hidden, reference_hidden, targets in zip(*(part.split(size) for part in parts), strict=True):
-        logits = model.logits(hidden)
+        logits, others = model.logits(hidden), reference.logits(reference_hidden)
         sums[0] += torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
-        log_q, log_p = logits[:, :width].log_softmax(1), reference.logits(reference_hidden)[:, :width].log_softmax(1)
+        sums[2] += torch.nn.functional.cross_entropy(others, targets, reduction="sum")
+        log_q, log_p = logits[:, :width].log_softmax(1), others[:, :width].log_softmax(1)
         sums[1] += log_q.neg_().add_(log_p).mul_(log_p.exp_()).sum()
     return sums

@@ -26,6 +26,7 @@ class QuantizeRequest:
     tokens: int | None = None
     seq_len: int | None = None
     held_out: Path | None = None
+    overwrite: bool = False
 
     @property
     def calibrates(self) -> bool:
@@ -39,7 +40,7 @@ class QuantizeRequest:
         report(Progress("Finding the model"))
         from shardwise.recipes.quantize import Quantize
 
-        return Quantize(self)
+        return Quantize(self, scratch)
 
     def _check_flags(self, report: Report) -> None:
         if not 0 < self.bits < math.inf:

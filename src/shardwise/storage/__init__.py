@@ -1,7 +1,6 @@
 """Reading and writing boxes of tensors in files, and finding those files."""
 
 from shardwise.storage.folder import WeightFiles
-from shardwise.storage.hub import resolve_folder
 from shardwise.storage.jsonfile import read_json
 from shardwise.storage.safetensors import SafetensorsReader, SafetensorsWriter
 from shardwise.storage.tensorfile import TensorSpec
@@ -14,5 +13,4 @@ __all__ = [
     "Tensors",
     "WeightFiles",
     "read_json",
-    "resolve_folder",
 ]

@@ -20,7 +20,7 @@ def correlated(count, width=64, seed=0):
 
 def kl(reference, model, ids):
     with torch.no_grad():
-        log_p, log_q = (each(input_ids=ids).logits.float().log_softmax(-1) for each in (reference, model))
+        log_p, log_q = (each(input_ids=ids).logits[:, :-1].float().log_softmax(-1) for each in (reference, model))
     return float((log_p.exp() * (log_p - log_q)).sum(-1).mean())
 
 

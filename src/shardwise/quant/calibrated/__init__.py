@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from shardwise.models import companions_of
 from shardwise.quant.calibrated.pipeline import run
-from shardwise.quant.calibrated.settings import Settings, check
+from shardwise.quant.calibrated.settings import Settings, check, check_values
 from shardwise.quant.report import QuantizationReport
-from shardwise.quant.saving import check_out, save
+from shardwise.quant.saving import Output
 
 __all__ = ["Settings", "check", "quantize", "run"]
 
@@ -25,6 +26,7 @@ def quantize(
     embedding_bits: int = 8,
     evaluation: Any = None,
     out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
 ) -> QuantizationReport:
     """Packs the model's matrices in place, with no training, and returns a report to print.
 
@@ -34,12 +36,15 @@ def quantize(
     ten thousand tokens are good. `method="rtn"` needs none: it rounds to nearest, at one width.
     Perplexity and KL are measured on `evaluation`, or else on some batches that are held out of the calibration.
     `format` ("gguf", "compressed-tensors") keeps to the widths that it can hold, and `out` is where to write it.
+    That may hold an earlier result from the same weights; anything else there is replaced only with `overwrite`.
     """
     settings = Settings(bits, method, format, embedding_bits)
-    if out is not None:
-        check(model, settings)
-        check_out(out, format, model)
+    if out is None:
+        return run(model, settings, calibration, evaluation=evaluation)
+    output = Output(out, format, overwrite)
+    check_values(model, check(model, settings))
+    output, companions = output.of(model), companions_of(model)
+    output.check_model(model, companions)
     report = run(model, settings, calibration, evaluation=evaluation)
-    if out is not None:
-        save(model, out, format)
+    output.save(model, companions)
     return report

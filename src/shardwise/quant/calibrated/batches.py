@@ -26,6 +26,7 @@ class Batch:
     label: str  # what messages call it
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    labels: Tensor | None = None  # what each position is to predict, or -100; None: the next token
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -88,9 +89,11 @@ def _as_batch(model: Any, item: Any, label: str, device: torch.device) -> Batch:
         args, kwargs = (), {name: _as_tensor(value) for name, value in item.items()}
     else:
         args, kwargs = _named(model, tuple(item) if isinstance(item, tuple | list) else (item,))
+    labels = None
     if is_transformers_model(model):
-        kwargs = _for_transformers(model, kwargs, label)
-    batch = Batch(label, *tree_map_only(Tensor, lambda each: each.detach().to(device, copy=True), (args, kwargs)))
+        labels, kwargs = _next_labels(kwargs), _for_transformers(model, kwargs, label)
+    parts = args, kwargs, labels
+    batch = Batch(label, *tree_map_only(Tensor, lambda each: each.detach().to(device, copy=True), parts))
     if not batch.tensors:
         raise DataError(f"There is no tensor in {label}, a {type(item).__name__}. {_FORMS} Text has to be tokenized.")
     masks = [value for name, value in batch.kwargs.items() if "mask" in name]  # an additive one holds -inf
@@ -127,6 +130,15 @@ def _named(model: nn.Module, values: tuple[Any, ...]) -> tuple[tuple[Any, ...], 
     return (), dict(zip(names, values, strict=False))
 
 
+def _next_labels(kwargs: dict[str, Any]) -> Tensor | None:
+    """From `labels` or `shift_labels`, as a causal model's loss in transformers takes them."""
+    ids, labels = kwargs.get("input_ids"), kwargs.get("shift_labels", kwargs.get("labels"))
+    if not (isinstance(ids, Tensor) and isinstance(labels, Tensor) and ids.shape == labels.shape and ids.dim()):
+        return None
+    labels = torch.atleast_2d(labels.long())
+    return labels if "shift_labels" in kwargs else nn.functional.pad(labels[..., 1:], (0, 1), value=-100)
+
+
 def _for_transformers(model: Any, kwargs: dict[str, Any], label: str) -> dict[str, Any]:
     if isinstance(ids := kwargs.get("input_ids"), Tensor):
         if ids.is_floating_point() or ids.dim() not in (1, 2, 3):
@@ -139,6 +151,7 @@ def _for_transformers(model: Any, kwargs: dict[str, Any], label: str) -> dict[st
     if isinstance(mask := kwargs.get("attention_mask"), Tensor) and mask.dim() == 2 and mask.gt(1).any():
         raise DataError(f"The attention mask in {label} has values above 1. If they are labels, leave them out.")
     accepted = inspect.signature(model.forward).parameters
+    kwargs.pop("shift_labels", None)
     if not model.config.is_encoder_decoder or "decoder_input_ids" in kwargs:
         kwargs.pop("labels", None)  # a loss would only take time and memory
     elif "labels" not in kwargs and "input_ids" in kwargs:
@@ -156,7 +169,7 @@ def _in_rows(batch: Batch, device: torch.device) -> Iterator[Batch]:
     step = max(1, (512 if device.type == "cpu" else 2048) // ids[0].numel())
     for start in range(0, len(ids), step):
         rows = itemgetter(slice(start, start + step))
-        yield Batch(batch.label, *tree_map_only(Tensor, rows, (batch.args, batch.kwargs)))
+        yield Batch(batch.label, *tree_map_only(Tensor, rows, (batch.args, batch.kwargs, batch.labels)))
 
 
 def spread(batches: Sequence[Batch], tokens: int) -> list[Batch]:

@@ -8,24 +8,21 @@ from collections.abc import Mapping, Sequence
 from torch import nn
 
 from shardwise.errors import ConfigError, ModelError
-from shardwise.formats import UNIT, Format, Packed
+from shardwise.formats import UNIT, Format
+from shardwise.quant.accounting import size_of
 from shardwise.quant.calibrated.allocation import allocate
-from shardwise.quant.contents import in_blocks
+from shardwise.quant.contents import in_blocks, is_plain_format
 from shardwise.quant.restrictions import restrictions_for
-from shardwise.quant.targets import Target, find_targets
+from shardwise.quant.targets import Target, usual_targets
 
 _WIDTHS = range(2, 9)
-
-
-def size_of(target: Target, format: Format) -> int:
-    return Packed.empty(format, *target.shape, device="meta").nbytes
 
 
 class Budget:
     """Looks at no value, so the model may be on meta. Raises if nothing fits."""
 
     def __init__(self, model: nn.Module, bits: float, format: str, embedding_bits: int, is_plain: bool) -> None:
-        targets = find_targets(model)
+        targets = usual_targets(model)
         restrictions, inner = restrictions_for(format, model, targets), set(in_blocks(model, targets))
         self.options: dict[Target, list[Format]] = {}  # of the matrices that the budget is about
         self.outer: dict[Target, Format] = {}
@@ -35,7 +32,7 @@ class Budget:
                 continue
             if target in inner:
                 options = allowed or _any_format(target.shape[1])
-                self.options[target] = [each for each in options if not is_plain or each == Format(each.bits)]
+                self.options[target] = [each for each in options if not is_plain or is_plain_format(each)]
             else:
                 self.outer[target] = _outer_format(8 if target.is_side_table else embedding_bits, allowed, format)
         if not self.options:
@@ -60,7 +57,7 @@ class Budget:
 
     def plain(self) -> dict[Target, Format]:
         """The widest codes that fit all matrices, in groups of 32; if none do, the smallest format of each."""
-        for format in map(Format, reversed(_WIDTHS)):
+        for format in sorted(filter(is_plain_format, self._sizes[0]), key=lambda each: -each.bits):
             if sum(sizes.get(format, math.inf) for sizes in self._sizes) <= self._bytes:
                 return dict.fromkeys(self.options, format)
         smallest = (min(sizes, key=sizes.__getitem__) for sizes in self._sizes)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any
 
+import torch
 from torch import nn
 
 from shardwise import kernels
@@ -15,16 +17,16 @@ from shardwise.formats import Format
 from shardwise.kernels.heap import trim_heap
 from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.policy import find_blocks
+from shardwise.quant.accounting import account
 from shardwise.quant.calibrated.batches import Batch, read_batches, spread
 from shardwise.quant.calibrated.borrowing import undisturbed
-from shardwise.quant.calibrated.budget import Budget, size_of
+from shardwise.quant.calibrated.budget import Budget
 from shardwise.quant.calibrated.fitting import as_weight, round_blocks
 from shardwise.quant.calibrated.predictions import Scores, score
 from shardwise.quant.calibrated.sensitivity import Sensitivity, Steps, measure_sensitivity
 from shardwise.quant.calibrated.settings import Settings, check, check_amount, check_values, warn_of_little
 from shardwise.quant.calibrated.stream import Route
-from shardwise.quant.contents import bits_per_weight
-from shardwise.quant.report import MatrixReport, QuantizationReport
+from shardwise.quant.report import QuantizationReport
 from shardwise.quant.targets import Target, install, warn_of_floats
 
 Progress = Callable[[str, int, int], None]  # a stage, and how many of how many steps are done
@@ -36,7 +38,12 @@ _HELD_OUT_TOKENS = 2048  # or an eighth of the calibration, if that is less
 
 
 def run(
-    model: nn.Module, settings: Settings, calibration: Any, progress: Progress | None = None, evaluation: Any = None
+    model: nn.Module,
+    settings: Settings,
+    calibration: Any,
+    progress: Progress | None = None,
+    evaluation: Any = None,
+    stored_dtype: Callable[[str], torch.dtype | None] = lambda name: None,
 ) -> QuantizationReport:
     budget, steps = check(model, settings), partial(_steps, progress)
     check_values(model, budget)
@@ -62,7 +69,7 @@ def run(
                 batches = [batch for batch in batches if batch not in judged]
             formats, findings = _calibrate(model, blocks, budget, batches, weights, steps)
         scores = score(model, weights, judged, steps("Evaluating", len(judged))) if judged else Scores()
-        report = _report(model, blocks, formats, budget.outer | formats, findings, scores)
+        report = replace(account(model, budget.outer | formats, findings, stored_dtype), **scores._asdict())
         for target, weight in weights.items():
             install(target, weight.matrix, weight.dtype)
     trim_heap()
@@ -134,22 +141,3 @@ def _steps(progress: Progress | None, stage: str, total: int) -> Callable[[], No
 
     advance()
     return advance
-
-
-def _report(
-    model: nn.Module,
-    blocks: Mapping[str, nn.Module],
-    inner: Mapping[Target, Format],
-    formats: Mapping[Target, Format],
-    findings: Findings,
-    scores: Scores,
-) -> QuantizationReport:
-    homes = {module: name for name, block in reversed(list(blocks.items())) for module in block.modules()}
-    places, matrices = {id(param): index for index, param in enumerate(model.parameters())}, []
-    for target in sorted(formats, key=lambda target: places[id(target.param)]):
-        format, block = formats[target], (homes[target.layers[0]] or "model") if target in inner else None
-        layout = format.bits, format.group_size, format.symmetric, bits_per_weight({target: format})
-        matrices.append(MatrixReport(target.name, block, target.shape, *layout, *findings.get(target, (None, None))))
-    before = sum(param.nbytes for param in model.parameters())
-    after = before + sum(size_of(target, format) - target.param.nbytes for target, format in formats.items())
-    return QuantizationReport(tuple(matrices), bits_per_weight(inner), before, after, *scores)

@@ -24,6 +24,7 @@ class Scores(NamedTuple):
     perplexity_before: float | None = None
     perplexity_after: float | None = None
     kl: float | None = None
+    scored_tokens: int = 0
 
 
 def floats_in(output: Any) -> list[Tensor]:
@@ -90,12 +91,18 @@ def _gradient_of_a_draw(logits: Tensor, generator: torch.Generator) -> Tensor:
     return chances.scatter_(1, labels, chances.gather(1, labels) - 1)
 
 
+def is_causal(model: nn.Module) -> bool:
+    base: Any = unwrapped(model)
+    return is_transformers_model(base) and base.can_generate() and not base.config.is_encoder_decoder
+
+
 def score(
     model: nn.Module, weights: Mapping[Target, Tensor], batches: Sequence[Batch], advance: Callable[[], None]
 ) -> Scores:
-    """The model as it is, against the model with these weights. Only a causal language model has a perplexity."""
-    base: Any = unwrapped(model)
-    is_causal = is_transformers_model(base) and base.can_generate() and not base.config.is_encoder_decoder
+    """The model as it is, against the model with these weights. Only a causal language model has a perplexity.
+
+    Then KL is over the same positions: those that have a token to predict.
+    """
     losses, divergence, targets, predictions = torch.zeros(2, dtype=torch.float64), 0.0, 0, 0
     for batch in batches:
         before = logits_in(model, batch, batch.through(model))
@@ -105,9 +112,11 @@ def score(
             return Scores()
         judged, ids = _judged(model, batch, before), batch.kwargs.get("input_ids")
         labels = torch.full_like(judged, -1, dtype=torch.int64)
-        if is_causal and ids is not None and ids.shape == before.shape[:-1]:
+        if is_causal(model) and ids is not None and ids.shape == before.shape[:-1]:
             labels = ids.long().masked_fill(~judged.view(ids.shape), -1).roll(-1, -1)
             labels[..., -1] = -1
+            labels = labels if batch.labels is None else batch.labels.to(labels.device)
+            judged = judged & (labels.flatten() >= 0)
         before, after, labels = before.flatten(0, -2), after.flatten(0, -2), labels.flatten()
         for rows in judged.nonzero()[:, 0].split(max(1, _AT_ONCE // before.shape[1])):
             log_p, log_q = (each[rows].log_softmax(1, dtype=torch.float32) for each in (before, after))
@@ -119,4 +128,6 @@ def score(
         targets, predictions = targets + int((labels[judged] >= 0).sum()), predictions + int(judged.sum())
         advance()
     perplexities = (losses / targets).exp().tolist() if targets else (None, None)
-    return Scores(perplexities[0], perplexities[1], max(0.0, divergence / predictions) if predictions else None)
+    return Scores(
+        perplexities[0], perplexities[1], max(0.0, divergence / predictions) if predictions else None, predictions
+    )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise.formats import Format, in_groups, row_blocks, up_to_half
+from shardwise.formats import Format, in_groups, positive_step, row_blocks, up_to_half
 
 _TRIALS = 12
 
@@ -44,7 +44,10 @@ def _search(groups: Tensor, format: Format, costs: Tensor) -> Grid:
     bottom, top = code_range(format)
     most = 1.25 + 0.5 * math.log2(groups.shape[2] / 32)
     clipped = torch.linspace(-0.75, most, _TRIALS, dtype=torch.float32, device=groups.device)[:, None]
-    if format.symmetric:  # the sign sends the extreme to the side that has one more code
+    if format.symmetric and format.positive:
+        scales = up_to_half(positive_step(low, high, format.middle - bottom + clipped, format))
+        zeros = torch.full_like(scales, format.middle)
+    elif format.symmetric:  # the sign sends the extreme to the side that has one more code
         scales = up_to_half(torch.maximum(high, -low) / (format.middle - bottom + clipped))
         scales = scales.where(high <= -low, -scales)
         zeros = torch.full_like(scales, format.middle)

@@ -55,6 +55,14 @@ class Architecture:
         if self.name == "smollm3" and any(bool(config.no_rope_layers[i]) != (i % 4 != 3) for i in layers):
             raise cannot_write("llama.cpp leaves out rotary positions in every fourth layer, and this model in others")
 
+    @property
+    def context_length(self) -> int:
+        config = self._config
+        slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+        window = getattr(config, "sliding_window", None) if slides else None
+        # llama.cpp runs these families with no sliding window, which is the same thing until the window is full.
+        return min(config.max_position_embeddings, window or config.max_position_embeddings)
+
     def tensor_name(self, name: str) -> str:
         module, _, kind = name.rpartition(".")
         inner = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", module)
@@ -71,10 +79,7 @@ class Architecture:
     def describe(self, writer: Any) -> dict[str, Tensor]:
         """Returns tensors that the description needs."""
         config = self._config
-        slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-        window = getattr(config, "sliding_window", None) if slides else None
-        # llama.cpp runs these families with no sliding window, which is the same thing until the window is full.
-        writer.add_context_length(min(config.max_position_embeddings, window or config.max_position_embeddings))
+        writer.add_context_length(self.context_length)
         writer.add_vocab_size(config.vocab_size)
         writer.add_block_count(config.num_hidden_layers)
         writer.add_embedding_length(config.hidden_size)

@@ -1,7 +1,8 @@
-"""Writes a GGUF file, one tensor at a time. It appears under its name only when it is whole."""
+"""Writes a GGUF file, one tensor at a time."""
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -17,11 +18,11 @@ from shardwise.quant.contents import Item
 from shardwise.quant.folder import Entry
 from shardwise.quant.gguf.architecture import Architecture, cannot_write
 from shardwise.quant.gguf.blocks import WIDTHS, as_blocks, row_bytes
+from shardwise.quant.gguf.generation import describe_sampling
 from shardwise.quant.gguf.vocabulary import describe_tokenizer
+from shardwise.quant.origin import GGUF_KEY
 from shardwise.quant.targets import Target
-from shardwise.quant.writing import staged
 from shardwise.storage import TensorSpec
-from shardwise.storage.durable import sync
 
 
 def check_model(model: Any, targets: Sequence[Target]) -> None:
@@ -37,13 +38,14 @@ def check_model(model: Any, targets: Sequence[Target]) -> None:
 
 
 def check_tokenizer(model: Any, tokenizer: Any) -> None:
-    describe_tokenizer(gguf.GGUFWriter(None, Architecture(model).name), tokenizer, model)
+    _describe_generation(gguf.GGUFWriter(None, Architecture(model).name), tokenizer, model)
 
 
-def write_gguf(path: Path, model: Any, tokenizer: Any, items: Mapping[str, Item]) -> int:
-    """Returns the file's bytes. `model` may be on meta. What is not quantized is written in float32."""
+def write_gguf(path: Path, model: Any, tokenizer: Any, items: Mapping[str, Item], origin: str = "") -> None:
+    """`model` may be on meta. What is not quantized is written in float32."""
     architecture = Architecture(model)
     writer = gguf.GGUFWriter(None, architecture.name)
+    writer.add_string(GGUF_KEY, origin)
     writer.add_name(Path(model.config.name_or_path).name)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     tensors = {
@@ -55,18 +57,25 @@ def write_gguf(path: Path, model: Any, tokenizer: Any, items: Mapping[str, Item]
         _announce(writer, name, item.spec)
     widths = Counter(spec.format.bits for spec, _ in items.values() if isinstance(spec, Entry))
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_Q{widths.most_common()[0][0]}_0" if widths else "ALL_F32"])
-    describe_tokenizer(writer, tokenizer, model)
-    with staged(path.parent) as staging:
-        with closing(writer):
-            writer.write_header_to_file(draft := staging / path.name)
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-            for name, item in tensors.items():
-                rows = as_blocks(made) if isinstance(made := item.make(), Packed) else made.float()
-                writer.write_tensor_data(architecture.in_order(name, rows).contiguous().numpy())
-        sync(draft)
-        draft.replace(path)
-    return path.stat().st_size
+    differences = _describe_generation(writer, tokenizer, model)
+    with closing(writer):
+        writer.write_header_to_file(path)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for name, item in tensors.items():
+            rows = as_blocks(made) if isinstance(made := item.make(), Packed) else made.float()
+            writer.write_tensor_data(architecture.in_order(name, rows).contiguous().numpy())
+    if differences:
+        logging.getLogger("shardwise").warning(
+            "A GGUF file cannot hold all of this model's settings. llama.cpp differs from transformers in that %s.",
+            "; ".join(differences),
+        )
+
+
+def _describe_generation(writer: Any, tokenizer: Any, model: Any) -> list[str]:
+    """Returns how llama.cpp will differ from transformers."""
+    differences = describe_tokenizer(writer, tokenizer, model)
+    return differences + describe_sampling(writer, model.generation_config, Architecture(model).context_length)
 
 
 def _announce(writer: Any, name: str, spec: Entry | TensorSpec) -> None:

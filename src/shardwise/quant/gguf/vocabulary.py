@@ -8,6 +8,7 @@ from typing import Any
 from gguf import TokenType
 
 from shardwise.quant.gguf.architecture import cannot_write
+from shardwise.quant.gguf.generation import describe_stops, stop_tokens
 
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _SIGNS_AND_SPACES = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -27,7 +28,8 @@ _PIECES = {("spaces",): False, ("prefix", "spaces"): True}
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
-def describe_tokenizer(writer: Any, tokenizer: Any, model: Any) -> None:
+def describe_tokenizer(writer: Any, tokenizer: Any, model: Any) -> list[str]:
+    """Returns how llama.cpp will differ from transformers."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     content = {} if backend is None else json.loads(backend.to_str())
     bpe = content.get("model", {})
@@ -58,6 +60,17 @@ def describe_tokenizer(writer: Any, tokenizer: Any, model: Any) -> None:
         writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
     elif templates:
         writer.add_chat_template(templates)
+    return describe_stops(writer, tokenizer, model, tokens) + _differences(content)
+
+
+def _differences(content: dict[str, Any]) -> list[str]:
+    steps = json.dumps([content["normalizer"], content["pre_tokenizer"]])
+    found = {
+        "it does not normalize text to NFC": '"type": "NFC"' in steps,
+        "it puts a space after each special token": '"prepend_scheme": "first"' in steps,
+        "it keeps the spaces around special tokens": any(t["lstrip"] or t["rstrip"] for t in content["added_tokens"]),
+    }
+    return [text for text, applies in found.items() if applies]
 
 
 def _tokens(content: dict[str, Any], size: int) -> tuple[list[str], list[TokenType]]:
@@ -105,11 +118,7 @@ def _scores(tokens: list[str], kinds: list[TokenType], merges: list[tuple[str, .
 
 
 def _describe_special_tokens(writer: Any, tokenizer: Any, model: Any) -> None:
-    stops = model.generation_config.eos_token_id
-    stops = [tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])]
-    stops = [token for token in dict.fromkeys(stops) if token is not None and 0 <= token < model.config.vocab_size]
-    if not stops:
-        raise cannot_write("it has no token that ends a text")
+    stops = stop_tokens(tokenizer, model)
     start = stops[0] if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     bare, framed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     frames = {(*[start] * first, *bare, *stops[:last]): (first, last) for first in (0, 1) for last in (0, 1)}
@@ -118,10 +127,6 @@ def _describe_special_tokens(writer: Any, tokenizer: Any, model: Any) -> None:
     writer.add_bos_token_id(start)
     writer.add_add_bos_token(bool(frames[tuple(framed)][0]))
     writer.add_add_eos_token(bool(frames[tuple(framed)][1]))
-    for add, token in zip(
-        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False
-    ):
-        add(token)
     for add, token in (
         (writer.add_unk_token_id, tokenizer.unk_token_id),
         (writer.add_pad_token_id, tokenizer.pad_token_id),

@@ -1,0 +1,52 @@
+"""The sizes in a report. Weights that stay in floats count too."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import nn
+
+from shardwise.formats import Format, Packed
+from shardwise.policy import find_blocks
+from shardwise.quant.contents import bits_per_weight, in_blocks
+from shardwise.quant.report import FloatReport, MatrixReport, QuantizationReport
+from shardwise.quant.targets import Target
+
+
+def size_of(target: Target, format: Format) -> int:
+    return Packed.empty(format, *target.shape, device="meta").nbytes
+
+
+def account(
+    model: nn.Module,
+    formats: Mapping[Target, Format],
+    findings: Mapping[Target, tuple[float, float]] | None = None,
+    stored_dtype: Callable[[str], torch.dtype | None] = lambda name: None,
+) -> QuantizationReport:
+    """Of a model that is still in floats, or on meta. `findings` are curvatures and predicted damages."""
+    inner, blocks = set(in_blocks(model, list(formats))), find_blocks(model)
+    homes = {module: name for name, block in reversed(blocks.items()) for module in block.modules()}
+    if not all(target.layers[0] in homes for target in inner):  # a model with no matrix in a block is one itself
+        homes = dict.fromkeys(model.modules(), "model")
+    blocks_of = {id(param): name for module, name in homes.items() for param in module.parameters(recurse=False)}
+    targets, matrices, floats, before, after = {id(target.param): target for target in formats}, [], [], 0, 0
+    for name, param in model.named_parameters():
+        width = (stored_dtype(name) or param.dtype).itemsize
+        before += (size := param.numel() * width)
+        if (target := targets.get(id(param))) is not None:
+            format, found = formats[target], (findings or {}).get(target, (None, None))
+            block, size = homes[target.layers[0]] if target in inner else None, size_of(target, format)
+            layout = format.bits, format.group_size, format.symmetric, bits_per_weight({target: format})
+            matrices.append(MatrixReport(target.name, block, target.shape, *layout, *found))
+        elif id(param) in blocks_of and sum(length > 1 for length in param.shape) > 1:
+            floats.append(FloatReport(name, blocks_of[id(param)], tuple(param.shape), 8 * width))
+        after += size
+    inside: float = sum(size_of(target, formats[target]) for target in inner) * 8
+    inside += sum(each.bits_per_weight * math.prod(each.shape) for each in floats)
+    count = sum(target.param.numel() for target in inner) + sum(math.prod(each.shape) for each in floats)
+    parameters = sum(param.numel() for param in model.parameters())
+    return QuantizationReport(
+        tuple(matrices), inside / count, before, after, floats=tuple(floats), parameters=parameters
+    )

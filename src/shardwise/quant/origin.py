@@ -1,0 +1,53 @@
+"""Which model a quantized file was made from, so that another model's file is not replaced by mistake."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from shardwise.formats import row_blocks
+from shardwise.layout import Box, Piece
+from shardwise.materialize import Source
+
+GGUF_KEY = "shardwise.origin"
+_GGUF_START = 1024  # bytes; the key is among the first, and parsing a large vocabulary takes many seconds
+
+
+def origin_of(model: nn.Module, weights: Source | None = None) -> str:
+    """A hash of all the parameters, whatever dtype holds their values. With `weights`, the model may be on meta."""
+    digest = xxhash.xxh3_128()
+    for name, param in model.named_parameters():
+        digest.update(ascii((name, tuple(param.shape))).encode())
+        read, whole = _reader(name, param, weights), Box.whole(param.shape)
+        boxes = [whole]
+        if param.dim() == 2:
+            blocks = row_blocks(len(param), param.shape[1] // 8, torch.device("cpu"))
+            boxes = [Box((start, 0), (stop, param.shape[1])) for start, stop in blocks]
+        for box in boxes if param.numel() else ():
+            digest.update(read(box).contiguous().flatten().numpy().data)
+    return digest.hexdigest()
+
+
+def _reader(name: str, param: Tensor, weights: Source | None) -> Callable[[Box], Tensor]:
+    def read(box: Box) -> Tensor:
+        if weights is None:
+            return param.detach()[box.slices].to("cpu", torch.float32)
+        out = torch.empty(box.shape, dtype=torch.float32, device="cpu")
+        weights.fill(name, [Piece(box, Box.whole(box.shape))], out)
+        return out
+
+    return read
+
+
+def origin_of_gguf(path: Path) -> str | None:
+    """None for a file that does not say, such as another program's."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:  # between a key and its text lie a type and a length
+        found = re.search(re.escape(GGUF_KEY.encode()) + rb".{12}([0-9a-f]{32})", file.read(_GGUF_START), re.DOTALL)
+    return None if found is None else found[1].decode()
