@@ -1,10 +1,14 @@
-"""Libraries' warnings, turned into a job's notes so that they are shown once and as plain text."""
+"""Libraries' logs and warnings as plain text, and ours as a job's notes, which are shown once."""
 
 import logging
+import sys
+import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
+from shardwise.cli.text import printable, write
 from shardwise.recipes.events import Note, Report
 
 
@@ -14,8 +18,23 @@ class _Forward(logging.Handler):
         self._report = report
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno < logging.ERROR:  # an error is also raised, and is told then
+        if getattr(record, "for_rank_0", False):  # which would have shown it
+            with suppress(OSError):
+                write(record.getMessage(), sys.stderr)
+        elif record.levelno < logging.ERROR:  # an error is also raised, and is told then
             self._report(Note(record.getMessage()))
+
+
+class _PlainRecord(logging.LogRecord):
+    """Libraries repeat what they find in a model's files, through handlers of their own."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.exc_info:
+            self.exc_text = printable("".join(traceback.format_exception(*self.exc_info)).rstrip("\n"))
+
+    def getMessage(self) -> str:
+        return printable(super().getMessage())
 
 
 @contextmanager
@@ -24,10 +43,13 @@ def warnings_as_notes(report: Report) -> Iterator[None]:
     logger.addHandler(handler)
     # Some libraries give the root logger a handler, which would print each warning again.
     propagated, logger.propagate = logger.propagate, False
+    usual_records = logging.getLogRecordFactory()
+    logging.setLogRecordFactory(_PlainRecord)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: report(Note(f"Warning: {message}"))
             yield
     finally:
+        logging.setLogRecordFactory(usual_records)
         logger.removeHandler(handler)
         logger.propagate = propagated
