@@ -1,5 +1,9 @@
 import gc
+import multiprocessing.forkserver
 import os
+import sys
+from contextlib import chdir
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +19,22 @@ def pytest_addoption(parser):
 
 def pytest_collection_finish():
     gc.freeze()  # the imports are most of the objects, and none of them is garbage
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server():
+    """Started by a test, it would hand that test's variables and folder to all ranks."""
+    if "tests.support.ranks" in sys.modules:
+        with chdir(Path(__file__).parents[1]):
+            multiprocessing.forkserver.ensure_running()
+
+
+@pytest.fixture(autouse=True)
+def isolation():
+    from tests.support.isolation import isolated  # which imports torch, and must follow the variables above
+
+    with isolated(seed=0):
+        yield
 
 
 def pytest_runtest_setup(item):

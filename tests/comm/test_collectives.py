@@ -98,6 +98,10 @@ def test_the_ranks_of_a_tensor_group_are_adjacent():
     assert run_ranks(4, sums_along_axes) == expected
 
 
+class Taken(ConfigError):
+    pass
+
+
 def fail_on_one_rank(error):
     mesh = get_mesh()
 
@@ -114,7 +118,7 @@ def fail_on_one_rank(error):
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
 def test_a_failure_on_one_rank_is_raised_on_all_and_the_job_can_go_on(transport):
-    results = run_ranks(3, fail_on_one_rank, ConfigError("bad key"), transport=transport)
+    results = run_ranks(3, fail_on_one_rank, Taken("bad key"), transport=transport)
     assert results == [(ConfigError, "On rank 1: bad key", 3)] * 3
     results = run_ranks(3, fail_on_one_rank, OSError("disk"), transport=transport)
     assert results == [(ShardwiseError, "On rank 1: loading failed with OSError: disk", 3)] * 3

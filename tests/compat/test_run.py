@@ -72,6 +72,7 @@ SRUN = {"SLURM_JOB_ID": "5", "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "local
         ({}, "0 0 1"),
         (SRUN | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}, "3 1 4"),
         pytest.param(SRUN | {"SLURM_STEP_NUM_TASKS": "1"}, "0 0 1", marks=pytest.mark.exhaustive),
+        ({"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}, "1 1 2"),
         ({"OMPI_COMM_WORLD_SIZE": "2"}, "Error: MPI started these ranks"),
     ],
 )

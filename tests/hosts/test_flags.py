@@ -18,7 +18,7 @@ from shardwise.cli.hosts.flags import Flags
 from shardwise.cli.hosts.job import make_job
 from shardwise.cli.hosts.link import ssh_command
 from shardwise.cli.hosts.messages import split_reports
-from shardwise.comm.slurm import adopt_slurm_variables, expand_nodes
+from shardwise.config.slurm import expand_nodes
 
 HOSTFILE = "# the cluster\n\na slots=2\n  b\tslots=3  # new\nc slots=1\n"
 SRUN = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1", "SLURM_LOCALID": "0", "SLURM_NODEID": "1"}
@@ -161,25 +161,18 @@ def test_slurms_node_lists():
             expand_nodes(text)
 
 
-def test_srun_stands_for_torchrun_but_a_batch_script_or_a_shell_runs_alone():
-    for alone in ({"SLURM_NTASKS": "2", "SLURM_PROCID": "0"}, SRUN | {"SLURM_PTY_PORT": "1"}):
-        with patch.dict(os.environ, alone):
-            adopt_slurm_variables()
-            assert "WORLD_SIZE" not in os.environ
-    os.environ.update(SRUN)
-    adopt_slurm_variables()
-    assert [os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR")] == [
-        "1",
-        "0",
-        "2",
-        "gpu09",
-    ]
-
-
 def test_under_srun_each_launcher_starts_its_own_node():
     os.environ.update(SRUN)
     made = job(hostfile=None, num_gpus=2)
     assert (made.slots, made.remote, made.flags.node_rank) == ({"gpu09": [0, 1], "gpu10": [0, 1]}, set(), 1)
     os.environ["SLURM_STEP_NUM_TASKS"] = "4"
     with pytest.raises(ConfigError, match="ntasks-per-node=1"):
+        job(hostfile=None, num_gpus=2)
+
+
+def test_mpi_does_not_start_a_job_for_each_of_its_processes():
+    os.environ.update(SRUN, PMI_RANK="0", PMI_SIZE="1", MPI_LOCALRANKID="0")
+    assert job(hostfile=None, num_gpus=2).slots == {"localhost": [0, 1]}
+    os.environ["PMI_SIZE"] = "2"
+    with pytest.raises(ConfigError, match="MPI started 2 launchers"):
         job(hostfile=None, num_gpus=2)

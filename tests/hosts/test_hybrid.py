@@ -100,6 +100,8 @@ def test_a_gradient_that_is_read_or_set_early_counts_once(stage):
 
 
 def calls_between_groups(depth):
+    Run(models.llama, models.batches(models.token_batch), tensor_size=4).engine(0)  # gone, though its group is wider
+
     def make_model():
         model = models.MLP()
         model.layers.extend(torch.nn.Linear(3, 3) for _ in range(depth))

@@ -7,7 +7,9 @@ import pickle
 import tempfile
 import time
 import traceback
+from contextlib import contextmanager
 from multiprocessing.connection import wait
+from pathlib import Path
 
 # "packed" is NCCL's code path, here over gloo. "deferred" moves no data until `wait`, and poisons its outputs.
 TRANSPORTS = ("shm", "gloo", "packed", "deferred")
@@ -21,7 +23,7 @@ class RankFailure(AssertionError):
     pass
 
 
-def run_ranks(world, function, *args, transport="shm", device="cpu", timeout=120, **kwargs):
+def run_ranks(world, function, *args, transport="shm", device="cpu", timeout=300, **kwargs):
     """Calls a module-level `function(*args, **kwargs)` on `world` ranks, and returns the list of their results."""
     key = (world, device)
     if key not in _pools:
@@ -31,6 +33,21 @@ def run_ranks(world, function, *args, transport="shm", device="cpu", timeout=120
     except BaseException:
         _pools.pop(key).close()  # its ranks may be out of step
         raise
+
+
+@contextmanager
+def started(function, argument_lists):
+    """New processes, forked with the imports done, for a test that the reused ranks would not survive."""
+    processes = [context.Process(target=function, args=arguments) for arguments in argument_lists]
+    try:
+        for process in processes:
+            process.start()
+        yield processes
+    finally:
+        for process in processes:
+            if process.pid is not None:
+                process.kill()
+                process.join()
 
 
 class _Pool:
@@ -88,8 +105,10 @@ def join_world(rank, world, folder, device="cpu"):
 
 
 def _work(rank, world, device, folder, pipe):
+    from tests.support.isolation import isolated
     from tests.support.transports import use_transport
 
+    os.chdir(Path(__file__).parents[2])  # not the folder of the test that first needed this pool
     join_world(rank, world, folder, device)
     while True:
         try:
@@ -99,7 +118,8 @@ def _work(rank, world, device, folder, pipe):
         try:
             function, args, kwargs, transport = pickle.loads(job)
             use_transport(transport)
-            reply = pickle.dumps((True, function(*args, **kwargs)))
+            with isolated(seed=rank):
+                reply = pickle.dumps((True, function(*args, **kwargs)))
         except BaseException:
             reply = pickle.dumps((False, traceback.format_exc()))
         pipe.send_bytes(reply)

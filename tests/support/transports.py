@@ -68,4 +68,4 @@ def _wrap(mesh, name):
     if name == "packed" and mesh.data_size > 1:
         mesh.data = Packed(mesh.data._group, mesh.data._peers, mesh.device)
     if name == "packed" and mesh.tensor_size > 1:
-        mesh.group._transport = Packed(mesh.tensor._group, mesh.tensor._peers, mesh.device)
+        mesh.tensor = Packed(mesh.tensor._group, mesh.tensor._peers, mesh.device)

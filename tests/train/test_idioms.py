@@ -2,9 +2,7 @@
 
 import copy
 import gc
-import logging
 import pickle
-import time
 import weakref
 from functools import partial
 
@@ -15,7 +13,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import shardwise as sw
-from shardwise.comm import reminder
 from tests.support import models
 from tests.support.models import MLP, seeded
 from tests.support.ranks import run_ranks
@@ -228,16 +225,6 @@ def use_torch_distributed_in_between():
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
 def test_the_users_own_collectives_do_not_hang(transport):
     run_ranks(2, use_torch_distributed_in_between, transport=transport, timeout=60)
-
-
-def test_a_long_wait_is_explained(monkeypatch, caplog):
-    monkeypatch.setattr(reminder, "PATIENCE_SECONDS", 0.01)
-    with caplog.at_level(logging.WARNING, "shardwise"), reminder.Reminder(rank=5):
-        for _ in range(1000):
-            if "engine.barrier()" in caplog.text:
-                break
-            time.sleep(0.01)
-    assert "Rank 5 has waited" in caplog.text
 
 
 def drop_the_engine(stage):

@@ -4,19 +4,20 @@ import os
 import shutil
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import shardwise as sw
 from shardwise.cli.display import Display
-from shardwise.cli.failure import JobFailed
+from shardwise.cli.failure import MISTAKE, JobFailed
 from shardwise.cli.mailbox import Mailbox
 from shardwise.cli.notes import warnings_as_notes
 from shardwise.cli.scratch import scratch_folder
 from shardwise.cli.signals import before_abrupt_exit, watching_signals
 from shardwise.cli.text import json_line, write
+from shardwise.config.launchers import adopt_launcher_variables
 from shardwise.errors import CheckpointError, ConfigError, ShardwiseError
 from shardwise.recipes.events import Note, Report, ignore
 from shardwise.recipes.requests import Request
@@ -27,11 +28,12 @@ def execute(
     request: Request, ranks: int | None, as_json: bool, summarize: Callable[[dict[str, Any]], str], alone: bool = False
 ) -> dict[str, Any]:
     """A job that runs `alone` joins no process group, whatever a launcher has left in the environment."""
-    if not alone and "SLURM_STEP_NUM_TASKS" in os.environ:
-        from shardwise.comm.slurm import adopt_slurm_variables
-
-        with suppress(ConfigError):  # init_distributed raises it again, where it is told properly
-            adopt_slurm_variables()
+    try:
+        if not alone:
+            adopt_launcher_variables()
+    except ConfigError as error:
+        _complain(f"Error: {error}")
+        sys.exit(MISTAKE)
     outer_rank = int(os.environ["RANK"]) if not alone and {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
     display = Display()
     report = ignore if outer_rank else display

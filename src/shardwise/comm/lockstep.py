@@ -20,11 +20,12 @@ that engine alone. So between two pauses nothing crosses from one neighbourhood 
 
 from __future__ import annotations
 
+import gc
 import json
 import weakref
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, Protocol
 
@@ -32,7 +33,6 @@ import torch
 
 from shardwise import errors
 from shardwise.comm.peers import Peers
-from shardwise.comm.reminder import Reminder
 from shardwise.comm.transport import Transport
 from shardwise.errors import RankError, ShardwiseError
 
@@ -60,22 +60,37 @@ class Services(Protocol):
 class Lockstep:
     def __init__(self, host: Transport, peers: Peers | None) -> None:
         self._host, self._peers = host, peers
-        self._reminder = None if peers is None else Reminder(peers.rank)
         self._services: weakref.WeakValueDictionary[int, Services] = weakref.WeakValueDictionary()
         self._next_number = 0
         self._groups: list[Transport] = []  # of partners, on the host; each lies within the next
+        self._users: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()  # of groups, by their size
         self._neighbours: Transport | None = None
         self._served_among: dict[int, int | None] = {}  # by unit, the size of the neighbourhood that holds all of it
 
     def set_neighbours(self, neighbours: Transport) -> None:
         """All ranks call it together, right after a meeting."""
         self._neighbours = neighbours
+        self.drop_partners(lambda size: neighbours.size % size != 0)  # they would send each wish to the whole job
+
+    def has_partners(self, size: int) -> bool:
+        return any(group.size == size for group in self._groups)
 
     def add_partners(self, partners: Transport) -> None:
-        """All ranks call it together, right after a meeting. Earlier groups that straddle the new ones are dropped."""
-        size = partners.size
-        nested = [old for old in self._groups if old.size != size and not max(old.size, size) % min(old.size, size)]
-        self._groups = sorted([*nested, partners], key=lambda group: group.size)
+        """All ranks call it together, right after a meeting. Of any two groups, one must lie within the other."""
+        self._groups = sorted([*self._groups, partners], key=lambda group: group.size)
+
+    def add_user(self, partners: Transport, user: object) -> None:
+        """The group is not dropped while `user` lives."""
+        self._users[user] = partners.size
+
+    def drop_partners(self, in_the_way: Callable[[int], bool]) -> list[int]:
+        """All ranks call it together, right after a meeting. Returns the sizes that stay, as some rank uses them."""
+        sizes = [group.size for group in self._groups if in_the_way(group.size)]
+        if set(sizes) & set(self._users.values()):
+            gc.collect()  # a deleted engine has cycles, and the answer must not depend on when Python looks for them
+        used = [size for size in sizes if self._host.extremes(int(size in self._users.values()))[1]]
+        self._groups = [group for group in self._groups if group.size in used or group.size not in sizes]
+        return used
 
     def register(self, services: Services, units: int, neighbours: int | None = None) -> int:
         """Collective. Numbers an engine's units, and returns the first number. `neighbours` ranks hold all of them."""
@@ -103,11 +118,10 @@ class Lockstep:
         """Returns when all partners are at a collective of their own, and whether their digests of it are equal."""
         wish = _AMONG_PARTNERS + partners.size * _KIND + digest % _KIND
         while True:
-            with self._reminder or nullcontext():
-                for group in self._groups if partners in self._groups else [partners]:
-                    least, greatest = group.extremes(wish)
-                    if group is partners and least // _KIND == greatest // _KIND:
-                        return least == greatest
+            for group in self._groups if partners in self._groups else [partners]:
+                least, greatest = group.extremes(wish)
+                if group is partners and least // _KIND == greatest // _KIND:
+                    return least == greatest
             self._exchange(wish, _SPLIT_PASS)
 
     def share(self, value: Any) -> list[Any]:
@@ -145,8 +159,7 @@ class Lockstep:
 
     def _pursue(self, wish: int, label: str = "") -> None:
         while True:
-            with self._reminder or nullcontext():
-                self._announce(wish)
+            self._announce(wish)
             if self._exchange(wish, label) == wish:
                 return
 
@@ -166,8 +179,7 @@ class Lockstep:
 
     def _exchange(self, wish: int, label: str) -> int:
         """One round. Carries out the least wish, and returns it."""
-        with self._reminder or nullcontext():
-            least, greatest = self._extremes(wish)
+        least, greatest = self._extremes(wish)
         if least == _FAILED:
             raise self._shared_failure(None, label)
         if least >= _MEETING and least != greatest:
@@ -196,7 +208,10 @@ class Lockstep:
         if error is None:
             report = None
         elif isinstance(error, ShardwiseError):
-            report = [type(error).__name__, str(error)]
+            report = [
+                next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__).__name__,
+                str(error),
+            ]
         else:
             report = [ShardwiseError.__name__, f"{label} failed with {type(error).__name__}: {error}"]
         reports = self.share(report)

@@ -18,7 +18,8 @@ from shardwise.comm.peers import Peers
 from shardwise.comm.replicas import ReplicaAxis
 from shardwise.comm.tensor_group import TensorGroup
 from shardwise.comm.transport import Alone, ReduceOp, Transport
-from shardwise.comm.world import choose_device, init_distributed, launcher_number, timeout_seconds
+from shardwise.comm.world import choose_device, init_distributed, timeout_seconds
+from shardwise.config.launchers import launcher_number
 from shardwise.errors import ConfigError
 from shardwise.layout import Coord
 
@@ -44,7 +45,6 @@ class _Job:
         self.device = choose_device()
         self.meshes: dict[int, Mesh] = {}
         self._hybrids: dict[tuple[int, int], tuple[Mesh, Transport]] = {}
-        self._last_split = 1
         if self.size > 1:
             store = dist.PrefixStore(f"shardwise/{next(_job_numbers)}", dist.distributed_c10d._get_default_store())
             self._peers = Peers(store, self.rank, self.size, timeout_seconds())
@@ -53,16 +53,26 @@ class _Job:
         self.everyone = self.connect([range(self.size)], self.device)
 
     def mesh(self, tensor_size: int) -> Mesh:
-        regroup = tensor_size not in (1, self._last_split)
+        regroup = tensor_size != 1 and not self.lockstep.has_partners(tensor_size)
         if regroup:
-            with self.lockstep.together(f"a set-up with tensor-parallel size {tensor_size}"):
+            with self.lockstep.together(label := f"a set-up with tensor-parallel size {tensor_size}"):
                 check_tensor_size(tensor_size, self.size)
+            with self.lockstep.together(label):
+                self._make_room(tensor_size)
         if tensor_size not in self.meshes:
             self.meshes[tensor_size] = Mesh(self, tensor_size)
         if regroup:
-            self._last_split = tensor_size
-            self.lockstep.add_partners(self.meshes[tensor_size].group.host)
+            self.lockstep.add_partners(self.meshes[tensor_size].partners)
         return self.meshes[tensor_size]
+
+    def _make_room(self, size: int) -> None:
+        """A rank in two groups that only overlap could wait in one for a rank that waits for it in the other."""
+        if others := self.lockstep.drop_partners(lambda other: max(size, other) % min(size, other) != 0):
+            raise ConfigError(
+                f"A model with tensor-parallel size {others[0]} still exists, and one of size {size} cannot run beside "
+                "it: of two sizes in a job, one must divide the other. Choose such a size, or first delete the earlier "
+                "engine, its model, its optimizer and its outputs on every rank."
+            )
 
     def hybrid(self, plain: Mesh, shard_size: int) -> Mesh:
         with self.lockstep.together(f"a set-up with shard groups of {shard_size}"):
@@ -112,7 +122,14 @@ class Mesh:
         tensor_groups = [range(first, first + tensor_size) for first in range(0, job.size, tensor_size)]
         self.data = job.everyone if tensor_size == 1 else job.connect(data_groups, job.device)
         self.tensor = job.connect(tensor_groups, job.device)
-        self.group = TensorGroup(self.tensor, job.connect(tensor_groups, _HOST), job.lockstep)
+        self.partners = job.connect(tensor_groups, _HOST)  # the tensor axis on the host
+
+    @property
+    def group(self) -> TensorGroup:
+        """Its user keeps it, and so tells the lockstep that the group is in use. A mesh lasts as long as the job."""
+        group = TensorGroup(self.tensor, self.partners, self.lockstep)
+        self.lockstep.add_user(self.partners, group)
+        return group
 
     def sync(self, label: str) -> None:
         self.lockstep.meet(label)
@@ -159,7 +176,7 @@ _job: _Job | None = None
 def get_mesh(tensor_size: int = 1, shard_size: int | None = None) -> Mesh:
     """The mesh over the default process group.
 
-    Collective the first time, when the size of the split changes, and with a `shard_size` below the data ranks' number.
+    Collective the first time, with a new size of the split, and with a `shard_size` below the data ranks' number.
     """
     global _job
     init_distributed()

@@ -8,13 +8,14 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 from shardwise.comm.network import Lifeline
+from shardwise.comm.reminder import Reminder, name_ranks
 from shardwise.config.environment import host_timeout_seconds
 from shardwise.errors import RankError
 
@@ -34,10 +35,6 @@ def _host_identity() -> str:
     return " ".join(facts)
 
 
-def _name_ranks(ranks: Sequence[int]) -> str:
-    return ", ".join(f"rank {rank}" for rank in ranks[:8]) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
-
-
 class Peers:
     """The other processes of the job. Ranks leave notes in the job's store, which works when collectives do not."""
 
@@ -46,6 +43,7 @@ class Peers:
         self.store = store
         self._broken: str | None = None
         self._host = _host_identity()
+        self.waiting = Reminder(store, rank, size, self._is_stopped)
         store.set(f"process/{rank}", json.dumps([self._host, os.getpid()]))
         self._processes = [json.loads(entry) for entry in store.multi_get([f"process/{r}" for r in range(size)])]
         self._first_ranks = {host: rank for rank, (host, _) in reversed(list(enumerate(self._processes)))}
@@ -79,13 +77,19 @@ class Peers:
         return self._has_ended_here(rank)
 
     def _has_ended_here(self, rank: int) -> bool:
+        return self._state_of(rank) in (b"Z", b"X")
+
+    def _is_stopped(self, rank: int) -> bool:
+        return self._state_of(rank) in (b"T", b"t")
+
+    def _state_of(self, rank: int) -> bytes | None:
+        """The kernel's letter for a process on this host."""
         if self.host_of(rank) != self.host_of(self.rank) or not os.path.exists("/proc/self/stat"):
-            return False
+            return None
         try:
-            state = Path(f"/proc/{self.pid(rank)}/stat").read_bytes().rpartition(b")")[2].split()[0]
+            return Path(f"/proc/{self.pid(rank)}/stat").read_bytes().rpartition(b")")[2].split()[0]
         except OSError:
-            return True
-        return state in (b"Z", b"X")
+            return b"X"
 
     def has_given_up(self, rank: int) -> bool:
         with suppress(RuntimeError):
@@ -118,7 +122,8 @@ class Peers:
         """Turns a failure of the process group into an error that names the rank."""
         self.check_unbroken()
         try:
-            yield
+            with self.waiting:
+                yield
         except RuntimeError as error:
             text = str(error).lower()  # "connection timed out" is the system's word for a silent host
             raise self.lost(
@@ -138,17 +143,17 @@ class Peers:
             message = f"The job cannot go on: {causes[0]}"
         elif ended := [rank for rank in silent if self._has_ended_here(rank)]:
             message = (
-                f"The job cannot go on: {_name_ranks(ended)} exited or was killed while rank {self.rank} waited for "
+                f"The job cannot go on: {name_ranks(ended)} exited or was killed while rank {self.rank} waited for "
                 "it. See that rank's output; if there is none, the system may have run out of memory."
             )
         elif timed_out or late is not None:
             message = (
-                f"Rank {self.rank} waited {self.timeout:g} s for {_name_ranks(silent or [late or 0])}. Every rank must "
+                f"Rank {self.rank} waited {self.timeout:g} s for {name_ranks(silent or [late or 0])}. Every rank must "
                 "make the same calls on an engine, and at stage 3 reading a weight is such a call. If that rank is "
                 "only slow, raise SHARDWISE_TIMEOUT (in seconds)."
             )
         else:
-            message = f"Rank {self.rank} lost its connection, and {_name_ranks(silent) or 'the network'} does not "
+            message = f"Rank {self.rank} lost its connection, and {name_ranks(silent) or 'the network'} does not "
             message += f"answer. See the output there. ({detail})"
         self.mark_broken(message)
         return RankError(message)

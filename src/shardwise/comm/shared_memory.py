@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
 import os
 import time
@@ -122,18 +123,23 @@ class SharedMemory(Transport):
 
     def _run(self, collective: Callable[..., int], *arguments: Any) -> None:
         self._peers.check_unbroken()
-        waiting_in, since = None, 0.0
         try:
-            while (late := collective(self._channel, *arguments)) != _DONE:
-                if waiting_in != self._state.round:
-                    waiting_in, since = self._state.round, time.monotonic()
-                peer, waited = self._ranks[late], time.monotonic() - since
-                if self._peers.has_ended(peer) or (waited > 1 and self._peers.has_given_up(peer)):
-                    if collective(self._channel, *arguments) == _DONE:  # it arrived just before it ended
-                        return
-                    raise self._peers.lost()
-                if waited > self._peers.timeout:
-                    raise self._peers.lost(late=peer)
+            if collective(self._channel, *arguments) != _DONE:
+                with self._peers.waiting:
+                    self._wait(functools.partial(collective, self._channel, *arguments))
         except KeyboardInterrupt:
             self._peers.mark_broken("A collective call was interrupted, so the ranks are out of step. Start again.")
             raise
+
+    def _wait(self, go_on: Callable[[], int]) -> None:
+        waiting_in, since = None, 0.0
+        while (late := go_on()) != _DONE:
+            if waiting_in != self._state.round:
+                waiting_in, since = self._state.round, time.monotonic()
+            peer, waited = self._ranks[late], time.monotonic() - since
+            if self._peers.has_ended(peer) or (waited > 1 and self._peers.has_given_up(peer)):
+                if go_on() == _DONE:  # it arrived just before it ended
+                    return
+                raise self._peers.lost()
+            if waited > self._peers.timeout:
+                raise self._peers.lost(late=peer)

@@ -6,14 +6,16 @@ import atexit
 import os
 import socket
 from datetime import timedelta
+from numbers import Real
 
 import torch
 import torch.distributed as dist
 
 from shardwise.comm.attempts import fresh_store
 from shardwise.comm.network import address_towards, interface_with, is_loopback, noticing_silence
-from shardwise.comm.slurm import adopt_slurm_variables
+from shardwise.comm.reminder import reminding
 from shardwise.config.environment import host_timeout_seconds, is_elastic, seconds_from
+from shardwise.config.launchers import USUAL_PORT, adopt_launcher_variables, has_a_place, launcher_number, mpi_processes
 from shardwise.errors import ConfigError, RankError
 
 _DEFAULT_TIMEOUT_SECONDS = 1800.0
@@ -23,13 +25,6 @@ _given_timeout: float | None = None
 def timeout_seconds() -> float:
     """How long one rank waits for another that still lives."""
     return seconds_from("SHARDWISE_TIMEOUT", _given_timeout or _DEFAULT_TIMEOUT_SECONDS)
-
-
-def launcher_number(name: str, default: int) -> int:
-    text = os.environ.get(name, "")
-    if text and not text.isdecimal():
-        raise ConfigError(f"The environment variable {name} is {text!r}, not a whole number. Start with torchrun.")
-    return int(text) if text else default
 
 
 def choose_device() -> torch.device:
@@ -51,9 +46,9 @@ def choose_device() -> torch.device:
 def init_distributed(
     dist_backend: str | None = None,
     auto_mpi_discovery: bool = True,
-    distributed_port: int = 29500,
+    distributed_port: int = USUAL_PORT,
     verbose: bool = True,
-    timeout: timedelta | None = None,
+    timeout: timedelta | float | None = None,
     init_method: str | None = None,
     dist_init_required: bool | None = None,
     rank: int = -1,
@@ -61,31 +56,35 @@ def init_distributed(
 ) -> None:
     """Joins the job that the launcher started. Safe to repeat. With no launcher the world is one rank, with no group.
 
-    The arguments are DeepSpeed's. `verbose` changes nothing, and MPI is not asked: start with
-    `shardwise launch`, torchrun or Slurm's srun.
+    The arguments are DeepSpeed's. `timeout` is a timedelta or seconds, and `verbose` changes nothing.
     """
     global _given_timeout
     if timeout is not None:
-        _given_timeout = timeout.total_seconds()
+        _given_timeout = _seconds(timeout)
     if dist.is_initialized():
         return
-    if world_size < 0 and init_method is None:
-        adopt_slurm_variables()
+    if min(rank, world_size) < 0 and world_size != 1 and not has_a_place():
+        if not auto_mpi_discovery and mpi_processes() > 1:
+            raise ConfigError("MPI started these ranks, and each would train alone. Leave auto_mpi_discovery out.")
+        adopt_launcher_variables(distributed_port, needs_address=init_method in (None, "env://"))
     if world_size < 0 and init_method is None and "WORLD_SIZE" not in os.environ:
-        if auto_mpi_discovery and launcher_number("OMPI_COMM_WORLD_SIZE", 1) > 1:
-            raise ConfigError("MPI started these ranks, and each would train alone. Start them with torchrun.")
         return
     if dist_init_required is False:
         raise ConfigError("dist_init_required is False, but torch.distributed is not initialized. Leave it out.")
-    rank = launcher_number("RANK", 0) if rank < 0 else rank
     world_size = launcher_number("WORLD_SIZE", 1) if world_size < 0 else world_size
+    rank = launcher_number("RANK", 0 if world_size == 1 else -1) if rank < 0 else rank
+    if not 0 <= rank < world_size:
+        raise ConfigError(
+            f"The job has {world_size} rank(s), and this process {'has no rank' if rank < 0 else f'is rank {rank}'}. "
+            "Set RANK and WORLD_SIZE for each process, or leave both to a launcher."
+        )
     if init_method is None:
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
         _point_gloo_at_network()
     backend = dist_backend or ("nccl" if choose_device().type == "cuda" else "gloo")
     try:
-        with noticing_silence(host_timeout_seconds()):
+        with noticing_silence(host_timeout_seconds()), reminding(_not_joined(rank, world_size, init_method)):
             reused = init_method is None and is_elastic() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
             store = fresh_store(rank, world_size, timeout_seconds()) if reused else None
             dist.init_process_group(backend, init_method, timedelta(seconds=timeout_seconds()), world_size, rank, store)
@@ -96,6 +95,23 @@ def init_distributed(
         ) from error
     if backend == "gloo":  # its threads can abort an exiting process; NCCL's shutdown could wait for a dead peer
         atexit.register(_leave)
+
+
+def _seconds(timeout: object) -> float:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < float(seconds) < 1e9:
+        raise ConfigError(
+            f"init_distributed got timeout={timeout!r}. Give a positive number of seconds, or a timedelta."
+        )
+    return float(seconds)
+
+
+def _not_joined(rank: int, world_size: int, init_method: str | None) -> str:
+    where = init_method or f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+    return (
+        f"Rank {rank} is still waiting for all {world_size} ranks to join at {where}. Check that all have started and "
+        "that rank 0 is on that host. A process that is meant to run alone needs RANK=0 and WORLD_SIZE=1."
+    )
 
 
 def _point_gloo_at_network() -> None:

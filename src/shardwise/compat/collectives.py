@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 from shardwise.comm import get_mesh, init_distributed
-from shardwise.comm.world import launcher_number
+from shardwise.config.launchers import launcher_number
 from shardwise.errors import RankError
 
 _OF_ALL_RANKS = [

@@ -14,6 +14,7 @@ import sys
 from importlib.util import find_spec
 
 from shardwise.compat.alias import install
+from shardwise.config.launchers import adopt_launcher_variables
 from shardwise.errors import ConfigError
 
 _ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
@@ -50,13 +51,8 @@ def main(arguments: list[str]) -> int:
 
 def _name_the_ranks() -> None:
     """Accelerate reads only torchrun's variables, and transformers needs a process group even for one rank."""
-    if "WORLD_SIZE" not in os.environ and "SLURM_STEP_ID" in os.environ:
-        from shardwise.comm.slurm import adopt_slurm_variables  # which imports torch
-
-        adopt_slurm_variables()
+    adopt_launcher_variables()
     if "WORLD_SIZE" not in os.environ:
-        if os.environ.get("OMPI_COMM_WORLD_SIZE", "1") != "1":
-            raise ConfigError("MPI started these ranks, and each would train alone. Start them with torchrun.")
         os.environ.update(_ALONE)
 
 

@@ -18,7 +18,8 @@ _TRANSPORT_LOCK = threading.RLock()  # all split models of a process talk throug
 
 class ServingGroup(TensorGroup):
     def __init__(self, mesh: Mesh) -> None:
-        super().__init__(mesh.tensor, mesh.group.host, mesh.lockstep)
+        super().__init__(mesh.tensor, mesh.partners, mesh.lockstep)
+        mesh.lockstep.add_user(mesh.partners, self)
         self._lock = _TRANSPORT_LOCK if self.size > 1 else threading.RLock()
         self._among_partners = Lockstep(self.host, None)
         self._failure: str | None = None

@@ -7,15 +7,14 @@ import select
 import shutil
 import signal
 import sys
-import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, NoReturn
 
 from shardwise.cli.hosts.messages import Orders, Outcome, send_report
+from shardwise.cli.scratch import scratch_folder
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -31,7 +30,8 @@ class Control:
         else:
             os.close(orders)
             os.close(reports)
-        self.scratch = Path(tempfile.mkdtemp(prefix="shardwise-launch-"))
+        self._held = ExitStack()  # until the process ends
+        self.scratch = self._held.enter_context(scratch_folder("launch"))
         self.orders: queue.SimpleQueue[Orders] = queue.SimpleQueue()
         self.agent: Any = None
         self._signals, wakeup = os.pipe()

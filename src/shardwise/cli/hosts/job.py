@@ -14,10 +14,11 @@ from shardwise.cli.hosts.link import is_this_host
 from shardwise.cli.hosts.messages import Orders
 from shardwise.cli.hosts.variables import job_variables
 from shardwise.config.environment import host_timeout_seconds, seconds_from
+from shardwise.config.launchers import USUAL_PORT, mpi_processes, started_by_mpi
+from shardwise.config.slurm import slurm_nodes, slurm_number, slurm_port, slurm_tasks
 from shardwise.errors import ConfigError
 
 _USUAL_HOSTFILE = Path("/job/hostfile")
-_USUAL_PORT = 29500
 _USUAL_RESTARTS = 10
 
 
@@ -47,7 +48,7 @@ class Job:
             host_number=hosts.index(host),
             hosts=len(hosts),
             master_addr=master_addr,
-            master_port=flags.master_port or (_USUAL_PORT if len(self.slots) > 1 else 0),
+            master_port=flags.master_port or (USUAL_PORT if len(self.slots) > 1 else 0),
             elastic=self.elastic,
             max_restarts=(flags.max_restarts or _USUAL_RESTARTS) if self.elastic else 0,
             cores=self.cores,
@@ -82,11 +83,14 @@ def make_job(flags: Flags) -> Job:
 
 def _under_slurm(flags: Flags) -> tuple[Flags, list[str]]:
     """`srun shardwise launch` runs once on each node, so it is --no_ssh with Slurm's nodes."""
-    if os.environ.get("SLURM_STEP_NUM_TASKS", "1") == "1" or flags.node_rank >= 0:
+    if flags.node_rank >= 0:
         return flags, []
-    from shardwise.comm.slurm import slurm_nodes, slurm_number, slurm_port, slurm_tasks
-
-    if slurm_tasks() == 1:
+    if (count := mpi_processes()) > 1:
+        raise ConfigError(
+            f"MPI started {count} launchers, and each would run a job of its own. Let it start the script itself, with "
+            "no launcher, or give each host's launcher --no_ssh and its --node_rank."
+        )
+    if started_by_mpi() or slurm_tasks() == 1:
         return flags, []
     if slurm_tasks() != len(nodes := slurm_nodes()):
         raise ConfigError(

@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from shardwise.errors import ConfigError
 
@@ -23,9 +24,31 @@ def slurm_number(name: str) -> int:
 
 
 def slurm_tasks() -> int:
-    """The tasks that srun started with this one. A batch script, or a shell from `srun --pty`, runs alone."""
-    alone = "SLURM_STEP_NUM_TASKS" not in os.environ or "SLURM_PTY_PORT" in os.environ
-    return 1 if alone else slurm_number("SLURM_STEP_NUM_TASKS")
+    """The tasks that srun started with this one. A batch script, or a command typed into a shell, runs alone."""
+    if os.environ.get("SLURM_STEP_NUM_TASKS", "1") == "1" or _is_of_another_step() or _was_typed():
+        return 1
+    return slurm_number("SLURM_STEP_NUM_TASKS")
+
+
+def _is_of_another_step() -> bool:
+    """A batch job inherits the variables of the step that submitted it. Only the list of its node's tasks is new."""
+    counts = re.findall(r"(?:^|,)([0-9]+)", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))  # as in 4(x2),3
+    return os.environ.get("SLURM_GTIDS") == "0" and bool(counts) and counts[0] != "1"
+
+
+def _was_typed() -> bool:
+    """Whether the task is the shell of `srun --pty`, which gives each command a process group of its own.
+
+    SLURM_PTY_PORT alone does not tell: the steps that are started from that shell inherit it.
+    """
+    task = os.environ.get("SLURM_TASK_PID", "")
+    if "SLURM_PTY_PORT" not in os.environ or not task.isdecimal():
+        return False
+    try:
+        _, _, group, _, terminal, *_ = Path(f"/proc/{task}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return False
+    return int(terminal) != 0 and int(group) != os.getpgrp()
 
 
 def slurm_nodes() -> list[str]:
@@ -35,17 +58,6 @@ def slurm_nodes() -> list[str]:
 def slurm_port() -> int:
     """Differs between jobs and steps that share a node, and lies below the ports that the system hands out."""
     return 20000 + (slurm_number("SLURM_JOB_ID") * 31 + slurm_number("SLURM_STEP_ID")) % 9000
-
-
-def adopt_slurm_variables() -> None:
-    """Sets what torchrun would, unless a launcher has. An address and a port that are set already stay."""
-    if {"RANK", "WORLD_SIZE"} <= os.environ.keys() or slurm_tasks() == 1:
-        return
-    numbers = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "GROUP_RANK": "SLURM_NODEID"}
-    variables = {ours: str(slurm_number(theirs)) for ours, theirs in numbers.items()}
-    variables["MASTER_ADDR"] = os.environ.get("MASTER_ADDR") or slurm_nodes()[0]
-    variables["MASTER_PORT"] = os.environ.get("MASTER_PORT") or str(slurm_port())
-    os.environ.update(variables, WORLD_SIZE=str(slurm_tasks()))
 
 
 def expand_nodes(text: str) -> list[str]:
