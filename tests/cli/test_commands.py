@@ -97,6 +97,16 @@ def test_the_lora_flags_reach_the_adapter_and_eval_takes_it(folder):
     assert apart["kl"] > 1e-3
 
 
+def test_overwrite_takes_a_folder_and_a_divergence_on_ranks_is_one_message(folder):
+    (folder / "run").mkdir()
+    (folder / "run/notes.txt").write_text("mine")
+    assert invoke(*TRAIN).exit_code == 2
+    done = run_python("-m", "shardwise", *TRAIN, "--lr", "1e12", "--ranks", "2", "--overwrite", ranks=2)
+    assert (done.returncode, done.stdout, done.stderr.count("Error: ")) == (1, "", 1)
+    assert done.stderr.splitlines()[-1].startswith("Error: The run has diverged")
+    assert not (folder / "run/model").exists()
+
+
 def test_a_mistake_under_torchrun_is_told_once(folder):
     done = torchrun(*TRAIN, "--data", "absent.txt")
     assert done.returncode != 0
