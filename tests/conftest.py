@@ -29,6 +29,13 @@ def fork_server():
             multiprocessing.forkserver.ensure_running()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def resting_pools():
+    yield
+    if ranks := sys.modules.get("tests.support.ranks"):
+        ranks.rest_pools()
+
+
 @pytest.fixture(autouse=True)
 def isolation():
     from tests.support.isolation import isolated  # which imports torch, and must follow the variables above

@@ -1,4 +1,5 @@
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from shardwise import ConfigError, RankError, ShardwiseError
 from shardwise.comm import get_mesh
 from shardwise.comm.transport import Gather, Reduce, chunk_of
 from shardwise.kernels import native, wide_dtype
-from tests.support.ranks import TRANSPORTS, run_ranks
+from tests.support.ranks import TRANSPORTS, rest_pools, run_ranks
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64]
 
@@ -133,3 +134,15 @@ def make_different_calls():
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
 def test_different_calls_are_named_instead_of_hanging(transport):
     run_ranks(3, make_different_calls, transport=transport)
+
+
+def polling_threads():
+    get_mesh(2), get_mesh(shard_size=2)
+    return [path.read_text() for path in Path("/proc/self/task").glob("*/comm")].count("gloo_tcp_loop\n")
+
+
+@pytest.mark.skipif(not hasattr(native.library(), "sw_all_gather"), reason="needs the native library, on Linux")
+def test_ranks_that_share_memory_keep_no_gloo_group_but_the_default_one():
+    assert min(run_ranks(4, polling_threads, transport="gloo")) > 1
+    rest_pools()
+    assert run_ranks(4, polling_threads) == [1] * 4

@@ -5,8 +5,7 @@ from unittest.mock import patch
 
 from shardwise.comm import mesh as mesh_module
 from tests.support.ranks import run_ranks
-
-_jobs = {}
+from tests.support.transports import jobs
 
 
 def run_on_hosts(hosts, function, *args):
@@ -15,8 +14,8 @@ def run_on_hosts(hosts, function, *args):
 
 
 def _call(hosts, function, args):
-    rank, mesh_module._job = mesh_module.get_mesh().rank, _jobs.get(hosts)
+    rank, mesh_module._job = mesh_module.get_mesh().rank, jobs.get(hosts)
     with patch.dict(os.environ, GROUP_RANK=hosts[rank]):
         mesh_module.get_mesh()
-    _jobs[hosts] = mesh_module._job
+    jobs[hosts] = mesh_module._job
     return function(*args)

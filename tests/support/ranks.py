@@ -35,6 +35,15 @@ def run_ranks(world, function, *args, transport="shm", device="cpu", timeout=300
         raise
 
 
+def rest_pools():
+    """Between two files of tests."""
+    from tests.support.transports import drop_gloo_groups
+
+    for world, device in list(_pools):
+        if device == "cpu":
+            run_ranks(world, drop_gloo_groups)
+
+
 @contextmanager
 def started(function, argument_lists):
     """New processes, forked with the imports done, for a test that the reused ranks would not survive."""

@@ -1,12 +1,15 @@
 """Puts a worker on one of the transports under test."""
 
+import gc
 import os
+
+import torch.distributed as dist
 
 from shardwise.comm import mesh as mesh_module
 from shardwise.comm.process_group import Packed
 from shardwise.comm.transport import Transport, Work, as_bytes
 
-_jobs = {}
+jobs = {}  # by transport, or by the letters of simulated hosts
 
 
 class Deferred(Transport):
@@ -49,13 +52,24 @@ class Deferred(Transport):
         self.inner.broadcast(tensor, source)
 
 
+def drop_gloo_groups():
+    """Each has a thread that polls for ever. The jobs go with them, and are made again when a test asks."""
+    if groups := [group for group in dist.distributed_c10d._world.pg_map if group is not dist.group.WORLD]:
+        dist.barrier()
+        jobs.clear()
+        mesh_module._job = None
+        while groups:
+            dist.destroy_process_group(groups.pop())
+        gc.collect()
+
+
 def use_transport(name):
     os.environ["SHARDWISE_TRANSPORT"] = "torch" if name in ("gloo", "packed") else "auto"
-    mesh_module._job = _jobs.get(name)
+    mesh_module._job = jobs.get(name)
     mesh = mesh_module.get_mesh()
-    if name in _jobs:
+    if name in jobs:
         return
-    _jobs[name] = mesh_module._job
+    jobs[name] = mesh_module._job
     if name in ("deferred", "packed"):
         for tensor_size in range(1, mesh.world_size + 1):
             if mesh.world_size % tensor_size == 0:

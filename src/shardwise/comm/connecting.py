@@ -23,7 +23,8 @@ def connect(groups: Sequence[range], device: torch.device, peers: Peers, use_sha
     """Collective over all ranks. A transport for the one of `groups` that holds this rank."""
     if device.type == "cuda":
         return Packed(_own_group(groups, "nccl", peers), peers, device)
-    network = PointToPoint(_own_group(groups, "gloo", peers), peers, device)
+    group = _own_group(groups, "gloo", peers)
+    network = PointToPoint(group, peers, device)
     hosts_of = {ranks: _hosts_of(ranks, peers) for ranks in groups}
     mixed = [ranks for ranks in groups if 1 < len(hosts_of[ranks]) < len(ranks)]
     leaders = _own_group([[ranks[host[0]] for host in hosts_of[ranks]] for ranks in mixed], "gloo", peers)
@@ -35,8 +36,12 @@ def connect(groups: Sequence[range], device: torch.device, peers: Peers, use_sha
         return network
     (here,) = (host for host in hosts if network.rank in host)
     local = SharedMemory.connect(ranks[here.start : here.stop], peers, network)
-    if local is None or len(hosts) == 1:
-        return local or network
+    if local is None:
+        return network
+    if len(hosts) == 1:
+        local.extremes(0)  # all ranks are done with the group
+        dist.destroy_process_group(group)  # whose thread would go on waking a hundred times a second
+        return local
     return TwoLevel(hosts, local, network, None if leaders is None else PointToPoint(leaders, peers, device))
 
 
