@@ -18,6 +18,7 @@ from shardwise.cli.notes import warnings_as_notes
 from shardwise.errors import CheckpointError, ConfigError, ShardwiseError
 from shardwise.recipes import finetune
 from shardwise.recipes.events import Progress, ignore
+from shardwise.recipes.lora import LoraFlags
 from shardwise.recipes.settings import Saving
 from tests.recipes.plan.support import plan
 from tests.recipes.runs import (
@@ -252,3 +253,17 @@ def test_overwrite_replaces_another_run_but_never_its_own_or_what_it_reads(asked
     assert run(other)["losses"] == logged(asked.out, "loss") == unbroken(other)["losses"]
     assert weights(asked.out) == weights(asked.out.with_name("unbroken"))
     assert (saved_steps(asked.out), board_steps(asked.out)) == ([2], [1, 2])
+
+
+@pytest.mark.parametrize("rank", [None, 2])
+def test_a_stopped_run_is_a_model_for_a_new_one_but_not_in_its_own_folder(asked, rank):
+    old = with_flags(asked, lora=LoraFlags(rank))
+    run(old, stop_at=2)
+    before = contents(asked.out)
+    with pytest.raises(ConfigError, match="which this run reads"):
+        run(overwriting(asked, model=str(asked.out)))
+    from_checkpoint = run(replace(asked, model=str(asked.out), out=asked.out.with_name("new"), steps=2))
+    assert contents(asked.out) == before
+    run(replace(with_flags(old, lora=LoraFlags(rank, merge=bool(rank))), steps=2))
+    from_model = unbroken(replace(asked, model=str(asked.out / "model"), steps=2))
+    assert from_checkpoint["losses"] == pytest.approx(from_model["losses"], rel=1e-5)
