@@ -16,6 +16,7 @@ from shardwise.cli.text import printable
 from shardwise.recipes.replies import Replies
 from tests.cli.test_commands import invoke, python, result_of
 from tests.recipes.tiny import documents, save_tiny_model, tiny_model, tiny_tokenizer, write_records
+from tests.support.forks import run_python
 
 BASE = ["generate", "base", "--max-new-tokens", "6"]
 ASK = [*BASE, "--prompt", "the shard holds"]
@@ -66,7 +67,9 @@ def test_a_quantized_folder_runs_as_dtype_does():
 
 
 def test_a_batch_on_two_ranks():
-    assert result_of(*ASK, "--prompt", "a", "--tp", "2")["texts"] == [expected("the shard holds"), expected("a")]
+    done = run_python("-m", "shardwise", *ASK, "--prompt", "a", "--tp", "2", "--json", ranks=2)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["texts"] == [expected("the shard holds"), expected("a")]
 
 
 def test_it_is_greedy_unless_asked_and_follows_the_rest_of_the_generation_config(folder):

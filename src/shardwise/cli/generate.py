@@ -7,7 +7,7 @@ import typer
 from shardwise.cli.options import Json
 from shardwise.recipes.generation_request import MAX_NEW_TOKENS, GenerateRequest, Sampling
 
-_MODEL = "A hub id, a Hugging Face or quantized folder, a checkpoint, or the --out of shardwise train."
+_MODEL = "A hub id, a Hugging Face or quantized folder, an adapter, a checkpoint, or the --out of shardwise train."
 _DTYPE = "int8, int4 (or int2 to int7), bf16, fp16 or fp32. Default: as the model is stored."
 
 

@@ -13,7 +13,9 @@ class Precision(StrEnum):
     fp16 = "fp16"
 
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face hub id or folder.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A hub id, or the folder of a model, an adapter, a checkpoint or a run.")
+]
 Data = Annotated[
     Path, typer.Option(metavar="FILE", help='Plain text, or JSON Lines with "text" or chat "messages" on each line.')
 ]

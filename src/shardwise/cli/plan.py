@@ -19,7 +19,7 @@ class Device(StrEnum):
 
 
 def plan(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a folder, or a config.json.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="What shardwise train takes, or a config.json.")],
     memory: Annotated[str, typer.Option(metavar="SIZE", help="Of one GPU, or for one CPU rank: 24GB, 80GiB.")],
     ranks: Annotated[int, typer.Option(metavar="N", min=1, max=_MOST_RANKS, help="Over all hosts.")] = 1,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the config to this new file.")] = None,

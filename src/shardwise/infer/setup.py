@@ -72,6 +72,7 @@ def init_inference(
             injection.placement.read_ahead(weights)
         with mesh.together("init_inference, splitting the model"):
             injection.commit(weights)
+            weights.restore_extra_state()
     if formats and mesh.rank == 0:
         warn_of_floats(model, formats)
     graphs = settings.cuda_graph and mesh.device.type == "cuda"

@@ -70,12 +70,23 @@ def with_layers_of(adapter: Adapter, model: Any) -> Any:
     try:
         with OnDevice(torch.float32), warnings.catch_warnings(action="ignore"):  # of what matters only in training
             model = peft.get_peft_model(model, peft.PeftConfig.from_peft_type(**options))
+            _settle_ties(model)
     except Exception as error:  # PEFT raises many kinds
         cause = " ".join(str(error).split())[:300]
         raise ModelError(
             f"{adapter.config_file} does not fit its base {adapter.base.name}: {cause} Correct the file."
         ) from error
     return model
+
+
+def _settle_ties(model: nn.Module) -> None:
+    """With `ensure_weight_tying`, PEFT makes the head's factors views of the embedding's. Its files hold both."""
+    for name, module in model.named_modules():
+        for key, param in module._parameters.items():
+            if param is not None and ".lora_" in f"{name}.{key}":
+                module._parameters[key] = nn.Parameter(torch.zeros(param.shape), requires_grad=False)
+        if isinstance(module, nn.Linear):  # and its tied copy of a head has these two the wrong way round
+            module.out_features, module.in_features = module.weight.shape
 
 
 def _places_in_wrapper(model: nn.Module, layers: set[str]) -> dict[str, str]:
@@ -87,6 +98,6 @@ def _places_in_wrapper(model: nn.Module, layers: set[str]) -> dict[str, str]:
         return {}
     names = {module: name for name, module in plain.named_modules()}
     decoder = plain.get_decoder()
-    tops = {"model": names.get(decoder.base_model), "lm_head": names.get(plain.get_output_embeddings())}
+    tops = {"model": names.get(getattr(decoder, "model", decoder)), "lm_head": names.get(plain.get_output_embeddings())}
     moved = {layer: f"{tops.get(top := layer.partition('.')[0])}{layer.removeprefix(top)}" for layer in layers}
     return moved if set(moved.values()) <= known else {}

@@ -52,7 +52,7 @@ class RoundedWeights(_Derived):
         self._packings = {name: packing_of(param) for param, name in outline.names.items()}
         self._names = {slot.saved_names[0]: first for first, slot in stored.base.slots.items() if first in stored}
         self.specs.update({name: stored.spec(first) for name, first in self._names.items()})
-        self.transforms, self.untied = stored.transforms, stored.untied
+        self.transforms, self.untied, self.unused = stored.transforms, stored.untied, stored.unused
 
     def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
         if (packing := self._packings.get(first := self._names[name])) is None:
@@ -81,7 +81,7 @@ class AdaptedWeights(_Derived):
             raise
         self.specs.update({name: base.spec(name) for name in (*base.base.slots, *base.base.copies) if name in base})
         self.specs.update({name: self._own.specs[key] for name, key in self._keys.items()})
-        self.transforms, self.untied = base.transforms, base.untied
+        self.transforms, self.untied, self.unused = base.transforms, base.untied, base.unused
 
     def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
         if name in self._keys:
@@ -116,7 +116,7 @@ class MergedWeights(_Derived):
             like = adapted.specs.get(f"{owner}.{leaf}") or adapted.specs.get(f"{owner}.base_layer.{leaf}")
             if like is not None or slot.is_parameter:
                 self.specs[name] = TensorSpec(tuple(slot.tensor.shape), (like or slot.tensor).dtype)
-        self.transforms = adapted.transforms
+        self.transforms, self.unused = adapted.transforms, adapted.unused
 
     def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
         if PREFIX + name in self._beneath.specs:  # no layer of PEFT's is around it

@@ -30,6 +30,7 @@ class TrainedWeights(Tensors):
     def __init__(self, folder: Path) -> None:
         self.checkpoint = checkpoint = open_checkpoint(folder)
         self.path, self.dtype = checkpoint.path, _PRECISIONS.get(checkpoint.run.precision or "")
+        self._extra_state = {logical_name(name): state for name, state in checkpoint.run.extra_state.items()}
         self._keys = {logical_name(key.name): key for key in checkpoint.tensors if key.kind != "state"}
         self.specs = {name: TensorSpec(*checkpoint.tensors[key][:2]) for name, key in self._keys.items()}
 
@@ -60,6 +61,12 @@ class TrainedWeights(Tensors):
 
     def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
         self.checkpoint.read_into(self._keys[name], [Piece(box, Box.whole(box.shape))], out, self.specs[name].shape)
+
+    def has_extra_state(self, key: str) -> bool:
+        return key.rpartition(".")[0] in self._extra_state
+
+    def extra_state(self, key: str) -> Any:
+        return self._extra_state[key.rpartition(".")[0]]
 
     def companion(self, name: str) -> dict[str, Any] | None:
         if (recorded := self.checkpoint.run.huggingface) is not None:

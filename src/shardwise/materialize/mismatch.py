@@ -79,6 +79,12 @@ class Tolerance:
         return not self._same_task or top in self._modules
 
 
+def is_unbuilt(model: Any, name: str) -> bool:
+    """Whether transformers skips this tensor of the files on purpose, though other programs may use it."""
+    patterns = (model._keys_to_ignore_on_load_unexpected or ()) if is_transformers_model(model) else ()
+    return _matches(patterns, name) and not _matches([_STALE, _COUNTER], name)
+
+
 def refuse_foreign_quantization(config: dict[str, Any], file: str) -> None:
     """Such weights are codes, or floats that their layers round as they run: as plain weights, either is wrong."""
     for part in (config, config.get("text_config")):

@@ -14,10 +14,11 @@ from shardwise.layout import Box
 from shardwise.materialize.adapters import Base, as_it_is, refuse_starts_from_other_weights, without_adapters
 from shardwise.materialize.conversion import Conversion, loading_conversions
 from shardwise.materialize.generation_config import adopt_generation_config
-from shardwise.materialize.mismatch import Tolerance
+from shardwise.materialize.mismatch import Tolerance, is_unbuilt
 from shardwise.materialize.mosaic import Mosaic
 from shardwise.materialize.report import listing
 from shardwise.materialize.slots import Slot, slots_of
+from shardwise.materialize.state_hooks import hooked_keys, takers_of_extra_state
 from shardwise.materialize.ties import differ, untie
 from shardwise.policy import Policy, policy_for
 from shardwise.storage import Tensors, TensorSpec
@@ -34,16 +35,22 @@ class Pretrained:
         try:
             self.base = base = self._part_in_files(model, slots_of(model))
             saved = {name for slot in base.slots.values() for name in slot.saved_names}
-            keys = [key for key in files.specs if key not in files.as_in_model]
+            takers = takers_of_extra_state(base.model)
+            self.extra_state = [(takers[key], files.extra_state(key)) for key in takers if files.has_extra_state(key)]
+            renamed, self._unsaved = hooked_keys(base.model, base.slots.values())
+            keys = [key for key in files.specs if key not in files.as_in_model and key not in takers]
+            as_they_are = [key for key in files.as_in_model if key not in takers]
             conversions, self.transforms = loading_conversions(base.model, keys, saved)
             if not keys:  # they tell nothing of how files name the model's tensors
                 self.transforms = files.transforms
             for conversion in conversions:
                 if conversion.converter is None:
                     conversion.target = name_in_model(conversion.target, saved, base.model, policy)
-            for conversion in (*conversions, *(Conversion(key, inputs={key: key}) for key in files.as_in_model)):
+                    conversion.target = renamed.get(conversion.target, conversion.target)
+            for conversion in (*conversions, *(Conversion(key, inputs={key: key}) for key in as_they_are)):
                 self._add(conversion)
             self.notice = self._compare(found := self._found())
+            self.unused = files.unused or self._unused(conversions, saved)
             self.untied = [*files.untied, *self._part_ties(found)]
             if self.untied:
                 self.base = base = self._part_in_files(model, slots_of(model))
@@ -118,11 +125,17 @@ class Pretrained:
     def _found(self) -> dict[Slot, list[str]]:
         return {slot: [name for name in slot.saved_names if name in self._specs] for slot in self.base.slots.values()}
 
+    def _unused(self, conversions: Sequence[Conversion], saved: Container[str]) -> list[str]:
+        """The files' keys for parts that the class does not build, such as a head that predicts further tokens."""
+        spare = (each for each in conversions if each.target not in saved)
+        return [key for each in spare if is_unbuilt(self.base.model, each.target) for key in each.inputs]
+
     def _compare(self, found: dict[Slot, list[str]]) -> str:
         """Raise on what is wrong. Returns what is merely worth knowing."""
         loaded = [name for slot in found if found[slot] for name in slot.names]
         tolerance = Tolerance(self.base, self._files, loaded, self._inference)
         absent = [slot for slot, names in found.items() if slot.saved_names and not names]
+        absent = [slot for slot in absent if slot not in self._unsaved or (slot.is_parameter and slot.tensor.is_meta)]
         missing = [
             slot.saved_names[0]
             for slot in absent

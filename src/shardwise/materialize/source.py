@@ -42,6 +42,8 @@ class Source:
         self.companions: Any = None  # the `models.Companions` of the weights
         # Each tied parameter that the files hold twice, with different values, and the new one for the second.
         self.untied = [] if stored is None else stored.untied
+        self.unused = [] if stored is None else list(stored.unused)  # keys in the files that the class does not build
+        self._extra_state = [] if stored is None else stored.extra_state
 
     def provides(self, name: str) -> bool:
         """False for a tensor that has real values already and is not in the weights."""
@@ -74,6 +76,12 @@ class Source:
                 value = self._take(name) if name in self._spread else self._initial.value(name)
                 for piece in pieces:
                     out[piece.local.slices].copy_(value[piece.logical.slices])
+
+    def restore_extra_state(self) -> None:
+        """Once the model's tensors have their values, as in `load_state_dict`."""
+        while self._extra_state:
+            module, state = self._extra_state.pop(0)
+            module.set_extra_state(state)
 
     def close(self) -> None:
         if self._stored is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ _PROCESSOR = (
     *("processor_config.json", "preprocessor_config.json"),
     *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
 )
+_LEGACY = {"special_tokens_map.json", "added_tokens.json"}
 GENERATION_CONFIG = "generation_config.json"
 COMPANION_FILES = (*_TOKENIZER, *_PROCESSOR, GENERATION_CONFIG)
 
@@ -80,11 +82,25 @@ class Companions:
 
     def copy_to(self, folder: Path) -> None:
         """A generation config that is there already stays: it is the model's own, which a script may have changed."""
+        files = self.files()
         with writing(folder):
-            for name, path in self.files().items():
+            for name, path in files.items():
                 if name != GENERATION_CONFIG or not (folder / name).exists():
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(path, folder / name)
+            if legacy := files.keys() & _LEGACY:
+                self._fold_in(legacy, folder)
+
+    def _fold_in(self, legacy: set[str], folder: Path) -> None:
+        """transformers no longer writes these files, but they would override a tokenizer that is saved there later."""
+        with suppress(ModelError):  # one that it cannot read stays as it is
+            config = folder / "tokenizer_config.json"
+            is_complete = config.is_file() and "added_tokens_decoder" in read_json(config)
+            tokenizer = None if is_complete else self.tokenizer()
+            for name in legacy:
+                (folder / name).unlink()
+            if tokenizer is not None:
+                tokenizer.save_pretrained(folder)
 
     def _holder(self, patterns: tuple[str, ...]) -> Path | None:
         return next((folder for folder in self.folders if _matching(folder, patterns)), None)

@@ -53,6 +53,11 @@ class ModelSource:
         return str(self.path.parent if self.kind == "pretrained" and self.path.is_file() else self.path)
 
     @property
+    def base(self) -> ModelSource:
+        """The model beneath all adapters."""
+        return self if self.adapter is None else self.adapter.base.base
+
+    @property
     def folders(self) -> tuple[Path, ...]:
         """Those that the weights are read from."""
         own = self.path if self.path.is_dir() else self.path.parent

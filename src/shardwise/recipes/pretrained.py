@@ -54,7 +54,7 @@ class Pretrained:
     @property
     def is_quantized(self) -> bool:
         """Itself, or its base."""
-        return (self.source.adapter.base if self.source.adapter else self.source).kind == "quantized"
+        return self.source.base.kind == "quantized"
 
     def config(self) -> Any:
         return self.source.config()

@@ -21,6 +21,7 @@ class Tensors(ABC):
     as_in_model: Collection[str] = ()  # those known to have the model's own names and layout, and to need no conversion
     transforms: list[Any] | None = None  # if all are: what it took of transformers' conversion mapping to make them so
     untied: Sequence[tuple[torch.Tensor, torch.nn.Parameter]] = ()  # and the model's ties that had to be parted
+    unused: Sequence[str] = ()  # and the keys in the files beneath that the model's class has no use for
     is_quantized = False
 
     def __enter__(self) -> Self:
@@ -46,6 +47,13 @@ class Tensors(ABC):
     def packed(self, name: str) -> tuple[Packed, bool] | None:
         """A tensor that is stored quantized, as it is stored, and whether that is its transpose."""
         return None
+
+    def has_extra_state(self, key: str) -> bool:
+        return key in self.specs
+
+    def extra_state(self, key: str) -> Any:
+        """What a module's `get_extra_state` gave, by its key in the `state_dict()`."""
+        return self.read(key)
 
     def companion(self, name: str) -> dict[str, Any] | None:
         """The content of a JSON file that comes with the tensors, such as "config.json"."""

@@ -108,6 +108,7 @@ def initialize(
         sharding.optimizer = optimizer
         engine = Engine(model, sharding, settings, scheduler, source, make_loader, moq)
         engine.training_dataloader = loader
+        source.restore_extra_state()
     if settings.hints and mesh.rank == 0:
         logger.warning(
             "These tuning hints in the config are not needed, and change nothing: %s.", ", ".join(settings.hints)

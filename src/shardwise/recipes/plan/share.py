@@ -13,6 +13,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from shardwise.layout import Coord, Layout, Shape
+from shardwise.materialize.precision import cast_dtypes
 from shardwise.nn.agreement import CallCheck
 from shardwise.nn.packed_base import install_packed, packing_of
 from shardwise.nn.split import Split
@@ -60,10 +61,10 @@ class Share:
         self.blocks = find_blocks(model)
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
         split = Split(model, make_plan(model, tensor_size) if tensor_size > 1 else Plan(1), self.group)
-        members, weights = defaultdict(list), {}
+        members, weights, dtypes = defaultdict(list), {}, cast_dtypes(model, dtype)
         for name, param in model.named_parameters():
             owners = list(enclosing_names(name))
-            weights[id(param)] = weight = self._weight_of(name, param, split)
+            weights[id(param)] = weight = self._weight_of(name, param, dtypes[name], split)
             members[next((owner for owner in owners if owner in self.blocks), owners[-1])].append(weight)
         self.units = [Unit(tuple(each), name in self.blocks) for name, each in members.items()]
         self.distinct_units = Counter(self.units)
@@ -96,9 +97,8 @@ class Share:
         size = max(w.elements() * w.dtype.itemsize * w.trained for unit in self.distinct_units for w in unit.weights)
         return size if size > self.largest(blocks_only=True) else 0
 
-    def _weight_of(self, name: str, param: nn.Parameter, split: Split) -> Weight:
+    def _weight_of(self, name: str, param: nn.Parameter, dtype: torch.dtype, split: Split) -> Weight:
         shape, cut = tuple(param.shape), split.cut_of(param)
-        dtype = self.dtype if param.is_floating_point() else param.dtype
         if (packing := packing_of(param)) is not None:
             shape, cut, dtype = packing.packed_shape, packing.packed_cut(name, cut), torch.uint8
         local = Layout(shape, 1, False, self.group.size, cut).local_shape(_FIRST)
