@@ -30,7 +30,7 @@ def _narrow_inputs_of_layers(model: nn.Module) -> None:
     """`x * self.scale` is as wide as the buffer, and torch's next layer would refuse it."""
     for module in model.modules():
         takes_floats = module._parameters and not isinstance(module, nn.Embedding | nn.EmbeddingBag)
-        is_torchs = type(module).forward.__module__.startswith("torch.nn.")
+        is_torchs = str(getattr(module.forward, "__module__", "")).startswith("torch.nn.")
         if takes_floats and is_torchs and _narrow_inputs not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(_narrow_inputs)
 
