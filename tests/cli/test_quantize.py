@@ -115,8 +115,9 @@ def test_eval_takes_a_quantized_folder_on_either_side(folder):
         ours, floats = ([each.format(name) for each in pair] for name in ("out", "rounded"))
         ours, floats = (result_of("eval", a, "--against", b, "--data", "a.jsonl")["kl"] for a, b in (ours, floats))
         assert ours == pytest.approx(floats, rel=2e-3)
-    result = invoke("train", "out", "--data", "a.jsonl", "--out", "run")
-    assert (result.exit_code, "is quantized" in result.output) == (2, True)
+    flags = "--data", "a.jsonl", "--steps", "1"
+    ours, floats = (result_of("train", name, *flags, "--out", f"{name}-run")["losses"] for name in ("out", "rounded"))
+    assert ours == floats
 
 
 def test_a_training_checkpoint(folder):

@@ -107,11 +107,11 @@ def test_it_is_not_rounded_twice(folders, tmp_path):
         sw.init_inference(folder, dtype=torch.int8)
 
 
-def test_transformers_and_training_fail_loudly(folder):
+def test_transformers_fails_loudly_and_training_starts_from_the_rounded_values(folder):
     with pytest.raises(OSError, match=r"model\.safetensors"):
         transformers.AutoModelForCausalLM.from_pretrained(folder)
-    with pytest.raises(sw.ModelError, match="has no weights"):
-        sw.initialize(model=wide(), config={"train_batch_size": 1}, weights=folder)
+    engine = sw.initialize(model=wide(), config={"train_batch_size": 1}, weights=folder)[0]
+    assert_same_values(engine.module, rounded())
 
 
 def edit_json(name, change):
