@@ -15,6 +15,8 @@ from transformers import AutoModelForCausalLM
 import shardwise as sw
 from shardwise.checkpoint import offline
 from shardwise.checkpoint.exporting import export_folder
+from shardwise.checkpoint.manifest import read_manifest
+from shardwise.storage.destination import Destination
 from tests.checkpoint.test_export import contents
 from tests.support import models
 from tests.support.adapters import adapted, stirred
@@ -176,7 +178,7 @@ def test_the_base_is_where_the_weights_came_from(tmp_path):
 
 
 def test_a_full_disk_leaves_the_earlier_adapter_and_no_rank_waiting(tmp_path, monkeypatch):
-    export(adapted(r=2), tmp_path)
+    export(adapted(r=2), own := Destination(tmp_path, "run"))
     before, model, names = contents(tmp_path), adapted(), []
 
     def full(*args):
@@ -184,7 +186,7 @@ def test_a_full_disk_leaves_the_earlier_adapter_and_no_rank_waiting(tmp_path, mo
 
     monkeypatch.setattr(os, "pwrite", full)
     with pytest.raises(sw.ModelError, match="No space left"):
-        export_folder(model, tmp_path, lambda name: names.append(name) or model.get_parameter(name), writer=True)
+        export_folder(model, own, lambda name: names.append(name) or model.get_parameter(name), writer=True)
     assert names == export(model, tmp_path, writer=False)
     assert contents(tmp_path) == before
 
@@ -205,10 +207,41 @@ def test_an_adapters_name_cannot_lead_out_of_the_folder(tmp_path):
 
 
 @pytest.mark.parametrize("exclude", [False, True])
-@pytest.mark.parametrize("make", [adapted, injected, OTHERS["P_TUNING"]], ids=["wrapped", "injected", "prompt"])
-def test_a_checkpoint_of_a_peft_model_is_not_exported_as_a_model(tmp_path, make, exclude):
+@pytest.mark.parametrize("make", [adapted, injected, two_adapters])
+def test_a_checkpoint_of_a_peft_model_is_exported_as_its_adapters(tmp_path, make, exclude):
     engine = sw.initialize(model=make(), config={"train_batch_size": 1})[0]
     engine.save_checkpoint(tmp_path / "run", exclude_frozen_parameters=exclude)
+    if exclude and make is two_adapters:  # the one that is not active is frozen
+        with pytest.raises(sw.CheckpointError, match=r"lacks .*default.*call engine\.export"):
+            offline.export(tmp_path / "run", tmp_path / "out")
+        return
+    offline.export(tmp_path / "run", tmp_path / "out")
+    engine.export(tmp_path / "expected")
+    assert contents(tmp_path / "out") == contents(tmp_path / "expected")
+
+
+def test_a_checkpoint_of_a_learned_prompt_is_refused(tmp_path):
+    sw.initialize(model=OTHERS["P_TUNING"](), config={"train_batch_size": 1})[0].save_checkpoint(tmp_path / "run")
     with pytest.raises(sw.CheckpointError, match=r"call engine\.export"):
         offline.export(tmp_path / "run", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "options", [{"modules_to_save": ["norm"]}, {"use_dora": True}, {"target_modules": ["embed_tokens"]}]
+)
+def test_a_checkpoint_that_recorded_no_adapter_is_exported_by_its_config(tmp_path, options):
+    engine = sw.initialize(model=adapted(**options), config={"train_batch_size": 1})[0]
+    engine.save_checkpoint(tmp_path, "tag")
+    engine.export(tmp_path / "expected")
+    manifest = read_manifest(tmp_path / "tag")
+    del manifest.run["adapters"]
+    (tmp_path / "tag/manifest.json").write_bytes(manifest.to_bytes())
+    with pytest.raises(sw.CheckpointError, match="as --config"):
+        offline.export(tmp_path, tmp_path / "out")
+    offline.export(tmp_path, tmp_path / "out", config=tmp_path / "expected/adapter_config.json")
+    ours, expected = (load_file(tmp_path / name / "adapter_model.safetensors") for name in ("out", "expected"))
+    expected = {
+        key: tensor for key, tensor in expected.items() if ".base_layer." not in key
+    }  # frozen, so the base's own
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0)

@@ -11,9 +11,10 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from shardwise.checkpoint.export import export_model
-from shardwise.errors import ConfigError, ModelError
+from shardwise.errors import ConfigError, ModelError, RankError
 from shardwise.loading import open_source
 from shardwise.materialize import OnDevice
+from shardwise.storage.destination import Destination
 from tests.materialize.support import FAMILIES, assert_identical, materialize, scrambled, tiny
 
 
@@ -26,7 +27,7 @@ def stored(folder):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -108,18 +109,18 @@ def test_one_tensor_is_held_at_a_time(tmp_path):
 
 
 def test_overwriting_leaves_no_stale_file_and_keeps_the_users(tmp_path):
-    for limit in 20_000, 50_000, 10**9, 50_000:
+    for limit in 20_000, 50_000, 10**9, 60_000:
         model = scrambled(lambda: tiny("llama"))
         (tmp_path / "out").mkdir(exist_ok=True)
         (tmp_path / "out" / "tokenizer.json").write_bytes(b"mine")
-        export(model, tmp_path / "out", max_shard_bytes=limit)
+        export(model, Destination(tmp_path / "out", "run"), max_shard_bytes=limit)
         export(model, fresh := tmp_path / str(limit), max_shard_bytes=limit)
         assert contents(tmp_path / "out") == contents(fresh) | {"tokenizer.json": b"mine"}
 
 
 @pytest.mark.parametrize("writes_that_fit", [0, 12])
 def test_a_full_disk_leaves_the_earlier_export_and_no_rank_waiting(tmp_path, monkeypatch, writes_that_fit):
-    export(tiny("llama"), tmp_path, max_shard_bytes=30_000)
+    export(tiny("llama"), own := Destination(tmp_path, "run"), max_shard_bytes=30_000)
     before, model = contents(tmp_path), tiny("llama", rms_norm_eps=0.5)
     room, pwrite = iter(range(writes_that_fit)), os.pwrite
 
@@ -131,7 +132,7 @@ def test_a_full_disk_leaves_the_earlier_export_and_no_rank_waiting(tmp_path, mon
     monkeypatch.setattr(os, "pwrite", filling)
     names = []
     with pytest.raises(ModelError, match=f"Cannot write {tmp_path}.*No space left"):
-        fetched_names(model, tmp_path, True, names)
+        fetched_names(model, own, True, names)
     assert names == fetched_names(model, tmp_path, False, [])
     assert contents(tmp_path) == before
 
@@ -141,9 +142,9 @@ def test_a_failed_fetch_is_not_followed_by_another(tmp_path):
 
     def fetch(name):
         names.append(name)
-        raise TimeoutError("rank 1 is gone")
+        raise RankError("rank 1 is gone")
 
-    with pytest.raises(TimeoutError):
+    with pytest.raises(RankError):
         export_model(tied_network(), tmp_path, fetch, writer=True)
     assert (names, os.listdir(tmp_path)) == (["0.weight"], [])
 

@@ -52,7 +52,7 @@ def run_processes(world, function, *args):
 def kill_at_every_point(rank, world, folder, tag):
     """One fork for each point, until a save gets through."""
     engine = trained(steps=1)
-    engine.save_checkpoint(folder / "start", "good")
+    engine.save_checkpoint(folder / "start", "step1")
     MLP.step(engine, 1)
     for point in itertools.count():
         shutil.copytree(folder / "start", folder / str(point))
@@ -64,7 +64,7 @@ def kill_at_every_point(rank, world, folder, tag):
             sys.exit(status)
 
 
-@pytest.mark.parametrize("tag", ["good", "next"])
+@pytest.mark.parametrize("tag", ["step1", "step2"])
 def test_killed_at_any_point_a_save_is_all_or_nothing(tag, tmp_path):
     assert run_processes(1, kill_at_every_point, tmp_path, tag) == [0]
     expected = {steps: state_of(trained(steps=steps)) for steps in (1, 2)}
@@ -76,12 +76,12 @@ def test_killed_at_any_point_a_save_is_all_or_nothing(tag, tmp_path):
         outcomes.append(steps)
         engine.load_checkpoint(folder)
         assert_identical(state_of(engine), expected[steps])
-        if tag == "next" and not published:
+        if tag == "step2" and not published:
             with pytest.raises(CheckpointError, match=r"did not finish|no checkpoint at"):
                 engine.load_checkpoint(folder, tag)
 
         engine.save_checkpoint(folder, "aside", save_latest=False)  # cleans up, and must not lose what is latest
-        assert (folder / "latest").read_text() == (tag if published else "good")
+        assert (folder / "latest").read_text() == (tag if published else "step1")
         tags = [path for path in folder.iterdir() if path.name != "latest"]
         assert [[name[:5] for name in listing(path)] for path in tags] == [["manif", "rank-"]] * len(tags)
     assert outcomes == sorted(outcomes)

@@ -49,67 +49,70 @@ def test_an_edit_of_the_weights_is_saved(tmp_path):
         engine = replace(MLP, config={"bf16": {"enabled": True}}).engine(stage)
         with torch.no_grad():
             engine.layers[2].bias.fill_(3)
-        engine.save_checkpoint(tmp_path)
+        engine.save_checkpoint(tmp_path, stage)
         assert loaded_state(tmp_path)["weights"]["layers.2.bias"].tolist() == [3, 3, 3]
 
 
 def test_replacing_a_tag_removes_our_old_files_and_no_others(tmp_path):
     run_ranks(2, save_with_client_state, tmp_path, 1)
+    (tmp_path / "own").rename(tmp_path / "6")
+    shutil.rmtree(tmp_path / "shared")
     for name in ("notes.txt", "rank-00000.safetensors"):
-        (tmp_path / "own" / name).write_text("the user's")
+        (tmp_path / "6" / name).write_text("the user's")
     engine = trained(steps=3)
-    engine.save_checkpoint(tmp_path, "own")
-    assert len(listing(tmp_path / "own")) == 4
+    engine.save_checkpoint(tmp_path, 6, overwrite=True)
+    assert len(listing(tmp_path / "6")) == 4
     assert_identical(loaded_state(tmp_path), state_of(engine))
     engine.save_checkpoint(tmp_path, 7, keep_last=1)
     assert [name for name in listing(tmp_path) if not name.startswith("7")] == [
+        "6",
+        "6/notes.txt",
+        "6/rank-00000.safetensors",
         "latest",
-        "own",
-        "own/notes.txt",
-        "own/rank-00000.safetensors",
     ]
 
 
 def test_keep_last_goes_by_the_order_of_saving_and_spares_what_is_not_latest(tmp_path):
     engine = trained()
-    engine.save_checkpoint(tmp_path, "best", save_latest=False)
+    engine.save_checkpoint(tmp_path, 8, save_latest=False)
     with logged() as warnings:
         assert engine.load_checkpoint(tmp_path) == (None, None)
-    assert "save_latest=False. Give one's tag: best" in warnings[0]
-    for tag, clock in [("d", 4), ("c", 3), ("b", 2), ("a", 1)]:
-        with mock.patch("time.time_ns", return_value=clock * 10**12):
-            engine.save_checkpoint(tmp_path, tag, keep_last=2)
-    assert sorted(os.listdir(tmp_path)) == ["a", "b", "best", "latest"]
-    engine.save_checkpoint(tmp_path, "better", save_latest=False, keep_last=1)
-    assert sorted(os.listdir(tmp_path)) == ["a", "b", "better", "latest"]
-    assert (tmp_path / "latest").read_text() == "a"
+    assert "save_latest=False. Give one's tag: 8" in warnings[0]
+    for number in 4, 3, 2, 1:
+        with mock.patch("time.time_ns", return_value=number * 10**12):
+            engine.save_checkpoint(tmp_path, number, keep_last=2)
+    assert set(os.listdir(tmp_path)) == {*"128", "latest"}
+    engine.save_checkpoint(tmp_path, 9, save_latest=False, keep_last=1)
+    assert set(os.listdir(tmp_path)) == {*"129", "latest"}
+    assert (tmp_path / "latest").read_text() == "1"
 
 
 def test_keep_last_spares_a_folder_that_was_copied_or_renamed(tmp_path):
     engine = MLP.engine(1)
-    for tag in "ab":
+    for tag in "12":
         engine.save_checkpoint(tmp_path, tag)
-    (tmp_path / "a").rename(tmp_path / "renamed")
-    shutil.copytree(tmp_path / "b", tmp_path / "copied")
-    for tag, keep_last, left in [("c", 2, "bc"), ("d", 1, "d")]:
+    (tmp_path / "1").rename(tmp_path / "8")
+    shutil.copytree(tmp_path / "2", tmp_path / "9")
+    for tag, keep_last, left in [("3", 2, "2389"), ("4", 1, "489")]:
         engine.save_checkpoint(tmp_path, tag, keep_last=keep_last)
-        assert set(os.listdir(tmp_path)) == {*left, "copied", "renamed", "latest"}
+        assert set(os.listdir(tmp_path)) == {*left, "latest"}
 
 
 @pytest.mark.parametrize("damaged", [False, True])
 def test_keep_last_first_removes_what_the_run_went_back_on(damaged, tmp_path):
     engine = MLP.engine(1)
-    for tag in "abcd":
+    for tag in "1234":
         engine.save_checkpoint(tmp_path, tag)
-    for tag in "cd" if damaged else "":
+    for tag in "34" if damaged else "":
         damage_tensor(rank_file(tmp_path / tag, 0), "weight/")
-    engine.load_checkpoint(tmp_path, None if damaged else "b")
-    for tag, keep_last, left in [("e", 4, "abde"), ("f", 5, "abdef")]:
+    engine.load_checkpoint(tmp_path, None if damaged else "2")
+    for tag, keep_last, left in [("5", 4, "1245"), ("6", 5, "12456")]:
         engine.save_checkpoint(tmp_path, tag, keep_last=keep_last, asynchronous=True)
         engine.wait_for_checkpoint()
         assert set(os.listdir(tmp_path)) == {*left, "latest"}
-    MLP.engine(1).save_checkpoint(tmp_path, "g", keep_last=4)  # the folder remembers, not the engine
-    assert set(os.listdir(tmp_path)) == {*"befg", "latest"}
+    (engine := MLP.engine(1)).load_checkpoint(tmp_path)  # the folder remembers, not the engine
+    engine.save_checkpoint(tmp_path, "7", keep_last=4)
+    assert set(os.listdir(tmp_path)) == {*"2567", "latest"}
 
 
 @pytest.mark.parametrize("tag", ["good", "next"])

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardwise as sw
-from shardwise.checkpoint import offline
 from shardwise.quant.folder import MANIFEST, WEIGHTS, QuantizedFolder
-from tests.moq.support import computed_with, first, group, masters, run_of, second
+from tests.cli.test_commands import invoke
+from tests.moq.support import computed_with, first, group, run_of, second
 from tests.quant.support import packed_weights
 from tests.support.models import ResNet, gpt2, image_batch, llama, seeded
 from tests.support.ranks import run_ranks
@@ -124,8 +124,8 @@ def test_floats_before_the_offset_and_in_a_blend_and_each_export_replaces_the_la
         assert_identical(values_of(served), computed_with(engine))
         assert len(packed_weights(served)) == packed
         run.step(engine, step)
-    run_of({}).engine(0).export(tmp_path)
-    assert {path.name for path in tmp_path.iterdir()} >= {"tokenizer.json"}
+    assert (tmp_path / "tokenizer.json").exists()
+    run_of({}).engine(0).export(tmp_path, overwrite=True)
     assert not list(tmp_path.glob("quantized*"))
 
 
@@ -145,14 +145,20 @@ def test_a_failure_reaches_every_rank_and_writes_nothing(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["pytorch_model.bin"]
 
 
-def test_reading_a_checkpoint_without_an_engine_says_that_it_is_unrounded(tmp_path, caplog):
-    engine = run_of(first()).engine(0)
+@pytest.mark.parametrize(
+    "config",
+    [
+        first(5, 4, group_size=32, quantize_algo={"rounding": "stochastic"}),
+        first(4, 4, quantize_type="asymmetric", fp16_mixed_quantize={"enabled": True, "quantize_change_ratio": 0.2}),
+    ],
+)
+def test_a_checkpoint_gives_the_weights_that_training_had(tmp_path, config):
+    run = run_of(config, wide_gpt2)
+    run.step(engine := run.engine(0), 0)
     engine.save_checkpoint(tmp_path / "run")
-    offline.export(tmp_path / "run", tmp_path / "model")
-    assert_identical(load_file(tmp_path / "model" / "model.safetensors"), masters(engine))
-    sw.init_inference(tmp_path / "run")
-    offline.convert(tmp_path / "run", tmp_path / "theirs")
-    assert caplog.text.count("These are its unrounded weights") == 3
+    assert invoke("checkpoint", "export", str(tmp_path / "run"), "--out", str(tmp_path / "model")).exit_code == 0
+    for folder in "model", "run":
+        assert_identical(values_of(sw.init_inference(tmp_path / folder).module), computed_with(engine))
 
 
 def test_runs_of_version_1_stay_readable():

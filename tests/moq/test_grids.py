@@ -11,7 +11,7 @@ from shardwise.quant.folder import Entry, QuantizedFolder
 from shardwise.quant.moq.grid import Grid
 from shardwise.quant.moq.groups import Groups
 from shardwise.quant.moq.packing import item_for
-from shardwise.quant.writing import replace_folder
+from shardwise.quant.writing import write_weights
 from shardwise.train.moq.weights import RoundedWeight
 from tests.moq.support import rounded
 
@@ -98,7 +98,7 @@ def test_a_folder_holds_every_grid_exactly(tmp_path):
         items[f"w{seed}"] = item_for(grid, as_matrix, grid.symmetric, weight.clone)
         expected[f"w{seed}"] = on_mesh(weight, grid)
     assert 10 < sum(isinstance(item.spec, Entry) for item in items.values()) < 110
-    replace_folder(tmp_path, items, lambda _: None, ())
+    write_weights(tmp_path, items)
     with QuantizedFolder(tmp_path) as folder:
         for name, weight in expected.items():
             assert torch.equal(folder.read(name), weight), name

@@ -40,7 +40,7 @@ def test_another_model_is_replaced_only_on_request(tmp_path, first, second):
     write(tmp_path, "first", owner=first)
     (tmp_path / "tokenizer.json").write_text("first")
     before = contents(tmp_path)
-    with pytest.raises(ConfigError, match="this run did not write.*overwrite=True"):
+    with pytest.raises(ConfigError, match=r"this run did not write.*overwrite=True"):
         write(tmp_path, "second", SHARDED, owner=second)
     assert contents(tmp_path) == before
     write(tmp_path, "second", SHARDED, ["tokenizer.json", "templates/*"], owner=second, overwrite=True)

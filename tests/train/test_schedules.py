@@ -1,5 +1,6 @@
 """The expected rates were recorded from DeepSpeed 0.20.3, one for each of the first ten updates."""
 
+from functools import partial
 from typing import Any
 
 import pytest
@@ -22,7 +23,11 @@ RECORDED = [
     ("WarmupLR", {"warmup_num_steps": 4}, [0, 0, 0.05, 0.079248125] + [0.1] * 6),
     ("WarmupLR", {"warmup_num_steps": 1}, [0, 0] + [0.1] * 8),
     ("WarmupLR", {"warmup_num_steps": 4, **BOUNDS}, [0.01, 0.01, 0.02, 0.03, 0.04] + [0.05] * 5),
-    ("WarmupDecayLR", {"total_num_steps": 6, "warmup_num_steps": 2}, [0, 0, 1e-3, 1e-3, 7.5e-4, 5e-4, 2.5e-4, 0, 0, 0]),
+    (
+        "WarmupDecayLR",
+        {"total_num_steps": 6, "warmup_num_steps": 2, "warmup_max_lr": 1e-3},
+        [0, 0, 1e-3, 1e-3, 7.5e-4, 5e-4, 2.5e-4, 0, 0, 0],
+    ),
     (
         "WarmupDecayLR",
         {"total_num_steps": 7, "warmup_num_steps": 3, **BOUNDS},
@@ -41,12 +46,12 @@ RECORDED = [
     ),
     (
         "LRRangeTest",
-        {"lr_range_test_step_size": 3, "lr_range_test_staircase": True},
+        {"lr_range_test_min_lr": 1e-3, "lr_range_test_step_size": 3, "lr_range_test_staircase": True},
         [0.001] * 3 + [0.002] * 3 + [0.003] * 3 + [0.004],
     ),
     (
         "LRRangeTest",
-        {"lr_range_test_step_size": 4, "lr_range_test_step_rate": 2},
+        {"lr_range_test_min_lr": 1e-3, "lr_range_test_step_size": 4, "lr_range_test_step_rate": 2},
         [0.001, 0.0015, 0.002, 0.0025, 0.003, 0.0035, 0.004, 0.0045, 0.005, 0.0055],
     ),
 ]
@@ -91,6 +96,26 @@ def test_each_group_has_its_own_rate(params: dict[str, Any], peaks: list[float])
     scheduler = build("WarmupLR", params, rates=(0.1, 0.2))
     scheduler.step(1000)
     assert [group["lr"] for group in scheduler.optimizer.param_groups] == peaks
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "params"),
+    [("WarmupDecayLR", "warmup_max_lr", {"total_num_steps": 9}), ("LRRangeTest", "lr_range_test_min_lr", {})],
+)
+def test_a_default_rate_never_replaces_the_optimizers(name: str, key: str, params: dict[str, Any]) -> None:
+    with pytest.raises(ConfigError, match=rf"Set '{key}' to 2e-05 for the optimizer's rate, or to 0\.001"):
+        build(name, params, rates=(2e-5,))
+    assert trace(build(name, params, rates=(1e-3,)), 5) == trace(build(name, params | {key: 1e-3}, rates=(2e-5,)), 5)
+
+
+@pytest.mark.parametrize(
+    ("betas", "way_out"), [((0.9, 0.95), "give the optimizer 0.99"), ((0.5, 0.99), "cycle_max_mom")]
+)
+def test_default_betas_never_replace_chosen_ones(betas: tuple[float, float], way_out: str) -> None:
+    adam = partial(torch.optim.AdamW, betas=betas)
+    with pytest.raises(ConfigError, match=f"'cycle_momentum' to false.*{way_out}"):
+        build("OneCycle", CYCLE, kind=adam)
+    assert set(trace(build("OneCycle", CYCLE | {"cycle_momentum": False}, kind=adam), 3, "betas")) == {betas}
 
 
 def test_torchs_schedules_by_name() -> None:

@@ -101,13 +101,25 @@ class HuggingFaceModel:
 
 
 @dataclass
+class SavedAdapter:
+    """Enough to write a PEFT adapter's folder without the model."""
+
+    config: dict[str, Any]  # the content of adapter_config.json
+    tensors: dict[str, str]  # by key in its file, the name of a stored weight or buffer
+
+
+@dataclass
 class RunState:
     """All but the logical tensors. What a format lacks stays empty or None."""
 
+    run_id: str | None = None  # a resume inherits it
+    health: dict[str, Any] | None = None  # the fields of a `Health`
     ties: dict[str, str] = field(default_factory=dict)  # another name of a weight or buffer: the name in its key
     frozen: list[str] = field(default_factory=list)  # weights that were not trained, whether stored or not
     excluded: list[str] = field(default_factory=list)  # those of them that `exclude_frozen_parameters` left out
     extra_state: dict[str, Any] = field(default_factory=dict)  # by module, what its `get_extra_state()` gave
+    # Only if hooks change the `state_dict()`: by key, its tensor's name, or None for a value that a hook computes.
+    state_dict_keys: dict[str, str | None] | None = None
     global_steps: int = 0
     global_samples: int = 0
     skipped_steps: int = 0
@@ -115,7 +127,9 @@ class RunState:
     batch_size: int | None = None  # of the next update
     configured_batch_size: int | None = None  # another, if the script has called `set_train_batch_size`
     optimizer: str | None = None  # the class's own name, such as "AdamW"
+    unread_optimizer: str | None = None  # why the optimizer's state, which the files have, is not here
     groups: list[Group] = field(default_factory=list)
+    configured: dict[str, Any] | None = None  # "groups" and "scheduler", as they were when the engine was made
     scalars: dict[str, dict[str, Any]] = field(default_factory=dict)  # by weight, state such as {"step": 3}
     common_state: dict[Any, Any] | None = None  # what the optimizer's `state` has under keys that are no weights
     scheduler: dict[str, Any] | None = None  # its `state_dict()`
@@ -127,6 +141,10 @@ class RunState:
     ranks: Sequence[RankState] = ()  # by rank; a reader may fetch each on demand
     equal_random: list[str] = field(default_factory=list)  # the generators that were in one state on all data ranks
     huggingface: HuggingFaceModel | None = None
+    adapters: dict[str, SavedAdapter] = field(default_factory=dict)  # by name
+    base_config: dict[str, Any] | None = None  # with adapters, the config.json of the model that they are on
+    origin: str | None = None  # the folder, or the hub id and commit, that the run's first weights came from
+    unused: list[str] = field(default_factory=list)  # the keys of tensors there that the model has no place for
     # How the run was laid out.
     data_size: int | None = None
     tensor_size: int | None = None

@@ -5,10 +5,8 @@ from __future__ import annotations
 import copy
 import json
 import math
-import os
-import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,21 +15,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from shardwise.checkpoint.staging import ADAPTER_CONFIG, FetchQueue, staging_in
+from shardwise.checkpoint.publishing import Folder, as_destination, publishing
+from shardwise.checkpoint.staging import FetchQueue
+from shardwise.checkpoint.state_dict import StateDict, as_stored, read_state_dict
 from shardwise.errors import ConfigError, ModelError
 from shardwise.layout import Shape
 from shardwise.materialize import Source
 from shardwise.materialize.conversion import is_transformers_model, saving_conversions
-from shardwise.materialize.slots import slots_of
+from shardwise.materialize.precision import kept_in_float32
+from shardwise.models import Companions
+from shardwise.nn.split import is_split
 from shardwise.storage import SafetensorsWriter, TensorSpec
-from shardwise.storage.durable import sync
+from shardwise.storage.destination import Destination
 from shardwise.storage.folder import SAFETENSORS, SAFETENSORS_INDEX
 from shardwise.storage.safetensors import writing
 
 MAX_SHARD_BYTES = 5_000_000_000
-_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
-WEIGHT_FILES = (SAFETENSORS_INDEX, SAFETENSORS, "model-?????-of-?????.safetensors")
-_QUANTIZED_FILES = ("quantized_config.json", "quantized.safetensors")  # readers would prefer them to a newer export
 
 
 class Batch(NamedTuple):
@@ -50,7 +49,7 @@ class _Shard:
 
 def export_model(
     model: nn.Module,
-    folder: str | os.PathLike[str],
+    folder: Folder,
     fetch: Callable[[str], torch.Tensor],
     *,
     writer: bool,
@@ -58,27 +57,36 @@ def export_model(
     max_shard_bytes: int = MAX_SHARD_BYTES,
     source: Source | None = None,
     shapes: Mapping[int, Shape] | None = None,
+    companions: Companions | None = None,
+    also: Iterable[Batch] = (),
 ) -> None:
     """Write safetensors and, for a transformers model, its configs. An earlier export stays until this one is whole.
 
     `fetch(name)` gives a whole tensor and is collective. Every rank calls it with the same names in the same order,
     even after the `writer` rank has failed; that rank alone raises, at the end. `shapes` has, by id, the logical shapes
-    of parameters that show only a rank's part.
+    of parameters that show only a rank's part. `also` has further tensors, under their keys in the files.
     """
     check_dtype(dtype)
     if max_shard_bytes < 1:
         raise ConfigError(f"max_shard_bytes must be positive, not {max_shard_bytes}.")
-    specs, first_names = _saved_tensors(model, dtype, shapes)
+    state = read_state_dict(model)
+    computed, extra = as_stored(state.computed), as_stored(state.extra)
+    _check_computed(model, computed)
+    specs = saved_tensors(model, state, dtype, shapes)
     conversions = saving_conversions(model, specs, source.transforms if source else None)
-    queue = FetchQueue((first_names[name] for conversion in conversions for name in conversion.inputs), fetch)
+    order = [name for conversion in conversions for name in conversion.inputs if name in state.held]
+    queue = FetchQueue((state.held[name].names[0] for name in order), fetch)
 
     def load(name: str) -> torch.Tensor:
-        return queue.fetch(first_names[name]).to(specs[name].dtype)
+        return (computed[name] if name in computed else queue.fetch(state.held[name].names[0])).to(specs[name].dtype)
 
     batches = [Batch(each.output_specs(specs), partial(each.run, load)) for each in conversions]
     with queue:
         if writer:
-            write_folder(Path(folder), batches, partial(write_configs, model, dtype), max_shard_bytes)
+            batches += [batch_of(extra), *also]
+            write_folder(
+                as_destination(folder), batches, partial(write_configs, model, dtype), companions, max_shard_bytes
+            )
 
 
 def write_configs(model: nn.Module, dtype: torch.dtype | None, folder: Path) -> None:
@@ -86,37 +94,47 @@ def write_configs(model: nn.Module, dtype: torch.dtype | None, folder: Path) -> 
         _write_configs(model, folder, _main_dtype(model, dtype))
 
 
-def refuse_adapter_folder(folder: Path) -> None:
-    if os.path.exists(folder / ADAPTER_CONFIG):
-        raise ConfigError(
-            f"{folder / ADAPTER_CONFIG} exists, and transformers would load that adapter on top of a model beside it. "
-            "Export the model into another folder."
-        )
-
-
 def check_dtype(dtype: torch.dtype | None) -> None:
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ConfigError(f"An export needs a floating dtype such as torch.bfloat16, not {dtype!r}.")
 
 
-def _saved_tensors(
-    model: Any, dtype: torch.dtype | None, shapes: Mapping[int, Shape] | None = None
-) -> tuple[dict[str, TensorSpec], dict[str, str]]:
-    """What goes into the files, and for each name the first name of its tensor."""
+def saved_tensors(
+    model: Any, state: StateDict, dtype: torch.dtype | None, shapes: Mapping[int, Shape] | None = None
+) -> dict[str, TensorSpec]:
+    """What goes into the files, by its key in the `state_dict()`, but for extra state."""
     restored: set[str] = set()  # by from_pretrained; `load_state_dict` wants every name of a tie
     dropped: set[str] = set()
     if is_transformers_model(model):
         restored = set(model.get_expanded_tied_weights_keys(all_submodels=True))
         dropped = set(model._keys_to_ignore_on_save or ())
-    specs, first_names = {}, {}
-    for slot in slots_of(model):
-        for name in [name for name in slot.saved_names if name not in restored] or slot.saved_names[:1]:
-            if name not in dropped:
-                own = slot.tensor.dtype
-                cast = dtype if dtype is not None and slot.is_parameter and own.is_floating_point else own
-                shape = (shapes or {}).get(id(slot.tensor), slot.tensor.shape)
-                specs[name], first_names[name] = TensorSpec(tuple(shape), cast), slot.saved_names[0]
-    return specs, first_names
+    kept, keys = kept_in_float32(model, dtype), defaultdict(list)
+    for key, slot in state.held.items():
+        keys[slot].append(key)
+    specs = {}
+    for slot, names in keys.items():
+        own, shape = slot.tensor.dtype, (shapes or {}).get(id(slot.tensor)) or slot.tensor.shape
+        casts = slot.is_parameter and own.is_floating_point and slot.names[0] not in kept
+        spec = TensorSpec(tuple(shape), dtype if dtype is not None and casts else own)
+        specs |= dict.fromkeys([name for name in names if name not in restored] or names[:1], spec)
+    weights = {name for name, _ in model.named_parameters(remove_duplicate=False)} - kept
+    for key, value in as_stored(state.computed).items():
+        casts = key in weights and value.is_floating_point()
+        specs[key] = TensorSpec(tuple(value.shape), dtype if dtype is not None and casts else value.dtype)
+    return {name: spec for name, spec in specs.items() if name not in dropped}
+
+
+def batch_of(tensors: Mapping[str, torch.Tensor]) -> Batch:
+    return Batch({key: TensorSpec(tuple(t.shape), t.dtype) for key, t in tensors.items()}, partial(dict, tensors))
+
+
+def _check_computed(model: nn.Module, computed: Mapping[str, torch.Tensor]) -> None:
+    for key, value in computed.items():
+        if value.is_meta or is_split(model):
+            raise ModelError(
+                f"A hook of the model's state_dict() computes {key}, and would not see whole weights in a merge or "
+                "under tensor parallelism. Remove the hook, or export without those."
+            )
 
 
 def _main_dtype(model: nn.Module, dtype: torch.dtype | None) -> torch.dtype:
@@ -140,25 +158,32 @@ def _plan(batches: list[Batch], max_bytes: int) -> list[_Shard]:
 
 
 def write_folder(
-    folder: Path, batches: list[Batch], write_configs: Callable[[Path], None], max_shard_bytes: int = MAX_SHARD_BYTES
+    destination: Destination,
+    batches: list[Batch],
+    write_configs: Callable[[Path], None],
+    companions: Companions | None = None,
+    max_shard_bytes: int = MAX_SHARD_BYTES,
 ) -> None:
     """Makes the batches in order. `write_configs` gets the folder in which the small files wait with the weights."""
-    refuse_adapter_folder(folder)
-    shards = _plan(batches, max_shard_bytes)
+    shards = _plan([batch for batch in batches if batch.specs], max_shard_bytes)
     files = dict(zip(_file_names(len(shards)), shards, strict=True))
-    with staging_in(folder) as staging:
-        with writing(folder):
+    with publishing(destination, companions) as staging:
+        with writing(destination.folder):
             write_configs(staging)
             if len(files) > 1:
                 _write_index(staging / SAFETENSORS_INDEX, files)
+            destination.check(staging)  # before the slow part
         for name, shard in files.items():
-            with SafetensorsWriter(staging / name, shard.specs, {"format": "pt"}) as file:
-                for batch in shard.batches:
-                    outputs = batch.make()
-                    while outputs:
-                        file.write(*outputs.popitem())
-        with writing(folder):
-            _publish(staging, folder)
+            write_file(staging / name, shard.batches)
+
+
+def write_file(path: Path, batches: list[Batch]) -> None:
+    specs = {name: spec for batch in batches for name, spec in batch.specs.items()}
+    with SafetensorsWriter(path, specs, {"format": "pt"}) as file:
+        for batch in batches:
+            outputs = batch.make()
+            while outputs:
+                file.write(*outputs.popitem())
 
 
 def _file_names(count: int) -> Iterator[str]:
@@ -190,19 +215,3 @@ def _write_configs(model: Any, folder: Path, dtype: torch.dtype) -> None:
     if model.can_generate():
         # Not `save_pretrained`, which refuses settings that many published models have and that load well.
         model.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
-
-
-def _publish(staging: Path, folder: Path) -> None:
-    """Only renames are left. The file that readers start from goes first and comes last, so none sees a mixture."""
-    new = sorted(staging.iterdir(), key=lambda path: path.name in (SAFETENSORS, SAFETENSORS_INDEX))
-    names = {path.name for path in new}
-    for path in new:
-        sync(path)
-    stale = [path.name for path in folder.iterdir() if _WEIGHT_FILE.fullmatch(path.name) and path.name not in names]
-    if "config.json" in names and "generation_config.json" not in names:
-        stale.append("generation_config.json")
-    for name in (SAFETENSORS_INDEX, *_QUANTIZED_FILES, *stale):
-        (folder / name).unlink(missing_ok=True)
-    for path in new:
-        path.replace(folder / path.name)
-    sync(folder)

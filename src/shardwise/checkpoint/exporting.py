@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 from torch import nn
@@ -11,6 +10,8 @@ from torch import nn
 from shardwise.checkpoint.adapters import export_adapters, is_adapted
 from shardwise.checkpoint.export import export_model
 from shardwise.checkpoint.merging import Merged, has_adapter_layers
+from shardwise.checkpoint.origin import Origin
+from shardwise.checkpoint.publishing import Folder
 from shardwise.errors import ModelError
 from shardwise.layout import Shape
 from shardwise.materialize import Source
@@ -19,7 +20,7 @@ from shardwise.materialize.conversion import is_transformers_model
 
 def export_folder(
     model: nn.Module,
-    folder: str | os.PathLike[str],
+    folder: Folder,
     fetch: Callable[[str], torch.Tensor],
     *,
     writer: bool,
@@ -27,18 +28,42 @@ def export_folder(
     source: Source | None = None,
     shapes: Mapping[int, Shape] | None = None,
     merge: bool = False,
+    origin: Origin | None = None,
+    trained: Collection[str] = (),
 ) -> None:
-    """Called like `export_model`. An adapter's base model is the source's, or else the one in the model's config."""
+    """Called like `export_model`. An adapter's base model is the origin, or else the one in the model's config."""
+    origin = origin or (Origin() if source is None else Origin.of(source))
+    companions = origin.companions(model) if writer else None
     if merge:
         merged = Merged(model, fetch, shapes, compute=writer)
-        export_model(merged.model, folder, merged.fetch, writer=writer, dtype=dtype, source=source)
+        model, fetch, shapes = merged.model, merged.fetch, None
     elif is_adapted(model):
-        base = None if source is None else source.origin
-        export_adapters(model, folder, fetch, writer=writer, dtype=dtype, shapes=shapes, base=base)
+        export_adapters(
+            model,
+            folder,
+            fetch,
+            writer=writer,
+            dtype=dtype,
+            shapes=shapes,
+            base=origin.name,
+            companions=companions,
+            trained=trained,
+        )
+        return
     elif is_transformers_model(model) and has_adapter_layers(model):
         raise ModelError(
             f"Only a part of this {type(model).__name__} is a PEFT model, so neither PEFT nor transformers could load "
             "it. Pass merge=True, or give the whole model to get_peft_model."
         )
-    else:
-        export_model(model, folder, fetch, writer=writer, dtype=dtype, source=source, shapes=shapes)
+    with (origin if writer else Origin()).unused_tensors() as unused:
+        export_model(
+            model,
+            folder,
+            fetch,
+            writer=writer,
+            dtype=dtype,
+            source=source,
+            shapes=shapes,
+            companions=companions,
+            also=unused,
+        )

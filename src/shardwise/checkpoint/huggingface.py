@@ -11,17 +11,18 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint.contents import ExportStep, HuggingFaceModel
-from shardwise.checkpoint.export import _saved_tensors
+from shardwise.checkpoint.export import saved_tensors
 from shardwise.checkpoint.matching import logical_name
+from shardwise.checkpoint.state_dict import StateDict
 from shardwise.errors import CheckpointError
 from shardwise.layout import Shape
 from shardwise.materialize.conversion import Conversion, saving_conversions
 
 
 def export_steps(
-    model: Any, transforms: Sequence[Any] | None, shapes: Mapping[int, Shape] | None = None
+    model: Any, transforms: Sequence[Any] | None, shapes: Mapping[int, Shape] | None, state: StateDict
 ) -> list[ExportStep]:
-    specs = {logical_name(name): spec for name, spec in _saved_tensors(model, None, shapes)[0].items()}
+    specs = {logical_name(name): spec for name, spec in saved_tensors(model, state, None, shapes).items()}
     return [
         ExportStep(list(conversion.inputs), list(conversion.output_specs(specs)), _describe_converter(conversion))
         for conversion in saving_conversions(model, specs, transforms)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,11 @@ from shardwise.checkpoint.deepspeed import DeepSpeedCheckpoint
 from shardwise.checkpoint.folder import as_folder
 from shardwise.checkpoint.huggingface import describe_model, export_steps
 from shardwise.checkpoint.matching import logical_name, match_tensors
+from shardwise.checkpoint.state_dict import read_state_dict
 from shardwise.errors import CheckpointError, ModelError
 from shardwise.layout import Shape
 from shardwise.materialize.conversion import loading_conversions
+from shardwise.materialize.precision import kept_in_float32
 from shardwise.materialize.slots import slots_of
 from shardwise.storage import TensorSpec, read_json
 
@@ -62,7 +65,16 @@ def describe_from_config(checkpoint: Checkpoint, path: Path | None) -> Descripti
 
 def steps_that_keep_names(checkpoint: Checkpoint) -> list[ExportStep]:
     names = [key.name for key in checkpoint.tensors if key.kind != "state"]
-    return [ExportStep([name], [logical_name(name)]) for name in (*names, *checkpoint.run.ties)]
+    keys = checkpoint.run.state_dict_keys
+    return [ExportStep([name], [logical_name(name)]) for name in (keys or (*names, *checkpoint.run.ties))]
+
+
+def kept_wide(description: Description, dtype: torch.dtype | None) -> set[str]:
+    """The weights that the model's class does not cast to `dtype`."""
+    if description.model is not None and dtype is not None and dtype.itemsize < 4:
+        with suppress(ModelError):  # its code comes with the model
+            return kept_in_float32(next(build_candidates(description.model.config, "its config")), dtype)
+    return set()
 
 
 def _describe(checkpoint: Checkpoint, config: dict[str, Any], generation: Any, source: str) -> Description:
@@ -71,7 +83,7 @@ def _describe(checkpoint: Checkpoint, config: dict[str, Any], generation: Any, s
     if config["model_type"] not in transformers.CONFIG_MAPPING:  # its code comes with the model, and is not run here
         return Description(HuggingFaceModel(config, generation, steps_that_keep_names(checkpoint)))
     differences = []
-    for model in _build_candidates(config, source):
+    for model in build_candidates(config, source):
         tensors = {
             tuple(slot.saved_names): TensorSpec(tuple(slot.tensor.shape), slot.tensor.dtype)
             for slot in slots_of(model)
@@ -80,8 +92,11 @@ def _describe(checkpoint: Checkpoint, config: dict[str, Any], generation: Any, s
         match = match_tensors(checkpoint, tensors)
         spare = {key for key in checkpoint.tensors if key.kind == "weight"} - set(match.keys.values())
         if not (match.missing or match.misshapen or spare):  # a spare buffer is one that is no longer saved
+            state = read_state_dict(model)
             saved_as = {name: match.keys[names[0]].name for names in tensors for name in names}
-            steps = [replace(s, inputs=[saved_as[name] for name in s.inputs]) for s in export_steps(model, None)]
+            steps = [
+                replace(s, inputs=[saved_as[name] for name in s.inputs]) for s in export_steps(model, None, None, state)
+            ]
             shapes = {saved_as[names[0]]: spec.shape for names, spec in tensors.items()}
         elif _has_file_names(checkpoint, model, tensors):
             steps, shapes = steps_that_keep_names(checkpoint), {}
@@ -96,7 +111,7 @@ def _describe(checkpoint: Checkpoint, config: dict[str, Any], generation: Any, s
     )
 
 
-def _build_candidates(config: dict[str, Any], source: str) -> Iterator[Any]:
+def build_candidates(config: dict[str, Any], source: str) -> Iterator[Any]:
     import transformers
 
     try:

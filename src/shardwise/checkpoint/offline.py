@@ -16,15 +16,23 @@ import torch
 
 from shardwise.checkpoint.contents import Checkpoint, Key
 from shardwise.checkpoint.deepspeed import DeepSpeedCheckpoint, write_universal
+from shardwise.checkpoint.deepspeed.to_universal import is_unpublished
+from shardwise.checkpoint.export import check_dtype
 from shardwise.checkpoint.folder import as_folder, as_tag, list_tags, logger
 from shardwise.checkpoint.model_config import describe_from_config, find_config
-from shardwise.checkpoint.offline_export import export_checkpoint, refuse_adapters, warn_of_unrounded
+from shardwise.checkpoint.offline_export import export_checkpoint, export_saved_adapters, is_of_peft, warn_of_unrounded
 from shardwise.checkpoint.opening import open_checkpoint
+from shardwise.checkpoint.origin import Origin
+from shardwise.checkpoint.ownership import run_in, run_of
+from shardwise.checkpoint.publication import is_unfinished
 from shardwise.checkpoint.rewrite import write_checkpoint
+from shardwise.checkpoint.saved_adapters import saved_adapters
 from shardwise.checkpoint.values import dtype_name
 from shardwise.errors import CheckpointError, ConfigError, ModelError
 from shardwise.layout import Box, Shape
-from shardwise.storage.folder import find_weights
+from shardwise.models import Companions
+from shardwise.models.source import AdapterFiles
+from shardwise.storage.destination import Destination
 
 PathLike = str | os.PathLike[str]
 Advance = Callable[[int], None]
@@ -32,7 +40,7 @@ Advance = Callable[[int], None]
 BeginStage = Callable[[str, int], Advance]
 
 
-def _quietly(name: str, total: int) -> Advance:
+def quietly(name: str, total: int) -> Advance:
     return lambda count: None
 
 
@@ -41,7 +49,7 @@ def inspect(folder: PathLike, tag: str | None = None) -> dict[str, Any]:
     with open_checkpoint(folder, tag) as checkpoint:
         run, tensors = checkpoint.run, _list_tensors(checkpoint)
         architectures = run.huggingface and run.huggingface.config.get("architectures")
-        return _identify(checkpoint) | {
+        return identify(checkpoint) | {
             "samples": run.global_samples,
             "skipped_steps": run.skipped_steps,
             **{key: getattr(run, key) for key in ("data_size", "tensor_size", "stage", "precision", "optimizer")},
@@ -58,10 +66,10 @@ def inspect(folder: PathLike, tag: str | None = None) -> dict[str, Any]:
         }
 
 
-def verify(folder: PathLike, tag: str | None = None, stage: BeginStage = _quietly) -> dict[str, Any]:
+def verify(folder: PathLike, tag: str | None = None, stage: BeginStage = quietly) -> dict[str, Any]:
     """Raises `CheckpointError`, naming the file, unless every byte is as it was written."""
     with open_checkpoint(folder, tag) as checkpoint:
-        return _identify(checkpoint) | {"bytes": _verify(checkpoint, stage)}
+        return identify(checkpoint) | {"bytes": _verify(checkpoint, stage)}
 
 
 def export(
@@ -70,31 +78,54 @@ def export(
     dtype: torch.dtype | str | None = None,
     config: PathLike | None = None,
     tag: str | None = None,
-    stage: BeginStage = _quietly,
+    stage: BeginStage = quietly,
+    *,
+    overwrite: bool = False,
+    adapter: AdapterFiles | None = None,
+    companions: Companions | None = None,
+    view: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint,
 ) -> dict[str, Any]:
-    """Writes the weights as a Hugging Face folder. `config` is a config.json, or its folder."""
-    cast, target = vars(torch).get(dtype, dtype) if isinstance(dtype, str) else dtype, _target(out)
-    if cast is not None and not (isinstance(cast, torch.dtype) and cast.is_floating_point):
-        raise ConfigError(f"An export needs a floating dtype such as torch.bfloat16, not {dtype!r}.")
-    if os.path.isdir(target) and (found := find_weights(target)):
-        raise ConfigError(f"{found} exists, and the export would replace it. Remove it, or choose another --out.")
-    with open_checkpoint(folder, tag) as checkpoint:
-        refuse_adapters(checkpoint, as_transformers=False)
-        if excluded := checkpoint.run.excluded:
+    """Writes the weights as a Hugging Face folder, or a PEFT model's adapters as PEFT's.
+
+    `config` is a config.json or an adapter_config.json, or its folder. `adapter` and `companions` are what else the
+    caller knows of the run, and `view` is how it reads the weights.
+    """
+    cast, destination = as_dtype(dtype), export_destination(out, overwrite)
+    with view(open_checkpoint(folder, tag)) as checkpoint:
+        run, config_file = checkpoint.run, find_config(checkpoint, config)
+        beside = None if config_file is None else Companions(str(config_file.parent), (config_file.parent,))
+        if beside is not None and os.path.isdir(out) and beside.folders[0].samefile(destination.folder):
+            destination.vouched = ["config.json", "generation_config.json"]
+        found = (each for each in (beside, companions) if each is not None and each.has_tokenizer)
+        companions = next(found, None) or Origin(run.origin).companions() or beside
+        if is_of_peft(checkpoint):
+            adapters, bits = saved_adapters(checkpoint, config, adapter), adapter and adapter.base_bits
+            _verify_unchecked(checkpoint, stage)
+            specs = export_saved_adapters(checkpoint, adapters, destination, cast, companions, stage, bits)
+        elif run.excluded:
             raise CheckpointError(
-                f"{checkpoint.path} was saved without {len(excluded)} frozen weight(s), such as {excluded[0]}, so it "
-                "is no whole model. Load it into an engine that has them, and call engine.export."
+                f"{checkpoint.path} was saved without {len(run.excluded)} frozen weight(s), such as {run.excluded[0]}, "
+                "so it is no whole model. Load it into an engine that has them, and call engine.export."
             )
-        config_file = find_config(checkpoint, config)
-        if os.path.lexists(target / "config.json") and not (config_file and config_file.parent.samefile(target)):
-            raise ConfigError(
-                f"{target / 'config.json'} exists, and the export would replace it. Choose another --out."
-            )
-        description = describe_from_config(checkpoint, config_file)
-        _verify_unchecked(checkpoint, stage)
-        specs = export_checkpoint(checkpoint, description, target, cast, stage)
-        written = {"out": str(target), "tensors": len(specs), "bytes": sum(spec.nbytes for spec in specs.values())}
-        return _identify(checkpoint) | written
+        else:
+            description = describe_from_config(checkpoint, config_file)
+            _verify_unchecked(checkpoint, stage)
+            specs = export_checkpoint(checkpoint, description, destination, cast, companions, stage)
+        written = {"tensors": len(specs), "bytes": sum(spec.nbytes for spec in specs.values())}
+        return identify(checkpoint) | {"out": str(destination.folder), "adapter": is_of_peft(checkpoint)} | written
+
+
+def as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    cast = vars(torch).get(dtype, dtype) if isinstance(dtype, str) else dtype
+    check_dtype(cast)
+    return cast
+
+
+def export_destination(out: PathLike, overwrite: bool) -> Destination:
+    """A finished export is nobody's to replace, and a killed one is anybody's."""
+    destination = Destination(_target(out), None, overwrite, "--overwrite")
+    destination.check()
+    return destination
 
 
 def convert(
@@ -103,7 +134,7 @@ def convert(
     to: str | None = None,
     config: PathLike | None = None,
     tag: str | None = None,
-    stage: BeginStage = _quietly,
+    stage: BeginStage = quietly,
 ) -> dict[str, Any]:
     """Writes it under `out` in the format `to`: "shardwise", "deepspeed" (universal), or by default the other one."""
     if to not in (None, "shardwise", "deepspeed"):
@@ -112,8 +143,10 @@ def convert(
     with open_checkpoint(folder, tag) as checkpoint:
         to = to or ("shardwise" if isinstance(checkpoint, DeepSpeedCheckpoint) else "deepspeed")
         name = as_tag(Path(os.path.abspath(checkpoint.path)).name)
-        if os.path.lexists(target / name) and not _is_empty_folder(target / name):
-            raise ConfigError(f"{target / name} exists, and converting would replace it. Choose another --out.")
+        checkpoint.run.run_id = run_of(checkpoint)
+        _check_conversion(checkpoint, target, name)
+        if checkpoint.run.unread_optimizer:
+            logger.warning("Only the weights are converted. %s", checkpoint.run.unread_optimizer)
         try:
             checkpoint.run.huggingface = describe_from_config(checkpoint, find_config(checkpoint, config)).model
         except (CheckpointError, ModelError) as error:
@@ -125,7 +158,21 @@ def convert(
             warn_of_unrounded(checkpoint)
         write = write_checkpoint if to == "shardwise" else write_universal
         written = write(_Counted(checkpoint, stage("Converting", _bytes_of(checkpoint))), target, name)
-        return _identify(checkpoint) | {"out": str(written), "to": to, "bytes": _bytes_of(checkpoint)}
+        return identify(checkpoint) | {"out": str(written), "to": to, "bytes": _bytes_of(checkpoint)}
+
+
+def _check_conversion(checkpoint: Checkpoint, root: Path, tag: str) -> None:
+    """What a killed conversion left is in nobody's way."""
+    folder = root / tag
+    if os.path.lexists(folder) and not _is_empty_folder(folder):
+        is_source = os.path.isdir(folder) and folder.samefile(checkpoint.path)
+        if is_source or not (is_unfinished(root, tag) or is_unpublished(folder)):
+            raise ConfigError(f"{folder} exists, and converting would replace it. Choose another --out.")
+    for name, manifest in list_tags(root).items():
+        if manifest is not None and run_in(root / name, manifest) != checkpoint.run.run_id:
+            raise ConfigError(
+                f"{root / name} is of another run, which would resume from this one. Choose another --out."
+            )
 
 
 class _Counted(Checkpoint):
@@ -146,7 +193,7 @@ class _Counted(Checkpoint):
         self._source.close()
 
 
-def _identify(checkpoint: Checkpoint) -> dict[str, Any]:
+def identify(checkpoint: Checkpoint) -> dict[str, Any]:
     return {"path": str(checkpoint.path), "format": checkpoint.format, "step": checkpoint.run.global_steps}
 
 

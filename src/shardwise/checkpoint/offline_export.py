@@ -5,27 +5,31 @@ from __future__ import annotations
 import json
 import math
 import re
-import shutil
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from shardwise.checkpoint.contents import Checkpoint, ExportStep, Key
-from shardwise.checkpoint.export import Batch, write_folder
+from shardwise.checkpoint.adapters import write_adapters
+from shardwise.checkpoint.contents import Checkpoint, ExportStep, Key, SavedAdapter
+from shardwise.checkpoint.export import Batch, batch_of, write_folder
 from shardwise.checkpoint.folder import logger
 from shardwise.checkpoint.huggingface import run_step
 from shardwise.checkpoint.matching import logical_name
-from shardwise.checkpoint.model_config import Description, steps_that_keep_names
+from shardwise.checkpoint.model_config import Description, kept_wide, steps_that_keep_names
+from shardwise.checkpoint.origin import Origin
+from shardwise.checkpoint.state_dict import as_stored, extra_state_key
 from shardwise.checkpoint.values import dtype_name
 from shardwise.errors import CheckpointError
-from shardwise.layout import Box, Piece
+from shardwise.layout import Box, Piece, Shape
+from shardwise.models import Companions
 from shardwise.storage import TensorSpec
-from shardwise.storage.folder import TOKENIZER_FILES
+from shardwise.storage.destination import Destination
 
+_ENGINE = "Load it into an engine, and call engine.export."
 _PEFT_MODEL = re.compile(r"base_model\.model\.|prompt_encoder\.")
 _PEFT_LAYER = re.compile(r"\.(base_layer|modules_to_save)\.")
 
@@ -33,14 +37,15 @@ _PEFT_LAYER = re.compile(r"\.(base_layer|modules_to_save)\.")
 def export_checkpoint(
     checkpoint: Checkpoint,
     description: Description,
-    folder: Path,
+    destination: Destination,
     dtype: torch.dtype | None,
+    companions: Companions | None,
     stage: Callable[[str, int], Callable[[int], None]],
 ) -> dict[str, TensorSpec]:
     """Returns what it wrote."""
-    refuse_adapters(checkpoint, as_transformers=description.model is not None)
+    run, model = checkpoint.run, description.model
+    _refuse_partial(checkpoint, as_transformers=model is not None)
     warn_of_unrounded(checkpoint)
-    model, keys = description.model, {key.name: key for key in checkpoint.tensors if key.kind != "state"}
     if model is None:
         logger.warning(
             "No Hugging Face config is known for %s, so only the tensors are written, under their own names. "
@@ -48,34 +53,87 @@ def export_checkpoint(
             checkpoint.path,
         )
     steps, config = (steps_that_keep_names(checkpoint), {}) if model is None else (model.export, model.config)
+    tensors = _Tensors(checkpoint, description.shapes, dtype, kept_wide(description, dtype))
 
-    def key_of(name: str) -> Key:
-        if (key := keys.get(checkpoint.run.ties.get(name, name))) is None:
-            raise CheckpointError(f"{checkpoint.path} lacks {name}. Load it into an engine, and call engine.export.")
-        return key
+    def of_step(step: ExportStep) -> Batch:
+        outputs = run_step(step, config, tensors.allocate)
+        specs = {name: TensorSpec(tuple(tensor.shape), tensor.dtype) for name, tensor in outputs.items()}
+        return Batch(specs, partial(run_step, step, config, tensors.load))
 
-    def allocate(name: str, device: str = "meta") -> torch.Tensor:
-        key = key_of(name)
-        shape, own, _, _ = checkpoint.tensors[key]
-        cast = dtype if dtype is not None and key.kind == "weight" and own.is_floating_point else own
-        return torch.empty(description.shapes.get(key.name, shape), dtype=cast, device=device)
+    batches = [of_step(step) for step in steps]
+    main_dtype = dtype or _main_dtype(_specs_of(batches))
+    batches.append(batch_of(as_stored({extra_state_key(name): state for name, state in run.extra_state.items()})))
+    tensors.advance = stage("Exporting", sum(tensors.allocate(name).nbytes for step in steps for name in step.inputs))
+    with Origin(run.origin, run.unused).unused_tensors() as unused:
+        write_folder(destination, batches + unused, partial(_write_configs, description, main_dtype), companions)
+    return _specs_of(batches + unused)
 
-    def load(name: str) -> torch.Tensor:
-        tensor = allocate(name, "cpu")  # the cast happens as it is read, so the wider copy is never whole
+
+def export_saved_adapters(
+    checkpoint: Checkpoint,
+    adapters: Mapping[str, SavedAdapter],
+    destination: Destination,
+    dtype: torch.dtype | None,
+    companions: Companions | None,
+    stage: Callable[[str, int], Callable[[int], None]],
+    base_bits: int | None,
+) -> dict[str, TensorSpec]:
+    """Frozen weights of the base that the checkpoint left out stay out: the base has them."""
+    tensors, excluded = _Tensors(checkpoint, {}, dtype), set(checkpoint.run.excluded)
+
+    def of_key(key: str, name: str) -> Batch:
+        outline = tensors.allocate(name)
+        return Batch({key: TensorSpec(tuple(outline.shape), outline.dtype)}, lambda: {key: tensors.load(name)})
+
+    batches = {
+        adapter: [
+            of_key(key, name)
+            for key, name in saved.tensors.items()
+            if checkpoint.run.ties.get(name, name) not in excluded or adapter in name.split(".")
+        ]
+        for adapter, saved in adapters.items()
+    }
+    specs = {f"{adapter}/{key}": spec for adapter, each in batches.items() for key, spec in _specs_of(each).items()}
+    tensors.advance = stage("Exporting", sum(spec.nbytes for spec in specs.values()))
+    write_adapters(
+        destination, {name: saved.config for name, saved in adapters.items()}, batches, companions, base_bits
+    )
+    return specs
+
+
+class _Tensors:
+    """By their keys in the `state_dict()`, or their names in the checkpoint."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, shapes: Mapping[str, Shape], dtype: torch.dtype | None, wide: Collection[str] = ()
+    ) -> None:
+        self._checkpoint, self._shapes, self._dtype, self._wide = checkpoint, shapes, dtype, wide
+        self._keys = {key.name: key for key in checkpoint.tensors if key.kind != "state"}
+        self.advance: Callable[[int], None] = lambda count: None
+
+    def allocate(self, name: str, device: str = "meta") -> torch.Tensor:
+        key = self._key(name)
+        shape, own, _, _ = self._checkpoint.tensors[key]
+        casts = key.kind == "weight" and own.is_floating_point and logical_name(key.name) not in self._wide
+        return torch.empty(
+            self._shapes.get(key.name, shape), dtype=(self._dtype if casts else None) or own, device=device
+        )
+
+    def load(self, name: str) -> torch.Tensor:
+        tensor = self.allocate(name, "cpu")  # the cast happens as it is read, so the wider copy is never whole
         whole = Box.whole(tensor.shape)
-        checkpoint.read_into(key_of(name), [Piece(whole, whole)], tensor, whole.shape)
-        advance(tensor.nbytes)
+        self._checkpoint.read_into(self._key(name), [Piece(whole, whole)], tensor, whole.shape)
+        self.advance(tensor.nbytes)
         return tensor
 
-    def batch_of(step: ExportStep) -> Batch:
-        specs = {name: TensorSpec(tuple(t.shape), t.dtype) for name, t in run_step(step, config, allocate).items()}
-        return Batch(specs, partial(run_step, step, config, load))
-
-    batches = [batch_of(step) for step in steps]
-    specs = {name: spec for batch in batches for name, spec in batch.specs.items()}
-    advance = stage("Exporting", sum(allocate(name).nbytes for step in steps for name in step.inputs))
-    write_folder(folder, batches, partial(_write_small_files, description, dtype or _main_dtype(specs)))
-    return specs
+    def _key(self, name: str) -> Key:
+        run, path = self._checkpoint.run, self._checkpoint.path
+        held = (run.state_dict_keys or {}).get(name, name)
+        if held is None:
+            raise CheckpointError(f"A hook of the model's state_dict() computes {name}, so {path} lacks it. {_ENGINE}")
+        if (key := self._keys.get(run.ties.get(held, held))) is None:
+            raise CheckpointError(f"{path} lacks {name}. {_ENGINE}")
+        return key
 
 
 def warn_of_unrounded(checkpoint: Checkpoint) -> None:
@@ -87,15 +145,25 @@ def warn_of_unrounded(checkpoint: Checkpoint) -> None:
         )
 
 
-def refuse_adapters(checkpoint: Checkpoint, as_transformers: bool) -> None:
-    """An adapter's scale and options are in no checkpoint. A plain module with PEFT inside is its `state_dict()`."""
-    for name in map(logical_name, (*(key.name for key in checkpoint.tensors), *checkpoint.run.excluded)):
-        if _PEFT_MODEL.match(name) or (as_transformers and _PEFT_LAYER.search(name)):
-            raise CheckpointError(
-                f"{checkpoint.path} is of a PEFT model, whose adapter cannot be written without its settings. Load it "
-                "into an engine, and call engine.export. If it is from `shardwise train`, run that command again with "
-                f"--steps {checkpoint.run.global_steps}, which trains nothing and writes the adapter."
-            )
+def is_of_peft(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.run.adapters) or any(map(_PEFT_MODEL.match, _names(checkpoint)))
+
+
+def _refuse_partial(checkpoint: Checkpoint, as_transformers: bool) -> None:
+    """A plain module with PEFT inside is its `state_dict()`."""
+    if as_transformers and any(map(_PEFT_LAYER.search, _names(checkpoint))):
+        raise CheckpointError(
+            f"{checkpoint.path} is of a PEFT model inside another model. Load it into an engine, and call "
+            "engine.export with merge=True."
+        )
+
+
+def _names(checkpoint: Checkpoint) -> Iterator[str]:
+    return map(logical_name, (*(key.name for key in checkpoint.tensors), *checkpoint.run.excluded))
+
+
+def _specs_of(batches: list[Batch]) -> dict[str, TensorSpec]:
+    return {name: spec for batch in batches for name, spec in batch.specs.items()}
 
 
 def _main_dtype(specs: dict[str, TensorSpec]) -> torch.dtype:
@@ -106,7 +174,7 @@ def _main_dtype(specs: dict[str, TensorSpec]) -> torch.dtype:
     return max(counts, key=counts.__getitem__, default=torch.float32)
 
 
-def _write_small_files(description: Description, dtype: torch.dtype, folder: Path) -> None:
+def _write_configs(description: Description, dtype: torch.dtype, folder: Path) -> None:
     if description.model is None:
         return
     files = {
@@ -116,10 +184,6 @@ def _write_small_files(description: Description, dtype: torch.dtype, folder: Pat
     for name, content in files.items():
         if content is not None:
             (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-    if description.folder is not None:
-        for path in {path for pattern in TOKENIZER_FILES for path in description.folder.glob(pattern)}:
-            if path.is_file():
-                shutil.copyfile(path, folder / path.name)
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

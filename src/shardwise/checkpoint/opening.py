@@ -39,13 +39,21 @@ def open_checkpoint(folder: str | os.PathLike[str], tag: str | None = None) -> C
 
     This never passes over a damaged checkpoint: only the engine's automatic resume does.
     """
-    root = as_folder(folder)
+    root = checkpoints_in(as_folder(folder))
     candidate = next(candidates(root, tag), None)
     if candidate is None:
         raise CheckpointError(nothing_to_resume(root))
     if candidate.remark:
         logger.warning("%s Taking the newest checkpoint, %s.", candidate.remark, candidate.tag)
     return open_tag(root, candidate.tag)
+
+
+def checkpoints_in(folder: Path) -> Path:
+    """For the --out of `shardwise train` its checkpoints/, and for any other folder itself."""
+    inner = folder / "checkpoints"
+    if not os.path.isdir(inner) or os.path.lexists(folder / LATEST) or is_tag_folder(folder):
+        return folder
+    return folder if list_tags(folder) or tags_in(folder) or is_deepspeed_checkpoint(folder) else inner
 
 
 def candidates(root: Path, tag: object) -> Iterator[Candidate]:

@@ -13,10 +13,11 @@ from shardwise.layout import Shape
 from shardwise.nn.packed_base import packing_of
 
 _HOOKS = frozenset(name for name, value in vars(nn.Module()).items() if "hook" in name and isinstance(value, dict))
+_HOOKS -= {"_state_dict_hooks"}  # they say what the model's files hold
 
 
 class Outline:
-    """`model` is the copy: whole parameters on meta, no hooks, and no wrappers of torch.compile or checkpointing."""
+    """`model` is the copy: whole parameters on meta, and no forward hooks or wrappers such as torch.compile's."""
 
     def __init__(self, model: nn.Module, shapes: Mapping[int, Shape] | None = None) -> None:
         self.names: dict[torch.Tensor, str] = {}  # of the parameter that each stands for, in the real model

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,7 +14,6 @@ from shardwise.checkpoint.folder import (
     LATEST,
     deserves_latest,
     is_there,
-    list_tags,
     logger,
     manifest_or_none,
     names_in,
@@ -23,6 +22,7 @@ from shardwise.checkpoint.folder import (
     read_latest,
 )
 from shardwise.checkpoint.manifest import MANIFEST, RANK_FILE, SAVE_ID, Manifest, read_manifest
+from shardwise.checkpoint.ownership import surplus_tags
 from shardwise.errors import CheckpointError
 from shardwise.storage.durable import sync
 
@@ -76,18 +76,11 @@ class Publication:
             _sweep(self.folder, {self.save_id})
             self._retire(self._note, manifest.latest)
 
-    def prune(self, keep_last: int, latest: bool) -> None:
-        """Counts the saves that move `latest` apart from those that do not, so that a "best" outlives the others.
-
-        A folder that is not named after its own tag was copied or renamed by somebody who means to keep it.
-        """
+    def prune(self, saved: Manifest, runs: Collection[str], keep_last: int) -> None:
+        """`runs` are the ids that the saving run has gone by."""
         try:
-            tags = list_tags(self.root)
-            alike = [
-                tag for tag, manifest in tags.items() if manifest and (manifest.tag, manifest.latest) == (tag, latest)
-            ]
             named = read_latest(self.root)
-            for tag in [tag for tag in alike if tag != self.tag][keep_last - 1 :]:
+            for tag in surplus_tags(self.root, saved, runs, keep_last):
                 if tag != named:
                     note = self.root / f".saving-{new_save_id()}"
                     note.write_text(tag, encoding="utf-8")
@@ -140,6 +133,14 @@ class Publication:
             if (tag := read_latest(self.root)) is not None:
                 return read_manifest(self.root / tag).saved_at
         return 0
+
+
+def is_unfinished(root: Path, tag: str) -> bool:
+    """Whether the tag's folder holds nothing but the files of saves that were killed."""
+    saves = {note.name.rpartition("-")[2] for note, named in notes_in(root) if named == tag}
+    manifest = manifest_or_none(root / tag)
+    names = [name for name in names_in(root / tag) if not (name == MANIFEST and manifest and manifest.save_id in saves)]
+    return bool(saves) and all(_save_of(name) in saves for name in names)
 
 
 def _save_of(name: str) -> str | None:

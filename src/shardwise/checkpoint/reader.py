@@ -21,6 +21,7 @@ from shardwise.checkpoint.contents import (
     Key,
     RankState,
     RunState,
+    SavedAdapter,
 )
 from shardwise.checkpoint.manifest import MANIFEST, VERSION, box_name, read_manifest
 from shardwise.checkpoint.planning import locate
@@ -98,6 +99,7 @@ class NativeCheckpoint(Checkpoint):
         with _decoding(self.path / MANIFEST):
             run = _build(RunState, decode(self.manifest.run, lambda name: self._attachment(0, name)))
             run.groups = [_build(Group, group) for group in run.groups]
+            run.adapters = {name: _build(SavedAdapter, each) for name, each in dict(run.adapters).items()}
             if run.huggingface is not None:
                 run.huggingface = _build(HuggingFaceModel, run.huggingface)
                 run.huggingface.export = [_build(ExportStep, step) for step in run.huggingface.export]

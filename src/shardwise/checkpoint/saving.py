@@ -75,6 +75,7 @@ class Save:
     tensors: dict[str, torch.Tensor]
     manifest: Manifest | None  # rank 0's alone
     keep_last: int | None
+    runs: frozenset[str] = frozenset()  # whose checkpoints it may prune
     failure: str | None = None  # once set it stays, so a save that was given up on is never published late
     written: threading.Event = field(default_factory=threading.Event)  # set once `tensors` are no longer read
     _timeout: float = field(default_factory=timeout_seconds)
@@ -139,7 +140,7 @@ class Save:
         if self.failure is not None:
             self.publication.abandon()
         elif self.keep_last is not None:
-            self.publication.prune(self.keep_last, manifest.latest)
+            self.publication.prune(manifest, self.runs, self.keep_last)
 
     def _send(self, report: dict[str, Any]) -> None:
         assert self.peers is not None

@@ -1,20 +1,14 @@
-"""What lets an export fail without harm: its files wait in a hidden folder, and its gathering runs to the end."""
+"""What lets an export fail on one rank without a hang: its gathering runs to the end."""
 
 from __future__ import annotations
 
-import shutil
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from typing import Self
 
 import torch
 
-from shardwise.storage.safetensors import writing
-
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_STAGING = ".export-in-progress"
 
 
 class FetchQueue:
@@ -37,15 +31,3 @@ class FetchQueue:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         while self._pending and (kind is None or issubclass(kind, Exception)):
             self.fetch(self._pending[0])
-
-
-@contextmanager
-def staging_in(folder: Path) -> Iterator[Path]:
-    staging = folder / _STAGING
-    try:
-        with writing(folder):
-            shutil.rmtree(staging, ignore_errors=True)  # left by a killed export
-            staging.mkdir(parents=True)
-        yield staging
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)

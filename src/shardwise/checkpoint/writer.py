@@ -55,6 +55,7 @@ def encode_run(run: RunState) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     """The manifest's `run`, and its attachments, which go into the first file."""
     content = {field.name: getattr(run, field.name) for field in fields(run) if field.name != "ranks"}
     content["groups"] = [vars(group) for group in run.groups]
+    content["adapters"] = {name: vars(adapter) for name, adapter in run.adapters.items()}
     if run.huggingface is not None:
         content["huggingface"] = vars(run.huggingface) | {"export": [vars(step) for step in run.huggingface.export]}
     encoder = Encoder("run")

@@ -30,7 +30,10 @@ class Target(StrEnum):
 
 
 Folder = Annotated[
-    Path, typer.Argument(metavar="DIR", help="A run's folder or a tag's own, of shardwise or of DeepSpeed.")
+    Path,
+    typer.Argument(
+        metavar="DIR", help="A run's folder or a tag's own, of shardwise or of DeepSpeed, or train's --out."
+    ),
 ]
 Tag = Annotated[str | None, typer.Option("--tag", metavar="TAG", help="Which of the run's. Default: the latest.")]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]
@@ -89,16 +92,22 @@ def export(
     ] = None,
     config: Config = None,
     tag: Tag = None,
+    merge: Annotated[
+        bool, typer.Option("--merge", help="Merge a LoRA adapter into its base. DIR may be any adapter then.")
+    ] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is in --out.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a checkpoint's weights as a Hugging Face folder.
+    """Write a checkpoint's weights as a Hugging Face folder, or its adapter as PEFT's.
 
     \b
     Example:
       shardwise checkpoint export run --out model --dtype bf16
+      shardwise checkpoint export adapter --out model --merge
     """
     name = dtype and {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(dtype.value, dtype.value)
-    _execute(as_json, _summarize_export, "export", folder=folder, out=out, dtype=name, config=config, tag=tag)
+    options = {"dtype": name, "config": config, "tag": tag, "merge": merge, "overwrite": overwrite}
+    _execute(as_json, _summarize_export, "export", folder=folder, out=out, **options)
 
 
 @checkpoint_app.command()
@@ -124,9 +133,9 @@ def convert(
 
 
 def _summarize_export(result: dict[str, Any]) -> str:
-    return (
-        f"Wrote {result['tensors']:,} tensors of step {result['step']:,} to {result['out']} ({size(result['bytes'])})."
-    )
+    kind = "adapter " if result["adapter"] else ""
+    step = "" if result["step"] is None else f" of step {result['step']:,}"
+    return f"Wrote {result['tensors']:,} {kind}tensors{step} to {result['out']} ({size(result['bytes'])})."
 
 
 def _summarize_conversion(result: dict[str, Any]) -> str:
@@ -138,7 +147,7 @@ def _summarize_conversion(result: dict[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class _Request:
-    """A call of one of `checkpoint.offline`'s functions, which is named so that `--help` imports no torch."""
+    """A call of the function that does a command's job, which is named so that `--help` imports no torch."""
 
     function: str
     arguments: dict[str, Any]
@@ -150,12 +159,13 @@ class _Request:
         from shardwise.checkpoint import offline
         from shardwise.cli.failure import MISTAKE, JobFailed
         from shardwise.errors import CheckpointError
+        from shardwise.recipes.export import export
 
         arguments = dict(self.arguments)
         if self.function != "inspect":
             arguments["stage"] = lambda name, total: Stage(name, total, report).advance
         try:
-            return getattr(offline, self.function)(**arguments)
+            return (export if self.function == "export" else getattr(offline, self.function))(**arguments)
         except CheckpointError as error:  # here the checkpoint is what the user gave, like a data file
             raise JobFailed(str(error), MISTAKE) from error
 

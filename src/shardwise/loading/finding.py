@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint.contents import Checkpoint
+from shardwise.checkpoint.deepspeed import DeepSpeedCheckpoint
 from shardwise.checkpoint.opening import candidates
-from shardwise.checkpoint.reader import NativeCheckpoint
 from shardwise.errors import ConfigError, ModelError
 from shardwise.loading.digest import digest_of
 from shardwise.loading.megatron import saved_by_megatron
@@ -48,7 +48,7 @@ def _read_run(folder: Path) -> SavedRun | None:
         return SavedRun(folder)
     with TrainedWeights(folder) as weights:
         checkpoint, config = weights.checkpoint, weights.companion("config.json")
-        if not isinstance(checkpoint, NativeCheckpoint):
+        if isinstance(checkpoint, DeepSpeedCheckpoint):
             return SavedRun(folder, checkpoint.run.global_steps, config)
         terms = _terms_of(checkpoint)
         began_from = terms.get("model_origin") or terms.get("model")

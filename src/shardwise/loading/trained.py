@@ -14,6 +14,7 @@ from shardwise.checkpoint.offline_export import warn_of_unrounded
 from shardwise.checkpoint.opening import open_checkpoint
 from shardwise.errors import ModelError
 from shardwise.layout import Box, Piece
+from shardwise.loading.moq import as_computed
 from shardwise.materialize.adapters import without_adapters
 from shardwise.materialize.report import listing
 from shardwise.materialize.slots import slots_of
@@ -28,7 +29,7 @@ _EXPORT = "Load the checkpoint into an engine that has the base model's weights,
 
 class TrainedWeights(Tensors):
     def __init__(self, folder: Path) -> None:
-        self.checkpoint = checkpoint = open_checkpoint(folder)
+        self.checkpoint = checkpoint = as_computed(open_checkpoint(folder))
         self.path, self.dtype = checkpoint.path, _PRECISIONS.get(checkpoint.run.precision or "")
         self._extra_state = {logical_name(name): state for name, state in checkpoint.run.extra_state.items()}
         self._keys = {logical_name(key.name): key for key in checkpoint.tensors if key.kind != "state"}

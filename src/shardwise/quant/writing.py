@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +12,8 @@ from shardwise.quant.contents import Item
 from shardwise.quant.folder import KIND, MANIFEST, VERSION, WEIGHTS, Entry, checksum
 from shardwise.quant.moq.runs import Runs, RunsItem
 from shardwise.storage import SafetensorsWriter, TensorSpec
-from shardwise.storage.destination import Destination
 
 _CACHE_LINE = 64
-
-
-def replace_folder(
-    folder: Path, items: Mapping[str, Item | RunsItem], write_small_files: Callable[[Path], None], stale: Iterable[str]
-) -> None:
-    """Whatever the folder holds."""
-    with Destination(folder, overwrite=True).replacing(list(stale)) as staging:
-        write_small_files(staging)
-        write_weights(staging, items)
 
 
 def write_weights(folder: Path, items: Mapping[str, Item | RunsItem]) -> None:

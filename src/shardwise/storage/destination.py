@@ -82,6 +82,11 @@ class Destination:
     vouched: Collection[str] = ()  # files that the caller knows to belong with the new model
     facts: dict[str, Any] = field(default_factory=dict)  # for the new record
 
+    @property
+    def remedy(self) -> str:
+        place = "--out" if self.switch.startswith("--") else "folder"
+        return f"Choose another {place}, or pass {self.switch} to replace it."
+
     def record(self) -> Record | None:
         """None if there is none, or it cannot be read."""
         with suppress(ModelError):
@@ -119,15 +124,14 @@ class Destination:
         """Changes nothing. With `staging`, it also refuses to lose a file of the user's to one that waits there."""
         if self.overwrite:
             return
-        remedy = f"Choose another folder, or pass {self.switch} to replace it."
         if (found := self.other_model()) is not None:
-            raise ConfigError(f"{found} exists, and is of a model that this run did not write. {remedy}")
+            raise ConfigError(f"{found} exists, and is of a model that this run did not write. {self.remedy}")
         if staging is None:
             return
         known = {*(self.own_record() or Record()).files, *self.vouched, *self._find(*stale)}
         for name in _files_in(staging):
             if self._has(name) and name not in known and fingerprint(self.folder / name) != fingerprint(staging / name):
-                raise ConfigError(f"{self.folder / name} exists, and this run did not write it. {remedy}")
+                raise ConfigError(f"{self.folder / name} exists, and this run did not write it. {self.remedy}")
 
     @contextmanager
     def replacing(self, stale: Collection[str] = ()) -> Iterator[Path]:

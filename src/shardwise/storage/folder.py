@@ -17,10 +17,6 @@ from shardwise.storage.tensors import Tensors
 SAFETENSORS, SAFETENSORS_INDEX = "model.safetensors", "model.safetensors.index.json"
 FORMATS = ((SAFETENSORS, SAFETENSORS_INDEX), ("pytorch_model.bin", "pytorch_model.bin.index.json"))  # best first
 QUANTIZED_FILES = ("quantized_config.json", "quantized.safetensors")
-TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.*", "merges.txt", "chat_template.*", "spiece.model", "*processor_config.json"),
-)
 
 
 def find_weights(folder: Path) -> Path | None:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import gc
 import json
-import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
-from shardwise.checkpoint.contents import ExportStep, HuggingFaceModel, Key, RankState, RunState
+from shardwise.checkpoint.contents import Key, RankState, RunState
+from shardwise.checkpoint.export_notes import ExportNotes
 from shardwise.checkpoint.folder import as_folder, as_tag, new_save_id
-from shardwise.checkpoint.huggingface import describe_model, export_steps
+from shardwise.checkpoint.ownership import check_replaceable
 from shardwise.checkpoint.publication import Publication
 from shardwise.checkpoint.randomness import capture_random, digest_random, equal_generators
 from shardwise.checkpoint.saving import Save, Snapshot
@@ -22,11 +22,9 @@ from shardwise.checkpoint.values import Encoder, raw_bytes
 from shardwise.checkpoint.writer import Shard, draft_manifest, encode_rank_state, encode_run, entries_of, own_boxes
 from shardwise.comm import Mesh
 from shardwise.errors import CheckpointError, ConfigError, UsageError
-from shardwise.materialize.conversion import is_transformers_model
-from shardwise.train.checkpointing_state import History, Parts, capture
+from shardwise.train.checkpointing_state import History, Parts, capture, measure_health
 from shardwise.train.offload.tensor import Offloaded
 
-logger = logging.getLogger("shardwise")
 _in_flight: dict[Save, Mesh] = {}  # of all this process's engines, which may share a folder
 
 
@@ -34,11 +32,11 @@ class Saver:
     """All methods are collective. An engine has at most one save in the background."""
 
     def __init__(self, mesh: Mesh, transforms: Sequence[Any] | None) -> None:
-        self._mesh, self._transforms = mesh, transforms
+        self._mesh, self._export_notes = mesh, ExportNotes(transforms)
         self.history = History()
+        self.guard: Callable[[], None] | None = None  # raises on rank 0 if the folder is no longer this job's
         self._snapshot = Snapshot()
         self._background: Save | None = None  # the last one, which may be over
-        self._export_steps: list[ExportStep] | None = None
 
     def save(
         self,
@@ -51,10 +49,11 @@ class Saver:
         exclude_frozen: bool,
         asynchronous: bool,
         keep_last: int | None,
+        overwrite: bool,
     ) -> None:
         mesh = self._mesh
         self.wait(folder)
-        with _collector_paused(), mesh.together("save_checkpoint"):
+        with _collector_paused(), mesh.together("save_checkpoint"), parts.sharding.state_as_shards():
             root = as_folder(folder).absolute()  # the script may change its directory while the save runs
             tag = as_tag(f"global_step{parts.counters.global_steps}" if tag is None else tag)
             parts.sharding.residence.drain()
@@ -64,11 +63,15 @@ class Saver:
             entries, tensors = entries_of(shards), own_boxes(shards, mesh.coord)
             own = RankState(capture_random(mesh.device), None if client_state is None else _as_dict(client_state))
             save_id = self._agree(tag, bool(asynchronous), shards, run, own)
-            own.buffers = self._own_buffers(shards)
+            own.buffers, health = self._own_buffers(shards), measure_health(parts.sharding, self.history)
             tensors |= encode_rank_state(mesh.rank, own)
             manifest = None
             if mesh.rank == 0:
-                run.client_state, run.huggingface = _as_dict(client_state), self._describe(parts)
+                if not overwrite:
+                    check_replaceable(root / tag, self.history.run_ids, health)
+                run.client_state, run.health = _as_dict(client_state), health._asdict()
+                shapes = {key: slot.plain_shape for key, slot in parts.sharding.slots.items()}
+                self._export_notes.add_to(run, parts.module, shapes)
                 content, attachments = encode_run(run)
                 tensors |= attachments
                 sizes = {"data_size": mesh.data_size, "tensor_size": mesh.tensor_size, "rank_states": mesh.world_size}
@@ -83,8 +86,8 @@ class Saver:
         publication = Publication(root, tag, save_id)
         with mesh.together("save_checkpoint"):
             if mesh.rank == 0:
-                publication.begin()
-        save = Save(publication, mesh.rank, mesh.peers, tensors, manifest, keep_last)
+                self._begin(publication)
+        save = Save(publication, mesh.rank, mesh.peers, tensors, manifest, keep_last, frozenset(self.history.run_ids))
         if asynchronous:
             save.start()
             parts.sharding.residence.hold_until(save.written)  # offloaded state is too large to copy
@@ -112,6 +115,15 @@ class Saver:
             self.wait()
         finally:
             self._snapshot.release()
+
+    def _begin(self, publication: Publication) -> None:
+        publication.begin()
+        try:
+            if self.guard is not None:  # only now, since from here on a removal of the folder fails the save anyway
+                self.guard()
+        except Exception:
+            publication.abandon()
+            raise
 
     def _settle(self, save: Save) -> None:
         save.join()
@@ -169,19 +181,6 @@ class Saver:
         self._mesh.broadcast(first, 0, "save_checkpoint")
         differing = map(int.__ne__, digests, first.tolist())
         return {name: buffer for (name, buffer), differs in zip(buffers.items(), differing, strict=True) if differs}
-
-    def _describe(self, parts: Parts) -> HuggingFaceModel | None:
-        model = getattr(parts.module, "_orig_mod", parts.module)
-        if not is_transformers_model(model):
-            return None
-        try:
-            if self._export_steps is None:
-                shapes = {key: slot.plain_shape for key, slot in parts.sharding.slots.items()}
-                self._export_steps = export_steps(model, self._transforms, shapes)
-            return describe_model(model, self._export_steps)
-        except Exception as error:  # an odd config must not cost the run its checkpoints
-            logger.warning("The checkpoint will resume, but only engine.export can export it: %s", error)
-            return None
 
 
 @contextmanager

@@ -12,8 +12,11 @@ import torch
 
 from shardwise.checkpoint.contents import Checkpoint, DamageError, Key
 from shardwise.checkpoint.folder import as_folder
+from shardwise.checkpoint.health import Health
 from shardwise.checkpoint.matching import match_tensors
 from shardwise.checkpoint.opening import Candidate, candidates, nothing_to_resume, open_tag
+from shardwise.checkpoint.origin import Origin
+from shardwise.checkpoint.ownership import run_of
 from shardwise.comm import Mesh
 from shardwise.errors import CheckpointError, ConfigError
 from shardwise.materialize.report import listing
@@ -99,6 +102,7 @@ class _Load:
         held = held_tensors(parts)
         match = match_tensors(checkpoint, {each.names: _spec(each) for each in held})
         self._whole: dict[str, torch.Tensor] = {}
+        self._same_model = not match.differences() or options.custom_load_fn is not None
         if options.custom_load_fn is None:
             match.require(checkpoint, options.strict)
             if match.differences():
@@ -146,8 +150,13 @@ class _Load:
         frozen = set(run.frozen)
         parts.history.updated -= self._keys.keys()
         parts.history.updated |= {slot for slot, key in self._keys.items() if key.name not in frozen}
+        parts.history.skipped_in_a_row, parts.history.loss = Health.read(run.health).failed_updates, None
+        if self._same_model and parts.history.origin.name is None:
+            parts.history.origin = Origin(run.origin, run.unused)
         batch_size = None
         if not options.module_only:
+            if self._same_model:  # anything else only starts from the checkpoint, and is a run of its own
+                parts.history.run_ids.append(run_of(self._checkpoint))
             saved_at, root = self._checkpoint.saved_at, self._checkpoint.path.resolve().parent
             parts.history.resumed_from = None if saved_at is None else (root, saved_at)
             counters, batch_size = parts.counters, self._place.batch_size()

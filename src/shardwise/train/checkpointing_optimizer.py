@@ -15,6 +15,13 @@ from shardwise.checkpoint.contents import Checkpoint, Key
 from shardwise.comm.buffers import allocate, carve, packed_size
 from shardwise.errors import CheckpointError
 from shardwise.kernels import wide_dtype
+from shardwise.train.checkpointing_config import (
+    CHOICES_OF_KERNEL,
+    SCHEDULED,
+    Changes,
+    changed_options,
+    describe_changes,
+)
 from shardwise.train.checkpointing_schedule import ScheduleLoad, like
 from shardwise.train.checkpointing_state import Parts, is_elementwise
 from shardwise.train.offload.tensor import Offloaded, zeros_in
@@ -23,8 +30,11 @@ from shardwise.train.update import optimized_slots
 
 Reader = Callable[[Slot, Key, torch.Tensor], None]
 
-_CHOICES_OF_KERNEL = ("foreach", "fused", "capturable", "differentiable")
-_SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
+_OPTIONAL_STATE = (
+    (optim.Adam, "amsgrad", "max_exp_avg_sq"),
+    (optim.RMSprop, "centered", "grad_avg"),
+    (optim.RMSprop, "momentum", "momentum_buffer"),
+)
 _NO_OPTIMIZER = "Pass load_optimizer_states=False to start the optimizer afresh."
 
 
@@ -44,6 +54,8 @@ class OptimizerLoad:
         self._sharding, self._optimizer = parts.sharding, parts.sharding.optimizer
         self._checkpoint, self._run, self._names = checkpoint, checkpoint.run, saved_names
         run, slots = self._run, parts.sharding.slots
+        if load_state and run.unread_optimizer:
+            raise CheckpointError(f"{run.unread_optimizer} {_NO_OPTIMIZER}")
         self._keys: dict[str, list[Key]] = defaultdict(list)
         for key in checkpoint.tensors:
             if key.kind == "state":
@@ -66,7 +78,7 @@ class OptimizerLoad:
             notes.append(f"{checkpoint.path} holds no optimizer state, so the optimizer is left as it was.")
         self._schedule = None
         if load_scheduler and parts.scheduler is not None and run.scheduler is not None:
-            self._schedule = ScheduleLoad(parts.scheduler, checkpoint, notes)
+            self._schedule = ScheduleLoad(parts.scheduler, checkpoint, parts.history.configured["scheduler"], notes)
         elif load_scheduler and parts.scheduler is not None:
             notes.append(f"{checkpoint.path} holds no scheduler state, so the schedule is left as it was.")
         elif load_scheduler and run.scheduler is not None:
@@ -77,6 +89,12 @@ class OptimizerLoad:
             )
         unscheduled = self._load_state and parts.scheduler is None and (load_scheduler or run.scheduler is None)
         self._takes_rates = self._schedule is not None or unscheduled
+        self._changes: list[Changes] = []
+        if self._same_groups:
+            changes = zip(self._optimizer.param_groups, changed_options(run, parts.history.configured), strict=True)
+            self._changes = [{k: v for k, v in each.items() if self._takes(group, k)} for group, each in changes]
+            if load_scheduler:  # else the caller has said that the rates are its own business
+                notes += self._tell_changes(has_scheduler=parts.scheduler is not None)
 
     def stage(self, read: Reader) -> None:
         if not self._load_state:
@@ -111,20 +129,26 @@ class OptimizerLoad:
         for (slot, key, _), tensor in zip(fresh, tensors, strict=True):
             read(slot, key, tensor)
             self._states[slot][key.state] = tensor
-        if isinstance(self._optimizer, optim.Adam):
-            self._check_adam_state()
+        self._check_state()
 
     def restore_settings(self, undo: ExitStack) -> None:
         """The groups' hyperparameters, then the scheduler, which may set some of them again."""
         for group in self._optimizer.param_groups:
             undo.callback(_reset, group, dict(group))
+        groups, schedule = self._optimizer.param_groups, self._schedule
+        new_rates = any(key in SCHEDULED for changes in self._changes for key in changes)
+        replays = schedule is not None and schedule.replays(self._same_groups, new_rates)
         if self._same_groups:
-            for group, saved in zip(self._optimizer.param_groups, self._run.groups, strict=True):
-                group.update(
-                    {key: like(group.get(key), v) for key, v in saved.options.items() if self._takes(group, key)}
-                )
-        if self._schedule is not None:
-            self._schedule.restore(self._optimizer.param_groups, self._same_groups, self._has_options, undo)
+            for group, saved, changes in zip(groups, self._run.groups, self._changes, strict=True):
+                options = {key: value for key, value in saved.options.items() if self._takes(group, key)}
+                if "lr" in changes and "lr" in options and (schedule is not None or "initial_lr" in options):
+                    old, new = changes["lr"]  # the schedule stays as far along as it was
+                    options |= {"initial_lr": new} if "initial_lr" in options else {}
+                    changes = changes | {"lr": (old, float(options["lr"]) * new / old if old else new)}
+                options |= {key: new for key, (_, new) in changes.items() if new is not None}
+                group.update({k: like(group.get(k), v) for k, v in options.items() if not (replays and k in SCHEDULED)})
+        if schedule is not None:
+            schedule.restore(groups, self._same_groups, self._has_options, replays, undo)
 
     def commit(self, read: Reader) -> None:
         for slot, key in self._in_place:
@@ -153,12 +177,40 @@ class OptimizerLoad:
             slot.param.requires_grad_(wanted)
 
     def _takes(self, group: dict[str, Any], key: str) -> bool:
-        if key in _SCHEDULED:
+        if key in SCHEDULED:
             return self._takes_rates
-        if key in _CHOICES_OF_KERNEL or key in ("params", "param_names") or not self._load_state:
+        if key in CHOICES_OF_KERNEL or key in ("params", "param_names") or not self._load_state:
             return False
         same_class = self._run.optimizer == type(self._optimizer).__name__ and bool(self._run.ranks)
         return same_class or (key in group and key != "decoupled_weight_decay")
+
+    def _tell_changes(self, has_scheduler: bool) -> list[str]:
+        notes, run, path = [], self._run, self._checkpoint.path
+        scheduled = any("initial_lr" in group.options for group in run.groups)
+        told = [{key: values for key, values in each.items() if key != "initial_lr"} for each in self._changes]
+        if text := describe_changes([*told, self._schedule.changes if self._schedule else {}]):
+            notes.append(f"Since {path} was saved, the config has changed {text}. The run goes on with the new.")
+            if scheduled and not has_scheduler and any("lr" in each for each in told):
+                notes[-1] += " If you load a scheduler's state yourself, its base_lrs are still the old rates."
+        if run.configured is None:
+            keys = (
+                ("weight_decay",) if has_scheduler or run.scheduler is not None or scheduled else ("lr", "weight_decay")
+            )
+            unsure = [
+                {
+                    key: (group[key], saved.options[key])
+                    for key in keys
+                    if key in group.keys() & saved.options.keys() - changes.keys() and self._takes(group, key)
+                    if group[key] != saved.options[key]
+                }
+                for group, saved, changes in zip(self._optimizer.param_groups, run.groups, self._changes, strict=True)
+            ]
+            if text := describe_changes(unsure):
+                notes.append(
+                    f"{path} changes {text}: it does not record whether its run was configured so. To go on with "
+                    "your own values, set them in optimizer.param_groups after the load."
+                )
+        return notes
 
     def _check_optimizer(self) -> None:
         saved, classes = self._run.optimizer, type(self._optimizer).__mro__
@@ -175,11 +227,15 @@ class OptimizerLoad:
                 f"{classes[0].__name__}. {_NO_OPTIMIZER}"
             )
 
-    def _check_adam_state(self) -> None:
+    def _check_state(self) -> None:
+        """An option that the saved run did not have may need state that torch makes only at the first step."""
         for group, slot in optimized_slots(self._optimizer, self._sharding.slots):
-            needed = {"step", "exp_avg", "exp_avg_sq"}
-            if group["amsgrad"] and not (self._same_groups and self._has_options):
-                needed.add("max_exp_avg_sq")
+            restored = self._same_groups and self._has_options
+            own = {key for changes in self._changes for key in changes} if restored else group.keys()
+            needed = {"step", "exp_avg", "exp_avg_sq"} if isinstance(self._optimizer, optim.Adam) else set()
+            for kind, option, key in _OPTIONAL_STATE:
+                if isinstance(self._optimizer, kind) and option in own and group[option]:
+                    needed.add(key)
             if (state := self._states.get(slot)) and (lacking := needed - state.keys()):
                 raise CheckpointError(
                     f"{self._checkpoint.path} has no {', '.join(sorted(lacking))} for {slot.name}. {_NO_OPTIMIZER}"

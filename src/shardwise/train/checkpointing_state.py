@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +12,10 @@ import torch
 from torch import nn
 
 from shardwise.checkpoint.contents import Group, Key, RunState
+from shardwise.checkpoint.folder import new_save_id
+from shardwise.checkpoint.health import NOT_FINITE, Health
 from shardwise.checkpoint.matching import logical_name
+from shardwise.checkpoint.origin import Origin
 from shardwise.checkpoint.writer import Shard
 from shardwise.config import Config
 from shardwise.errors import CheckpointError, UsageError
@@ -20,6 +24,7 @@ from shardwise.materialize.slots import slots_of
 from shardwise.train.loader import Loader
 from shardwise.train.loss_scale import LossScaler
 from shardwise.train.moq import MoQ
+from shardwise.train.offload.borrowing import fetched
 from shardwise.train.sharding import Sharding
 from shardwise.train.slots import Slot
 from shardwise.train.update import _SCALAR_STATE, optimized_slots
@@ -38,6 +43,12 @@ class Counters(Protocol):
 class History:
     """What saves and loads must know of an engine's past."""
 
+    configured: dict[str, Any] = field(default_factory=dict)  # the hyperparameters that it was made with
+    origin: Origin = field(default_factory=Origin)
+    run_ids: list[str] = field(default_factory=lambda: [new_save_id()])  # the last is the present one. Rank 0's count
+    state_dicts: set[Path] = field(default_factory=set)  # the files of `save_16bit_model`
+    skipped_in_a_row: int = 0
+    loss: torch.Tensor | None = None  # under fp16, the last one that was scaled
     updated: set[Slot] = field(default_factory=set)  # weights that training has moved, here or before a load
     resumed_from: tuple[Path, int] | None = None  # the last load's folder and `saved_at`, until a save there records it
 
@@ -91,10 +102,27 @@ def is_elementwise(slot: Slot, key: str, value: Any) -> bool:
     return isinstance(value, torch.Tensor) and tuple(value.shape) == slot.kept_shape and key not in _SCALAR_STATE
 
 
+def measure_health(sharding: Sharding, history: History) -> Health:
+    """Collective."""
+    extremes = [torch.zeros((), dtype=torch.float32, device=sharding.mesh.device)]
+    for slot in sharding.slots.values():
+        if slot.trained and slot.precise.numel():
+            values = fetched(slot.precise).detach()
+            extremes += torch.aminmax(torch.view_as_real(values) if values.is_complex() else values)
+    largest = torch.stack(extremes).abs().max().item()
+    only_overflow = history.loss is not None and bool(history.loss.isfinite())
+    own = [largest if math.isfinite(largest) else NOT_FINITE, 0 if only_overflow else history.skipped_in_a_row]
+    return Health(*map(max, zip(*sharding.mesh.share(own), strict=True)))
+
+
 def capture(parts: Parts, exclude_frozen: bool) -> tuple[dict[Key, Shard], RunState]:
     """Views of the live tensors, and the rest of the state but for what is a rank's own."""
     sharding, counters, mesh = parts.sharding, parts.counters, parts.sharding.mesh
     run = RunState(
+        run_id=parts.history.run_ids[-1],
+        configured=parts.history.configured,
+        origin=parts.history.origin.name,
+        unused=parts.history.origin.unused,
         global_steps=counters.global_steps,
         global_samples=counters.global_samples,
         skipped_steps=counters.skipped_steps,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -11,16 +10,21 @@ from typing import Any
 
 import torch
 
+from shardwise.checkpoint.origin import Origin
+from shardwise.train.checkpointing_config import configured
 from shardwise.train.checkpointing_load import LoadOptions, load
 from shardwise.train.checkpointing_state import Parts
 from shardwise.train.engine_state import EngineState
 from shardwise.train.exporting import export
 from shardwise.train.whole import save_state_dict
 
-logger = logging.getLogger("shardwise")
-
 
 class EngineFiles(EngineState):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        history = self._saver.history
+        history.configured, history.origin = configured(self.optimizer, self.lr_scheduler), Origin.of(self._source)
+
     def save_checkpoint(
         self,
         save_dir: str | os.PathLike[str],
@@ -31,10 +35,12 @@ class EngineFiles(EngineState):
         *,
         asynchronous: bool = False,
         keep_last: int | None = None,
+        overwrite: bool = False,
     ) -> bool:
         """Writes `save_dir/tag`, which loads on any number of ranks. The tag is by default `global_step<N>`.
 
-        With `asynchronous`, returns once the state is copied. With `keep_last`, then removes all but that many tags.
+        With `asynchronous`, returns once the state is copied. With `keep_last`, then removes all but that many of
+        the run's numbered tags. Another run's tag is replaced only with `overwrite`.
         """
         self._saver.save(
             self._parts(),
@@ -45,6 +51,7 @@ class EngineFiles(EngineState):
             exclude_frozen=exclude_frozen_parameters,
             asynchronous=asynchronous,
             keep_last=keep_last,
+            overwrite=overwrite,
         )
         return True
 
@@ -70,7 +77,8 @@ class EngineFiles(EngineState):
         options = LoadOptions(
             load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only, custom_load_fn
         )
-        with nullcontext() if self._moq is None else self._moq.loading(in_floats=custom_load_fn is not None):
+        moq = nullcontext() if self._moq is None else self._moq.loading(in_floats=custom_load_fn is not None)
+        with moq, self._sharding.state_as_shards():
             loaded = load(self._parts(), load_dir, tag, options)
         if loaded is None:
             return None, None
@@ -79,14 +87,21 @@ class EngineFiles(EngineState):
         self.set_train_batch_size(loaded.batch_size or self.train_batch_size())
         return loaded.path, loaded.client_state
 
-    def export(self, folder: str | os.PathLike[str], dtype: torch.dtype | None = None, *, merge: bool = False) -> None:
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        dtype: torch.dtype | None = None,
+        *,
+        merge: bool = False,
+        overwrite: bool = False,
+    ) -> None:
         """Writes a Hugging Face folder from rank 0, gathering one tensor at a time.
 
         Of a PEFT model it writes the adapters, or with `merge` the plain model that computes the same. Under MoQ it
-        writes a quantized folder.
+        writes a quantized folder. A model that this run did not write is replaced only with `overwrite`.
         """
         with self._mesh.together("export"):
-            export(self.module, self._sharding, self._moq, self._source, folder, dtype, merge)
+            export(self._parts(), self._source, folder, dtype, merge, overwrite)
 
     def save_16bit_model(
         self,
@@ -94,12 +109,11 @@ class EngineFiles(EngineState):
         save_filename: str = "pytorch_model.bin",
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """Writes one ordinary state dict, in the compute dtype. At stage 3 the config must allow gathering it."""
-        if self._settings.stage == 3 and not self._settings.gather_16bit_on_save:
-            logger.warning("Nothing was saved: set stage3_gather_16bit_weights_on_model_save, or call export.")
-            return False
+        """Writes one ordinary state dict, in the compute dtype. Rank 0's host must have room for it."""
+        path = Path(save_dir, save_filename)
         with self._mesh.together("save_16bit_model"):
-            save_state_dict(self.module, self._sharding, Path(save_dir, save_filename), exclude_frozen_parameters)
+            save_state_dict(self.module, self._sharding, path, exclude_frozen_parameters)
+        self._saver.history.state_dicts.add(path.resolve())
         return True
 
     def _parts(self) -> Parts:

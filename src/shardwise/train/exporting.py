@@ -4,31 +4,33 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
 
 from shardwise.checkpoint.exporting import export_folder
 from shardwise.materialize import Source
-from shardwise.train.moq import MoQ
+from shardwise.storage.destination import Destination
+from shardwise.train.checkpointing_state import History, Parts, measure_health
 from shardwise.train.moq.export import QuantizedExport
-from shardwise.train.sharding import Sharding
 from shardwise.train.whole import assemble_logical, read_weight
 
 
 def export(
-    model: nn.Module,
-    sharding: Sharding,
-    moq: MoQ | None,
+    parts: Parts,
     source: Source,
     folder: str | os.PathLike[str],
     dtype: torch.dtype | None,
     merge: bool,
+    overwrite: bool,
 ) -> None:
     """Collective."""
-    quantized = None if moq is None else QuantizedExport(moq, sharding)
+    model, sharding, history = parts.module, parts.sharding, parts.history
+    destination = _destination(Path(folder), history, overwrite)
+    destination.facts["health"] = measure_health(sharding, history)._asdict()
+    quantized = None if parts.moq is None else QuantizedExport(parts.moq, sharding)
     if quantized is not None and quantized.packed and not merge:  # with `merge`, the other writer says what is wrong
-        quantized.write(model, Path(folder), dtype)
+        quantized.write(model, destination, dtype, history.origin)
         return
     slots = {name: sharding.slots.get(id(param)) for name, param in model.named_parameters("", True, False)}
 
@@ -39,4 +41,15 @@ def export(
         return (assemble_logical(sharding, slot, slot.working) if is_blended else read_weight(sharding, slot)).cpu()
 
     writer, shapes = sharding.mesh.rank == 0, {key: slot.plain_shape for key, slot in sharding.slots.items()}
-    export_folder(model, folder, fetch, writer=writer, dtype=dtype, source=source, merge=merge, shapes=shapes)
+    trained = {name for name, slot in slots.items() if slot in history.updated}
+    options: dict[str, Any] = {"source": source, "shapes": shapes, "origin": history.origin, "trained": trained}
+    export_folder(model, destination, fetch, writer=writer, dtype=dtype, merge=merge, **options)
+
+
+def _destination(folder: Path, history: History, overwrite: bool) -> Destination:
+    """An engine that has resumed is still the run that it was before."""
+    vouched = [path.name for path in history.state_dicts if path.parent == folder.resolve()]
+    destination = Destination(folder, history.run_ids[-1], overwrite, vouched=vouched)
+    if (record := destination.record()) is not None and record.owner in history.run_ids:
+        destination.owner = record.owner
+    return destination

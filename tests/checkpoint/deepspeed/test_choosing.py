@@ -60,7 +60,7 @@ def test_of_a_tag_that_both_saved_into_the_later_save_is_read(tmp_path):
             return checkpoint.run.global_steps
 
     for step in (7, 5):
-        engine_for(Net).save_checkpoint(tmp_path / "run", TAG)
+        engine_for(Net).save_checkpoint(tmp_path / "run", TAG, overwrite=True)
         assert step_in_a_copy() == 0
         Trained(entries={"global_steps": step}).zero2(tmp_path / "run", 1)
         assert step_in_a_copy() == step

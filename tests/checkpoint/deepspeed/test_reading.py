@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+import shardwise as sw
 from shardwise.checkpoint.contents import Key
 from shardwise.checkpoint.deepspeed import is_deepspeed_checkpoint, open_deepspeed
 from shardwise.checkpoint.deepspeed.flat import boxes_of_stretch
@@ -121,10 +122,13 @@ def _twin_biases():
     return model
 
 
-def test_stage_0_does_not_guess_between_equal_shapes(tmp_path, caplog):
+def test_stage_0_does_not_guess_between_equal_shapes(tmp_path):
     trained = Trained(_twin_biases)
     checkpoint = open_deepspeed(trained.stage0(tmp_path / "fp32"))
-    assert "Only the weights are read" in caplog.text
+    engine = sw.initialize(model=_twin_biases(), config={"train_batch_size": 1, "optimizer": {"type": "AdamW"}})[0]
+    with pytest.raises(sw.CheckpointError, match=r"which weight each .* load_optimizer_states=False"):
+        engine.load_checkpoint(tmp_path / "fp32")
+    engine.load_checkpoint(tmp_path / "fp32", load_optimizer_states=False)
     assert_identical(contents(checkpoint), {key: v for key, v in trained.expected().items() if " of " not in key})
     trained = Trained(_twin_biases, dtype=torch.bfloat16)  # here the masters' values tell
     assert_identical(contents(open_deepspeed(trained.stage0(tmp_path / "bf16"))), trained.expected())

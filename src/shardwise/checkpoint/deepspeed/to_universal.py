@@ -29,6 +29,7 @@ from shardwise.storage.durable import sync
 from shardwise.storage.safetensors import writing
 
 _RELEASE = "0.20.3"  # whose loader this is written for; DeepSpeed refuses a checkpoint that names none
+_DISCARDED = ".discarded"
 _SUB_GROUP_SIZE = 1_000_000_000  # its default
 # How an update is computed, and not what: the optimizer on the other side knows best.
 _IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable", "param_names")
@@ -54,13 +55,23 @@ def write_universal(source: Checkpoint, folder: str | os.PathLike[str], tag: str
             _write_text(tag, staging / LATEST_UNIVERSAL)
             for path in (staging / UNIVERSAL_FOLDER, staging):
                 sync(path)
+            if is_unpublished(root / tag):
+                (root / tag).rename(staging / _DISCARDED)
             staging.rename(root / tag)
+            shutil.rmtree(root / tag / _DISCARDED, ignore_errors=True)
             (root / tag / LATEST_UNIVERSAL).replace(root / LATEST_UNIVERSAL)
             sync(root)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
     _tell_what_stays_behind(source)
     return root / tag
+
+
+def is_unpublished(folder: Path) -> bool:
+    """Whether a conversion was killed before it had moved the pointer to this tag out of the tag's own folder."""
+    return os.path.isfile(folder / LATEST_UNIVERSAL) and os.path.isfile(
+        folder / UNIVERSAL_FOLDER / UNIVERSAL_OPTIMIZER_FILE
+    )
 
 
 def _check_names(source: Checkpoint) -> None:

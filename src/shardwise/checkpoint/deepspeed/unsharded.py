@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -19,7 +18,6 @@ from shardwise.layout import Box, Shape
 from shardwise.storage.inert import View
 
 _SAMPLE = 64  # the side of the corner in which a master weight is compared with the model's
-logger = logging.getLogger("shardwise")
 
 # By an optimizer's number: the weights behind it, and where each starts if it is a flat buffer of several.
 Owners = dict[int, list[tuple[str, int | None]]]
@@ -48,10 +46,9 @@ class _Optimizer:
         run.loss_scale = loss_scale_of(self._saved)
         owners = self._match_values(masters) if masters else self._match_shapes()
         if owners is None:
-            logger.warning(
-                "%s does not say which weight each of the optimizer's states belongs to, and neither their order nor "
-                "their shapes settle it. Only the weights are read. A save at ZeRO stage 1 has the names.",
-                self._file.path,
+            run.unread_optimizer = (
+                f"{self._file.path} does not say which weight each of the optimizer's states belongs to, and neither "
+                "their order nor their shapes settle it. A save at ZeRO stage 1 has the names."
             )
             return
         for number, members in owners.items():

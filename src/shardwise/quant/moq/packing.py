@@ -41,9 +41,17 @@ def _inputs_with_one_step(groups: Groups, inputs: int, transposed: bool) -> int 
     return None if size % UNIT else size
 
 
-def _codes(grid: Grid, weight: Tensor) -> tuple[Tensor, Levels]:
-    """From zero up, in the weight's shape."""
-    share, weight = Share.of_box(grid.groups, Box.whole(weight.shape)), weight.contiguous()
+def rounded_whole(grid: Grid, weight: Tensor, float_share: float) -> Tensor:
+    """What training computes with, in float32: the weight on its grid, blended with its own values."""
+    weight = weight.float().contiguous()
+    (share, levels), rounded = _fit_whole(grid, weight), torch.empty_like(weight)
+    for patch in share.patches(weight.device):
+        patch.view(rounded).copy_(grid.multiples(patch.view(weight), patch, levels).mul_(levels.step[patch.groups]))
+    return rounded.mul_(1 - float_share).add_(weight * float_share) if float_share else rounded
+
+
+def _fit_whole(grid: Grid, weight: Tensor) -> tuple[Share, Levels]:
+    share = Share.of_box(grid.groups, Box.whole(weight.shape))
     fitting = grid.fit(
         lambda: ((patch.view(weight).float(), patch.groups) for patch in share.patches(weight.device)),
         grid.groups.count,
@@ -53,7 +61,12 @@ def _codes(grid: Grid, weight: Tensor) -> tuple[Tensor, Levels]:
         while True:
             next(fitting)  # no other rank has a part
     except StopIteration as done:
-        levels: Levels = done.value
+        return share, done.value
+
+
+def _codes(grid: Grid, weight: Tensor) -> tuple[Tensor, Levels]:
+    """From zero up, in the weight's shape."""
+    share, levels = _fit_whole(grid, weight := weight.contiguous())
     codes = torch.empty_like(weight, dtype=torch.int32)
     for patch in share.patches(weight.device):
         multiples = grid.multiples(patch.view(weight).float(), patch, levels)

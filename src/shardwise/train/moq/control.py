@@ -6,6 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -84,7 +85,9 @@ class MoQ:
         return {slot.name: weight.grid.bits if weight.grid else None for slot, weight in self.weights.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return self.schedule.state_dict()
+        """With the present grids, for readers that have no schedule."""
+        grids = {w.name: asdict(w.grid) | {"float_share": w.float_share} for w in self.weights.values() if w.grid}
+        return self.schedule.state_dict() | {"grids": grids}
 
     def advance(self, updated: Sequence[Slot]) -> list[Slot]:
         """Before an update that will be applied. Returns the slots that it changes, with those it leaves off grid."""

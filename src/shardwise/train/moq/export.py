@@ -5,24 +5,26 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.checkpoint.export import WEIGHT_FILES, check_dtype, refuse_adapter_folder, write_configs
+from shardwise.checkpoint.export import check_dtype, write_configs
 from shardwise.checkpoint.matching import logical_name
+from shardwise.checkpoint.origin import Origin
+from shardwise.checkpoint.publishing import publishing
 from shardwise.checkpoint.staging import FetchQueue
+from shardwise.checkpoint.state_dict import as_stored, read_state_dict
 from shardwise.errors import ConfigError, ModelError
+from shardwise.materialize.precision import kept_in_float32
 from shardwise.materialize.report import listing
-from shardwise.materialize.slots import slots_of
 from shardwise.policy.tree import unwrapped
 from shardwise.quant.contents import Item
 from shardwise.quant.moq.packing import item_for
 from shardwise.quant.moq.runs import RunsItem
-from shardwise.quant.writing import replace_folder
+from shardwise.quant.writing import write_weights
 from shardwise.storage import TensorSpec
-from shardwise.storage.folder import find_weights
+from shardwise.storage.destination import Destination
 from shardwise.storage.safetensors import writing
 from shardwise.train.moq.control import MoQ
 from shardwise.train.moq.weights import RoundedWeight
@@ -49,7 +51,7 @@ class QuantizedExport:
             _warn_of_floats(moq)
             _warn_of_widths(moq)
 
-    def write(self, model: nn.Module, folder: Path, dtype: torch.dtype | None) -> None:
+    def write(self, model: nn.Module, destination: Destination, dtype: torch.dtype | None, origin: Origin) -> None:
         """Collective. Rank 0 gathers and packs one tensor at a time."""
         check_dtype(dtype)
         if broken := [slot.name for slot in self._on_any_rank(_is_broken) if slot in self.packed]:
@@ -58,7 +60,14 @@ class QuantizedExport:
                 "earlier checkpoint."
             )
         unfit = set(self._on_any_rank(_has_unfit_zeros))
-        tensors = {logical_name(each.saved_names[0]): each.tensor for each in slots_of(model) if each.saved_names}
+        state, kept = read_state_dict(model), kept_in_float32(model, dtype)
+        if computed := list(as_stored(state.computed)):
+            raise ModelError(
+                f"A hook of the model's state_dict() computes {listing(computed)}, which MoQ cannot pack. Remove it."
+            )
+        first_keys = {held: key for key, held in reversed(state.held.items())}
+        tensors = {logical_name(key): held.tensor for key, held in state.held.items() if first_keys[held] == key}
+        wide = {id(held.tensor) for held in first_keys if held.names[0] in kept}
         queue = FetchQueue(tensors, lambda name: self._fetch(tensors[name]))
         items: dict[str, Item | RunsItem] = {}
         for name, tensor in tensors.items():
@@ -66,13 +75,18 @@ class QuantizedExport:
             if slot in self.packed:
                 items[name] = item_for(self.packed[slot], self._moq.transposed.get(slot), slot not in unfit, fetch)
                 continue
-            cast = dtype if dtype is not None and slot is not None and tensor.is_floating_point() else tensor.dtype
+            casts = slot is not None and tensor.is_floating_point() and id(tensor) not in wide
+            cast = dtype if dtype is not None and casts else tensor.dtype
             shape = tuple(tensor.shape) if slot is None else slot.plain_shape
             items[name] = Item(TensorSpec(shape, cast), partial(_on_host, fetch, cast))
+        for key, value in as_stored(state.extra).items():
+            items[logical_name(key)] = Item(TensorSpec(tuple(value.shape), value.dtype), value.cpu)
         with queue:
             if self._sharding.mesh.rank == 0:
-                _check_folder(folder)
-                replace_folder(folder, items, partial(write_configs, unwrapped(model), dtype), WEIGHT_FILES)
+                _check_folder(destination)
+                with publishing(destination, origin.companions(model)) as staging:
+                    write_configs(unwrapped(model), dtype, staging)
+                    write_weights(staging, items)
 
     def _fetch(self, tensor: Tensor) -> Tensor:
         """A weight that is to be packed comes unrounded: rounding it again gives the same codes on any mesh."""
@@ -103,11 +117,11 @@ def _on_host(fetch: Callable[[], Tensor], dtype: torch.dtype) -> Tensor:
     return fetch().to("cpu", dtype).contiguous()
 
 
-def _check_folder(folder: Path) -> None:
-    refuse_adapter_folder(folder)
-    with writing(folder):
-        found = find_weights(folder) if folder.is_dir() else None
-    if found is not None and not any(map(found.match, WEIGHT_FILES)):
+def _check_folder(destination: Destination) -> None:
+    """Only `overwrite` removes a pickle, and readers would take it for the export."""
+    with writing(destination.folder):
+        found = next(destination.folder.glob("pytorch_model*.bin"), None)
+    if found is not None and not (destination.overwrite and destination.other_model()):
         raise ConfigError(f"{found} exists, and transformers would take it for the export. Choose another folder.")
 
 

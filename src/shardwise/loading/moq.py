@@ -1,0 +1,53 @@
+"""A MoQ run's checkpoint holds the masters. The model is what training made of them: their values on the grids."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from shardwise.checkpoint.contents import Checkpoint, DamageError, Key
+from shardwise.layout import Box, Shape
+from shardwise.quant.moq.grid import Grid
+from shardwise.quant.moq.groups import Groups
+from shardwise.quant.moq.packing import rounded_whole
+
+
+def as_computed(checkpoint: Checkpoint) -> Checkpoint:
+    """With the weights that training computed with. It takes `checkpoint` over."""
+    moq = checkpoint.run.moq
+    return _Rounded(checkpoint, moq["grids"]) if isinstance(moq, dict) and moq.get("grids") else checkpoint
+
+
+class _Rounded(Checkpoint):
+    def __init__(self, masters: Checkpoint, grids: dict[str, Any]) -> None:
+        self._masters, self._grids, self._last = masters, grids, dict[Key, torch.Tensor]()
+        self.path, self.format, self.tensors = masters.path, masters.format, masters.tensors
+        self.run = replace(masters.run, moq=None)
+
+    def read_box(self, key: Key, shape: Shape, box: Box, out: torch.Tensor) -> None:
+        if key.kind != "weight" or key.name not in self._grids:
+            self._masters.read_box(key, shape, box, out)
+            return
+        if key not in self._last:  # a group may reach across any box
+            self._last.clear()
+            self._last[key] = self._round(key)
+        out.copy_(self._last[key][box.slices])
+
+    def verify(self, progress: Callable[[int, int], None] | None = None) -> None:
+        self._masters.verify(progress)
+
+    def close(self) -> None:
+        self._last.clear()
+        self._masters.close()
+
+    def _round(self, key: Key) -> torch.Tensor:
+        master = self._masters.read(key)
+        try:
+            fields = dict(self._grids[key.name])
+            groups, float_share = Groups(**fields.pop("groups")), fields.pop("float_share")
+            return rounded_whole(Grid(groups, **fields), master, float_share)
+        except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise DamageError.of(self.path, f"the grid of {key.name} cannot be read ({error!r})") from error
