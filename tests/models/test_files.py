@@ -26,6 +26,7 @@ from tests.models.support import (
 from tests.recipes.runs import make_request, run, unbroken
 from tests.recipes.tiny import save_tiny_model, tiny_model, tiny_tokenizer
 from tests.support.ranks import run_ranks
+from tests.support.turns import extra
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ONE_ROW = {"train_batch_size": 1}
@@ -114,12 +115,12 @@ def test_another_librarys_quantization_is_refused_by_name(tmp_path, method):
     [
         ("hidden_size", "wide"),
         ("num_attention_heads", 0),
-        ("num_attention_heads", 5),
+        extra("num_attention_heads", 5),
         ("hidden_act", "smooth"),
-        ("intermediate_size", -4),
-        ("pad_token_id", 9999),
-        ("rms_norm_eps", None),
-        ("dtype", "float7"),
+        extra("intermediate_size", -4),
+        extra("pad_token_id", 9999),
+        extra("rms_norm_eps", None),
+        extra("dtype", "float7"),
     ],
 )
 def test_a_bad_value_in_the_config_is_told_by_file_and_key(tmp_path, key, value):
@@ -155,6 +156,13 @@ def test_a_model_beside_a_local_adapter_is_its_base_as_in_transformers(tmp_path)
     save_tiny_model(tmp_path / "both", seed=1)
     assert_serves(tmp_path / "both", AutoModelForCausalLM.from_pretrained(tmp_path / "both"))
     assert_serves(tmp_path / "both/model.safetensors", tiny_model(seed=1))
+
+
+def test_a_local_copy_of_a_merged_model_with_its_adapter_counts_it_once(tmp_path):
+    model = save_adapter(folder := tmp_path / "both", save_tiny_model(tmp_path / "base", "gpt2")).merge_and_unload()
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    assert evaluated(folder, tmp_path) == pytest.approx(loss_of(model), rel=1e-5)
 
 
 def test_an_adapter_fills_a_model_that_has_its_layers_and_no_other(tmp_path):

@@ -69,8 +69,8 @@ def test_an_adapter_on_the_hub_counts_once(base, tmp_path, with_merged):
         model.save_pretrained(folder)
         tiny_tokenizer().save_pretrained(folder)
     base.publish("own/tuned", folder)
-    assert evaluated("own/tuned", tmp_path) == pytest.approx(loss, rel=1e-5)
     assert generated("own/tuned", tmp_path) == text
+    assert evaluated("own/tuned", tmp_path) == pytest.approx(loss, rel=1e-5)
     engine = sw.init_inference(tiny_model())
     engine.load_adapter("own/tuned")
     assert_same_logits(engine, model)

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from functools import cache
 
 import peft
 import pytest
@@ -21,10 +22,18 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 KINDS = {"full": LoraFlags(), "lora": LoraFlags(3), "qlora": LoraFlags(3, base_bits=3)}
 
 
-@pytest.fixture(scope="module", params=KINDS)
-def runs(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def runs_by_kind(tmp_path_factory):
+    return cache(lambda kind: make_runs(tmp_path_factory.mktemp(kind), KINDS[kind]))
+
+
+@pytest.fixture
+def runs(request, runs_by_kind):
+    return runs_by_kind(request.param)
+
+
+def make_runs(folder, lora):
     """A folder with a run that was stopped and a copy that was finished at that step, and the model of both."""
-    folder, lora = tmp_path_factory.mktemp(request.param), KINDS[request.param]
     asked = make_request(folder, "gpt2" if lora.base_bits else "llama", model_changes={}, lora=lora, lr=0.03)
     run(asked, stop_at=3)
     shutil.copytree(asked.out, folder / "finished")
@@ -36,6 +45,7 @@ def runs(request, tmp_path_factory):
     return folder, peft.PeftModel.from_pretrained(base, folder / "finished/model").merge_and_unload()
 
 
+@pytest.mark.parametrize("runs", KINDS, indirect=True)
 @pytest.mark.parametrize("name", ["finished", "stopped"])
 def test_eval_and_generate_take_a_run(runs, name, tmp_path):
     folder, model = runs
@@ -72,6 +82,7 @@ def test_quantize_train_and_plan_take_a_run(runs, name, tmp_path):
 def test_the_width_of_a_base_goes_with_the_adapter_or_is_found_in_the_run(runs, tmp_path):
     folder, model = runs
     shutil.copytree(folder / "finished/model", tmp_path / "alone")
+    assert evaluated(tmp_path / "alone", tmp_path) == pytest.approx(loss_of(model), rel=1e-5)
     assert_serves(tmp_path / "alone", model)
     assert generated(folder / "base", tmp_path, adapter=str(tmp_path / "alone")) == text_of(model)
     shutil.copytree(folder / "finished", tmp_path / "earlier")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from shardwise.errors import ConfigError, ModelError, ShardwiseError
 from shardwise.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FORMAT, read_adapter_folder
+from shardwise.models.beside import is_merged_into
 from shardwise.models.companions import COMPANION_FILES, Companions
 from shardwise.models.configs import CONFIG
 from shardwise.models.hub import Snapshot, may_be_hub_id
@@ -39,7 +40,7 @@ class SavedRun(NamedTuple):
 class _Found(NamedTuple):
     source: ModelSource
     adapter: AdapterFiles | None = None  # still without its base
-    beside: ModelSource | None = None  # a model in the adapter's own folder
+    beside: ModelSource | None = None  # a model in the adapter's own local folder; a repository's is never its base
 
 
 def resolve(name: Name | ModelSource, weights: bool = True) -> ModelSource:
@@ -59,8 +60,7 @@ class Resolver:
         source, adapter, beside = self._find(name, depth)
         if adapter is None:
             return source
-        # As in transformers: a local folder's own model is the base, but not a repository's, which is often merged.
-        if beside is not None and source.repo is None:
+        if beside is not None and self._is_base(beside, adapter):
             return _on_base(source, adapter, beside)
         base, revision = (adapter.options.get(key) for key in ("base_model_name_or_path", "revision"))
         if not isinstance(base, str) or not base:
@@ -87,6 +87,16 @@ class Resolver:
 
     def adapter(self, name: Name) -> AdapterFiles:
         return self._find_adapter(name)[1]
+
+    def _is_base(self, beside: ModelSource, adapter: AdapterFiles) -> bool:
+        """transformers takes a local folder's model for the base, and so applies a merged adapter twice."""
+        merged = self.weights and is_merged_into(beside.path, adapter)
+        if merged is None:
+            logging.getLogger("shardwise").warning(
+                "As in transformers, the adapter in %s goes on the model beside it. If that has it merged in, give %s.",
+                *(beside.path.parent, beside.path),
+            )
+        return not merged
 
     def _find_adapter(self, name: Name) -> tuple[ModelSource, AdapterFiles]:
         source, adapter, _ = replace(self, weights=False)._find(name, 0)
