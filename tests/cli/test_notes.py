@@ -38,6 +38,16 @@ def test_an_escape_that_transformers_repeats_from_a_config_stays_text(tmp_path):
     assert "\x1b" not in output
 
 
+def test_so_does_one_that_native_code_prints_from_a_tokenizers_file(tmp_path):
+    save_tiny_model(tmp_path / "model")
+    config = json.loads((path := tmp_path / "model/tokenizer_config.json").read_text())
+    config["eos_token"] = {"__type": "AddedToken", "content": config["eos_token"], ESCAPE: True}
+    path.write_text(json.dumps(config))
+    output = output_of(tmp_path, "generate", tmp_path / "model", "--prompt", "a", "--max-new-tokens", 1)
+    assert f"option {SHOWN}" in output
+    assert "\x1b" not in output
+
+
 def test_any_librarys_log_stays_text_on_a_rank_that_reports_nothing(capsys):
     logger = logging.Logger("a library")
     logger.addHandler(logging.StreamHandler())

@@ -10,6 +10,7 @@ from typing import Any
 
 from shardwise.errors import ModelError
 from shardwise.models.configs import CONFIG, first_line, parse_config
+from shardwise.models.native_output import printing_as_warnings
 from shardwise.storage import read_json
 from shardwise.storage.safetensors import writing
 
@@ -109,7 +110,8 @@ class Companions:
         import transformers
 
         try:
-            return auto_class.from_pretrained(folder, trust_remote_code=False)
+            with printing_as_warnings():
+                return auto_class.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # transformers and tokenizers raise many kinds, bare Exception among them
             # It reads the model's config too, whose faults are not the tokenizer's.
             content = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
