@@ -1,13 +1,17 @@
 """What a config means to an elastic job that has lost ranks."""
 
 import json
+import os
 from dataclasses import replace
 
 import pytest
 
+import shardwise as sw
 from shardwise import ConfigError
 from shardwise.config import load_config
 from tests.recipes.test_resume import make_request, run
+from tests.support import models
+from tests.support.ranks import run_ranks
 
 TOTAL, MICRO, TURNS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 
@@ -60,3 +64,28 @@ def test_the_train_command_keeps_its_batch(elastic, keys, tmp_path):
     whole = run(replace(request, out=tmp_path / "unbroken"))
     assert resumed["resumed_from"] == 1
     assert resumed["losses"] == pytest.approx(whole["losses"], abs=1e-5)
+
+
+def resume_with_two_rows_a_rank(folder, **keys):
+    config = {MICRO: 2, "optimizer": {"type": "SGD", "params": {"lr": 0.1}}, **keys}
+    os.environ["TORCHELASTIC_MAX_RESTARTS"] = "3"
+    engine, *_ = sw.initialize(model=models.seeded(models.MLP), config=config)
+    try:
+        engine.load_checkpoint(folder)
+    except ConfigError as error:
+        return engine.global_steps, str(error)
+    if not engine.global_steps:
+        engine.backward(engine(**models.batches(models.vector_batch, 1, 2)[0]))
+        engine.step()
+        engine.save_checkpoint(folder)
+    return engine.global_steps, engine.train_batch_size()
+
+
+def test_a_saved_global_batch_is_kept_or_the_resume_is_refused(tmp_path):
+    assert run_ranks(3, resume_with_two_rows_a_rank, tmp_path) == [(1, 6)] * 3
+    assert run_ranks(1, resume_with_two_rows_a_rank, tmp_path) == [(1, 6)]
+    for steps, message in run_ranks(2, resume_with_two_rows_a_rank, tmp_path):
+        assert steps == 0
+        assert "cannot keep its global batch of 6" in message
+    assert run_ranks(2, resume_with_two_rows_a_rank, tmp_path, **{TOTAL: 4}) == [(1, 4)] * 2
+    assert run_ranks(2, resume_with_two_rows_a_rank, tmp_path, **{TOTAL: 6, MICRO: 3}) == [(1, 6)] * 2

@@ -159,7 +159,7 @@ class _Load:
                 parts.history.run_ids.append(run_of(self._checkpoint))
             saved_at, root = self._checkpoint.saved_at, self._checkpoint.path.resolve().parent
             parts.history.resumed_from = None if saved_at is None else (root, saved_at)
-            counters, batch_size = parts.counters, self._place.batch_size()
+            counters, batch_size = parts.counters, self._batch_size
             counters.global_steps, counters.global_samples = run.global_steps, run.global_samples
             counters.skipped_steps, counters.micro_steps = run.skipped_steps, run.micro_steps or 0
         self._mesh.sync("load_checkpoint")
@@ -212,6 +212,7 @@ class _Load:
         if parts.scaler is not None and run.loss_scale is not None and self._options.optimizer:
             undo.callback(parts.scaler.load_state_dict, parts.scaler.state_dict())
             parts.scaler.load_state_dict(run.loss_scale)
+        self._batch_size = self._place.batch_size()
         self._place.restore_data(undo)
         self._place.restore_random(undo)
 

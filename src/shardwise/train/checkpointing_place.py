@@ -13,6 +13,7 @@ from shardwise.checkpoint.randomness import (
     resume_random,
 )
 from shardwise.config.environment import is_elastic
+from shardwise.errors import ConfigError
 from shardwise.train.checkpointing_state import Parts
 
 
@@ -68,10 +69,13 @@ class Place:
         same_share = is_elastic() and configured == share * self._saved_data_size
         if saved is None or not (same_share or configured == settings.train_batch_size):
             return None
-        if saved % (per_step := settings.micro_batch_size * self._mesh.data_size):
-            self._notes.append(
-                f"The saved run's batch size of {saved} was not restored: it is no multiple of "
-                f"{per_step}, the micro-batch size times the data ranks."
+        if saved % (per_step := settings.micro_batch_size * self._mesh.data_size) == 0:
+            return saved
+        reason = f"it is no multiple of {per_step}, the micro-batch size times the data ranks."
+        if same_share and settings.raw.get("train_batch_size") is None:
+            raise ConfigError(
+                f"This job cannot keep its global batch of {saved}: {reason} Choose a micro-batch size that fits, with "
+                f"'train_batch_size' {saved}. To go on with another batch, set 'train_batch_size' to that."
             )
-            return None
-        return saved
+        self._notes.append(f"The saved run's batch size of {saved} was not restored: {reason}")
+        return None
