@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from shardwise import CheckpointError, ShardwiseError
 from tests.checkpoint.support import MLP, listing, state_of, trained
-from tests.support.ranks import context, join_world
+from tests.support.ranks import join_world, started
 from tests.support.training import assert_identical
 
 FILE_OPERATIONS = ("mkdir", "pwrite", "fsync", "replace", "unlink", "rmdir")
@@ -36,17 +36,10 @@ def die_at(count, operations=FILE_OPERATIONS):
 
 
 def run_processes(world, function, *args):
-    ranks = [context.Process(target=function, args=(rank, world, *args)) for rank in range(world)]
-    try:
+    with started(function, [(rank, world, *args) for rank in range(world)]) as ranks:
         for process in ranks:
-            process.start()
-        for process in ranks:
-            process.join(90)
-        return [process.exitcode for process in ranks]
-    finally:
-        for process in ranks:
-            process.kill()
             process.join()
+        return [process.exitcode for process in ranks]
 
 
 def kill_at_every_point(rank, world, folder, tag):

@@ -4,26 +4,33 @@ import os
 import signal
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 from shardwise.kernels import native
 from tests.support import models
-from tests.support.ranks import context, join_world, run_ranks
+from tests.support.ranks import join_world, run_ranks, started
 from tests.support.training import Run
 
 WORLD, VICTIM = 3, 1
 
 
 def train_until(fault, rank, transport, folder):
-    os.environ |= {"SHARDWISE_TRANSPORT": transport, "SHARDWISE_TIMEOUT": "4" if fault == "stall" else "300"}
+    os.environ["SHARDWISE_TRANSPORT"] = transport
     sys.stderr = (folder / f"{rank}.log").open("w", buffering=1)
     try:
         join_world(rank, WORLD, folder)
         run = Run(models.MLP, models.batches(models.vector_batch))
         engine = run.engine(3)
         run.step(engine, 0)
+        if fault == "stall":  # only now, since setting up takes as long as the machine likes
+            engine.barrier()
+            engine._mesh.peers.timeout = 4
+            for group in dist.distributed_c10d._world.pg_map:
+                dist.distributed_c10d._set_pg_timeout(timedelta(seconds=4), group)
         if rank == VICTIM and fault == "raise in a collective":
             engine._mesh.data.reduce_scatter = lambda *_: complain()
         elif rank == VICTIM:
@@ -51,12 +58,9 @@ MESSAGES = {
 @pytest.mark.parametrize("transport", ["auto", "torch"])
 @pytest.mark.parametrize("fault", MESSAGES)
 def test_the_other_ranks_name_the_rank_and_the_cause(fault, transport, tmp_path):
-    ranks = [context.Process(target=train_until, args=(fault, rank, transport, tmp_path)) for rank in range(WORLD)]
-    try:
-        for process in ranks:
-            process.start()
+    with started(train_until, [(fault, rank, transport, tmp_path) for rank in range(WORLD)]) as ranks:
         for rank in set(range(WORLD)) - {VICTIM}:
-            ranks[rank].join(90)  # far below the time-out, unless the victim only stalls
+            ranks[rank].join(300)  # far below the time-out, unless the victim only stalls
             assert ranks[rank].exitcode == 1
             lines = (tmp_path / f"{rank}.log").read_text().strip().splitlines()
             if fault == "kill":  # which is how the system ends a rank that has run out of memory
@@ -64,10 +68,6 @@ def test_the_other_ranks_name_the_rank_and_the_cause(fault, transport, tmp_path)
             last_line = lines[-1]
             assert "RankError" in last_line
             assert MESSAGES[fault] in last_line
-    finally:
-        for process in ranks:
-            process.kill()
-            process.join()
 
 
 def shared_mappings():

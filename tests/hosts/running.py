@@ -11,7 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.cli.test_launcher import is_gone, wait_until
+from tests.cli.test_launcher import is_gone
+from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
 LAUNCH = [sys.executable, "-m", "shardwise", "launch"]
@@ -61,7 +62,7 @@ class Command:
             status = self.process.wait(240)
         except subprocess.TimeoutExpired:
             raise AssertionError(f"it hangs:\n{self.output}") from None
-        wait_until(lambda: not self.descendants(), 30)
+        wait_until(lambda: not self.descendants())
         return status
 
     def result(self):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import socket
 import sys
 import threading
@@ -16,13 +17,13 @@ from shardwise import ConfigError
 from shardwise.comm.attempts import fresh_store
 from shardwise.comm.network import Lifeline
 from shardwise.recipes import lock
-from tests.cli.test_launcher import wait_until
 from tests.hosts import script
 from tests.hosts.running import LAUNCH, free_port, kill
 from tests.recipes.runs import logged
 from tests.recipes.tiny import documents, save_tiny_model, write_records
 from tests.support.models import MLP
 from tests.support.training import Run, assert_equal
+from tests.support.waiting import wait_until
 
 TIMEOUT = {"SHARDWISE_HOST_TIMEOUT": "6"}
 
@@ -130,7 +131,7 @@ def test_an_attempt_sees_no_key_of_an_earlier_one():
 
     def attempt(rank, number):
         time.sleep(0.05 * rank)  # so that rank 0 reads the last attempt's tokens first
-        store = fresh_store(rank, 3, 20)
+        store = fresh_store(rank, 3, 300)
         if rank == 2:
             store.set("address", str(number))
         found.append(int(store.get("address")))
@@ -148,9 +149,9 @@ def test_an_attempt_sees_no_key_of_an_earlier_one():
 def test_a_lifeline_breaks_when_its_process_ends():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         line = Lifeline(*listener.getsockname(), 5)
-        time.sleep(0.05)
+        select.select([listener], [], [])  # it has connected
         assert not line.broken
-    wait_until(lambda: line.broken, 5)
+    wait_until(lambda: line.broken)
 
 
 def test_a_restart_waits_for_its_own_jobs_lock_and_for_no_other(tmp_path, monkeypatch):

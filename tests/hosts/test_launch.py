@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from shardwise.cli.signals import ECHO_SECONDS
-from tests.cli.test_launcher import wait_until
 from tests.hosts.namespaces import write_ssh
 from tests.hosts.running import LAUNCH, free_port, kill
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses all of 127.0.0.0/8")
 RANK, ADDRESSES = Path(__file__).with_name("rank.py"), ["127.0.0.2", "127.0.0.3"]
@@ -77,14 +77,14 @@ def test_no_rank_outlives_its_launcher(commands, end, tmp_path):
             time.sleep(2 * ECHO_SECONDS)
     elif end == "silent":
         command.process.send_signal(signal.SIGSTOP)
-        wait_until(lambda: not command.descendants(), 60)
+        wait_until(lambda: not command.descendants())
         command.process.send_signal(signal.SIGCONT)
     else:
         kill(agents[-1:] if end in ("host", "all killed") else [])
         if end != "host":
             command.process.kill()
     assert command.finish() == {"twice": 130, "silent": 1, "host": 1}.get(end, -signal.SIGKILL)
-    wait_until(lambda: not list(tmp_path.glob("tmp/shardwise-*")), 10)
+    wait_until(lambda: not list(tmp_path.glob("tmp/shardwise-*")))
 
 
 def test_a_host_that_ssh_cannot_reach_is_named(commands):

@@ -1,6 +1,7 @@
-import subprocess
 import sys
 import threading
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +10,10 @@ import transformers
 from torch import nn
 
 from shardwise.errors import ConfigError, UsageError
+from shardwise.loading import open_source
 from shardwise.materialize import OnDevice
 from tests.materialize.support import materialize, tiny
+from tests.support.ranks import context, started
 
 OUTSIDE, INTEGERS = torch.ones(2, 3), torch.arange(3)
 FLOATING = {
@@ -161,30 +164,27 @@ def test_transformers_can_still_initialize_the_model_itself():
     assert (model.model.norm.weight == 1).all()
 
 
-BUILD_70B = """
-import time, torch
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
-from shardwise.loading import open_source
-from shardwise.materialize import OnDevice
-
 def kilobytes(key):
-    return int(next(line for line in open("/proc/self/status") if line.startswith(key)).split()[1])
+    return int(next(line for line in Path("/proc/self/status").read_text().splitlines() if key in line).split()[1])
 
-config = LlamaConfig(vocab_size=128256, hidden_size=8192, intermediate_size=28672, num_hidden_layers=80,
-                     num_attention_heads=64, num_key_value_heads=8)
-memory, start = kilobytes("VmRSS"), time.process_time()
-with OnDevice(torch.bfloat16):
-    model = AutoModelForCausalLM.from_config(config)
-open_source(model, None, 0)
-grown = kilobytes("VmHWM") - memory
-print(model.num_parameters(), time.process_time() - start, grown / 1024)
-"""
+
+def build_70b(results):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    config = transformers.LlamaConfig(vocab_size=128256, num_hidden_layers=80, **sizes)
+    memory, start = kilobytes("VmRSS"), time.process_time()
+    with OnDevice(torch.bfloat16):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    open_source(model, None, 0)
+    results.put((model.num_parameters(), time.process_time() - start, (kilobytes("VmHWM") - memory) / 1024))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_70b_llama_builds_in_seconds_and_in_little_memory():
-    output = subprocess.run([sys.executable, "-c", BUILD_70B], capture_output=True, text=True, check=True).stdout
-    parameters, seconds, megabytes = map(float, output.split())
+    results = context.SimpleQueue()
+    with started(build_70b, [(results,)]) as (process,):
+        process.join()
+        assert process.exitcode == 0
+    parameters, processor_seconds, megabytes = results.get()
     assert parameters > 70e9
-    assert seconds < 10
+    assert processor_seconds < 10
     assert megabytes < 200

@@ -224,7 +224,7 @@ def use_torch_distributed_in_between():
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
 def test_the_users_own_collectives_do_not_hang(transport):
-    run_ranks(2, use_torch_distributed_in_between, transport=transport, timeout=60)
+    run_ranks(2, use_torch_distributed_in_between, transport=transport)
 
 
 def drop_the_engine(stage):

@@ -84,7 +84,7 @@ def unknown_tokens_raise(stage):
     ],
 )
 def test_misuse_raises_on_all_ranks(misuse, stage):
-    run_ranks(4, misuse, stage, timeout=30)
+    run_ranks(4, misuse, stage)
 
 
 @pytest.mark.parametrize("stage", [1, 3])
@@ -109,7 +109,7 @@ def refused_set_ups():
 
 
 def test_a_refused_set_up_leaves_the_model_as_it_was():
-    run_ranks(4, refused_set_ups, timeout=30)
+    run_ranks(4, refused_set_ups)
 
 
 def losses_over_cuts(stage):
@@ -167,4 +167,4 @@ def two_sizes(sizes):
 
 @pytest.mark.parametrize("sizes", [(2, 4), (4, 2)])
 def test_an_engine_of_another_size_does_not_turn_an_error_into_a_hang(sizes):
-    run_ranks(4, two_sizes, sizes, timeout=60)
+    run_ranks(4, two_sizes, sizes)

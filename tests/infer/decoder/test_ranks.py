@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import time
 
 import pytest
 import torch
@@ -12,7 +11,8 @@ import torch.distributed as dist
 import shardwise as sw
 from shardwise.comm.shared_memory import SharedMemory
 from tests.infer.decoder.support import COVERED, assert_decodes_like, built, inject, logits_of, make, sequences
-from tests.support.ranks import context, join_world, run_ranks
+from tests.support.ranks import join_world, run_ranks, started
+from tests.support.waiting import wait_until
 
 SHAPES = [
     ("llama", {"max_position_embeddings": 512}, (130, 5, 200)),
@@ -36,20 +36,20 @@ def test_without_shared_memory():
     run_ranks(3, decode, SHAPES[:2], transport="gloo")
 
 
-def sums_left_to_python():
+def sums_left_to_python(taken_over):
     decoder, (text,), calls = built(inject(make("llama"))[1]), sequences(5), []
     run, finish = decoder._program.run, SharedMemory.finish_sum
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(SharedMemory, "finish_sum", lambda *args: calls.append(finish(*args)))
+        patch.setattr(SharedMemory, "finish_sum", lambda *args: taken_over.touch() or calls.append(finish(*args)))
         if dist.get_rank() == 1:
-            patch.setattr(decoder._program, "run", lambda *args: time.sleep(0.5) or run(*args))
+            patch.setattr(decoder._program, "run", lambda *args: wait_until(taken_over.exists) or run(*args))
         logits = decoder.step(decoder.new_cache(1, 5), [0], [text], all_logits=True)
     torch.testing.assert_close(logits, logits_of(make("llama"), text), atol=1e-4, rtol=0)
     return len(calls)
 
 
-def test_python_takes_over_a_sum_only_while_a_rank_is_late():
-    waiting, late = run_ranks(2, sums_left_to_python)
+def test_python_takes_over_a_sum_only_while_a_rank_is_late(tmp_path):
+    waiting, late = run_ranks(2, sums_left_to_python, tmp_path / "taken over")
     assert waiting >= 1
     assert late < 5  # the step has five
 
@@ -98,13 +98,6 @@ def step_beside_a_dying_rank(rank, folder):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_rank_that_dies_in_a_step_is_named(tmp_path):
-    ranks = [context.Process(target=step_beside_a_dying_rank, args=(rank, tmp_path)) for rank in range(2)]
-    try:
-        for process in ranks:
-            process.start()
-        ranks[0].join(120)
+    with started(step_beside_a_dying_rank, [(rank, tmp_path) for rank in range(2)]) as ranks:
+        ranks[0].join()
         assert ranks[0].exitcode == 0
-    finally:
-        for process in ranks:
-            process.kill()
-            process.join()
