@@ -14,6 +14,7 @@ from tests.support import models
 from tests.support.models import seeded
 from tests.support.ranks import run_ranks
 from tests.support.training import Run, assert_equal, describe_engine, rows_of
+from tests.support.turns import extra
 
 one_kv_head = partial(models.large_vocabulary, num_key_value_heads=1, attention_bias=True)
 LLAMA_BLOCKS = ["model.layers.0", "model.embed_tokens"]
@@ -50,8 +51,8 @@ def check(world, stage, make_model, blocks=None, tensor_size=1, transport="shm",
 @pytest.mark.parametrize(
     ("world", "stage", "tensor_size", "make_model", "blocks"),
     [
-        (3, 0, 1, models.gpt2, None),
-        (3, 1, 3, one_kv_head, LLAMA_BLOCKS),
+        extra(3, 0, 1, models.gpt2, None),
+        extra(3, 1, 3, one_kv_head, LLAMA_BLOCKS),
         (2, 2, 1, one_kv_head, LLAMA_BLOCKS),
         (4, 3, 2, one_kv_head, LLAMA_BLOCKS),
         (3, 3, 1, checkpointed, None),
@@ -101,7 +102,7 @@ def measure_on_other_paths():
     return sw.curvature(engine, partial(skipping, rank=engine.data_rank), max_iter=ITERATIONS)
 
 
-@pytest.mark.parametrize("transport", ["shm", "gloo", "packed"])  # "deferred" needs all ranks to wait at once
+@pytest.mark.parametrize("transport", ["shm", extra("gloo"), "packed"])  # "deferred" needs all ranks to wait at once
 def test_ranks_may_take_different_paths(transport):
     expected = sw.curvature(seeded(Chain), lambda m: (skipping(m, 0) + skipping(m, 1)) / 2, max_iter=ITERATIONS)
     for results in run_ranks(2, measure_on_other_paths, transport=transport):
@@ -141,7 +142,7 @@ def record_a_step(run, stage):
 
 @pytest.mark.parametrize(
     ("world", "stage", "tensor_size", "accumulation", "make_model"),
-    [(2, 1, 1, 3, checkpointed), (4, 3, 2, 2, one_kv_head), (3, 3, 1, 1, one_kv_head)],
+    [(2, 1, 1, 3, checkpointed), (4, 3, 2, 2, one_kv_head), extra(3, 3, 1, 1, one_kv_head)],
 )
 def test_a_recorded_step_measures_the_global_batch_and_trains_as_usual(
     world, stage, tensor_size, accumulation, make_model

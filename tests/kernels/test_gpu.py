@@ -14,6 +14,7 @@ from shardwise.errors import UsageError
 from shardwise.formats import Format
 from shardwise.kernels.gpu import gpu_product, products
 from tests.kernels.gpu_cases import CHECKS, DTYPES, assert_right, random_input, random_weight
+from tests.support.turns import extra
 
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
 
@@ -51,8 +52,8 @@ def compiled(capability, rows, format, dtype, has_bias):
     ("capability", "rows", "format", "dtype", "has_bias"),
     [
         (80, 1, Format(4, 96, False), torch.float16, True),
-        (90, 3, Format(8), torch.bfloat16, False),
-        (80, 9, Format(8, 64, False), torch.float16, False),
+        extra(90, 3, Format(8), torch.bfloat16, False),
+        extra(80, 9, Format(8, 64, False), torch.float16, False),
         (90, 70, Format(4), torch.bfloat16, True),
     ],
 )

@@ -26,6 +26,7 @@ from tests.infer.serving import logits, serve
 from tests.quant.support import assert_computes_like, assert_same_values, dequantized, packed_weights, wide
 from tests.support.adapters import adapted
 from tests.support.ranks import run_ranks
+from tests.support.turns import extra
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "quantized-v1"
 MIXED = Quantization(5, 64, False, (("k_proj", 8), ("c_fc", 7), ("down_proj", None)))
@@ -86,7 +87,7 @@ def split_folders(folders):
             assert_computes_like(serve(folders / source, **settings), reference)
 
 
-@pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.parametrize("world", [extra(2), 3])
 def test_at_any_tensor_parallel_size(folders, world):
     run_ranks(world, split_folders, folders)
 

@@ -64,9 +64,9 @@ def test_a_quantized_folder_is_converted_only_where_that_is_exact(folder):
     assert (scales_in("out") > 0).all()
 
 
-def gemma3():
+def gemma3(tower_width=64):
     text = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    vision = text | {"intermediate_size": 43, "image_size": 28, "patch_size": 14}
+    vision = text | {"intermediate_size": tower_width, "image_size": 28, "patch_size": 14}
     text |= {"num_key_value_heads": 1, "head_dim": 16, "vocab_size": 330}
     config = transformers.Gemma3Config(
         text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=325
@@ -78,7 +78,7 @@ def gemma3():
 @torch.no_grad()
 def test_a_calibrated_multimodal_model_is_the_same_in_transformers():
     text = torch.randint(320, (3, 40), generator=torch.Generator().manual_seed(0))
-    sw.quantize(model := gemma3(), 6, text, format="compressed-tensors", out="out")
+    sw.quantize(model := gemma3(43), 6, text, format="compressed-tensors", out="out")
     (loaded := transformers.AutoModelForImageTextToText.from_pretrained("out"))(IDS)  # unpacks the weights
     for name, expected in model.state_dict().items():
         assert torch.equal(loaded.get_parameter(name), expected), name

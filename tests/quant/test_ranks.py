@@ -10,6 +10,7 @@ from shardwise.quant.window import Window
 from tests.infer.serving import serve
 from tests.quant.support import assert_computes_like, assert_steps_like, dequantized, wide
 from tests.support.ranks import run_ranks
+from tests.support.turns import extra
 
 
 @pytest.mark.parametrize("format", [Format(4), Format(7, 64, False)], ids=str)
@@ -47,6 +48,6 @@ def split_models():
         assert_steps_like(engine, reference)
 
 
-@pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.parametrize("world", [extra(2), 3])
 def test_cuts_inside_groups_compute_with_the_same_values(world):
     run_ranks(world, split_models)
