@@ -51,7 +51,7 @@ class Quantize:
             formats = {} if request.calibrates else self._plain_formats(model, targets, restrictions, report)
             self._check_not_rounded_twice(model, weights, formats)
             if weights.transforms:  # as from_pretrained leaves them: other programs get the names of the source's files
-                model._weight_conversions = weights.transforms
+                vars(model)["_weight_conversions"] = weights.transforms
             if has_text:
                 from shardwise.recipes.quantize_measured import quantize_in_memory
 

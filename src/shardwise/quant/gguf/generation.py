@@ -15,7 +15,12 @@ _STOPS_BY_NAME = (
 _ORDER = "penalties;dry;temperature;top_n_sigma;top_k;top_p;min_p;typ_p;xtc"
 # The settings that change what transformers generates and have no key in GGUF, with their neutral values.
 _SAMPLING_WITHOUT_KEY = {"typical_p": 1, "top_h": None, "epsilon_cutoff": 0, "eta_cutoff": 0}
-_WITHOUT_KEY = {"num_beams": 1, "guidance_scale": 1, "encoder_repetition_penalty": 1, "token_healing": False}
+_WITHOUT_KEY: dict[str, Any] = {
+    "num_beams": 1,
+    "guidance_scale": 1,
+    "encoder_repetition_penalty": 1,
+    "token_healing": False,
+}
 _WITHOUT_KEY |= dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "penalty_alpha"), 0)
 _WITHOUT_KEY |= dict.fromkeys(("max_new_tokens", "max_time", "stop_strings", "exponential_decay_length_penalty"))
 _WITHOUT_KEY |= dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"))
