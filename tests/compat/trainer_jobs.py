@@ -365,6 +365,7 @@ def after_losing_a_host(name, config):
         saved = folder / "checkpoint-2"
         result["resumed"] = attempt(saved, save_steps=1)
         result["again"] = attempt(FOLDER / name / "checkpoint-3", save_strategy="no")
+        attempt(None, max_steps=1, output_dir=str(folder))  # another run, over the first one's checkpoint
         with pytest.raises(ConfigError, match=r"global batch of 12, and on 3 data rank.* 18"):
             attempt(saved, per_device_train_batch_size=3, gradient_accumulation_steps=2)
     return result
