@@ -94,7 +94,7 @@ def test_one_batch_with_no_finite_loss_is_only_skipped(asked):
     assert (logged(asked.out, "loss")[1], saved_steps(asked.out)) == (None, [2, 4])
 
 
-@pytest.mark.parametrize("moment", ["a step", "the last save", "the export"])
+@pytest.mark.parametrize("moment", ["a step", "a save", "the last save", "the export"])
 def test_a_job_whose_folder_another_has_taken_stops(asked, moment):
     theirs, begin = {}, Publication.begin
 
