@@ -19,6 +19,7 @@ from shardwise.checkpoint import offline
 from shardwise.checkpoint.contents import Key
 from shardwise.checkpoint.opening import open_checkpoint
 from shardwise.errors import CheckpointError, ConfigError, ModelError
+from tests.architectures.shrinking import tiny_model
 from tests.checkpoint.deepspeed.synthetic import (
     MODEL_FILE,
     TAG,
@@ -280,3 +281,12 @@ def test_memory_is_a_few_times_the_largest_tensor(tmp_path):
     (growths,) = run_ranks(1, peak_growths, calls)
     largest = 4 * Wide.SIDE**2
     assert largest / 2 < max(growths) < 4 * largest
+
+
+@pytest.mark.parametrize("name", ["nemotron_h", "qwen3_vl_moe"], ids=["inf in the config", "asks for a shape"])
+def test_an_export_of_an_odd_architecture_is_the_engines(name, tmp_path):
+    engine = sw.initialize(model=tiny_model(name), config={"train_batch_size": 1})[0]
+    engine.save_checkpoint(tmp_path / "run")
+    engine.export(tmp_path / "expected", torch.bfloat16)
+    offline.export(tmp_path / "run", tmp_path / "out", torch.bfloat16)
+    assert_identical(*(load_file(tmp_path / folder / "model.safetensors") for folder in ("out", "expected")))

@@ -3,6 +3,7 @@
 import os
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -132,7 +133,7 @@ def diverge(folder, how, config):
     good = state_of(engine)
     for tag in None, "last":
         engine.save_checkpoint(folder, tag)
-    engine.export(folder / "model")
+    engine.export(folder / "model", torch.float32)
     if how == "rate":
         engine.optimizer.param_groups[0]["lr"] = 1e12
     elif how == "weight":  # in the last rank's rows alone
@@ -165,6 +166,17 @@ FP16 = {"fp16": {"enabled": True, "initial_scale_power": 8}}
 @pytest.mark.parametrize(("how", "config"), [("rate", {}), ("weight", {}), ("loss", {}), ("loss", FP16)])
 def test_a_run_that_diverges_keeps_its_good_checkpoint_and_model(how, config, tmp_path):
     run_ranks(2, diverge, tmp_path, how, config)
+
+
+def test_a_loss_that_blows_up_and_stays_finite_prunes_no_good_checkpoint(tmp_path):
+    engine = trained(run=replace(MLP, make_optimizer=partial(torch.optim.Adam, lr=1e-3, betas=(0.0, 0.0))))
+    engine.save_checkpoint(tmp_path)
+    for rate in 3.0, 0.0, 0.0, 0.0, 0.0:
+        engine.optimizer.param_groups[0]["lr"] = rate
+        MLP.step(engine, 0)
+    assert max(weight.abs().max() for weight in state_of(engine)["weights"].values()) < 10
+    go_on(engine, tmp_path, 2, keep_last=1)
+    assert (engine.skipped_steps, tags_in(tmp_path)) == (0, numbered(2, 9))
 
 
 def test_an_overflow_of_the_loss_scale_is_no_divergence(tmp_path):

@@ -27,7 +27,7 @@ def train(run, stage, folder, start, stop, **options):
     for step in range(start, stop + 1):
         seen.append((engine.quantization_bits(), computed_with(engine)))
         if step == 3 > start:
-            engine.save_checkpoint(folder, step)
+            engine.save_checkpoint(folder, step, overwrite=True)
         if step < stop:
             run.step(engine, step)
     return seen

@@ -13,15 +13,16 @@ class Health(NamedTuple):
 
     largest_weight: float = 1e3  # in magnitude, of those in training. Unrecorded, it is taken to be generous
     failed_updates: int = 0  # the last ones, in a row; an overflow of the fp16 scale alone is no failure
+    loss: float | None = None  # the mean of the last few
 
     @classmethod
     def read(cls, content: Any) -> Health:
-        values = [content.get(name) for name in cls._fields] if isinstance(content, dict) else [None]
-        return cls(*values) if all(isinstance(value, int | float) for value in values) else cls()
+        values = content.items() if isinstance(content, dict) else ()
+        return cls(**{name: value for name, value in values if name in cls._fields and isinstance(value, int | float)})
 
     def is_doubtful(self, sound: Health | None) -> bool:
         """Quick to doubt, since being wrong only keeps a checkpoint longer."""
-        grown = sound is not None and self._exceeds(sound, 10)
+        grown = sound is not None and (self._exceeds(sound, 10) or self._has_lost(sound))
         return grown or self.failed_updates > 0 or self.largest_weight == NOT_FINITE
 
     def divergence_from(self, earlier: Health) -> str | None:
@@ -33,6 +34,10 @@ class Health(NamedTuple):
         if self.failed_updates > 1 >= earlier.failed_updates:
             return f"the gradients of its last {self.failed_updates} updates were not finite"
         return None
+
+    def _has_lost(self, earlier: Health) -> bool:
+        """A loss may jump because the task has changed, so this is never more than a doubt."""
+        return self.loss is not None and earlier.loss is not None and self.loss - earlier.loss > abs(earlier.loss) + 1
 
     def _exceeds(self, earlier: Health, factor: int) -> bool:
         return self.largest_weight > factor * max(1.0, earlier.largest_weight)

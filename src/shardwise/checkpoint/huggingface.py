@@ -17,6 +17,7 @@ from shardwise.checkpoint.state_dict import StateDict
 from shardwise.errors import CheckpointError
 from shardwise.layout import Shape
 from shardwise.materialize.conversion import Conversion, saving_conversions
+from shardwise.models.configs import parse_config
 
 
 def export_steps(
@@ -53,10 +54,18 @@ def run_step(step: ExportStep, config: dict[str, Any], load: Callable[[str], tor
         operations.append(object.__new__(cls))
         vars(operations[-1]).update(options)
     converter = core_model_loading.WeightConverter(list(recorded["sources"]), list(recorded["targets"]), operations)
-    kind = config.get("model_type", "")
-    settings = CONFIG_MAPPING[kind].from_dict(dict(config)) if kind in CONFIG_MAPPING else SimpleNamespace(**config)
+    is_known = config.get("model_type") in CONFIG_MAPPING
+    settings = parse_config(config, "the checkpoint's config") if is_known else SimpleNamespace(**config)
+    outlines: dict[str, torch.Tensor] = {}
+
+    def remember(name: str) -> torch.Tensor:
+        outlines[name] = (tensor := load(name)).to("meta")
+        return tensor
+
+    # Some operations ask the model for the shape of a parameter, which on the way out is one of the inputs.
+    model = SimpleNamespace(config=settings, get_parameter=lambda name: outlines.get(name, outlines[step.inputs[0]]))
     inputs = dict(zip(step.inputs, recorded["patterns"], strict=True))
-    outputs = Conversion(recorded["target"], converter, SimpleNamespace(config=settings), inputs=inputs).run(load)
+    outputs = Conversion(recorded["target"], converter, model, inputs=inputs).run(remember)
     return dict(zip(step.outputs, outputs.values(), strict=True))
 
 

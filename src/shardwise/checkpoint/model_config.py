@@ -23,6 +23,7 @@ from shardwise.layout import Shape
 from shardwise.materialize.conversion import loading_conversions
 from shardwise.materialize.precision import kept_in_float32
 from shardwise.materialize.slots import slots_of
+from shardwise.models.configs import blaming, parse_config
 from shardwise.storage import TensorSpec, read_json
 
 # For a config that names no class, as one that was never saved with its model.
@@ -114,8 +115,8 @@ def _describe(checkpoint: Checkpoint, config: dict[str, Any], generation: Any, s
 def build_candidates(config: dict[str, Any], source: str) -> Iterator[Any]:
     import transformers
 
-    try:
-        settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+    settings = parse_config(config, source)
+    with blaming(config, source):
         named = (getattr(transformers, name, None) for name in settings.architectures or ())
         classes = [cls for cls in named if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)]
         if not classes:
@@ -131,9 +132,6 @@ def build_candidates(config: dict[str, Any], source: str) -> Iterator[Any]:
             with torch.device("meta"):
                 model = cls(copy.deepcopy(settings))
             yield model
-    except Exception as error:  # transformers raises many kinds
-        cause = " ".join(str(error).split())[:300] or type(error).__name__
-        raise ModelError(f"Cannot build the model that {source} describes: {cause}. Correct the file.") from error
 
 
 def _has_file_names(checkpoint: Checkpoint, model: Any, tensors: Tensors) -> bool:

@@ -151,6 +151,7 @@ class _Load:
         parts.history.updated -= self._keys.keys()
         parts.history.updated |= {slot for slot, key in self._keys.items() if key.name not in frozen}
         parts.history.skipped_in_a_row, parts.history.loss = Health.read(run.health).failed_updates, None
+        parts.history.losses.clear()
         if self._same_model and parts.history.origin.name is None:
             parts.history.origin = Origin(run.origin, run.unused)
         batch_size = None

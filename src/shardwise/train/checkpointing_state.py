@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import statistics
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -49,6 +51,7 @@ class History:
     state_dicts: set[Path] = field(default_factory=set)  # the files of `save_16bit_model`
     skipped_in_a_row: int = 0
     loss: torch.Tensor | None = None  # under fp16, the last one that was scaled
+    losses: deque[torch.Tensor] = field(default_factory=lambda: deque(maxlen=8))  # the last given to `backward`
     updated: set[Slot] = field(default_factory=set)  # weights that training has moved, here or before a load
     resumed_from: tuple[Path, int] | None = None  # the last load's folder and `saved_at`, until a save there records it
 
@@ -112,7 +115,9 @@ def measure_health(sharding: Sharding, history: History) -> Health:
     largest = torch.stack(extremes).abs().max().item()
     only_overflow = history.loss is not None and bool(history.loss.isfinite())
     own = [largest if math.isfinite(largest) else NOT_FINITE, 0 if only_overflow else history.skipped_in_a_row]
-    return Health(*map(max, zip(*sharding.mesh.share(own), strict=True)))
+    sizes, failures, losses = zip(*sharding.mesh.share([*own, [loss.item() for loss in history.losses]]), strict=True)
+    finite = [loss for each in losses for loss in each if math.isfinite(loss)]
+    return Health(max(sizes), max(failures), statistics.fmean(finite) if finite else None)
 
 
 def capture(parts: Parts, exclude_frozen: bool) -> tuple[dict[Key, Shard], RunState]:
