@@ -16,9 +16,9 @@ from shardwise.errors import ConfigError
 from shardwise.materialize.marks import ZeroParamStatus
 from shardwise.materialize.spread import Spread, pinned, spread_of
 from shardwise.materialize.zero_init import spreading
+from shardwise.train.pinning import gathered
 from shardwise.train.sharding import Sharding, owner_of
 from shardwise.train.slots import Slot
-from shardwise.train.whole import gathered
 
 __all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]
 
@@ -86,7 +86,7 @@ def register_external_parameter(module: torch.nn.Module, parameter: torch.Tensor
 class GatheredParameters:
     """A collective context in which these parameters are whole, and any one rank may use them alone.
 
-    At the end, the values on `modifier_rank` become every rank's. With no such rank, edits at stage 3 are dropped.
+    At the end, the values on `modifier_rank` become every rank's. With none, all ranks must make the same edits.
     Tensors that are not sharded are passed over. `fwd_module` is accepted for DeepSpeed's sake and not needed.
     """
 

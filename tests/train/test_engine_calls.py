@@ -204,14 +204,14 @@ def save_one_file(stage, folder):
     tokens = models.batches(models.token_batch)
     engine = Run(models.llama, tokens, config={"bf16": {"enabled": True}, "zero_optimization": zero}).engine(stage)
     assert engine.save_16bit_model(folder)
-    assert RUN.engine(stage).save_16bit_model(folder, "other.bin") == (stage < 3)
+    assert RUN.engine(stage).save_16bit_model(folder, "other.bin")
 
 
 @pytest.mark.parametrize("stage", [1, 3])
 def test_save_16bit_model(stage, tmp_path):
     run_ranks(2, save_one_file, stage, tmp_path)
     assert_identical(torch.load(tmp_path / "pytorch_model.bin"), seeded(models.llama).bfloat16().state_dict())
-    assert (tmp_path / "other.bin").exists() == (stage < 3)
+    assert (tmp_path / "other.bin").exists()
 
 
 def misuse(stage):

@@ -63,8 +63,6 @@ def ambiguous_clearing(stage):
         engine.zero_grad()
     with pytest.raises(sw.UsageError, match="Only some ranks"):
         engine.step()
-    with pytest.raises(sw.UsageError, match="load_checkpoint"):
-        engine.optimizer.load_state_dict(engine.optimizer.state_dict())
 
 
 @pytest.mark.parametrize("stage", [1, 3])
@@ -106,19 +104,18 @@ def test_weights_may_be_swapped_out_and_back(stage, tmp_path):
     Run(MLP, VECTORS, compute_loss=partial(evaluate_with_other_weights, tmp_path)).check(2, stage, "deferred")
 
 
-def edit_an_old_copy():
+def edit_an_old_view():
     engine = RUN.engine(3)
     old = engine.module.layers[0].weight.data
     RUN.step(engine, 0)
     expected = describe_engine(engine)
     old.mul_(2)
-    with pytest.raises(sw.UsageError, match=r"A copy of layers\.0\.weight"):
-        describe_engine(engine)
+    expected["weights"]["layers.0.weight"] *= 2
     assert_identical(describe_engine(engine), expected)
 
 
-def test_an_edit_of_an_outdated_copy_does_not_undo_the_update():
-    run_ranks(2, edit_an_old_copy)
+def test_an_edit_of_an_old_view_does_not_undo_the_update():
+    run_ranks(2, edit_an_old_view)
 
 
 def largest_weight_after_clamping(stage):

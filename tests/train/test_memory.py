@@ -168,7 +168,8 @@ def sharded_product(make_model, compute_loss, batch, tensor_size=1):
         operator = hessian.block(weights)
         product = operator.parts(operator(vector))
     assert all(param.grad is None for param in engine.parameters())
-    return [engine._sharding.slots[id(weight.param)].logical_of(part) for weight, part in product.items()]
+    slots = {slot.name: slot for slot in engine._sharding.slots.values()}
+    return [slots[weight.name].logical_of(part) for weight, part in product.items()]
 
 
 def plain_product(make_model, compute_loss, batch):

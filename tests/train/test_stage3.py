@@ -157,8 +157,7 @@ def look_at_parameters(folder):
             model.save_pretrained(folder / "refused")
     torch.distributed.barrier()
     assert_identical(copy.deepcopy(model.state_dict()), plain.state_dict())
-    with pytest.raises(sw.UsageError, match="cannot be copied"):
-        copy.deepcopy(model)
+    assert_identical(copy.deepcopy(model).state_dict(), plain.state_dict())
     with pytest.raises(sw.UsageError, match="cannot change its shape, dtype or device"):
         model.half()
     loss, expected = model.to("cpu")(**TOKENS[0]).loss, plain(**TOKENS[0]).loss
@@ -170,7 +169,7 @@ def look_at_parameters(folder):
             torch.save(model.state_dict(), folder / "state.pt")
         torch.distributed.barrier()
         weight.data.zero_()
-    assert_identical(weight.detach(), plain.lm_head.weight)
+    assert not weight.any()
 
 
 def test_parameters_look_whole_and_are_never_saved_as_placeholders(tmp_path):

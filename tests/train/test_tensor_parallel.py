@@ -235,8 +235,8 @@ def skips_together():
     training = run(one_kv_head)
     engine = training.engine(2)
     before = describe_engine(engine)
-    if engine.global_rank == 3:
-        engine.module.lm_head.weight.register_hook(lambda grad: grad * torch.inf)
+    if engine.data_rank == 1:  # the last row is in rank 3's cut
+        engine.module.lm_head.weight.register_hook(lambda grad: torch.cat([grad[:-1], grad[-1:] * torch.inf]))
     training.step(engine, 0)
     assert engine.skipped_steps == 1
     assert_identical(describe_engine(engine), before)

@@ -50,13 +50,13 @@ def one_rank_reads_logits_before_backward(stage):
 
 def cuts_are_not_saved(stage, folder):
     engine = engine_at(stage)
-    for save in (engine.state_dict, engine.module.state_dict, lambda: engine.module.save_pretrained(folder)):
+    for save in (lambda: torch.save(engine.state_dict(), io.BytesIO()), lambda: engine.module.save_pretrained(folder)):
         with pytest.raises(sw.UsageError, match=r"engine\.export"):
             save()
     with pytest.raises((sw.UsageError, AttributeError, TypeError)):
         torch.save(engine.module, io.BytesIO())
-    with pytest.raises(sw.UsageError, match="safe_get_full"), sw.zero.GatheredParameters(engine.parameters(), 0):
-        pass
+    with sw.zero.GatheredParameters(engine.parameters(), 0):
+        assert_identical(engine.module.state_dict(), seeded(models.llama).state_dict())
     with pytest.raises(sw.UsageError, match="output_attentions"):
         engine(**BATCH, output_attentions=True)
     with pytest.raises(sw.UsageError, match="already split"):
@@ -112,26 +112,23 @@ def test_a_refused_set_up_leaves_the_model_as_it_was():
     run_ranks(4, refused_set_ups)
 
 
-def losses_over_cuts(stage):
-    model = seeded(models.llama, tie_word_embeddings=False)
-    engine, tokens = run(None).engine(stage, model), BATCH["input_ids"]
-    losses = [
-        lambda: model(inputs_embeds=model.model.embed_tokens.weight[tokens % 8], labels=tokens).loss,
-        lambda: (model.model(tokens)[0] @ model.lm_head.weight.T).logsumexp(-1).mean(),
-        lambda: model(**BATCH).loss + 1e-9 * sum(param.norm() for param in model.parameters()),
-    ]
-    for loss in [*losses, *losses[1:]]:  # the last come after the thorough passes
-        with pytest.raises(sw.UsageError, match="other than through its layer"):
-            engine.backward(loss())
-    model.lm_head.requires_grad_(False)
+def losses_over_parts(stage, through_engine):
+    model = seeded(models.llama)
+    engine, inner = run(None).engine(stage, model), []
+    backward = engine.backward if through_engine else torch.Tensor.backward
+    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *call: inner.append(call[-1]))
+    for _ in range(6):  # the last come after the thorough passes
+        with pytest.raises(sw.UsageError, match=r"reads what .*gate_proj\.weight puts out"):
+            backward(model(**BATCH).loss + 1e-9 * inner.pop().abs().mean())
     with pytest.raises(sw.UsageError, match="different losses"):
-        engine.backward(losses[1]())
-    engine.backward(model(**BATCH).loss + model.model.norm.weight.norm())
+        backward(model(**BATCH).loss * inner.pop().detach().abs().sum())
+    backward(model(**BATCH).loss + model.model.norm.weight.norm())
 
 
 @pytest.mark.parametrize("stage", [1, 3])
-def test_a_loss_that_takes_a_cut_for_the_whole_is_refused(stage):
-    run_ranks(2, losses_over_cuts, stage)
+@pytest.mark.parametrize("through_engine", [True, False])
+def test_a_loss_that_takes_a_part_for_the_whole_is_refused(stage, through_engine):
+    run_ranks(2, losses_over_parts, stage, through_engine)
 
 
 def around_the_models_call():

@@ -13,7 +13,7 @@ from shardwise.comm.lockstep import Pause
 from shardwise.errors import ConfigError
 from shardwise.materialize.marks import MarkedAsSharded
 from shardwise.train import Engine
-from shardwise.train.parameter import LINK
+from shardwise.train.access.tensors import link_of
 from shardwise.train.slots import Slot
 from shardwise.train.whole import read_weight
 
@@ -87,17 +87,17 @@ class DeepSpeedEngine(Engine):
 
 class _MarkedAtStage3(MarkedAsSharded):
     def _is_pinned(self) -> bool:
-        slot, gatherer = self.__dict__[LINK]
-        return gatherer.is_pinned(slot)
+        source, mirrors = link_of(self).follow()
+        return mirrors.is_pinned(source)
 
     @property
     def ds_id(self) -> int:
-        slot, _ = self.__dict__[LINK]
+        slot = link_of(self).follow()[0].slot
         return (slot.unit.number << 20) + slot.unit.slots.index(slot)
 
     @property
     def ds_tensor(self) -> torch.Tensor:
-        return self.__dict__[LINK][0].working.view(-1)
+        return link_of(self).follow()[0].slot.working.view(-1)
 
 
 def as_deepspeeds(engine: Engine) -> None:

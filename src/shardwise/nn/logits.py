@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.comm import TensorGroup
 from shardwise.layout import Cut
@@ -35,7 +35,7 @@ class _StandIn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, cut: Cut, group: TensorGroup) -> Tensor:
         ctx.cut, ctx.group = cut, group
-        return local.new_full((), torch.nan).expand(*local.shape[:-1], cut.size)
+        return Tensor._make_subclass(SplitLogits, local.new_full((), torch.nan).expand(*local.shape[:-1], cut.size))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -58,15 +58,25 @@ class SplitLogits(Tensor):
     @classmethod
     def of(cls, local: Tensor, cut: Cut, group: TensorGroup) -> SplitLogits:
         logits = _StandIn.apply(local, cut, group)
-        logits.__class__, logits._state = cls, _State(local, cut, group)
+        logits._state = _State(local, cut, group)
         return logits
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """For what gets past `__torch_function__`, as `torch.tensor` does. Autograd has seen it."""
+
+        def whole(logits: SplitLogits) -> Tensor:
+            return logits._state.group.join(logits._state.local, logits._state.cut, -1)
+
+        args, kwargs = tree_map_only(SplitLogits, whole, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if needs_no_values(func):
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
                 return func(*args, **kwargs)
         found = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, SplitLogits)]
         if len(found) == 1 and args and args[0] is found[0]:

@@ -81,7 +81,7 @@ def mark_packed(model: nn.Module, blocks: Iterable[nn.Module], format: Format) -
 def install_packed(model: nn.Module) -> None:
     """Once the marked weights hold their packed values, and after any split."""
     for layer in model.modules():
-        weight = layer._parameters.get("weight")
+        weight = dict(layer._parameters.items()).get("weight")  # a script module's is no dictionary
         if weight is not None and (packing := packing_of(weight)) is not None:
             is_split = isinstance(layer, ColumnParallel | RowParallel)
             become(layer, PackedSplit if is_split else PackedWhole, format=packing.format)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
+from torch import nn
 
 
 def attributes(owner: Any, names: str) -> list[Any]:
@@ -32,3 +34,18 @@ def accessed_property(func: Any) -> str | None:
 def needs_no_values(func: Any) -> bool:
     accessed = accessed_property(func)
     return func in _NEED_NO_VALUES or (accessed is not None and accessed not in _VALUE_PROPERTIES)
+
+
+def poison(dtype: torch.dtype) -> float:
+    """What code that gets past the gathering reads, so that it cannot pass for a weight."""
+    return torch.nan if dtype.is_floating_point or dtype.is_complex else 0
+
+
+def is_listing_state() -> bool:
+    """Whether `state_dict()` is the caller of the `__torch_function__` under way."""
+    frame = inspect.currentframe()
+    for _ in range(7):
+        frame = frame and frame.f_back
+        if frame is not None and frame.f_code is nn.Module._save_to_state_dict.__code__:
+            return True
+    return False

@@ -13,6 +13,7 @@ from shardwise.comm import TensorGroup
 from shardwise.errors import ModelError, UsageError
 from shardwise.layout import Cut
 from shardwise.nn.agreement import CallCheck, OwnDropout
+from shardwise.nn.cuts import UsesCuts
 from shardwise.nn.parallel import (
     ColumnParallel,
     Entry,
@@ -177,10 +178,10 @@ def check_not_split(model: nn.Module) -> None:
 
 
 def _refuse_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
-    if not keep_vars:
+    if not keep_vars and not isinstance(module, UsesCuts):
         raise UsageError(
             f"Each tensor-parallel rank has only a part of {prefix.rstrip('.') or 'this layer'}, so a state dict would "
-            "be no model. In training, call engine.export(folder) or engine.save_16bit_model(folder) on every rank."
+            "be no model. Take it before init_inference."
         )
 
 

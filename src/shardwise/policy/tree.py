@@ -1,5 +1,6 @@
 """A model's modules by name, and what kind of layer each is."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -138,4 +139,4 @@ class Tree:
 
 
 def has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+    return inspect.getattr_static(module, "forward") is not nn.Module.forward  # a script module's is a descriptor

@@ -26,8 +26,8 @@ from shardwise.train.checkpointing_place import Place
 from shardwise.train.checkpointing_state import Held, Parts, held_tensors, modules_with_extra_state
 from shardwise.train.moq import resume_moq
 from shardwise.train.offload.borrowing import editing
+from shardwise.train.pinning import gathered
 from shardwise.train.slots import Slot
-from shardwise.train.whole import gathered
 
 logger = logging.getLogger("shardwise")
 

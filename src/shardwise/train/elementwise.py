@@ -18,11 +18,16 @@ _KNOWN = (
 )
 
 
+def is_known(optimizer: optim.Optimizer) -> bool:
+    """Whether it is one of torch's that update each element on its own."""
+    return type(optimizer) in _KNOWN
+
+
 def check_shardable(optimizer: optim.Optimizer, sharded: bool, allow_untested: bool) -> None:
     name = type(optimizer).__name__
     if isinstance(optimizer, optim.LBFGS | optim.SparseAdam):
         raise ConfigError(f"{name} needs a closure or sparse gradients, and the engine gives neither. Use AdamW.")
-    if not sharded or type(optimizer) in _KNOWN:
+    if not sharded or is_known(optimizer):
         return
     try:
         with torch.random.fork_rng(devices=[]):

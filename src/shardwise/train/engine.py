@@ -55,7 +55,8 @@ class Engine(EngineFiles):
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             given = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
             raise UsageError(f"backward needs the loss as one number, not {given}. Pass labels, or take the mean.")
-        self._check_loss(loss)
+        self._sharding.check_loss(loss)
+        self._saver.history.losses.append(loss.detach())
         loss = loss / self._accumulation_steps if scale_wrt_gas else loss
         self._sharding.backward(self.scale(loss), self._sharpness.keep(loss) or retain_graph)
         return loss
@@ -65,6 +66,7 @@ class Engine(EngineFiles):
         if self._scaler is None:
             return loss
         self._loss_was_scaled = True
+        self._saver.history.loss = loss.detach()
         return loss.float() * self._scaler.scale
 
     @pointing_to_plan()
@@ -75,8 +77,10 @@ class Engine(EngineFiles):
         if updating := self.is_gradient_accumulation_boundary():
             with self._mesh.together("step"):
                 self._update(lr_kwargs or {})
+                self._shared_buffers.share()
         else:
             self._accumulated += 1
+            self._sharding.shown.reconcile()
             self._sharding.gradients.commit()
         self.micro_steps += 1
         self._prepare_gradients()
@@ -84,9 +88,10 @@ class Engine(EngineFiles):
             self._saver.poll()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the gradients accumulated so far. `step` does this itself."""
-        self._sharding.gradients.drop()
-        self._sharpness.forget()
+        """Drops the gradients, as `step` does itself. Between two micro-batches of an update, it does nothing."""
+        if not self._sharding.gradients.is_between_micro_batches:
+            self._sharpness.forget()
+        self._sharding.zero_grad(set_to_none)
 
     def barrier(self) -> None:
         """Waits for all ranks. Unlike torch's barrier, it lends this rank's shards to those that still need them."""
@@ -142,18 +147,28 @@ class Engine(EngineFiles):
                 "the config."
             )
 
+    def _refuse_strangers(self) -> None:
+        """Nothing would average the gradient of a parameter that the engine does not know."""
+        for name, param in self.module.named_parameters():
+            if id(param) not in self._sharding.slots and param.grad is not None:
+                raise UsageError(f"{name} joined the model after initialize. Call initialize after adding it.")
+
     def _update(self, lr_kwargs: Mapping[str, Any]) -> None:
         assert self.optimizer is not None
         sharding = self._sharding
+        self._refuse_strangers()
+        sharding.shown.reconcile()
         members = {slot for _, slot in optimized_slots(self.optimizer, sharding.slots)}
         listed = [slot for slot in sharding.slots.values() if slot in members]  # in one order on all ranks
-        sharding.start_training([slot for slot in listed if slot.param.requires_grad and not slot.trained])
+        untrained = (slot for slot in listed if not slot.trained)
+        sharding.start_training([slot for slot in untrained if slot.param.requires_grad or slot in sharding.shown])
         sharding.gradients.finish("step")
         norm, used = sharding.gradients.survey([slot for slot in listed if slot.trained])
         if used and self._scaler is not None and not self._loss_was_scaled:
             raise UsageError("Under fp16 the loss must be scaled. Use engine.backward(loss) or engine.scale(loss).")
-        self._grad_norm = norm / sharding.loss_scale
+        self._grad_norm = norm / sharding.gradients.loss_scale
         self._overflow = not math.isfinite(norm)
+        self._saver.history.skipped_in_a_row = self._saver.history.skipped_in_a_row + 1 if self._overflow else 0
         if self._overflow:
             self._skip()
         else:
@@ -174,8 +189,8 @@ class Engine(EngineFiles):
             self._sharding.all_gather(slots, lambda slot: slot.gather_into(slot.grad, slot.grad))
         self._sharpness.measure()
         changed = slots if self._moq is None else self._moq.advance(slots)
-        with self._sharding.changing(changed, updating=True):
-            self._updater.step(slots, 1 / (clipping * self._sharding.loss_scale))
+        with self._sharding.state_as_shards(), self._sharding.changing(changed, updating=True):
+            self._updater.step(slots, 1 / (clipping * self._sharding.gradients.loss_scale))
         self._saver.history.updated.update(slots)
         if self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs)
@@ -183,7 +198,7 @@ class Engine(EngineFiles):
 
     def _skip(self) -> None:
         self.skipped_steps += 1
-        scale = f" at loss scale {self._sharding.loss_scale:g}" if self._scaler else ""
+        scale = f" at loss scale {self._sharding.gradients.loss_scale:g}" if self._scaler else ""
         level = logging.WARNING if self.global_rank == 0 else logging.INFO
         logger.log(level, "Skipped step %d: its gradients are not finite%s.", self.global_steps + 1, scale)
 

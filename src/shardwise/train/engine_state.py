@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,12 @@ from torch import nn
 
 from shardwise.config import Config
 from shardwise.errors import ConfigError, UsageError
+from shardwise.train.buffers import SharedBuffers
 from shardwise.train.checkpointing import Saver
-from shardwise.train.clearing import ClearsShardsToo
 from shardwise.train.loader import Loader
-from shardwise.train.loss_check import LossCheck
 from shardwise.train.loss_scale import LossScaler
 from shardwise.train.moq import MoQ, Sharpness
+from shardwise.train.overrides import Override
 from shardwise.train.sharding import Sharding
 from shardwise.train.update import Updater
 
@@ -42,12 +43,10 @@ class EngineState(nn.Module):
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self._updater = None if self.optimizer is None else Updater(self.optimizer, sharding.slots, sharding.residence)
         if self._updater is not None:
-            clearing = [
-                ClearsShardsToo(owner, sharding.drop_uncommitted_gradients) for owner in (module, self.optimizer)
-            ]
-            sharding.attachments += [*self._updater.guards, *clearing]
+            clear = functools.partial(_clear_shards, sharding)
+            clearing = [Override(owner, "zero_grad", clear) for owner in (module, self.optimizer)]
+            sharding.attachments += [self._updater.guard, *clearing]
         self._scaler = LossScaler(config.fp16) if "fp16" in (config.precision, config.autocast_dtype) else None
-        self._check_loss = LossCheck(self._mesh)
         self._accumulation_steps = config.accumulation_steps
         self._accumulated = 0  # calls of `step` since the last update
         self._forced_boundary: bool | None = None
@@ -55,6 +54,7 @@ class EngineState(nn.Module):
         self._grad_norm: float | None = None
         self.training_dataloader: Loader | None = None  # checkpoints keep its place in the data
         self._saver = Saver(self._mesh, source.transforms)
+        self._shared_buffers = SharedBuffers(module, self._mesh)
         self._sharpness = Sharpness(moq, sharding, module)
         if moq is not None:
             moq.start(sharding)
@@ -124,6 +124,12 @@ class EngineState(nn.Module):
         gradients.scale, gradients.undivided_share = 1 / ranks, 1 / self._accumulation_steps
         accumulating = self._holding_gradients or not self.is_gradient_accumulation_boundary()
         gradients.deferred = settings.stage < 2 and accumulating and not settings.accumulate_in_fp32
-        self._sharding.loss_scale = self._scaler.scale if self._scaler else 1.0
+        gradients.loss_scale = self._scaler.scale if self._scaler else 1.0
         if self.optimizer is not None:
-            vars(self.optimizer).update(overflow=self._overflow, loss_scale=self._sharding.loss_scale)
+            vars(self.optimizer).update(overflow=self._overflow, loss_scale=gradients.loss_scale)
+
+
+def _clear_shards(sharding: Sharding, _: Callable[..., None], set_to_none: bool = True) -> None:
+    """In place of the model's and the optimizer's `zero_grad`."""
+    sharding.gradients.check_separable()
+    sharding.zero_grad(set_to_none)

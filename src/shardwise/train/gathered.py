@@ -14,6 +14,7 @@ from shardwise.comm import Mesh
 from shardwise.comm.buffers import Buffer, Spec, carve, packed_size
 from shardwise.comm.transport import Work
 from shardwise.errors import UsageError
+from shardwise.train.offload.borrowing import Stored
 from shardwise.train.offload.residence import Residence
 from shardwise.train.offload.traffic import WeightTraffic
 from shardwise.train.slots import Slot, Unit
@@ -33,12 +34,11 @@ class Gathered(Buffer):
         self.wholes: dict[Slot, torch.Tensor] = {}
         self.current = False  # whether it holds what the shards hold
         self.outdated: set[Slot] = set()  # weights that have changed since, so that an edit here would undo that
-        self.disowned: set[Slot] = set()  # weights whose `.data` was replaced: these values are now the user's own
         self._versions: list[int] = []
         self._work: Work | None = None
 
     def start(self, unit: Unit, traffic: WeightTraffic) -> None:
-        self.unit, self.current, self.outdated, self.disowned = unit, False, set(), set()
+        self.unit, self.current, self.outdated = unit, False, set()
         self.wholes = dict(zip(unit.slots, carve(self.memory, _specs(unit)), strict=True))
         self._versions = [whole._version for whole in self.wholes.values()]  # in case the shards cannot be read
         self._work = traffic.gather(unit, list(self.wholes.values()))
@@ -60,11 +60,11 @@ class Gathered(Buffer):
             return []
         seen, self._versions = self._versions, [whole._version for whole in self.wholes.values()]
         changes = zip(self.wholes, seen, self._versions, strict=True)
-        edited = [slot for slot, old, new in changes if old != new and slot not in self.disowned]
+        edited = [slot for slot, old, new in changes if old != new]
         if late := self.outdated.intersection(edited):
             raise UsageError(
-                f"A copy of {late.pop().name} was edited after the weight itself had changed. At stage 3, `p.data` "
-                "does not follow updates: read it again for each edit, or clone it."
+                f"A view of {late.pop().name} that a module kept from an earlier call was edited after the weight "
+                "itself had changed. Take it from the weight again for each edit."
             )
         return [(slot, self.wholes[slot]) for slot in edited]
 
@@ -140,12 +140,27 @@ class GatherCache:
                         other.outdated.add(slot)
                 slot.adopt(whole)
 
-    def replace(self, slot: Slot, whole: torch.Tensor) -> None:
-        """`p.data = whole`. What was read from `p.data` before keeps its values."""
+    def adopt(self, slot: Slot, whole: torch.Tensor) -> None:
+        """Takes this rank's rows of `whole`, which need not differ. A buffer in which it lies stays current."""
         self.keep_edits()
-        for gathered in self._stale_copies(slot):
-            gathered.disowned.add(slot)
-        slot.adopt(whole)
+        for gathered in self:
+            if gathered.unit is slot.unit and gathered.wholes[slot].data_ptr() != whole.data_ptr():
+                gathered.wait()  # a gather in flight reads the shard
+                gathered.current = False
+                gathered.outdated.add(slot)
+        # Comparing would make the host wait for a GPU, and writing would make an offloaded shard wait for a save.
+        compare = whole.is_cpu or isinstance(slot.working, Stored)
+        if not compare or not torch.equal(slot.kept_of(whole), slot.working):
+            slot.adopt(whole)
+
+    def give_up(self, slot: Slot) -> None:
+        """Leaves the gathered copies of this weight to whoever still holds them."""
+        self.keep_edits()
+        self._stale_copies(slot)
+
+    def leaked(self) -> list[Gathered]:
+        """Between passes: the current buffers on which a tensor still lies."""
+        return [gathered for gathered in self if gathered.current and gathered.lent]
 
     def expire(self, slots: Collection[Slot] = (), spares: int = _SPARES) -> None:
         """Call this before the shards of `slots` change."""

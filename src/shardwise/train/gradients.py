@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,11 +28,13 @@ _MAX_INCOMPLETE_UNITS = 2  # beyond this, the oldest is taken to have unused par
 
 class Gradients:
     def __init__(
-        self, units: Sequence[Unit], mesh: Mesh, residence: Residence, may_round: bool, on_backward: Callable[[], bool]
+        self, units: Sequence[Unit], mesh: Mesh, residence: Residence, may_round: bool, on_backward: Callable[[], float]
     ) -> None:
-        """`on_backward` is told of each gradient, and answers whether an engine started this backward pass."""
+        """`on_backward` is told of each gradient, and answers what share of it counts."""
         self._units, self._mesh, self._may_round, self._on_backward = units, mesh, may_round, on_backward
         self.scale = 1.0  # applied to the sum over the ranks
+        self.loss_scale = 1.0  # what the gradients are still multiplied by
+        self.on_clear: Callable[[], None] = lambda: None
         self.deferred = False  # while true, whole gradients add up on this rank
         self.undivided_share = 1.0  # what counts of a gradient whose loss nobody divided by the accumulation steps
         self._held: dict[Slot, torch.Tensor] = {}
@@ -40,11 +42,11 @@ class Gradients:
         self._reduced: set[Slot] = set()  # the slots whose shard holds a sum; the same throughout `mesh.data`
         self._replicas = ReplicaSums(units, mesh)
         self._contributed: set[Slot] = set()  # those for which this rank had a gradient
-        self._fresh = self._committed = False  # whether there are gradients from after, and before, the last `step`
+        self.fresh = self._committed = False  # whether there are gradients from after, and before, the last `step`
         self._drops = 0  # how often the user discarded gradients since the last update
         self._in_flight = Work()
         self._residence, self._traffic = residence, GradientTraffic(residence, mesh, self._reduced)
-        self._hooks: dict[Slot, RemovableHandle] = {}
+        self._hooks: dict[Slot, list[RemovableHandle]] = {}
 
     def track(self, unit: Unit, slots: Sequence[Slot]) -> None:
         specs = [(slot.kept_shape, wide_dtype(slot.dtype)) for slot in slots]
@@ -57,19 +59,32 @@ class Gradients:
     @property
     def pending(self) -> bool:
         """Whether this rank holds gradients that no update has used. If not, the shards are free as scratch memory."""
-        return bool(self._reduced) or any(map(self._has_gradient, self._hooks))
+        return bool(self._reduced or self._held)
+
+    @property
+    def is_between_micro_batches(self) -> bool:
+        """Many loops clear the gradients before each micro-batch, and mean to accumulate all the same."""
+        return self._committed and not self.fresh
+
+    def has_own(self, slot: Slot) -> bool:
+        return slot in self._held or slot in self._contributed
+
+    def is_summed(self, slot: Slot) -> bool:
+        """Whether this rank knows of no gradient that the slot's shards lack."""
+        in_all_groups = self._mesh.replicas.size == 1 or slot in self._replicas.summed
+        return slot.trained and slot not in self._held and in_all_groups
 
     def unhook(self) -> None:
         while self._hooks:
-            self._hooks.popitem()[1].remove()
+            for handle in self._hooks.popitem()[1]:
+                handle.remove()
 
     def hook_last(self) -> None:
         """Lets hooks that the user has added since see `p.grad` before it is taken."""
-        for slot, handle in self._hooks.items():
-            last = next(reversed(handle.hooks_dict_ref()))  # type: ignore[arg-type]
-            if last != handle.id and slot.param.requires_grad:  # torch hooks no frozen tensor
-                handle.remove()
-                self._hook(slot)
+        for handle, *_ in self._hooks.values():
+            hooks: Any = handle.hooks_dict_ref()
+            if next(reversed(hooks)) != handle.id:
+                hooks[handle.id] = hooks.pop(handle.id)  # torch does not see `move_to_end`
 
     def serve(self, unit: Unit) -> None:
         """This rank's part in a reduction that some rank asked for."""
@@ -80,7 +95,6 @@ class Gradients:
     def _reduce_into(self, unit: Unit, shards: Sequence[torch.Tensor]) -> Work:
         items = []
         for slot, kept in zip(unit.trained, shards, strict=True):
-            self._take(slot)
             whole = self._held.pop(slot, None)
             if whole is not None:
                 self._contributed.add(slot)
@@ -89,19 +103,19 @@ class Gradients:
         self._reduced.update(unit.trained)
         return self._mesh.data.reduce_scatter(items, self.scale)
 
-    def flush(self) -> None:
-        """Asks for the reduction of whatever this rank still holds."""
-        for unit in reversed(self._units):
-            if any(map(self._has_gradient, unit.trained)):
+    def flush(self, units: Sequence[Unit] | None = None) -> None:
+        """Asks for the reduction of whatever this rank still holds, of these units or of all."""
+        for unit in reversed(units or self._units):
+            if not self._held.keys().isdisjoint(unit.trained):
                 self._mesh.lockstep.reduce(unit.number)
 
     def wait(self) -> None:
         self._in_flight.wait()
         self._traffic.end_pass()
 
-    def finish(self, label: str) -> None:
-        """Collective. Afterwards the shards hold every gradient that any rank has computed."""
-        self.flush()
+    def finish(self, label: str, units: Sequence[Unit] | None = None) -> None:
+        """Collective. Afterwards their shards hold every gradient that any rank has computed."""
+        self.flush(units)
         self._mesh.sync(label)
         self.wait()
         self._residence.check()
@@ -122,6 +136,12 @@ class Gradients:
             )
         return math.sqrt(squares), [slot for slot, count in zip(slots, contributors, strict=True) if count]
 
+    def norm(self, slot: Slot) -> torch.Tensor:
+        """Collective, once the slot `is_summed` on all ranks."""
+        self.wait()
+        squares = torch.as_tensor(self._traffic.sum_squares([slot]), dtype=torch.float64, device=self._mesh.device)
+        return self._mesh.all_reduce(squares).sqrt()
+
     def overwrite(self, slot: Slot, whole: torch.Tensor) -> None:
         """After `finish`, on every rank."""
         slot.grad.copy_(slot.kept_of(whole))
@@ -131,7 +151,7 @@ class Gradients:
 
     def commit(self) -> None:
         """A `step` has counted the micro-batches so far."""
-        self._committed, self._fresh = self._committed or self._fresh, False
+        self._committed, self.fresh = self._committed or self.fresh, False
 
     def drop(self) -> None:
         """At the user's wish, and on every rank."""
@@ -139,48 +159,61 @@ class Gradients:
         self.clear()
         self._drops = drops
 
-    def drop_uncommitted(self) -> None:
-        """The model's or optimizer's `zero_grad`: many loops call it for each micro-batch, and mean to accumulate."""
-        if self._fresh and self._committed:
+    def discard(self, slot: Slot) -> None:
+        """The same for one weight."""
+        self.wait()
+        self._held.pop(slot, None)
+        for collection in (self._reduced, self._contributed, self._replicas.summed):
+            collection.discard(slot)
+        self._drops += 1
+
+    def check_separable(self) -> None:
+        """Before the model's or the optimizer's `zero_grad`, which is for the passes since the last `step`."""
+        if self.fresh and self._committed:
             raise UsageError(
                 "zero_grad cannot separate the last backward pass from the micro-batches accumulated before it. Call "
                 "engine.zero_grad() to drop them all, or freeze this model during passes that are not meant for it."
             )
-        if not self._committed:
-            self.drop()
 
     def clear(self) -> None:
         """Writes nothing: the next reduction overwrites the shards."""
         self.wait()
         for collection in (self._held, self._arrived, self._reduced, self._contributed, self._replicas.summed):
             collection.clear()
-        self._fresh, self._committed, self._drops = False, False, 0
-        for unit in self._units:
-            for slot in unit.slots:
-                slot.param.grad = None
+        self.fresh, self._committed, self._drops = False, False, 0
+        self.on_clear()
+        with torch._C.DisableTorchFunctionSubclass():
+            for unit in self._units:
+                for slot in unit.slots:
+                    slot.param.grad = None
 
     def _hook(self, slot: Slot) -> None:
-        # The garbage collector cannot see through a tensor's hooks, so strong references would keep the engine alive.
-        hook = functools.partial(_notify, weakref.ref(self), weakref.ref(slot))
-        self._hooks[slot] = slot.param.register_post_accumulate_grad_hook(hook)
+        frozen = not slot.param.requires_grad
+        slot.param.requires_grad_(True)  # torch hooks no frozen tensor
+        self._hooks[slot] = [
+            leaf.register_post_accumulate_grad_hook(Notifier(self, Gradients.arrive, slot, leaf))
+            for leaf in slot.leaves
+        ]
+        slot.param.requires_grad_(not frozen)
 
-    def _has_gradient(self, slot: Slot) -> bool:
-        return slot in self._held or slot.param.grad is not None
-
-    def _take(self, slot: Slot, share: float = 1.0) -> None:
-        whole, slot.param.grad = slot.param.grad, None
+    def take(self, slot: Slot, share: float = 1.0, leaf: torch.Tensor | None = None) -> None:
+        """Moves what lies in `p.grad`, or in the `grad` of another of its leaves, to what this rank holds."""
+        leaf = slot.param if leaf is None else leaf
+        with torch._C.DisableTorchFunctionSubclass():
+            whole, leaf.grad = leaf.grad, None
         if whole is None:
             return
-        whole = whole.detach().to_dense().to(slot.dtype).resolve_conj().contiguous()
+        whole = whole.detach().to_dense()
+        whole = (whole if leaf is slot.leaf else slot.whole_of(whole)).to(slot.dtype).resolve_conj().contiguous()
         if slot in self._held:
             self._held[slot].add_(whole, alpha=share)
         else:
             self._held[slot] = whole if share == 1 else whole.mul_(share)
 
-    def arrive(self, slot: Slot) -> None:
-        self._fresh = True
-        self._take(slot, 1.0 if self._on_backward() else self.undivided_share)
-        if self.deferred:
+    def arrive(self, slot: Slot, leaf: torch.Tensor) -> None:
+        self.fresh = True
+        self.take(slot, self._on_backward(), leaf)
+        if self.deferred or leaf is not slot.leaf:
             return
         arrived = self._arrived.setdefault(slot.unit, set())
         arrived.add(slot)
@@ -190,7 +223,20 @@ class Gradients:
             self._mesh.lockstep.reduce(next(iter(self._arrived)).number)
 
 
-def _notify(owner: weakref.ref[Gradients], subject: weakref.ref[Slot], _: Any) -> None:
-    gradients, slot = owner(), subject()
-    if gradients is not None and slot is not None:
-        gradients.arrive(slot)
+class Notifier:
+    """A tensor's hook that calls a method. The garbage collector cannot see through hooks, so it holds all weakly."""
+
+    __torch_unserializable__ = True
+
+    def __init__(self, owner: Any, method: Callable[..., None], *arguments: Any) -> None:
+        self._method, self._references = method, [weakref.ref(each) for each in (owner, *arguments)]
+
+    def __call__(self, _: Any) -> None:
+        arguments = [reference() for reference in self._references]
+        if all(argument is not None for argument in arguments):
+            self._method(*arguments)
+
+
+def has_users(hooks: Mapping[int, Any] | None) -> bool:
+    """Whether any of a tensor's hooks is not ours."""
+    return not all(isinstance(hook, Notifier) for hook in (hooks or {}).values())

@@ -26,7 +26,7 @@ class ShardedWeights(Holder):
         if slot is None:
             raise UsageError("A parameter was added to this model after initialize. Freeze it, or initialize again.")
         cuts = Layout(slot.layout.shape, tensor_size=self._mesh.tensor_size, sharded=False, cut=slot.layout.cut)
-        return Weight(slot.name, param, cuts.shape, cuts.pieces(Coord(tensor=slot.coord.tensor)))
+        return Weight(slot.name, slot.leaf, cuts.shape, cuts.pieces(Coord(tensor=slot.coord.tensor)))
 
     def together(self, label: str) -> AbstractContextManager[None]:
         return self._mesh.together(label)

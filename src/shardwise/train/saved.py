@@ -11,8 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise.errors import UsageError
+from shardwise.train.access.tensors import StandIn
 from shardwise.train.gathered import GatherCache, Gathered
-from shardwise.train.parameter import ShardedParameter, WatchedWeight
 from shardwise.train.slots import Unit
 
 
@@ -41,7 +41,7 @@ class _Reference(NamedTuple):
 
 def _storage_address(tensor: torch.Tensor) -> int:
     """0 for a tensor that a `_Geometry` cannot describe."""
-    plain = type(tensor) in (torch.Tensor, WatchedWeight) and torch._C._has_storage(tensor)
+    plain = type(tensor) is torch.Tensor and torch._C._has_storage(tensor)
     if not plain or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
         return 0
     return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
@@ -115,14 +115,14 @@ class _Hooks(torch.autograd.graph.saved_tensors_hooks):
         self._outer_unpack: Callable[..., Any] = outer[1] if outer else _unchanged
 
     def _pack(self, tensor: torch.Tensor) -> Any:
-        if isinstance(tensor, ShardedParameter):  # a custom Function saves what it was given
+        if isinstance(tensor, StandIn):  # a custom Function saves what it was given
             return tensor
         return self.saved.reference_to(tensor) or [self._outer_pack(tensor)]
 
     def _unpack(self, packed: Any) -> torch.Tensor:
         if isinstance(packed, list):
             return self._outer_unpack(packed[0])
-        return packed.detach() if isinstance(packed, ShardedParameter) else self.saved.resolve(packed)
+        return packed.detach() if isinstance(packed, StandIn) else self.saved.resolve(packed)
 
 
 def _keep(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:

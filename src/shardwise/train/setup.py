@@ -22,6 +22,8 @@ from shardwise.nn.packed_base import install_packed
 from shardwise.nn.split import Split, check_not_split
 from shardwise.policy import Policy, find_blocks, make_plan
 from shardwise.policy.plan import Plan
+from shardwise.train.access.state import check_state
+from shardwise.train.access.views import find_views
 from shardwise.train.elementwise import check_shardable
 from shardwise.train.engine import HALF_DTYPES, Engine, logger
 from shardwise.train.loader import Loader
@@ -75,6 +77,7 @@ def initialize(
         earlier = _earlier_engines(model)
         check_placeable(model)
         source = stack.enter_context(closing(open_source(model, weights, seed, policy=policy)))
+        views = find_views(model)
         blocks, dtype = find_blocks(model, policy), HALF_DTYPES[settings.precision]
         plan = make_plan(model, mesh.tensor_size, policy) if mesh.tensor_size > 1 else Plan(1)
         split = Split(model, plan, mesh.group)
@@ -89,6 +92,7 @@ def initialize(
             _follow_untied(optimizer, source.untied)
             in_parts = mesh.tensor_size > 1 or (settings.stage > 0 and mesh.shard_size > 1)
             check_shardable(optimizer, in_parts, settings.allow_untested_optimizer)
+            check_state(optimizer, slots)
             trained = [slot for _, slot in optimized_slots(optimizer, slots) if slot.param.requires_grad]
         scheduler = _make_scheduler(lr_scheduler, optimizer, settings)
         make_loader = _loader_maker(settings, mesh, collate_fn, seed)
@@ -104,8 +108,9 @@ def initialize(
         source.close()
         split.install()
         install_packed(model)
-        sharding = Sharding(model, blocks, units, mesh, settings, residence)
-        sharding.optimizer = optimizer
+        sharding = Sharding(model, blocks, units, mesh, settings, residence, optimizer)
+        for view in views:
+            view.restore()
         engine = Engine(model, sharding, settings, scheduler, source, make_loader, moq)
         engine.training_dataloader = loader
         source.restore_extra_state()

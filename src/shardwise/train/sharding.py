@@ -6,7 +6,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,7 +17,14 @@ from shardwise.comm.buffers import Staging, carve
 from shardwise.comm.lockstep import Pause
 from shardwise.comm.transport import Gather, Work
 from shardwise.config import Config
+from shardwise.train.access.gradients import ShownGradients
+from shardwise.train.access.mirrors import Mirrors
+from shardwise.train.access.parameters import shard_parameters
+from shardwise.train.access.sources import Weight
+from shardwise.train.access.state import ShownState
+from shardwise.train.gathered import GatherCache
 from shardwise.train.gradients import Gradients
+from shardwise.train.loss_check import LossCheck
 from shardwise.train.offload.residence import Residence
 from shardwise.train.offload.traffic import all_gather
 from shardwise.train.placement import add_masters
@@ -49,23 +56,37 @@ class Sharding:
         mesh: Mesh,
         config: Config,
         residence: Residence,
+        optimizer: torch.optim.Optimizer | None,
     ) -> None:
         self.units, self.mesh, self.stage, self.residence = units, mesh, config.stage, residence
         self.slots = {id(slot.param): slot for unit in units for slot in unit.slots}
-        self.optimizer: torch.optim.Optimizer | None = None
+        self.optimizer = optimizer
         self.released = False
         self.attachments: list[Any] = []  # what the engine has put on the model and optimizer; each has `remove`
-        self.loss_scale = 1.0  # what the gradients in the shards are still multiplied by
         # Collective. Writes the `working` of slots that have a `rounding`, from their `precise`.
         self.round_weights: Callable[[Sequence[Slot]], None] | None = None
+        self.mirrors = Mirrors(mesh)
+        self.shown = ShownGradients(list(self.slots.values()), mesh, self.mirrors, self._share_of_pass)
         self._first_number = mesh.lockstep.register(self, len(units), mesh.neighbours)
         for number, unit in enumerate(units, self._first_number):
             unit.number = number
         self._in_engine_backward = False
         self._watched_backwards: set[int] = set()
-        self.gradients = Gradients(units, mesh, residence, not config.communicate_in_fp32, self._watch_backward)
-        self.stage3 = Stage3(model, blocks, units, mesh, residence, self._watch_backward) if self.stage == 3 else None
-        self._wholes = {} if self.stage3 else {slot: slot.param.data for slot in self.slots.values()}
+        self._unchecked = False  # whether the plain backward pass under way has yet to show its graph
+        self.check_loss = LossCheck(mesh)
+        self.gradients = Gradients(units, mesh, residence, not config.communicate_in_fp32, self._note_gradient)
+        cache = GatherCache(units, mesh, residence) if self.stage == 3 else None
+        parted = [slot for slot in self.slots.values() if cache is not None or slot.layout.cut is not None]
+        self.weights = {slot: Weight(slot, mesh, residence, cache) for slot in parted}  # those that have stand-ins
+        shard_parameters(model, self.weights, self.mirrors)
+        self.stage3 = None
+        if cache is not None:
+            self.stage3 = Stage3(model, blocks, self.weights, cache, self.mirrors, mesh, self._watch_backward)
+        self._wholes = {} if self.stage3 else {slot: slot.leaf.data for slot in self.slots.values()}
+        self._state = None if optimizer is None else ShownState(optimizer, self.slots, mesh, residence, self.mirrors)
+        if self._state is not None:
+            self.shown.start(self.gradients, residence, self.start_training)
+            self.attachments += [self.shown, self._state]
         self.publish(list(self.slots.values()))
         for unit in units:
             self.gradients.track(unit, [slot for slot in unit.slots if slot.trained])
@@ -79,7 +100,9 @@ class Sharding:
         self.stage3.cache.serve(self.units[unit - self._first_number])
 
     def serve_reduce(self, unit: int) -> None:
-        self.gradients.serve(self.units[unit - self._first_number])
+        served = self.units[unit - self._first_number]
+        self.gradients.serve(served)
+        self.shown.outdate(served.trained)
 
     def release(self) -> None:
         self.released = True
@@ -87,10 +110,9 @@ class Sharding:
         while self.attachments:
             self.attachments.pop().remove()
 
-    @contextmanager
-    def state_as_shards(self) -> Iterator[None]:
+    def state_as_shards(self) -> AbstractContextManager[None]:
         """In this block `optimizer.state` holds this rank's shards."""
-        yield
+        return nullcontext() if self._state is None else self._state.as_shards()
 
     def start_training(self, slots: Sequence[Slot]) -> None:
         """Collective. Gives weights that were frozen until now a master copy and a gradient shard."""
@@ -100,34 +122,45 @@ class Sharding:
             add_masters([slot], self.residence)
             self.gradients.track(slot.unit, [slot])
 
-    def drop_uncommitted_gradients(self) -> None:
-        self.gradients.drop_uncommitted()
+    def zero_grad(self, set_to_none: bool) -> None:
+        if self.gradients.is_between_micro_batches:
+            return
+        if set_to_none:
+            self.gradients.drop()
+        else:
+            self.shown.zero()
 
     def backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        self.shown.hide(1.0)
         self.gradients.hook_last()
         self._in_engine_backward = True
         Sharding._engine_backwards += 1
         try:
             loss.backward(retain_graph=retain_graph)
+            self._end_backward()
         finally:
             Sharding._engine_backwards -= 1
             self._in_engine_backward = False
-        self._end_backward()
 
-    def keep_edits(self, slots: Iterable[Slot] | None = None, updating: bool = False) -> None:
+    def keep_edits(self, slots: Iterable[Slot] | None = None, updating: bool = False, pinned: bool = True) -> None:
         """Brings what the user has done to these whole weights, or to all, into the shards and master copies."""
+        slots = list(self.slots.values() if slots is None else slots)
+        self.mirrors.keep_edits(self.sources_of(slots), pinned)
         if self.stage3 is not None:
             self.stage3.cache.keep_edits()
             return
-        for slot in self._wholes if slots is None else slots:
-            if slot.param.data_ptr() != self._wholes[slot].data_ptr() or not slot.param.is_contiguous():
+        for slot in slots:
+            if slot.leaf.data_ptr() != self._wholes[slot].data_ptr() or not slot.leaf.is_contiguous():
                 self._follow_new_storage(slot)
             if not (updating and self.residence.adopts_in_update(slot)):
                 slot.keep_edits(slot.working)  # edits through `.data` leave no other trace
 
+    def sources_of(self, slots: Iterable[Slot]) -> Iterator[Weight]:
+        return (self.weights[slot] for slot in slots if slot in self.weights)
+
     def _follow_new_storage(self, slot: Slot) -> None:
         """After `p.data = other`. The old storage is left alone: it may be the user's backup."""
-        slot.check_like(slot.param)
+        slot.check_like(slot.param, slot.shape)
         slot.param.data = self._wholes[slot] = slot.param.data.contiguous()
         slot.working = slot.kept_of(self._wholes[slot])
         if slot.trained and not slot.needs_separate_master:
@@ -139,9 +172,10 @@ class Sharding:
 
         `updating` says that the `Updater` does so.
         """
-        if self.stage3 is None:
-            self.keep_edits(slots, updating)
-        else:
+        if self.stage3 is not None:
+            self.stage3.mirror_leaks()
+        self.keep_edits(slots, updating)
+        if self.stage3 is not None:
             self.stage3.cache.expire(slots)
             self.stage3.saved.updates += 1
         with torch.no_grad():
@@ -153,14 +187,15 @@ class Sharding:
     def publish(self, slots: Sequence[Slot]) -> None:
         """Collective. Lets the model see the ranks' new `working` rows."""
         torch.clear_autocast_cache()
-        if self.stage3 is not None:
-            pinned = self.stage3.pinned
-            self.all_gather([slot for slot in slots if slot in pinned], lambda s: s.gather_into(pinned[s], s.working))
-            return
-        if self.stage > 0:
-            self.all_gather(slots, lambda slot: slot.gather_into(self._wholes[slot], slot.working))
-        # The engine writes behind autograd's back, which must still refuse a graph from before the write.
-        torch.autograd.graph.increment_version([slot.param for slot in slots])
+        if self.stage3 is None:
+            if self.stage > 0:
+                self.all_gather(slots, lambda slot: slot.gather_into(self._wholes[slot], slot.working))
+            # The engine writes behind autograd's back, which must still refuse a graph from before the write.
+            torch.autograd.graph.increment_version([slot.leaf for slot in slots])
+        if self.weights:
+            for mirror in self.mirrors.outdate(self.sources_of(slots)):
+                self.mirrors.refresh(mirror)
+            self.mesh.sync("changing weights")  # the ranks that hold no view of them help those that do
 
     def all_gather(self, slots: Sequence[Slot], item_for: Callable[[Slot], Gather]) -> None:
         """Collective. One gather a unit, the next one starting before the last is waited for."""
@@ -175,19 +210,34 @@ class Sharding:
                 previous = work
             previous.wait()
 
-    def _watch_backward(self) -> bool:
-        """A plain `loss.backward()` has to end as the engine's does. Returns whether an engine started this one."""
+    def _share_of_pass(self) -> float:
+        """What counts of a gradient of the backward pass under way."""
+        return 1.0 if Sharding._engine_backwards else self.gradients.undivided_share
+
+    def _note_gradient(self) -> float:
+        self._watch_backward()
+        unchecked, self._unchecked = self._unchecked, False
+        if unchecked and not Sharding._engine_backwards:
+            self.check_loss.check_running_pass()
+        return self._share_of_pass()
+
+    def _watch_backward(self) -> None:
+        """A plain `loss.backward()` has to end as the engine's does."""
         task = torch._C._current_graph_task_id()
         if not self._in_engine_backward and task not in self._watched_backwards:
             self._watched_backwards.add(task)
+            self._unchecked = True
+            self.gradients.hook_last()
+            self.shown.make_way()
             torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
-        return Sharding._engine_backwards > 0
 
     def _end_backward(self) -> None:
         self._watched_backwards.discard(torch._C._current_graph_task_id())
         if not self.gradients.deferred:
             self.gradients.flush()
+        self.shown.collect()
         self.mesh.lockstep.pause(Pause.AFTER_BACKWARD)
         self.gradients.wait()
         if self.stage3 is not None:
-            self.stage3.cache.end_pass()
+            self.stage3.end_pass()
+        self.shown.show()

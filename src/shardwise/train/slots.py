@@ -19,7 +19,7 @@ from shardwise.comm import Mesh
 from shardwise.comm.transport import Gather
 from shardwise.errors import UsageError
 from shardwise.kernels import adopt_edits, wide_dtype
-from shardwise.layout import Cut, Layout
+from shardwise.layout import Cut, Layout, Shape
 from shardwise.materialize.precision import cast_dtypes
 from shardwise.nn.packed_base import packing_of
 from shardwise.nn.split import Split
@@ -48,7 +48,8 @@ class Slot:
         self, name: str, param: nn.Parameter, unit: Unit, dtype: torch.dtype, mesh: Mesh, stage: int, cut: Cut | None
     ) -> None:
         self.name, self.param, self.unit, self.dtype = name, param, unit, dtype
-        self.coord, self._group = mesh.coord, mesh.group
+        self.leaf = param  # has the whole value's shape, and gets its gradient; of a cut weight, a tensor of our own
+        self.coord, self.group = mesh.coord, mesh.group
         self.plain_shape, self.packing = tuple(param.shape), packing_of(param)
         shape = self.plain_shape
         if self.packing is not None:
@@ -69,6 +70,16 @@ class Slot:
     @property
     def trained(self) -> bool:
         return self.master is not None
+
+    @property
+    def leaves(self) -> tuple[nn.Parameter, ...]:
+        """Where autograd may put its gradient."""
+        return (self.param,) if self.leaf is self.param else (self.param, self.leaf)
+
+    @property
+    def is_partitioned(self) -> bool:
+        """Whether the kept part is less than the logical tensor on some rank."""
+        return self.layout.cut is not None or (self.layout.sharded and self.layout.shard_size > 1)
 
     @property
     def precise(self) -> torch.Tensor:
@@ -97,18 +108,18 @@ class Slot:
 
     def whole_of(self, logical: torch.Tensor) -> torch.Tensor:
         cut = self.layout.cut
-        return logical if cut is None else self._group.own(logical.detach(), cut, cut.dim)
+        return logical if cut is None else self.group.own(logical.detach(), cut, cut.dim)
 
     def logical_of(self, whole: torch.Tensor) -> torch.Tensor:
         """Collective."""
         cut = self.layout.cut
-        return whole if cut is None else self._group.join(whole, cut, cut.dim)
+        return whole if cut is None else self.group.join(whole, cut, cut.dim)
 
     def gather_into(self, whole: torch.Tensor, kept: torch.Tensor) -> Gather:
         return Gather(self.own_of(kept), whole, self.chunk)
 
-    def check_like(self, whole: torch.Tensor) -> None:
-        if (tuple(whole.shape), whole.dtype, whole.device) != (self.shape, self.dtype, self.working.device):
+    def check_like(self, values: torch.Tensor, shape: Shape, dtype: torch.dtype | None = None) -> None:
+        if (tuple(values.shape), values.dtype, values.device) != (shape, dtype or self.dtype, self.working.device):
             raise reshaped(self.name)
 
     @torch.no_grad()

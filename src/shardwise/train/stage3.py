@@ -2,59 +2,51 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwise.comm import Mesh
 from shardwise.comm.lockstep import Pause
-from shardwise.errors import UsageError
+from shardwise.kernels.digest import digest
+from shardwise.train.access.mirrors import Mirrors, in_backward, outside_transforms
+from shardwise.train.access.sources import Weight
+from shardwise.train.access.standing import stand_for
+from shardwise.train.edits import has_users_hooks, mentions_data
 from shardwise.train.gathered import GatherCache, Gathered
-from shardwise.train.offload.residence import Residence
-from shardwise.train.parameter import LINK, WatchedWeight, mentions_data, shard_parameter
+from shardwise.train.overrides import Override
 from shardwise.train.saved import SavedWeights
 from shardwise.train.slots import Slot, Unit, enclosing_names
 
-_Binding = tuple[dict[str, Any], str, Slot]  # a module's `_parameters`, a key in it, and what belongs there
+_Binding = tuple[dict[str, Any], str, Weight]  # a module's `_parameters`, a key in it, and what belongs there
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+class _Borrower:
+    """The hooks of a module that is lent weights. In a copy or a pickle of the model they do nothing."""
 
+    def __init__(
+        self, stage3: Stage3 | None = None, owners: Sequence[nn.Module] = (), bindings: Sequence[_Binding] = ()
+    ) -> None:
+        self._stage3, self.owners, self.bindings = stage3, owners, bindings
+        self.edits = any(mentions_data(type(owner)) for owner in owners)  # type: ignore[arg-type]
+        self.is_tried = False  # whether a call has shown if it edits its weights by other means
 
-def _outside_transforms() -> AbstractContextManager[Any]:
-    """Gathering is no part of the model, so selective checkpointing and `torch.func` must not see it."""
-    if not torch._C._len_torch_dispatch_stack() and not torch._C._are_functorch_transforms_active():
-        return nullcontext()
-    stack = ExitStack()
-    stack.enter_context(_disable_current_modes())
-    stack.enter_context(temporarily_clear_interpreter_stack())
-    return stack
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Borrower, ()
 
+    @torch.compiler.disable
+    def enter(self, module: nn.Module, _: Any) -> None:
+        if self._stage3 is not None:
+            self._stage3.enter(self, module)
 
-class StandFor(torch.autograd.Function):
-    """Makes a gathered weight stand for its parameter, which so gets its gradient as it does at the other stages."""
-
-    @staticmethod
-    def forward(ctx: Any, param: nn.Parameter, whole: list[torch.Tensor]) -> torch.Tensor:
-        ctx.set_materialize_grads(False)
-        return whole[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
-        # A linear layer's gradient is a view, and autograd adds a tied weight's other gradient to a view out of place.
-        return grad if grad is None or torch.is_grad_enabled() else grad.detach(), None
-
-
-def _stand_for_parameter(slot: Slot, whole: torch.Tensor) -> torch.Tensor:
-    return StandFor.apply(slot.param, [whole])
+    @torch.compiler.disable
+    def leave(self, module: nn.Module, *_: Any) -> None:
+        if self._stage3 is not None:
+            self._stage3.leave(module)
 
 
 class Stage3:
@@ -62,46 +54,27 @@ class Stage3:
         self,
         model: nn.Module,
         blocks: Mapping[str, nn.Module],
-        units: Sequence[Unit],
+        weights: Mapping[Slot, Weight],
+        cache: GatherCache,
+        mirrors: Mirrors,
         mesh: Mesh,
-        residence: Residence,
         on_backward: Callable[[], object],
     ) -> None:
-        self._mesh, self._on_backward = mesh, on_backward
-        self.cache = GatherCache(units, mesh, residence)
-        self.saved = SavedWeights(self.cache, self._gather)
-        self.pinned: dict[Slot, torch.Tensor] = {}  # whole weights inside `GatheredParameters`
-        self.attach = _stand_for_parameter
-        self.listing_state = False
+        self._mesh, self._on_backward, self._weights = mesh, on_backward, weights
+        self.cache, self._mirrors, mirrors.stage3 = cache, mirrors, self
+        self.saved = SavedWeights(cache, self.gather)
         self._shard_reads = self._reads_at_entry = 0
         self._calls: list[tuple[nn.Module, ExitStack, BaseException | None]] = []
-        slots = {id(slot.param): slot for unit in units for slot in unit.slots}
-        self._hook(model, blocks, slots)
-        for slot in slots.values():
-            shard_parameter(slot, self)
+        self._attachments: list[Any] = []
+        self._hook(model, blocks)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        raise UsageError("A stage-3 model cannot be copied or pickled. Copy it before initialize, or export it.")
+    @property
+    def in_pass(self) -> bool:
+        return bool(self._calls)
 
-    def is_pinned(self, slot: Slot) -> bool:
-        return slot in self.pinned
-
-    def weight(self, slot: Slot, differentiable: bool) -> torch.Tensor:
-        with _outside_transforms():
-            whole = self.pinned[slot] if slot in self.pinned else self._gather(slot.unit).wholes[slot]
-            if differentiable and torch.is_grad_enabled() and slot.param.requires_grad:
-                weight = self.attach(slot, whole)
-            else:
-                weight = whole.detach()
-        weight.__dict__.update(item for item in slot.param.__dict__.items() if item[0] != LINK)
-        return weight
-
-    def assign(self, slot: Slot, whole: torch.Tensor) -> None:
-        slot.check_like(whole)
-        if slot in self.pinned:
-            self.pinned[slot] = whole.clone(memory_format=torch.contiguous_format)
-        else:
-            self.cache.replace(slot, whole)
+    def remove(self) -> None:
+        while self._attachments:
+            self._attachments.pop().remove()
 
     def saving(self) -> AbstractContextManager[None]:
         return self.saved.as_references(self._mesh.device.type)
@@ -116,84 +89,122 @@ class Stage3:
             while len(self._calls) > depth:
                 self._calls.pop()[1].close()
 
-    def _pause(self, pause: Pause, reads_before: int) -> None:
-        with _outside_transforms():
-            if not self.pinned or self._shard_reads > reads_before:  # one rank may run alone on pinned weights
-                self._mesh.lockstep.pause(pause)
-            self.cache.end_pass()
-
-    def _gather(self, unit: Unit) -> Gathered:
+    def gather(self, unit: Unit) -> Gathered:
         backward = in_backward()
-        in_pass = backward or bool(self._calls)
         if backward:
             self._on_backward()
         self._shard_reads += 1
-        with _outside_transforms():
-            gathered = self.cache.get(unit, backward, in_pass)
-            if not in_pass:  # another rank may not have had this unit at hand, and no end of a pass will wait for it
-                self._mesh.lockstep.pause(Pause.AFTER_FORWARD)
+        with outside_transforms():
+            gathered = self.cache.get(unit, backward, backward or self.in_pass)
+        self.keep_in_step()
         return gathered
 
-    def _hook(self, model: nn.Module, blocks: Mapping[str, nn.Module], slots: Mapping[int, Slot]) -> None:
-        """A block is lent all the weights in it. Any other module is lent its own, and nothing in a block is hooked."""
-        for name, module in model.named_modules():
-            if module._parameters:
-                module.register_state_dict_pre_hook(functools.partial(self._mark_listing, True))
-                module.register_state_dict_post_hook(functools.partial(self._mark_listing, False))
-            inside_block = name and any(outer in blocks for outer in enclosing_names(name))
-            if inside_block or next(module.parameters(), None) is None:
-                continue
-            owners = list(module.modules()) if name in blocks else [module]
-            watch = any(mentions_data(type(owner)) for owner in owners)  # type: ignore[arg-type]
-            bindings = [
-                (owner._parameters, key, slots[id(param)])
-                for owner in owners
-                for key, param in owner._parameters.items()
-                if param is not None
-            ]
-            module.register_forward_pre_hook(functools.partial(self._enter, bindings, watch), prepend=True)
-            module.register_forward_hook(self._leave, always_call=True)
-        if hasattr(model, "generate"):
-            model.generate = self._pausing_after(model.generate)  # type: ignore[arg-type, assignment]
+    def keep_in_step(self) -> None:
+        """After a read. Another rank may not have had the unit at hand, and no end of a pass will wait for it."""
+        if not self._mirrors.in_pass:
+            with outside_transforms():
+                self._mesh.lockstep.pause(Pause.AFTER_FORWARD)
 
-    def _mark_listing(self, listing: bool, *_: Any) -> None:
-        self.listing_state = listing
+    def end_pass(self) -> None:
+        self.cache.end_pass()
+        self._mirrors.keep_edits(self._weights.values())
 
-    @torch.compiler.disable
-    def _enter(self, bindings: Sequence[_Binding], watch: bool, module: nn.Module, _: Any) -> None:
+    def mirror_leaks(self) -> None:
+        """Before weights change. A view that a module has kept from a call must follow, like any other."""
+        self.end_pass()
+        for gathered in self.cache.leaked():
+            for slot, whole in gathered.wholes.items():
+                if slot.layout.cut is None and self._mirrors.of(self._weights[slot]) is None:
+                    self._mirrors.add(self._weights[slot], whole, exposed=True)
+
+    def enter(self, borrower: _Borrower, module: nn.Module) -> None:
         undo = ExitStack()
         if not self._calls:
             self._reads_at_entry = self._shard_reads
+            self._mirrors.keep_edits(self._weights.values())
         self._calls.append((module, undo, sys.exception()))
         undo.enter_context(self.saving())
-        lent: dict[Slot, torch.Tensor] = {}
-        for parameters, key, slot in bindings:
-            if parameters.get(key) is slot.param:
-                if slot not in lent:
-                    lent[slot] = self.weight(slot, differentiable=True)
-                    if watch:
-                        lent[slot].__class__ = WatchedWeight
-                parameters[key] = lent[slot]
-                undo.callback(parameters.__setitem__, key, slot.param)
+        lent: dict[Weight, tuple[torch.Tensor, torch.Tensor]] = {}
+        with outside_transforms():
+            for parameters, key, weight in borrower.bindings:
+                if parameters.get(key) is weight.slot.param:
+                    if weight not in lent:
+                        whole = self._whole(weight)
+                        lent[weight] = whole, stand_for(weight.slot, whole)
+                    parameters[key] = lent[weight][1]
+                    undo.callback(parameters.__setitem__, key, weight.slot.param)
+            before = None if borrower.is_tried else [digest(whole) for whole, _ in lent.values()]
+        undo.callback(self._keep_edits, borrower, lent, before)
 
-    @torch.compiler.disable
-    def _leave(self, module: nn.Module, *_: Any) -> None:
+    def leave(self, module: nn.Module) -> None:
         if not self._calls or self._calls[-1][0] is not module:
-            return  # an earlier hook raised, and `_enter` never ran
-        _module, undo, exception_at_entry = self._calls.pop()
-        undo.close()
+            return  # an earlier hook raised, and `enter` never ran
+        _module, undo, exception_at_entry = self._calls[-1]
+        try:
+            undo.close()
+        finally:
+            self._calls.pop()
         if not self._calls and not in_backward() and sys.exception() is exception_at_entry:
             self._pause(Pause.AFTER_FORWARD, self._reads_at_entry)
 
-    def _pausing_after(self, generate: Callable[..., Any]) -> Callable[..., Any]:
+    def _whole(self, weight: Weight) -> torch.Tensor:
+        if self._mirrors.of(weight) is None:
+            return self.gather(weight.slot.unit).wholes[weight.slot]
+        mirror = self._mirrors.open(weight)
+        mirror.exposed = True
+        return mirror.tensor
+
+    def _keep_edits(
+        self, borrower: _Borrower, lent: Mapping[Weight, tuple[torch.Tensor, torch.Tensor]], before: list[int] | None
+    ) -> None:
+        """After a call: what it did through `.data`, which no version counts."""
+        with outside_transforms(), torch.no_grad():
+            if before is not None:
+                borrower.is_tried = True
+                borrower.edits |= before != [digest(whole) for whole, _ in lent.values()]
+            may_have_edited = borrower.edits or has_users_hooks(borrower.owners)
+            for weight, (whole, given) in lent.items():
+                if replaced := given.data_ptr() != whole.data_ptr():
+                    weight.slot.check_like(given, weight.slot.shape)
+                    whole.data.copy_(given)
+                if (replaced or may_have_edited) and not self._mirrors.is_pinned(weight):
+                    weight.adopt(whole)
+
+    def _pause(self, pause: Pause, reads_before: int) -> None:
+        with outside_transforms():
+            # One rank may run alone on pinned weights.
+            if self._shard_reads > reads_before or not any(map(self._mirrors.is_pinned, self._weights.values())):
+                self._mesh.lockstep.pause(pause)
+            self.end_pass()
+
+    def _hook(self, model: nn.Module, blocks: Mapping[str, nn.Module]) -> None:
+        """A block is lent all the weights in it. Any other module is lent its own, and nothing in a block is hooked.
+
+        A tensor-parallel layer fetches its cuts itself, and TorchScript gets its weights as any other reader does.
+        """
+        uncut = {id(slot.param): weight for slot, weight in self._weights.items() if slot.layout.cut is None}
+        for name, module in model.named_modules():
+            inside_block = name and any(outer in blocks for outer in enclosing_names(name))
+            if inside_block or next(module.parameters(), None) is None or isinstance(module, torch.jit.ScriptModule):
+                continue
+            owners = module.modules() if name in blocks else [module]
+            owners = [owner for owner in owners if not isinstance(owner, torch.jit.ScriptModule)]
+            bindings = [
+                (owner._parameters, key, uncut[id(param)])
+                for owner in owners
+                for key, param in owner._parameters.items()
+                if id(param) in uncut
+            ]
+            borrower = _Borrower(self, owners, bindings)
+            self._attachments.append(module.register_forward_pre_hook(borrower.enter, prepend=True))
+            self._attachments.append(module.register_forward_hook(borrower.leave, always_call=True))
+        if hasattr(model, "generate"):
+            self._attachments.append(Override(model, "generate", self._generate_in_step))
+
+    def _generate_in_step(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A rank whose text ends early must go on lending its shards to the others."""
-
-        @functools.wraps(generate)
-        def generate_in_step(*args: Any, **kwargs: Any) -> Any:
-            reads_before = self._shard_reads
-            with self.running():
-                result = generate(*args, **kwargs)
-            self._pause(Pause.AFTER_GENERATE, reads_before)
-            return result
-
-        return generate_in_step
+        reads_before = self._shard_reads
+        with self.running():
+            result = generate(*args, **kwargs)
+        self._pause(Pause.AFTER_GENERATE, reads_before)
+        return result

@@ -1,7 +1,7 @@
 """Runs the optimizer on this rank's shards.
 
-The optimizer stays the user's: its groups list the model's parameters, and `state[p]` holds this rank's part of the
-state. Only for the length of its own `step` do the master shards take the parameters' places.
+The optimizer stays the user's: its groups list the model's parameters, and during a step `state[p]` holds this rank's
+part of the state. Only for the length of its own `step` do the master shards take the parameters' places.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import torch
 from torch import optim
 
 from shardwise.errors import ConfigError, UsageError
-from shardwise.kernels import AdamRule, AdamShard, adam_step, wide_dtype
+from shardwise.kernels import AdamRule, AdamShard, adam_step
 from shardwise.train.offload import updating
 from shardwise.train.offload.residence import Residence
 from shardwise.train.optimizers import PLAIN_ADAMS
@@ -39,13 +39,7 @@ class Updater:
     def __init__(self, optimizer: optim.Optimizer, slots: Mapping[int, Slot], residence: Residence) -> None:
         self._optimizer, self._slots, self._residence = optimizer, slots, residence
         self._stepping = False
-        for group, slot in optimized_slots(optimizer, slots):
-            self._shard_existing_state(slot, group)
-            updating.offload_state(residence, residence.state, slot, optimizer.state.get(slot.param, {}))
-        self.guards = [
-            optimizer.register_step_pre_hook(self._refuse_direct_step),
-            optimizer.register_load_state_dict_pre_hook(_refuse_load),
-        ]
+        self.guard = optimizer.register_step_pre_hook(self._refuse_direct_step)
 
     def step(self, slots: Sequence[Slot], grad_scale: float) -> None:
         """Updates these slots alone, so that a parameter with no gradient is neither decayed nor counted."""
@@ -156,28 +150,6 @@ class Updater:
             for group, params in zip(optimizer.param_groups, listed, strict=True):
                 group["params"] = params
 
-    def _shard_existing_state(self, slot: Slot, group: dict[str, Any]) -> None:
-        """An optimizer may have been stepped before, and Adagrad fills its state as it is constructed."""
-        state = self._optimizer.state.get(slot.param, {})
-        for key, value in state.items():
-            if not isinstance(value, torch.Tensor) or tuple(value.shape) != slot.layout.shape:
-                continue
-            if not slot.shape and key in _SCALAR_STATE:
-                continue
-            dtype = wide_dtype(value.dtype) if value.is_floating_point() else value.dtype
-            if value.is_meta:
-                start = group.get("initial_accumulator_value", 0)
-                state[key] = torch.full(slot.kept_shape, start, dtype=dtype, device=slot.working.device)
-            else:
-                state[key] = slot.kept_of(slot.whole_of(value)).to(slot.working.device, dtype, copy=True)
-
     def _refuse_direct_step(self, *_: Any) -> None:
         if not self._stepping:
             raise UsageError("The engine holds this optimizer's gradients. Call engine.step(), not optimizer.step().")
-
-
-def _refuse_load(*_: Any) -> None:
-    raise UsageError(
-        "This optimizer's state is sharded, and load_state_dict cannot tell whose rows it is given. Load a whole "
-        "state before initialize, or use engine.save_checkpoint and engine.load_checkpoint."
-    )

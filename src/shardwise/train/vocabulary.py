@@ -67,12 +67,8 @@ class _Hook:
 def _enter(module: Any, table: Table, modes: list[_LeanGradients]) -> None:
     transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     plain = not transformed and not torch._C._len_torch_dispatch_stack() and not torch.is_autocast_enabled("cpu")
-    if plain and torch.is_grad_enabled() and module.weight.requires_grad and _fits(module.weight, table.slot):
-        modes.append(_LeanGradients(module.weight, table).__enter__())
-
-
-def _fits(weight: torch.Tensor, slot: Slot) -> bool:
-    return weight.shape == slot.shape and weight.dtype == slot.dtype
+    if plain and torch.is_grad_enabled() and module.weight.requires_grad:
+        modes.append(_LeanGradients(module, table).__enter__())
 
 
 def _leave(_: nn.Module, modes: list[_LeanGradients]) -> None:
@@ -81,22 +77,26 @@ def _leave(_: nn.Module, modes: list[_LeanGradients]) -> None:
 
 
 class _LeanGradients(TorchFunctionMode):
-    """Active while a layer runs with `weight`, the whole value of `table`."""
+    """Active while a layer runs whose weight is the whole value of `table`."""
 
-    def __init__(self, weight: torch.Tensor, table: Table) -> None:
+    def __init__(self, layer: nn.Module, table: Table) -> None:
         super().__init__()
-        self._weight, self._table = weight, table
+        self._layer, self._table = layer, table
+
+    def _is_table(self, weight: torch.Tensor) -> bool:
+        slot = self._table.slot
+        return weight is self._layer.weight and weight.shape == slot.shape and weight.dtype == slot.dtype
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is linear and len(args) == 3 and args[1] is self._weight and _is_dense(args[0]):
+        if func is linear and len(args) == 3 and self._is_table(args[1]) and _is_dense(args[0]):
             return _Project.apply(*args, self._table)
         if func is embedding:
             given = _EMBEDDING.bind(*args, **kwargs).arguments
             ids, padding = given["input"], given.get("padding_idx")
             unusual = given.get("max_norm") is not None or given.get("scale_grad_by_freq") or given.get("sparse")
-            if given["weight"] is self._weight and _is_dense(ids) and not unusual and (padding or 0) >= 0:
-                return _Lookup.apply(self._weight, ids, -1 if padding is None else padding, self._table)
+            if self._is_table(given["weight"]) and _is_dense(ids) and not unusual and (padding or 0) >= 0:
+                return _Lookup.apply(given["weight"], ids, -1 if padding is None else padding, self._table)
         return func(*args, **kwargs)
 
 

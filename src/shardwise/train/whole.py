@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -48,30 +46,35 @@ def write_weight(sharding: Sharding, slot: Slot, value: torch.Tensor) -> None:
 
 
 def read_grad(sharding: Sharding, slot: Slot) -> torch.Tensor | None:
+    sharding.shown.reconcile()
     sharding.gradients.finish(f"reading the gradient of {slot.name}")
     _, present = sharding.gradients.survey([slot])
     if not present:
         return None
-    return assemble_logical(sharding, slot, slot.grad).div_(sharding.loss_scale)
+    return assemble_logical(sharding, slot, slot.grad).div_(sharding.gradients.loss_scale)
 
 
 def write_grad(sharding: Sharding, slot: Slot, value: torch.Tensor) -> None:
     if not slot.trained:
         raise UsageError(f"{slot.name} is frozen or not in the optimizer, so it has no gradient to set.")
+    sharding.shown.reconcile()
     sharding.gradients.finish(f"setting the gradient of {slot.name}")
     value = _checked_whole(sharding, slot, value)
-    sharding.gradients.overwrite(slot, value.detach().to(wide_dtype(value.dtype)) * sharding.loss_scale)
+    sharding.gradients.overwrite(slot, value.detach().to(wide_dtype(value.dtype)) * sharding.gradients.loss_scale)
+    sharding.shown.add(slot)
 
 
 def read_state(sharding: Sharding, slot: Slot, key: str) -> torch.Tensor | None:
-    state = _state(sharding, slot, key)
+    with sharding.state_as_shards():
+        state = _state(sharding, slot, key)
     if state is None:
         return None
     return assemble_logical(sharding, slot, state) if _is_elementwise(slot, state) else state.clone()
 
 
 def write_state(sharding: Sharding, slot: Slot, key: str, value: torch.Tensor) -> None:
-    state = _state(sharding, slot, key)
+    with sharding.state_as_shards():
+        state = _state(sharding, slot, key)
     if state is None:
         raise UsageError(f"The optimizer has no state for {slot.name} until a step has updated it. Step first.")
     if _is_elementwise(slot, state):
@@ -99,36 +102,6 @@ def save_state_dict(model: torch.nn.Module, sharding: Sharding, path: Path, skip
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-
-
-@contextmanager
-def gathered(sharding: Sharding, slots: Sequence[Slot], modifier_rank: int | None) -> Iterator[None]:
-    """Whole weights that one rank can use alone. At the end, those of `modifier_rank` become every rank's."""
-    mesh = sharding.mesh
-    if modifier_rank is not None and not 0 <= modifier_rank < mesh.world_size:
-        raise ConfigError(f"modifier_rank is {modifier_rank}, but the ranks are 0 to {mesh.world_size - 1}.")
-    if split := [slot.name for slot in slots if slot.layout.cut is not None]:
-        raise UsageError(
-            f"GatheredParameters cannot make {split[0]} whole: its layer computes with a tensor-parallel cut. Use "
-            "utils.safe_get_full_fp32_param and safe_set_full_fp32_param, or engine.export."
-        )
-    sharding.keep_edits(slots)
-    pinned = {} if sharding.stage3 is None else sharding.stage3.pinned
-    added = [slot for slot in slots if sharding.stage3 is not None and slot not in pinned]
-    pinned.update({slot: assemble(sharding, slot, slot.working) for slot in added})
-    try:
-        yield
-        if modifier_rank is not None:
-            sharding.keep_edits(slots)
-            wholes = [slot.param.data if sharding.stage3 is None else pinned[slot] for slot in slots]
-            for slot, whole in zip(slots, wholes, strict=True):
-                mesh.broadcast(whole, modifier_rank, f"leaving GatheredParameters of {slot.name}")
-            with sharding.changing(slots):
-                for slot, whole in zip(slots, wholes, strict=True):
-                    slot.adopt(whole)
-    finally:
-        for slot in added:
-            del pinned[slot]
 
 
 def _state(sharding: Sharding, slot: Slot, key: str) -> torch.Tensor | None:

@@ -73,7 +73,8 @@ def assert_same(actual, expected):
 def offloaded_kinds(engine):
     """Which of the engine's shards are offloaded. Each kind must be so throughout, or not at all."""
     slots = list(engine._sharding.slots.values())
-    states = [(slot, engine.optimizer.state.get(slot.param, {})) for slot in slots]
+    with engine._sharding.state_as_shards():
+        states = [(slot, dict(engine.optimizer.state.get(slot.param, {}))) for slot in slots]
     kinds = {
         "weights": [slot.working for slot in slots],
         "masters": [slot.master for slot in slots if slot.trained and slot.needs_separate_master],

@@ -51,7 +51,7 @@ def read_and_write_everything(run, engine):
         seen["bias"] = utils.safe_get_full_fp32_param(bias).clone()
     run.step(engine, 2)
     file = io.BytesIO()
-    torch.save(engine.optimizer.state_dict()["state"], file)
+    torch.save(copy.deepcopy(engine.optimizer.state_dict())["state"], file)
     seen["own state"] = torch.load(io.BytesIO(file.getvalue()))
     seen["copied state"] = copy.deepcopy(engine.optimizer.state[weight])
     return seen | describe_engine(engine)

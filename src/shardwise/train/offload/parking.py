@@ -35,13 +35,14 @@ def offload_states(sharding: Sharding, include: Iterable[Any] | None, device: An
     _settle(sharding)
     store = residence.parking = residence.parking or Store(residence.mover, None, pin_memory)
     weights = store if "lp_params" in kinds and sharding.stage3 is not None else None
-    for unit in sharding.units:
-        residence.move_weights(unit, weights, store if "hp_params" in kinds else None)
-        for slot in unit.trained:
-            if "optim_states" in kinds:
-                offload_state(residence, store, slot, states.get(slot.param, {}))
-            if kinds & {"lp_grads", "contiguous_grad_buffer"} and is_on_device(slot.grad):
-                (slot.grad,) = residence.moved(store, [slot.grad])
+    with sharding.state_as_shards():
+        for unit in sharding.units:
+            residence.move_weights(unit, weights, store if "hp_params" in kinds else None)
+            for slot in unit.trained:
+                if "optim_states" in kinds:
+                    offload_state(residence, store, slot, states.get(slot.param, {}))
+                if kinds & {"lp_grads", "contiguous_grad_buffer"} and is_on_device(slot.grad):
+                    (slot.grad,) = residence.moved(store, [slot.grad])
     residence.drain()
     if sharding.mesh.device.type == "cuda":
         torch.cuda.empty_cache()
@@ -56,7 +57,7 @@ def reload_states(sharding: Sharding) -> None:
     if residence.parking is None:
         return
     _settle(sharding)
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), sharding.state_as_shards():
         for slot in sharding.slots.values():
             for name in ("working", "master", "unrounded", "grad"):
                 if is_parked(tensor := getattr(slot, name, None)):
@@ -71,6 +72,7 @@ def _settle(sharding: Sharding) -> None:
     """No collective or read may be under way on a shard that is about to be replaced."""
     sharding.gradients.wait()
     if sharding.stage3 is not None:
+        sharding.stage3.end_pass()
         sharding.stage3.cache.expire(spares=0)
 
 

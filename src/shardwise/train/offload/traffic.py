@@ -12,6 +12,7 @@ from shardwise.kernels import sum_squares
 from shardwise.train.offload import mover
 from shardwise.train.offload.borrowing import Access, Borrowed, fetched
 from shardwise.train.offload.residence import Residence
+from shardwise.train.offload.stores import Region
 from shardwise.train.offload.tensor import Offloaded
 from shardwise.train.slots import Slot, Unit
 
@@ -96,7 +97,7 @@ class GradientTraffic:
         self._residence, self._mesh, self._reduced, self._ahead = residence, mesh, reduced, _ReadAhead()
         self.end_pass = self._ahead.end
         # The squares of each shard, summed on its way out, and the version of it that they are of.
-        self._squares: dict[Slot, tuple[tuple[int, int], list[torch.Tensor]]] = {}
+        self._squares: dict[Slot, tuple[tuple[Region, int], list[torch.Tensor]]] = {}
 
     def reduce(self, unit: Unit, start: Callable[[Sequence[torch.Tensor]], Work]) -> Work:
         """`start` gets the unit's shards. Those that are not yet among the reduced ones hold any values."""
@@ -140,5 +141,5 @@ class GradientTraffic:
         )
 
 
-def _version(tensor: Offloaded) -> tuple[int, int]:
-    return id(tensor.region), tensor.region.changes
+def _version(tensor: Offloaded) -> tuple[Region, int]:
+    return tensor.region, tensor.region.changes

@@ -1,0 +1,178 @@
+"""`p.grad` between backward passes: a stand-in of the reduced gradient, which a script may also drop or replace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from shardwise.comm import Mesh
+from shardwise.train.access.mirrors import Mirrors
+from shardwise.train.access.sources import Gradient
+from shardwise.train.access.tensors import StandIn, Whole, link_of
+from shardwise.train.gradients import Gradients, Notifier, has_users
+from shardwise.train.offload.residence import Residence
+from shardwise.train.slots import Slot
+
+
+class ShownGradients:
+    """Construct it before the units are numbered: then its census is served after their reductions."""
+
+    def __init__(self, slots: Sequence[Slot], mesh: Mesh, mirrors: Mirrors, share_of_pass: Callable[[], float]) -> None:
+        self._share_of_pass = share_of_pass
+        self._slots, self._mesh, self._mirrors = slots, mesh, mirrors
+        self._number = mesh.lockstep.register(self, 1)
+        self._shown: dict[Slot, StandIn] = {}  # the slots that have a gradient on any rank
+        self._elsewhere: set[Slot] = set()
+        self._hidden = False  # during a backward pass, autograd needs `p.grad` for itself
+        self._put_back: dict[Slot, float] = {}  # sums that lie whole in `p.grad` for a pass, and its share
+        self._sources: dict[Slot, Gradient] = {}
+        self._is_on = False  # an engine with no optimizer leaves each rank's own gradient in `p.grad`
+        self._hooks: dict[Slot, list[RemovableHandle]] = {}
+
+    def start(self, gradients: Gradients, residence: Residence, train: Callable[[list[Slot]], None]) -> None:
+        self._gradients, gradients.on_clear, self._is_on = gradients, self._forget, True
+        self._sources = {slot: Gradient(slot, self._mesh, residence, gradients, train) for slot in self._slots}
+        self._mirrors.sources.update((source.key, source) for source in self._sources.values())
+        self.show()
+
+    def __contains__(self, slot: Slot) -> bool:
+        return slot in self._shown
+
+    def remove(self) -> None:
+        self._is_on = False
+        self._forget()
+        while self._hooks:
+            for handle in self._hooks.popitem()[1]:
+                handle.remove()
+
+    def collect(self) -> None:
+        """At the end of a backward pass, before the ranks leave it. Finds out which weights have a gradient."""
+        if not self._is_on:
+            return
+        if self._hidden:
+            self._take_untrained()
+        gradients = self._gradients
+        with torch._C.DisableTorchFunctionSubclass():
+            wanted = [slot for slot in self._slots if slot.param.requires_grad]
+        if gradients.fresh and not all(slot in self._shown or gradients.has_own(slot) for slot in wanted):
+            self._mesh.lockstep.reduce(self._number)
+
+    def show(self) -> None:
+        """Puts the stand-ins into `p.grad`."""
+        if not self._is_on:
+            return
+        while self._put_back:  # those that the pass did not reach
+            self._gradients.take(*self._put_back.popitem())
+        with torch._C.DisableTorchFunctionSubclass():
+            for slot in self._slots:
+                if slot not in self._shown and (slot in self._elsewhere or self._gradients.has_own(slot)):
+                    self._shown[slot] = StandIn.of(self._sources[slot], self._mirrors)
+                if slot in self._shown:
+                    slot.param.grad = self._shown[slot]
+                if slot not in self._hooks and slot.param.requires_grad:
+                    hook = Notifier(self, ShownGradients.make_way)
+                    self._hooks[slot] = [leaf.register_hook(hook) for leaf in slot.leaves]
+        self._hidden = False
+
+    def hide(self, share: float) -> None:
+        """Before a backward pass, of whose gradients this share will count."""
+        self.reconcile()
+        with torch._C.DisableTorchFunctionSubclass():
+            hooked = [slot for slot in self._shown if has_users(slot.param._post_accumulate_grad_hooks)]
+            for slot in self._shown:
+                slot.param.grad = None
+        self._hidden = True
+        for slot in sorted(hooked, key=lambda slot: slot.name):  # such a hook is to see the sum so far
+            slot.param.grad = self._shown[slot] * (self._share_of_a_sum() / share)
+            self._gradients.discard(slot)
+            self.outdate([slot])
+            self._put_back[slot] = share
+
+    def make_way(self) -> None:
+        """From inside a backward pass that this engine did not start."""
+        if not self._hidden:
+            self.hide(self._share_of_pass())
+            torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)  # it may be `autograd.grad`'s
+
+    def add(self, slot: Slot) -> None:
+        """Its shards were written."""
+        self.outdate([slot])
+        self.show()
+
+    def outdate(self, slots: Sequence[Slot]) -> None:
+        self._mirrors.outdate(self._sources[slot] for slot in slots)
+
+    def reconcile(self) -> None:
+        """Carries out what the script has done to `p.grad`: `None` drops a gradient, and a tensor replaces it."""
+        if not self._is_on:
+            return
+        gradients = self._gradients
+        if self._hidden:
+            self.show()  # after a pass that raised
+        self._mirrors.keep_edits(self._sources[slot] for slot in self._shown)
+        with torch._C.DisableTorchFunctionSubclass():
+            found = [(slot, slot.param.grad) for slot in self._slots]
+        changed = [(slot, grad) for slot, grad in found if not _is_same(grad, self._shown.get(slot))]
+        # All are read before any is dropped, since one may be another's old gradient.
+        for slot, grad in [(slot, None if grad is None else grad.detach().clone()) for slot, grad in changed]:
+            if slot not in self._shown:
+                slot.param.grad = grad
+                gradients.take(slot)
+            elif grad is not None or not gradients.is_between_micro_batches:
+                self._drop(slot)
+                gradients.discard(slot)
+                slot.param.grad = grad
+                gradients.take(slot, self._share_of_a_sum())
+        if changed:
+            self.show()
+
+    def zero(self) -> None:
+        """Collective."""
+        self.reconcile()
+        for slot in self._slots:
+            if slot in self._shown:
+                self._shown[slot].zero_()
+
+    def serve_reduce(self, unit: int) -> None:
+        anywhere = self._mesh.on_any_rank([self._gradients.has_own(slot) for slot in self._slots])
+        self._elsewhere = {slot for slot, has_one in zip(self._slots, anywhere, strict=True) if has_one}
+
+    def serve_gather(self, unit: int) -> None:
+        raise NotImplementedError  # nobody asks
+
+    def _end_pass(self) -> None:
+        if self._hidden:
+            self._take_untrained()
+            self.show()
+
+    def _take_untrained(self) -> None:
+        """They have no hook that would, since they are in no optimizer or were frozen until now."""
+        for slot in self._slots:
+            if not slot.trained:
+                self._gradients.take(slot, self._share_of_pass())
+
+    def _share_of_a_sum(self) -> float:
+        """What each rank adds of a finished gradient, for the reduction to give it back."""
+        return self._gradients.loss_scale / (self._gradients.scale * self._mesh.data_size)
+
+    def _drop(self, slot: Slot) -> None:
+        del self._shown[slot]
+        self._elsewhere.discard(slot)
+        self._sources[slot].generation += 1
+        self._mirrors.forget(self._sources[slot])
+
+    def _forget(self) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            for slot in list(self._shown):
+                self._drop(slot)
+                slot.param.grad = None
+        self._elsewhere, self._put_back, self._hidden = set(), {}, False
+
+
+def _is_same(grad: Tensor | None, shown: StandIn | None) -> bool:
+    if grad is shown or not (isinstance(grad, StandIn) and isinstance(shown, Whole)):
+        return grad is shown
+    return link_of(grad)[1:] == link_of(shown)[1:]
