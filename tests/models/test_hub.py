@@ -145,6 +145,8 @@ def test_one_format_of_the_weights_is_downloaded(base, tmp_path, best):
         (folder / "model.safetensors").unlink()
     base.publish("own/base", folder)
     assert_serves("own/base", tiny_model())
+    assert sorted(base.downloads) == sorted([best, "config.json", "generation_config.json"])
+    generated("own/base", tmp_path)
     small = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
     assert sorted(base.downloads) == sorted({best, *small})
 

@@ -49,7 +49,7 @@ def init_inference(
             checkpoint: Any = settings.checkpoint
             adapter = None
             if not isinstance(model, nn.Module):
-                checkpoint = find_model(model)
+                checkpoint = find_model(model, companions=False)
                 # Unmerged where it can be: rounding the merged weights would erase much of it.
                 if checkpoint.adapter is not None and is_servable(checkpoint.adapter):
                     adapter, checkpoint = checkpoint.adapter, checkpoint.adapter.base

@@ -7,6 +7,7 @@ from typing import Any
 
 from shardwise.checkpoint.contents import Checkpoint
 from shardwise.checkpoint.deepspeed import DeepSpeedCheckpoint
+from shardwise.checkpoint.matching import logical_name
 from shardwise.checkpoint.opening import candidates
 from shardwise.errors import ConfigError, ModelError
 from shardwise.loading.digest import digest_of
@@ -51,8 +52,8 @@ def _read_run(folder: Path) -> SavedRun | None:
         if isinstance(checkpoint, DeepSpeedCheckpoint):
             return SavedRun(folder, checkpoint.run.global_steps, config)
         terms = _terms_of(checkpoint)
-        began_from = terms.get("model_origin") or terms.get("model")
-        adapter = _adapter_of(checkpoint, terms, began_from) if terms.get("lora") else None
+        began_from = terms.get("model_origin") or terms.get("model") or checkpoint.run.origin
+        adapter = _adapter_of(checkpoint, terms, began_from) if terms.get("lora") else _scripts_adapter(checkpoint)
         return SavedRun(checkpoint.path, checkpoint.run.global_steps, config, began_from, adapter)
 
 
@@ -62,6 +63,20 @@ def _terms_of(checkpoint: Checkpoint) -> dict[str, Any]:
         case {"shardwise_train": {"terms": {"model": str()} as terms}}:
             return dict(terms)
     return {}
+
+
+def _scripts_adapter(checkpoint: Checkpoint) -> AdapterFiles | None:
+    """Where it was saved without its base. A checkpoint that has the base is a whole PEFT model's."""
+    run = checkpoint.run
+    if len(run.adapters) != 1 or not run.excluded:
+        return None
+    (saved,) = run.adapters.values()
+    if not saved.config.get("base_model_name_or_path"):
+        return None
+    frozen = set(map(logical_name, run.excluded))  # PEFT saves embeddings beside their adapter, changed or not
+    names = {key: run.ties.get(name, name) for key, name in saved.tensors.items()}
+    keys = {key: name for key, name in names.items() if name not in frozen}
+    return AdapterFiles(checkpoint.path, saved.config, checkpoint.path, None, keys=keys)
 
 
 def _adapter_of(checkpoint: Checkpoint, terms: dict[str, Any], base: str | None) -> AdapterFiles:

@@ -76,7 +76,9 @@ def open_weights(
         if isinstance(checkpoint, Mapping):
             files = _open_list(model, read_file_list(checkpoint, base_dir), policy)
         else:
-            source = None if checkpoint is None else find_model(_at_adapters_revision(checkpoint, model))
+            source = (
+                None if checkpoint is None else find_model(_at_adapters_revision(checkpoint, model), companions=False)
+            )
             if base_dir and (source is None or source.kind != "list"):
                 raise ConfigError(
                     "base_dir is where the files of a checkpoint JSON lie, and checkpoint= is none. Leave it out."
@@ -159,7 +161,6 @@ def _at_adapters_revision(name: Name | ModelSource, model: Any) -> Name | ModelS
 
 
 def _told_of(weights: Weights, source: ModelSource, model: nn.Module) -> Weights:
-    weights.companions = source.companions
     if source.adapter is not None and is_adapted(model) and not source.adapter.merged:
         source = source.adapter.base
     if source.kind not in ("file", "list"):

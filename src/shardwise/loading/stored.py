@@ -35,7 +35,8 @@ def open_adapter_files(adapter: AdapterFiles) -> Tensors:
         return WeightFiles(adapter.path)
     saved = TrainedWeights(adapter.path)
     own = filter(None, map(_ADAPTERS_OWN.fullmatch, saved.specs))
-    return Renamed(saved, {"".join(found.groups("")): found[0] for found in own})
+    keys = adapter.keys or {"".join(found.groups("")): found[0] for found in own}
+    return Renamed(saved, {key: name for key, name in keys.items() if name in saved.specs})
 
 
 class Renamed(Tensors):

@@ -85,8 +85,8 @@ class TrainedWeights(Tensors):
         if adapter:
             added = [name for name in adapter if "lora_" in name] or adapter
             raise ModelError(
-                f"{self.path} is from a run with a PEFT adapter, and the model lacks {listing(added)}. {_EXPORT}. "
-                "Then give init_inference the base model, and call load_adapter on the exported folder."
+                f"{self.path} is from a run with a PEFT adapter, and the model lacks {listing(added)}. Run "
+                "`shardwise checkpoint export` on it: with --merge for one model, or without for load_adapter."
             )
         if excluded := self.checkpoint.run.excluded:
             raise ModelError(

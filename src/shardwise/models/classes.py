@@ -36,7 +36,7 @@ def model_classes(config: Any, name: str) -> list[Any]:
 def language_model_class(config: Any, name: str | None = None) -> Any:
     """The class that predicts the next token, with any vision or audio tower that the weights have."""
     classes = [] if getattr(config, "is_encoder_decoder", False) else _registered(config, _LANGUAGE_HEADS)
-    if not classes:
+    if not classes or not hasattr(config.get_text_config(), "vocab_size"):  # a robot's policy puts out no tokens
         raise ModelError(
             f"{name or 'This'} is a {config.model_type} model, and this command takes causal language models. "
             "Use shardwise.initialize in a script of your own."
