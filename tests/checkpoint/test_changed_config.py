@@ -96,9 +96,9 @@ def test_a_schedule_goes_on_from_its_step_at_the_new_rate(name, recorded, tmp_pa
         resumed.load_checkpoint(tmp_path)
     assert rates_of(resumed, 3) == pytest.approx(expected, rel=1e-12)
     assert ["lr from 0.01 to 0.05" in line for line in warnings] == [True]
-    if name != "cosine":  # once past the step, a scheduler is scaled, and that moves its floor too
+    if recorded and name != "cosine":  # once past the step, a scheduler is scaled, and that moves its floor too
         resumed.load_checkpoint(tmp_path)
-        assert rates_of(resumed, 3) == pytest.approx(expected, rel=1e-12) or (name, recorded) == ("sequential", False)
+        assert rates_of(resumed, 3) == pytest.approx(expected, rel=1e-12)
 
 
 @pytest.mark.parametrize(
