@@ -22,17 +22,14 @@ from shardwise.storage import WeightFiles
 class Origin:
     name: str | None = None  # a folder, or a hub id with its commit
     unused: list[str] = field(default_factory=list)  # keys in its files, such as a head that predicts further tokens
-    at_hand: Companions | None = None  # as they were found with the weights
 
     @staticmethod
     def of(source: Source) -> Origin:
         pinned = source.origin and source.origin + (f"@{source.revision}" if source.revision else "")
-        return Origin(pinned, list(source.unused), source.companions)
+        return Origin(pinned, list(source.unused))
 
     def companions(self, model: Any = None) -> Companions | None:
         """They are not worth the export: where they cannot be had, a warning says so."""
-        if self.at_hand is not None and self.at_hand.has_tokenizer:
-            return self.at_hand
         try:
             if self.name is not None:
                 return resolve(self.name, weights=False).companions
