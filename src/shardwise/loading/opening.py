@@ -161,6 +161,7 @@ def _at_adapters_revision(name: Name | ModelSource, model: Any) -> Name | ModelS
 
 
 def _told_of(weights: Weights, source: ModelSource, model: nn.Module) -> Weights:
+    weights.companions = source.companions
     if source.adapter is not None and is_adapted(model) and not source.adapter.merged:
         source = source.adapter.base
     if source.kind not in ("file", "list"):
