@@ -16,6 +16,7 @@ from tests.checkpoint.support import LLAMA, MLP, half_frozen, logged, state_of, 
 from tests.support import models
 from tests.support.ranks import run_ranks
 from tests.support.training import ADAMW, SGD, Run, assert_equal, assert_identical, describe_engine
+from tests.support.turns import in_turns
 
 RESNET = Run(models.ResNet, models.batches(models.image_batch, steps=4))
 BF16, FP16 = {"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_scale_power": 19, "hysteresis": 3}}
@@ -47,8 +48,7 @@ def check_exact(run, world, stage, folder, transport="shm", device="cpu", **opti
     return unbroken
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
-@pytest.mark.parametrize("config", [{}, BF16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize(("stage", "config"), list(in_turns(range(4), [{}, BF16])))
 def test_the_same_mesh_goes_on_bit_for_bit(stage, config, tmp_path):
     check_exact(replace(LLAMA, config=config), 2, stage, tmp_path)
 

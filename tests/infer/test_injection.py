@@ -64,7 +64,7 @@ def real_weights(name, auto):
 
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    "name", [extra("HuggingFaceTB/SmolLM2-135M"), "openai-community/gpt2", "EleutherAI/pythia-70m"]
+    "name", [extra("HuggingFaceTB/SmolLM2-135M"), extra("openai-community/gpt2"), "EleutherAI/pythia-70m"]
 )
 def test_real_decoders(name):
     run_ranks(2, real_weights, name, "AutoModelForCausalLM")

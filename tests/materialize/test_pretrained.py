@@ -219,7 +219,7 @@ def test_wrong_uses_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("name", "task"),
     [
-        ("HuggingFaceTB/SmolLM2-135M", "CausalLM"),
+        extra("HuggingFaceTB/SmolLM2-135M", "CausalLM"),
         ("openai-community/gpt2", "CausalLM"),
         ("EleutherAI/pythia-70m", "CausalLM"),
         ("google-bert/bert-base-uncased", "PreTraining"),

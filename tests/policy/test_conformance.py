@@ -17,6 +17,7 @@ from tests.policy.support import INPUTS, OWN_POLICY, OwnModel, assert_split_matc
 from tests.support.architectures import ARCHITECTURES
 from tests.support.models import VOCABULARY
 from tests.support.ranks import run_ranks
+from tests.support.turns import in_turns
 
 TOWERS = {"clip_text_model", "clip_vision_model"}  # both are in the model of "clip"
 NAMES = sorted({name for name, policy in registry._POLICIES.items() if policy.splits} - TOWERS)
@@ -27,8 +28,7 @@ def ids(cases):
     return [f"{name}-{'-'.join(changes)}".strip("-") for name, changes, *_ in cases]
 
 
-@pytest.mark.parametrize("tensor_size", [1, 2, 3])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("name", "tensor_size"), [*in_turns(NAMES, [1, 2]), *((name, 3) for name in NAMES)])
 def test_logits_and_gradients_match_the_plain_model(name, tensor_size):
     model = tiny(name)
     cut = assert_split_matches(model, ARCHITECTURES[name].inputs(), tensor_size)

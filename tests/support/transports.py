@@ -71,9 +71,21 @@ def use_transport(name):
         return
     jobs[name] = mesh_module._job
     if name in ("deferred", "packed"):
-        for tensor_size in range(1, mesh.world_size + 1):
-            if mesh.world_size % tensor_size == 0:
-                _wrap(mesh_module.get_mesh(tensor_size), name)
+        job = mesh_module._job
+        _wrap(mesh, name)
+        job.meshes = _Wrapping(name, job.meshes)
+
+
+class _Wrapping(dict):
+    """A job's meshes, each wrapped as it is made. Every one costs gloo groups, so none is made ahead."""
+
+    def __init__(self, name, meshes):
+        super().__init__(meshes)
+        self.name = name
+
+    def __setitem__(self, tensor_size, mesh):
+        _wrap(mesh, self.name)
+        super().__setitem__(tensor_size, mesh)
 
 
 def _wrap(mesh, name):

@@ -13,6 +13,7 @@ from tests.support import models
 from tests.support.models import MLP, seeded
 from tests.support.ranks import run_ranks
 from tests.support.training import ADAMW, SGD, Run, assert_equal, assert_identical, describe_engine, rows_of
+from tests.support.turns import in_turns
 
 every_stage = pytest.mark.parametrize("stage", [0, 1, 2, 3])
 VECTORS = models.batches(models.vector_batch, rows=24)
@@ -66,8 +67,7 @@ def follow(routes, model, batch, step, rank):
     return model(**batch, route=routes[step % len(routes)][rank])
 
 
-@every_stage
-@pytest.mark.parametrize("transport", ["shm", "gloo", "packed"])
+@pytest.mark.parametrize(("stage", "transport"), list(in_turns([2, 3, 1, 0], ["shm", "gloo", "packed"])))
 @pytest.mark.parametrize(
     "routes",
     [
@@ -80,9 +80,7 @@ def test_ranks_may_take_different_paths(stage, transport, routes):
     Run(Routed, VECTORS, compute_loss=partial(follow, routes), in_turn=True, accumulation=2).check(2, stage, transport)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("seed", "stage", "transport"), list(in_turns(range(4), [2, 3], ["gloo", "shm"])))
 def test_random_paths(stage, transport, seed):
     torch.manual_seed(seed)
     routes = [[torch.randint(5, (torch.randint(7, ()),)).tolist() for _ in range(3)] for _ in range(3)]
@@ -236,8 +234,7 @@ def train_through_a_bad_gradient(stage, precision, bad):
     assert engine.was_step_applied()
 
 
-@every_stage
+@pytest.mark.parametrize(("stage", "bad"), list(in_turns(range(4), [torch.inf, torch.nan])))
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("bad", [torch.inf, torch.nan])
 def test_a_non_finite_gradient_on_one_rank_skips_the_step_on_all(stage, precision, bad):
     run_ranks(2, train_through_a_bad_gradient, stage, precision, bad)

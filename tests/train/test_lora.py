@@ -49,7 +49,7 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize(("world", "tensor_size", "stage"), list(in_turns([(2, 1), (3, 3), (4, 2)], range(4))))
+@pytest.mark.parametrize(("world", "tensor_size", "stage"), list(in_turns([(2, 1), (3, 3), (4, 2)], [0, 1, 3, 2])))
 def test_every_stage_and_split_trains_as_peft_does(world, tensor_size, stage):
     replace(LLAMA, tensor_size=tensor_size).check(world, stage)
 

@@ -9,6 +9,7 @@ import torch
 from tests.support import models
 from tests.support.ranks import TRANSPORTS, run_ranks
 from tests.support.training import ADAMW, SGD, Run, assert_equal, rows_of
+from tests.support.turns import in_turns
 
 
 def by_decay(model):
@@ -42,7 +43,7 @@ def cases():
         is_due = world == 2 + (number + stage) % 2 or (world == 1 and stage == number % 4)
         yield pytest.param(name, stage, world, "shm", marks=() if is_due else pytest.mark.exhaustive)
         for turn, transport in enumerate(TRANSPORTS[1:] if world > 1 else ()):
-            is_due = (number + stage + world) % 3 == turn and world == 3 - (number + stage) % 2
+            is_due = (number + stage + world) % 3 == turn and world == 2 and stage in (3, number % 3)
             yield pytest.param(name, stage, world, transport, marks=() if is_due else pytest.mark.exhaustive)
 
 
@@ -52,8 +53,7 @@ def test_adamw(name, stage, world, transport):
         assert_equal(result, reference(name, world))
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
-@pytest.mark.parametrize("name", ["llama", "resnet"])
+@pytest.mark.parametrize(("stage", "name"), list(in_turns(range(4), ["resnet", "llama"])))
 def test_sgd_which_shows_a_wrong_scale_that_adam_hides(name, stage):
     make_run(name, SGD).check(3, stage)
 

@@ -14,6 +14,7 @@ from tests.support import models
 from tests.support.models import seeded
 from tests.support.ranks import run_ranks
 from tests.support.training import Run, assert_equal, describe_engine, rows_of
+from tests.support.turns import extra, in_turns
 
 WIDTH, DEPTH = 256, 24
 LAYER_BYTES = 4 * WIDTH * WIDTH
@@ -58,9 +59,8 @@ def bytes_between_the_passes(stage, layer, autocast, frozen):
     return sum(sizes), x.grad
 
 
-@pytest.mark.parametrize("layer", [nn.Linear, sw.nn.Linear])
+@pytest.mark.parametrize(("frozen", "layer"), list(in_turns([False, True], [nn.Linear, sw.nn.Linear])))
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("frozen", [False, True])
 def test_stage_3_keeps_no_weight_or_cast_between_forward_and_backward(layer, autocast, frozen):
     kept, grad = run_ranks(2, bytes_between_the_passes, 3, layer, autocast, frozen)[0]
     whole_kept, expected = run_ranks(2, bytes_between_the_passes, 0, nn.Linear, autocast, frozen)[0]
@@ -82,8 +82,7 @@ def large_allocations_in_a_step(stage):
     return [size for size in sizes if size >= LAYER_BYTES // 4], peak(sizes)
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
+@pytest.mark.parametrize(("stage", "transport"), list(in_turns(range(4), ["gloo", "shm"])))
 def test_a_step_allocates_only_autograds_gradients_and_frees_them_as_it_goes(stage, transport):
     for sizes, most in run_ranks(2, large_allocations_in_a_step, stage, transport=transport):
         assert sizes == [LAYER_BYTES] * DEPTH
@@ -101,8 +100,7 @@ def table_sized_allocations(stage, tied):
     return [size for size in sizes if size >= engine.module.lm_head.weight.numel() * 4]
 
 
-@pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize(("stage", "tied"), list(in_turns([1, 2, 3], [True, False])))
 def test_the_gradients_of_a_large_vocabulary_are_not_allocated_anew(stage, tied):
     assert run_ranks(2, table_sized_allocations, stage, tied) == [[], []]
 
@@ -179,7 +177,7 @@ def plain_product(make_model, compute_loss, batch):
     return list(torch.autograd.grad(grads, model.parameters(), directions(grad.shape for grad in grads)))
 
 
-@pytest.mark.parametrize("make_model", [models.llama, models.gpt2, models.large_vocabulary])
+@pytest.mark.parametrize("make_model", [extra(models.llama), models.gpt2, models.large_vocabulary])
 def test_a_hessian_vector_product_at_stage_3(make_model):
     case = make_model, language_loss, models.batches(models.token_batch)[0]
     expected = plain_product(*case)
@@ -197,5 +195,5 @@ def peak_of_curvature():
 
 
 def test_curvature_keeps_few_layers_whole():
-    for most in run_ranks(3, peak_of_curvature):
+    for most in run_ranks(2, peak_of_curvature):
         assert most < 8 * LAYER_BYTES

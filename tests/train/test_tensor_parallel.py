@@ -32,13 +32,12 @@ def run(make_model, tensor_size=2, **options):
     return Run(make_model, BATCHES, clipping=0.1, tensor_size=tensor_size, **options)
 
 
-@pytest.mark.parametrize(("name", "stage"), list(in_turns(MODELS, range(4))))
+@pytest.mark.parametrize(("name", "stage"), list(in_turns(MODELS, [3, 2, 1, 0])))
 def test_two_by_two_matches_pytorch(name, stage):
     run(MODELS[name], accumulation=1 + stage % 2).check(4, stage)
 
 
-@pytest.mark.parametrize("stage", [0, 3])
-@pytest.mark.parametrize("name", ["one KV head", "gpt2", "large vocabulary"])
+@pytest.mark.parametrize(("name", "stage"), list(in_turns(["one KV head", "gpt2", "large vocabulary"], [3, 0])))
 def test_more_ranks_than_heads_or_kv_heads(name, stage):
     run(MODELS[name], tensor_size=3).check(3, stage)
 

@@ -12,6 +12,7 @@ import shardwise as sw
 from shardwise.comm.shared_memory import SharedMemory
 from tests.infer.decoder.support import COVERED, assert_decodes_like, built, inject, logits_of, make, sequences
 from tests.support.ranks import join_world, run_ranks, started
+from tests.support.turns import extra
 from tests.support.waiting import wait_until
 
 SHAPES = [
@@ -27,7 +28,9 @@ def decode(cases):
         assert_decodes_like(built(inject(make(name, **changes))[1]), make(name, **changes), lengths)
 
 
-@pytest.mark.parametrize(("ranks", "names"), [(2, ("qwen3", "phi3", "gpt2", "codegen")), (3, COVERED)])
+@pytest.mark.parametrize(
+    ("ranks", "names"), [(2, ("qwen3", "phi3")), (3, ("gpt2", "codegen")), extra(2, COVERED), extra(3, COVERED)]
+)
 def test_architectures(ranks, names):
     run_ranks(ranks, decode, [*((name, {}, (9, 4, 13)) for name in names), *SHAPES])
 
