@@ -18,12 +18,12 @@ from shardwise.recipes.events import Note, ignore
 from shardwise.recipes.lora import LoraFlags
 from shardwise.recipes.quantize_request import QuantizeRequest
 from shardwise.recipes.requests import EvalRequest, TrainRequest
-from shardwise.recipes.settings import Flags
+from shardwise.recipes.settings import Flags, Saving
 from tests.recipes.tiny import documents, row_documents, tiny_tokenizer, write_records
 from tests.support.ranks import run_ranks
 
 STAGES = ("train", "resume", "export", "lora", "eval", "inference", "tp", "quantize")
-SEQ_LEN, BATCH_SIZE = 24, 3
+SEQ_LEN, BATCH_SIZE = 21, 3
 # Adam would hide a gradient of the wrong scale, and so would clipping.
 SGD = {"lr": 0.02, "momentum": 0.5}
 PROMPT = torch.tensor([[5, 17, 9, 33, 21, 8, 40, 12, 27, 6, 50]])
@@ -42,7 +42,8 @@ class Journey:
         model.save_pretrained(self.base)
         tiny_tokenizer().save_pretrained(self.base)
         self._kind = type(model)
-        self.data = write_records(folder / "data.jsonl", documents(20, longest=13))
+        self._frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+        self.data = write_records(folder / "data.jsonl", documents(14, longest=13))
         config = {"optimizer": {"type": "SGD", "params": SGD}, "gradient_clipping": 0}
         (folder / "ds.json").write_text(json.dumps(config))
 
@@ -73,22 +74,26 @@ class Journey:
         self._check_files(self.folder / "export")
 
     def lora(self):
-        job, first, _ = self._train("lora", 2, 1, lora=LoraFlags(2))
-        plain = PlainRun(self._adapted(), job)
-        with torch.no_grad():  # B starts at zero, so the first step leaves A as it was drawn
-            for name, parameter in plain.model.named_parameters():
-                parameter.zero_() if "lora_B" in name else None
-        self._check_step(plain, first)
-        self._check_step(plain, self._train("lora", 1, 2, lora=LoraFlags(2))[1])
-        ours = self._adapted().state_dict()
+        job, result, _ = self._train("lora", 1, 2, Saving(every=1), lora=LoraFlags(2))
+        model = peft.PeftModel.from_pretrained(self._load(), job.out / "model", is_trainable=True)
+        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        ours = {name: parameter.detach().clone() for name, parameter in trained.items()}
+        # B starts at zero, so the first step leaves A as it was drawn.
+        first = load_file(next(job.out.glob("checkpoints/global_step1/rank-*")))
+        for name, parameter in trained.items():
+            parameter.data = first[f"weight/{name}@0,0"] * ("lora_A" in name)
+        plain = PlainRun(model, job)
+        plain.step()
+        self._check_step(plain, result)
         assert any(value.any() for name, value in ours.items() if "lora_B" in name)
-        _assert_close(ours, plain.model.state_dict())
+        _assert_close(ours, trained)
 
     def eval(self):
-        job, result, _ = self._run(EvalRequest(str(self.base), self.data, seq_len=SEQ_LEN), 2)
+        job, result, _ = self._run(EvalRequest(str(self.base), self.data, max_tokens=60, seq_len=SEQ_LEN), 1)
         with torch.no_grad():
-            inputs, labels = _padded(row_documents(job.tokens.open()))
-            _assert_close(result["loss"], _next_token_loss(self._reference(**inputs).logits, labels).item())
+            texts = [torch.tensor(ids) for ids in row_documents(job.tokens.open())]
+            logits = [self._reference(input_ids=ids[None], use_cache=False).logits[0, :-1] for ids in texts]
+        _assert_close(result["loss"], cross_entropy(torch.cat(logits), torch.cat([ids[1:] for ids in texts])).item())
 
     def inference(self, ranks=1):
         logits, tokens = self._plain_answers
@@ -102,7 +107,7 @@ class Journey:
     def quantize(self):
         logits, _ = self._plain_answers
         out = self.folder / "quantized"
-        self._run(QuantizeRequest(str(self.base), 8.5, out, self.data, tokens=96, seq_len=SEQ_LEN), 1)
+        self._run(QuantizeRequest(str(self.base), 8.5, out, self.data, tokens=84, seq_len=SEQ_LEN), 1)
         ((ours, _),) = _on_ranks(1, _answers, out, 1, False)
         # The median, since rounding may send a token to another expert.
         error = ((ours - logits).norm(dim=-1) / logits.norm(dim=-1)).median()
@@ -126,14 +131,15 @@ class Journey:
         return answers
 
     def _load(self):
-        return self._kind.from_pretrained(self.base, dtype=torch.float32)
+        model = self._kind.from_pretrained(self.base, dtype=torch.float32)
+        for name in self._frozen:  # loading thaws what the architecture freezes, such as tables of sines
+            model.get_parameter(name).requires_grad_(False)
+        return model
 
-    def _adapted(self):
-        return peft.PeftModel.from_pretrained(self._load(), self.folder / "lora/model", is_trainable=True)
-
-    def _train(self, out, ranks, steps, **flags):
+    def _train(self, out, ranks, steps, saving=None, **flags):
         flags = Flags(self.folder / "ds.json", batch_size=BATCH_SIZE, **flags)
-        return self._run(TrainRequest(str(self.base), self.data, self.folder / out, flags, steps, SEQ_LEN), ranks)
+        arguments = str(self.base), self.data, self.folder / out, flags, steps, SEQ_LEN
+        return self._run(TrainRequest(*arguments, saving=saving or Saving()), ranks)
 
     def _run(self, request, ranks):
         job = _clearly(request.prepare, ranks, self.folder, ignore)
@@ -154,7 +160,7 @@ class Journey:
 
 
 class PlainRun:
-    """The same steps in one process, each on its documents as one padded batch."""
+    """The same steps in one process."""
 
     def __init__(self, model, job):
         self.model, self.losses, self._rows = model.train(), [], job.tokens.open()[:].copy()
@@ -170,27 +176,28 @@ class PlainRun:
 
 
 def own_loss(model, documents):
-    inputs, labels = _padded(documents)
-    try:
-        output = model(**inputs, labels=labels)
-    except (ValueError, TypeError):  # it has no loss of its own for text alone
-        return _next_token_loss(model(**inputs).logits, labels)
-    if weight := getattr(model.config, "z_loss_coefficient", 0):  # its own would count the padding
-        return (
-            _next_token_loss(output.logits, labels) + weight * output.logits[labels >= 0].logsumexp(-1).square().mean()
-        )
-    if output.loss is None or output.loss.isclose(cross_entropy(output.logits.flatten(0, 1), labels.flatten())):
-        return _next_token_loss(output.logits, labels)  # it leaves the shifting to its caller
-    return output.loss
-
-
-def _padded(documents):
-    labels = pad_sequence([torch.tensor(ids) for ids in documents], batch_first=True, padding_value=-100)
-    return {"input_ids": labels.clamp(min=0), "attention_mask": (labels >= 0).long(), "use_cache": False}, labels
-
-
-def _next_token_loss(logits, labels):
-    return cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+    """Each document runs alone, unless a router's loss needs them in one batch."""
+    documents, entropy, squares = [torch.tensor(ids) for ids in documents], 0, 0
+    z_weight = getattr(model.config, "z_loss_coefficient", 0)
+    for ids in documents:
+        inputs = {"input_ids": ids[None], "use_cache": False}
+        if model.config.model_type.startswith("molmo"):
+            inputs["mm_token_type_ids"] = torch.zeros_like(ids[None])
+        try:
+            output = model(**inputs, labels=ids[None])
+        except (ValueError, TypeError):  # it has no loss of its own for text alone
+            output = model(**inputs)
+        if getattr(output, "aux_loss", None) is not None:
+            labels = pad_sequence(documents, batch_first=True, padding_value=-100)
+            mask = (labels >= 0).long()
+            return model(input_ids=labels * mask, attention_mask=mask, labels=labels, use_cache=False).loss
+        logits, loss = output.logits[0], output.loss
+        square = z_weight * logits.logsumexp(-1).square().mean()
+        if loss is None or loss.isclose(cross_entropy(logits, ids)):  # some leave the shifting to their caller
+            loss = cross_entropy(logits[:-1], ids[1:])
+        entropy, squares = entropy + (loss - square) * (len(ids) - 1), squares + square * len(ids)
+    tokens = sum(map(len, documents))
+    return entropy / (tokens - len(documents)) + squares / tokens
 
 
 def _assert_close(ours, theirs):
@@ -219,6 +226,8 @@ def _with_notes(job):
 
 
 def _on_ranks(ranks, function, *args):
+    if ranks == 1:
+        return [_clearly(function, *args)]
     results = run_ranks(ranks, _refusal_or_result, function, *args)
     refusals = [result for result in results if isinstance(result, Refused)]
     if refusals:

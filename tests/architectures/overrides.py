@@ -11,13 +11,13 @@ _SHARED_KV = {
     "num_kv_shared_layers": 2,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
 }
+_GEMMA = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8, "vocab_size": 352}
 
 OVERRIDES = {
     **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen2_5_omni_text", "paddleocr_vl_text"), _MROPE),
     **dict.fromkeys(("glm4v_text", "glm_ocr_text", "cosmos3_edge_text", "hunyuan_vl_text"), _MROPE),
     **{name: {"vision_feature_layer": [1, 0]} for name in ("molmo2_adapter", "molmo3_adapter")},
     **dict.fromkeys(("chameleon", "emu3"), _IMAGE_TOKENS),
-    **dict.fromkeys(("zamba", "zamba2"), _TWO_HYBRIDS),
     **{name: {"global_head_dim": 16} for name in ("gemma4_text", "gemma4_unified_text")},
     **{
         name: {"downsample_channels": [32, 32]}
@@ -27,6 +27,7 @@ OVERRIDES = {
     "apertus1p5": {"image_token_offset": 320, "audio_token_offset": 336, "image_token_id": 318, "audio_token_id": 319},
     "bamba": {"attn_layer_indices": [1]},
     "blt": {"encoder_hash_byte_group_vocab": 32},
+    "glm5_next_text": {"index_kpool": 2},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _MROPE["rope_parameters"]}},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
@@ -51,6 +52,7 @@ OVERRIDES = {
         "n_input_layers": 1,
         "n_recurrent_layers": 1,
         "n_output_layers": 1,
+        "initializer_range": 0.2,
     },
     "ernie4_5_vl_moe_text": _MROPE | {"moe_intermediate_size": [48, 16]},
     "falcon_h1": {"mamba_d_ssm": 64},
@@ -79,11 +81,12 @@ OVERRIDES = {
     "minimax_m3_vl_text": {
         "layer_types": ["full_attention", "indexed_attention"],
         "index_block_size": 4,
+        "index_n_heads": 2,
         "index_topk_blocks": 2,
     },
     "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
     "muse_spark_audio": {"num_hidden_layers": 4, "hidden_sizes": (8, 8, 8, 8), "depths": (1, 1, 1, 1)},
-    "paligemma": {"projection_dim": 32},
+    "paligemma": {"projection_dim": 32, "text_config": {"model_type": "gemma", **_GEMMA}},
     "qwen4_exp_text": {
         "indexer_n_heads": 24,
         "indexer_kv_heads": 1,
@@ -100,6 +103,9 @@ OVERRIDES = {
         "feed_forward_size": 48,
     },
     "roc_bert": {"shape_vocab_size": 8, "pronunciation_vocab_size": 8},
+    "rwkv": {"rescale_every": 1},
     "xlm": {"causal": True},
+    "zamba": _TWO_HYBRIDS | {"attention_hidden_size": 64, "attention_head_dim": 16},
+    "zamba2": _TWO_HYBRIDS,
     "xmod": {"default_language": "en_XX"},
 }

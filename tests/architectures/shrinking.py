@@ -24,7 +24,6 @@ CLASSES = dict(
 
 # The first pattern that matches a setting's whole name gives its value. Windows and chunks are shorter than a row.
 _SIZES = {
-    r"(unpadded_|decoder_|output_)?vocab_size(_per_layer_input)?": VOCABULARY,
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions|context_length": 64,
     r"original_max_position_embeddings|model_max_length": 64,
     r"sliding_window(_size)?|attention_window_size|attention_chunk_size|local_attention": 6,
@@ -71,7 +70,7 @@ def tiny_model(model_type, **changes):
     """In fp32 and with no dropout. No bias is zero, and the weights are large enough for a fault to show."""
     torch.manual_seed(0)
     kind, config = getattr(transformers, CLASSES[model_type]), _shrunk(transformers.CONFIG_MAPPING[model_type](), {})
-    config.get_text_config().update(changes)
+    config.update(changes)
     with torch.device("meta"):
         size = kind(config).num_parameters()
     if size > 5e6:
@@ -91,6 +90,8 @@ def _shrunk(config, special_ids):
     for name, value in values.items():
         if isinstance(value, transformers.PreTrainedConfig):
             changes[name] = _shrunk(value, special_ids)
+        elif type(value) is int and re.fullmatch(r"(unpadded_|decoder_|output_)?vocab_size(_per_layer_input)?", name):
+            changes[name] = VOCABULARY
         elif name in _SWITCHES:
             changes[name] = _SWITCHES[name]
         elif type(value) is float and re.fullmatch(_NOISE, name):

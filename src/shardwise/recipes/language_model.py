@@ -4,6 +4,7 @@ Architectures differ in what they do to the head's output, and in whether `posit
 apart. Neither is declared anywhere, so both are measured on the model itself.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -37,6 +38,7 @@ class LanguageModel:
         self.plain = module.get_base_model() if hasattr(module, "get_base_model") else module
         self._module, self._call, self.device = module, call, device
         self.is_quantized = any(isinstance(param, QuantizedWeight) for param in module.parameters())
+        self._takes_modalities = "mm_token_type_ids" in inspect.signature(self.plain.forward).parameters
         self._head: Any = self.plain.get_output_embeddings()
         if hasattr(self._head, "modules_to_save"):  # PEFT's trained copy
             self._head = self._head.modules_to_save[self._head.active_adapters[0]]
@@ -89,6 +91,8 @@ class LanguageModel:
     def run(self, ids: Tensor, positions: Tensor | None = None, **inputs: Any) -> Any:
         if positions is not None:
             inputs["position_ids"] = positions
+        if self._takes_modalities:  # some will not train unless they are told that every token is text
+            inputs["mm_token_type_ids"] = torch.zeros_like(ids)
         return self._call(input_ids=ids, use_cache=False, return_dict=True, **inputs)
 
     @contextmanager

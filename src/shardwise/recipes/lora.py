@@ -99,6 +99,25 @@ class Lora:
             _pack_base(adapted, self.base_bits)
         return adapted
 
+    def tried_on(self, model: Any, base: str) -> "Lora":
+        """Resolved, once PEFT has put it on `model`, which is used up, and has read it back."""
+        import peft
+
+        lora = self.resolved(model)
+        adapted = lora.wrap(model, base)
+        if lora.merge:
+            return lora
+        # As it loads, PEFT renames an adapter's keys as if they were an old checkpoint's. That can miss their layers.
+        saved = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        missing = peft.set_peft_model_state_dict(adapted, saved).missing_keys
+        if lost := {key.partition(".lora_")[0] for key in missing if ".lora_" in key}:
+            kept = [target for target in lora.targets if not _ending_in(target, lost)]
+            raise ConfigError(
+                f"PEFT cannot load an adapter on {min(lost).removeprefix('base_model.model.')} again, and would leave "
+                f"it untrained. Add --merge{', or give --lora-targets ' + ','.join(kept) if kept else ''}."
+            )
+        return lora
+
     def flags(self) -> dict[str, str]:
         numbers = {"--lora-rank": self.rank, "--lora-alpha": self.alpha, "--lora-dropout": self.dropout}
         texts = {flag: str(value).removesuffix(".0") for flag, value in numbers.items()}

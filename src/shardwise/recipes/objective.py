@@ -38,6 +38,17 @@ class TrainedModel(LanguageModel):
             if own is not None and own.isfinite() and attempt(lambda: self._explains(batch, output)) is not True:
                 raise self.unsupported("its loss has more to it than cross-entropy, a z-loss and a router's balance")
 
+    def run(self, ids: Tensor, positions: Tensor | None = None, **inputs: Any) -> Any:
+        """In eval mode RWKV would divide its own weights, in place, and the next save would keep them so."""
+        config = self.plain.config
+        if not (every := getattr(config, "rescale_every", 0)):
+            return super().run(ids, positions, **inputs)
+        config.rescale_every = 0
+        try:
+            return super().run(ids, positions, **inputs)
+        finally:
+            config.rescale_every = every
+
     def losses(self, rows: Marked, turns: int, mesh: Mesh, second_order: Callable[[], bool]) -> Iterator[Tensor]:
         """One for each of this rank's `turns` micro-batches. Their mean over all turns and ranks is the loss of `rows`.
 

@@ -85,10 +85,7 @@ class Pretrained:
                 "a model's folder first with `shardwise checkpoint export`."
             )
         with OnDevice(dtype=torch.float32):
-            model = build_language_model(self.config(), self.name)
-            lora = lora.resolved(model)
-            lora.wrap(model, self.name)
-        return lora
+            return lora.tried_on(build_language_model(self.config(), self.name), self.name)
 
     def engine(
         self,
