@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import shardwise as sw
 from shardwise.checkpoint import saving
 from shardwise.cli.notes import warnings_as_notes
-from shardwise.errors import CheckpointError, ConfigError, ModelError
+from shardwise.errors import CheckpointError, ConfigError
 from shardwise.materialize.pretrained import Pretrained as StoredWeights
 from shardwise.recipes import checkpoints
 from shardwise.recipes.events import Progress, ignore
@@ -334,12 +334,7 @@ def test_the_record_goes_on_from_a_torn_end(tmp_path, done):
     assert board_steps(tmp_path) == list(range(2 if done else 1, 6))
 
 
-@pytest.mark.parametrize(
-    ("given", "words"),
-    [("checkpoints", "checkpoint export"), ("checkpoints/global_step8", "checkpoint export"), ("", "Its model is")],
-)
-def test_a_checkpoint_given_as_a_model_says_what_to_do(finished, tmp_path, given, words):
-    name = str(finished.out / given)
-    for request in (replace(finished, model=name, out=tmp_path / "new"), EvalRequest(name, finished.data)):
-        with pytest.raises(ModelError, match=words):
-            request.prepare(1, tmp_path, ignore)
+def test_a_run_and_its_checkpoints_are_its_model(finished, tmp_path):
+    names = [str(finished.out / each) for each in ("model", "", "checkpoints", "checkpoints/global_step8")]
+    losses = [EvalRequest(name, finished.data).prepare(1, tmp_path, ignore)(ignore)["loss"] for name in names]
+    assert losses == losses[:1] * 4
