@@ -50,7 +50,8 @@ def padding_of(engine):
         is_padding = torch.ones(slot.kept_shape, dtype=torch.bool)
         for piece in slot.layout.pieces(slot.coord):
             is_padding[piece.local.slices] = False
-        moments = [value for key, value in engine.optimizer.state.get(slot.param, {}).items() if key != "step"]
+        with engine._sharding.state_as_shards():
+            moments = [value for key, value in engine.optimizer.state.get(slot.param, {}).items() if key != "step"]
         found += [kept.detach()[is_padding].float() for kept in (slot.precise, slot.working, *moments)]
     return torch.cat(found)
 
