@@ -111,7 +111,7 @@ def saved_tensors(
     kept, keys = kept_in_float32(model, dtype), defaultdict(list)
     for key, slot in state.held.items():
         keys[slot].append(key)
-    specs = {}
+    specs: dict[str, TensorSpec] = {}
     for slot, names in keys.items():
         own, shape = slot.tensor.dtype, (shapes or {}).get(id(slot.tensor)) or slot.tensor.shape
         casts = slot.is_parameter and own.is_floating_point and slot.names[0] not in kept

@@ -18,7 +18,8 @@ class Health(NamedTuple):
     @classmethod
     def read(cls, content: Any) -> Health:
         values = content.items() if isinstance(content, dict) else ()
-        return cls(**{name: value for name, value in values if name in cls._fields and isinstance(value, int | float)})
+        known: Any = {name: value for name, value in values if name in cls._fields and isinstance(value, int | float)}
+        return cls(**known)
 
     def is_doubtful(self, sound: Health | None) -> bool:
         """Quick to doubt, since being wrong only keeps a checkpoint longer."""

@@ -99,7 +99,7 @@ def export(
         found = (each for each in (beside, companions) if each is not None and each.has_tokenizer)
         companions = next(found, None) or Origin(run.origin).companions() or beside
         if is_of_peft(checkpoint):
-            adapters, bits = saved_adapters(checkpoint, config, adapter), adapter and adapter.base_bits
+            adapters, bits = saved_adapters(checkpoint, config, adapter), adapter.base_bits if adapter else None
             _verify_unchecked(checkpoint, stage)
             specs = export_saved_adapters(checkpoint, adapters, destination, cast, companions, stage, bits)
         elif run.excluded:

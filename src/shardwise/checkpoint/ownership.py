@@ -57,7 +57,7 @@ def surplus_tags(root: Path, saved: Manifest, runs: Collection[str], keep_last: 
     }
     doubtful, sound = set(), None
     for tag, manifest in sorted(series.items(), key=lambda item: item[1].saved_at):
-        if _health_of(manifest).is_doubtful(sound and _health_of(series[sound])):
+        if _health_of(manifest).is_doubtful(None if sound is None else _health_of(series[sound])):
             doubtful.add(tag)
         else:
             sound = tag

@@ -20,13 +20,14 @@ from shardwise.checkpoint.matching import logical_name
 from shardwise.checkpoint.origin import Origin
 from shardwise.checkpoint.writer import Shard
 from shardwise.config import Config
-from shardwise.errors import CheckpointError, UsageError
+from shardwise.errors import CheckpointError, ShardwiseError, UsageError
 from shardwise.layout import Layout
 from shardwise.materialize.slots import slots_of
 from shardwise.train.loader import Loader
 from shardwise.train.loss_scale import LossScaler
 from shardwise.train.moq import MoQ
 from shardwise.train.offload.borrowing import fetched
+from shardwise.train.offload.tensor import Offloaded
 from shardwise.train.sharding import Sharding
 from shardwise.train.slots import Slot
 from shardwise.train.update import _SCALAR_STATE, optimized_slots
@@ -110,7 +111,7 @@ def measure_health(sharding: Sharding, history: History) -> Health:
     extremes = [torch.zeros((), dtype=torch.float32, device=sharding.mesh.device)]
     for slot in sharding.slots.values():
         if slot.trained and slot.precise.numel():
-            values = fetched(slot.precise).detach()
+            values = _sample(slot.precise)
             extremes += torch.aminmax(torch.view_as_real(values) if values.is_complex() else values)
     largest = torch.stack(extremes).abs().max().item()
     only_overflow = history.loss is not None and bool(history.loss.isfinite())
@@ -118,6 +119,14 @@ def measure_health(sharding: Sharding, history: History) -> Health:
     sizes, failures, losses = zip(*sharding.mesh.share([*own, [loss.item() for loss in history.losses]]), strict=True)
     finite = [loss for each in losses for loss in each if math.isfinite(loss)]
     return Health(max(sizes), max(failures), statistics.fmean(finite) if finite else None)
+
+
+def _sample(weight: torch.Tensor) -> torch.Tensor:
+    """Of an offloaded weight only the start, or a save would read all twice. A diverging update moves every row."""
+    try:
+        return fetched(weight.view(-1)[: 1 << 16]) if isinstance(weight, Offloaded) else weight.detach()
+    except ShardwiseError as error:
+        raise CheckpointError(str(error)) from error
 
 
 def capture(parts: Parts, exclude_frozen: bool) -> tuple[dict[Key, Shard], RunState]:
