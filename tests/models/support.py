@@ -2,11 +2,13 @@
 
 import json
 from functools import partial
+from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM
 
 import shardwise as sw
+from shardwise.quant.report import QuantizationReport
 from shardwise.recipes.events import ignore
 from shardwise.recipes.generation_request import GenerateRequest
 from shardwise.recipes.quantize_request import QuantizeRequest
@@ -54,7 +56,8 @@ def text_of(model):
 
 
 def quantized(name, out):
-    QuantizeRequest(str(name), 8.5, out, method="rtn").prepare(1, out.parent, ignore)(ignore)
+    with mock.patch.object(QuantizationReport, "save_picture", lambda _, path: path.touch()):  # most of the time
+        QuantizeRequest(str(name), 8.5, out, method="rtn").prepare(1, out.parent, ignore)(ignore)
     return out
 
 

@@ -97,7 +97,7 @@ COMMANDS = {
 }
 
 
-@pytest.mark.parametrize("method", ["bitnet", "fp8", "gptq"])
+@pytest.mark.parametrize("method", ["bitnet", "fp8", extra("gptq")])
 def test_another_librarys_quantization_is_refused_by_name(tmp_path, method):
     folder = save_tiny_model(tmp_path / "base")
     edit_json(folder / "config.json", quantization_config={"quant_method": method})
@@ -138,7 +138,7 @@ def test_a_bad_value_in_the_config_is_told_by_file_and_key(tmp_path, key, value)
         {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
         {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True},
         {"target_modules": ["embed_tokens", "lm_head"]},
-        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        extra({"modules_to_save": ["embed_tokens", "lm_head"]}),
         {"use_dora": True},
     ],
     ids=str,
@@ -187,7 +187,7 @@ def test_an_adapter_that_is_its_own_base_is_refused(tmp_path):
         sw.init_inference(folder)
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5", "llama4"])
+@pytest.mark.parametrize("model_type", ["qwen3_5", extra("llama4")])
 def test_an_adapter_for_the_text_model_alone_runs_in_the_model_with_its_tower(tmp_path, model_type):
     (whole := shrinking.tiny_model(model_type)).save_pretrained(base := tmp_path / "base")
     tiny_tokenizer().save_pretrained(base)

@@ -57,7 +57,7 @@ def test_eval_and_generate_take_a_run(runs, name, tmp_path):
 @pytest.mark.parametrize(
     ("runs", "name"),
     [
-        ("full", "stopped"),
+        extra("full", "stopped"),
         ("lora", "finished"),
         ("qlora", "stopped"),
         extra("lora", "stopped"),
@@ -90,6 +90,7 @@ def test_the_width_of_a_base_goes_with_the_adapter_or_is_found_in_the_run(runs, 
     assert_serves(tmp_path / "earlier/model", model)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("runs", ["lora"], indirect=True)
 def test_an_adapter_on_an_adapter_must_be_merged(runs, tmp_path):
     folder, model = runs

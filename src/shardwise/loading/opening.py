@@ -83,7 +83,7 @@ def open_weights(
                 raise ConfigError(
                     "base_dir is where the files of a checkpoint JSON lie, and checkpoint= is none. Leave it out."
                 )
-            files = source and _unless_foreign(_open(model, source, base_dir, policy), source)
+            files = None if source is None else _unless_foreign(_open(model, source, base_dir, policy), source)
     weights = source_of(model, files, 0, policy, inference=True)
     return weights if source is None else _told_of(weights, source, model)
 
@@ -155,13 +155,12 @@ def _unless_foreign(files: Tensors, source: ModelSource) -> Tensors:
 def _at_adapters_revision(name: Name | ModelSource, model: Any) -> Name | ModelSource:
     """A PEFT model's config may pin the base that `name` is."""
     for config in model.peft_config.values() if is_adapted(model) else ():
-        if config.revision and config.base_model_name_or_path == name and not os.path.exists(name):
+        if config.revision and config.base_model_name_or_path == name and not os.path.exists(str(name)):
             return f"{name}@{config.revision}"
     return name
 
 
 def _told_of(weights: Weights, source: ModelSource, model: nn.Module) -> Weights:
-    weights.companions = source.companions
     if source.adapter is not None and is_adapted(model) and not source.adapter.merged:
         source = source.adapter.base
     if source.kind not in ("file", "list"):

@@ -39,7 +39,6 @@ class Source:
         self.is_quantized = stored is not None and stored.is_quantized
         self.origin: str | None = None  # the hub id or the folder, by which an adapter can name its base
         self.revision: str | None = None  # that hub model's commit
-        self.companions: Any = None  # the `models.Companions` of the weights
         # Each tied parameter that the files hold twice, with different values, and the new one for the second.
         self.untied = [] if stored is None else stored.untied
         self.unused = [] if stored is None else list(stored.unused)  # keys in the files that the class does not build

@@ -54,7 +54,7 @@ class Companions:
         import transformers
 
         folder = self.tokenizer_folder
-        tokenizer = folder and self._read("tokenizer", transformers.AutoTokenizer, folder)
+        tokenizer = None if folder is None else self._read("tokenizer", transformers.AutoTokenizer, folder)
         # With no vocabulary to read, transformers makes up a tokenizer of special tokens alone.
         if tokenizer is None or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise ModelError(f"{self.name} has no tokenizer. Save one there with tokenizer.save_pretrained().")

@@ -187,14 +187,14 @@ class Resolver:
         if (folder / ADAPTER_CONFIG).is_file():
             return self._adapter_in(folder, name)
         weights = find_weights(folder)
-        return weights and _Found(_source(name, "pretrained", weights))
+        return None if weights is None else _Found(_source(name, "pretrained", weights))
 
     def _adapter_in(self, folder: Path, name: str) -> _Found:
         adapter, weights = read_adapter_folder(folder, name, self.weights), find_weights(folder)
         if adapter.base_bits is None and folder.name == _RUN_MODEL and (run := self._newest_of(folder.parent)):
             # An earlier version recorded --base-bits in the checkpoints alone.
-            adapter = replace(adapter, base_bits=run.adapter and run.adapter.base_bits)
-        beside = weights and _source(str(weights), "pretrained", weights)
+            adapter = replace(adapter, base_bits=run.adapter.base_bits if run.adapter else None)
+        beside = None if weights is None else _source(str(weights), "pretrained", weights)
         return _Found(_source(name, "adapter", folder), adapter, beside)
 
     def _in_checkpoint(self, run: SavedRun, place: Path, name: str, depth: int) -> _Found:
