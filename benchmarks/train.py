@@ -30,6 +30,7 @@ def deepspeed(stage, **settings):
 CONTENDERS = {
     "forward and backward alone": {"library": "compute"},
     "shardwise 3": ours(3),
+    "baseline 3": ours(3),
     "shardwise 3, shared memory off": ours(3, environment={"SHARDWISE_TRANSPORT": "torch"}),
     "FSDP2": {"library": "fsdp2"},
     "DeepSpeed 3": deepspeed(3, **STAGE_3),
@@ -44,6 +45,8 @@ RATIOS = [
     ("Stage 3, speed against the fastest peer", "seconds", STAGE_3_PEERS, ["shardwise 3"]),
     ("The same with shared memory off", "seconds", STAGE_3_PEERS, ["shardwise 3, shared memory off"]),
     ("Stage 3, time against forward and backward alone", "seconds", ["shardwise 3"], ["forward and backward alone"]),
+    ("Stage 3, time against the baseline", "seconds", ["shardwise 3"], ["baseline 3"]),
+    ("Stage 3, memory against the baseline", "bytes", ["shardwise 3"], ["baseline 3"]),
     ("Stage 3, memory against the leanest peer", "bytes", ["shardwise 3"], STAGE_3_PEERS),
     ("Stage 2, speed against DeepSpeed", "seconds", ["DeepSpeed 2"], ["shardwise 2"]),
     ("Stage 2, memory against DeepSpeed", "bytes", ["shardwise 2"], ["DeepSpeed 2"]),
@@ -69,6 +72,10 @@ def check_agreement(results):
 
 def compare(options):
     names = [name for name in CONTENDERS if not options.only or any(part in name for part in options.only)]
+    if options.baseline:
+        CONTENDERS["baseline 3"]["environment"] = {"PYTHONPATH": Path(options.baseline, "src").resolve(strict=True)}
+    elif "baseline 3" in names:
+        names.remove("baseline 3")
     rounds, worst = [], 0.0
     for number in range(options.rounds):
         rounds.append({})
@@ -84,7 +91,7 @@ def compare(options):
         return min(results[name][measure] for name in group if name in results)
 
     ratios = [
-        (label, spread([best(results, above, measure) / best(results, below, measure) for results in rounds]))
+        (label, spread([best(results, above, measure) / best(results, below, measure) for results in rounds], 3))
         for label, measure, above, below in RATIOS
         if set(above) & set(names) and set(below) & set(names)
     ]
@@ -114,6 +121,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", required=True, help="a text file")
     parser.add_argument("--peer-python", default=sys.executable, help="an interpreter that has deepspeed")
+    parser.add_argument("--baseline", help="another checkout of shardwise, with its native library built")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a model of the Llama family")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=128, help="for each rank and step")
