@@ -89,9 +89,13 @@ class Engine(EngineFiles):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients, as `step` does itself. Between two micro-batches of an update, it does nothing."""
-        if not self._sharding.gradients.is_between_micro_batches:
-            self._sharpness.forget()
-        self._sharding.zero_grad(set_to_none)
+        if self._sharding.gradients.is_between_micro_batches:
+            return
+        self._sharpness.forget()
+        if set_to_none:
+            self._sharding.gradients.drop()
+        else:
+            type(self.module).zero_grad(self.module, set_to_none=False)
 
     def barrier(self) -> None:
         """Waits for all ranks. Unlike torch's barrier, it lends this rank's shards to those that still need them."""

@@ -129,7 +129,11 @@ class EngineState(nn.Module):
             vars(self.optimizer).update(overflow=self._overflow, loss_scale=gradients.loss_scale)
 
 
-def _clear_shards(sharding: Sharding, _: Callable[..., None], set_to_none: bool = True) -> None:
-    """In place of the model's and the optimizer's `zero_grad`."""
-    sharding.gradients.check_separable()
-    sharding.zero_grad(set_to_none)
+def _clear_shards(sharding: Sharding, plain: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Around the model's and the optimizer's `zero_grad`."""
+    gradients = sharding.gradients
+    gradients.check_separable()
+    if not gradients.is_between_micro_batches:
+        if args[0] if args else kwargs.get("set_to_none", True):
+            gradients.drop()  # also on a rank that has shown none
+        plain(*args, **kwargs)

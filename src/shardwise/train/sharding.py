@@ -122,14 +122,6 @@ class Sharding:
             add_masters([slot], self.residence)
             self.gradients.track(slot.unit, [slot])
 
-    def zero_grad(self, set_to_none: bool) -> None:
-        if self.gradients.is_between_micro_batches:
-            return
-        if set_to_none:
-            self.gradients.drop()
-        else:
-            self.shown.zero()
-
     def backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
         self.shown.hide(1.0)
         self.gradients.hook_last()

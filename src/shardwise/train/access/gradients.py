@@ -129,13 +129,6 @@ class ShownGradients:
         if changed:
             self.show()
 
-    def zero(self) -> None:
-        """Collective."""
-        self.reconcile()
-        for slot in self._slots:
-            if slot in self._shown:
-                self._shown[slot].zero_()
-
     def serve_reduce(self, unit: int) -> None:
         anywhere = self._mesh.on_any_rank([self._gradients.has_own(slot) for slot in self._slots])
         self._elsewhere = {slot for slot, has_one in zip(self._slots, anywhere, strict=True) if has_one}
