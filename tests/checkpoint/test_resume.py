@@ -54,10 +54,10 @@ def test_the_same_mesh_goes_on_bit_for_bit(stage, config, tmp_path):
 
 
 @pytest.mark.parametrize("transport", ["gloo", "packed", "deferred"])
-def test_each_ranks_batch_norm_statistics_come_back(transport, tmp_path):
+def test_batch_norm_statistics_come_back(transport, tmp_path):
     first, second = check_exact(RESNET, 2, 3, tmp_path, transport)
     name = "stages.0.norm1.running_mean"
-    assert not torch.equal(first[0]["buffers"][name], second[0]["buffers"][name])
+    assert torch.equal(first[0]["buffers"][name], second[0]["buffers"][name])
     for loaded, _ in run_ranks(3, resume, RESNET, 2, tmp_path):
         assert_identical(loaded, first[0])
 

@@ -324,7 +324,8 @@ def speech(name, config):
 
 def vision(name, config):
     best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2}
-    args = arguments(TrainingArguments, name, config, **best)
+    # Trainer would take this model's mean loss for a share of a sum, and multiply it by the number of ranks.
+    args = arguments(TrainingArguments, name, config, average_tokens_across_devices=False, **best)
     sizes = {"embedding_size": 4, "hidden_sizes": [4, 6], "depths": [1, 1], "layer_type": "basic"}
     model = seeded(transformers.ResNetForImageClassification, transformers.ResNetConfig(**sizes, num_labels=3))
     images, labels = seeded(torch.randn, 48, 3, 16, 16), torch.arange(48) % 3

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import CodeType
 from typing import Any
 
 import torch
@@ -17,8 +15,9 @@ from shardwise.comm import Mesh
 from shardwise.comm.transport import chunk_of
 from shardwise.materialize.marks import MarkedAsSharded
 from shardwise.materialize.precision import kept_in_float32
+from shardwise.materialize.recorder import callers
 from shardwise.materialize.spread import LINK, Spread, placeholder, settle, spread_of
-from shardwise.nn.placeholder import attributes, needs_no_values
+from shardwise.nn.placeholder import attributes, is_listing_state, needs_no_values
 
 _Tensor: Any = torch.Tensor
 _ABOUT_GRADIENTS = set(attributes(_Tensor, "requires_grad_ register_hook register_post_accumulate_grad_hook"))
@@ -92,22 +91,13 @@ def _note_parent(module: nn.Module | None, name: str, child: nn.Module | None) -
         block[2][module] = None
 
 
-def _is_called_by(code: CodeType) -> bool:
-    frame = inspect.currentframe()
-    for _ in range(5):
-        frame = frame and frame.f_back
-        if frame is not None and frame.f_code is code:
-            return True
-    return False
-
-
 class SpreadParameter(MarkedAsSharded, nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         needed = []
-        if func is _Tensor.detach and _is_called_by(nn.Module._save_to_state_dict.__code__):
+        if func is _Tensor.detach and is_listing_state():
             return _Entry.of(args[0].__dict__[LINK])
-        if func is _Tensor.detach and _is_called_by(nn.Parameter.__new__.__code__):
+        if func is _Tensor.detach and next(callers()).f_code is nn.Parameter.__new__.__code__:
             return torch.Tensor._make_subclass(cls, args[0].data)
         if not (func in _ABOUT_GRADIENTS or needs_no_values(func) or (func in _ADDRESSES and Spread.handing_over)):
             args, kwargs = tree_map_only(_Entry, _Entry.values_now, (args, kwargs))

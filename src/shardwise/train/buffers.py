@@ -10,7 +10,7 @@ from torch import nn
 from shardwise.comm import Mesh
 from shardwise.policy.reading import names_used
 
-_WITHOUT_TRACE = {"data", "batch_norm", "instance_norm"}  # code that uses these may write and leave the version as it is
+_WITHOUT_TRACE = {"data", "batch_norm", "instance_norm"}  # these may write and leave the version as it is
 
 
 class SharedBuffers:

@@ -15,6 +15,7 @@ from shardwise.kernels import wide_dtype
 from shardwise.layout import Box, Piece, overlaps
 from shardwise.materialize import replace_data
 from shardwise.nn.packed_base import Packing
+from shardwise.nn.placeholder import poison
 from shardwise.train.offload.residence import Residence
 from shardwise.train.offload.stores import Store
 from shardwise.train.slots import Slot, Unit
@@ -59,7 +60,7 @@ def place_parameters(
                 mesh.broadcast(given, 0, f"initialize of {slot.name}")
                 given = slot.whole_of(given)
             if stage == 3:
-                data = torch.full((), _poison(slot.dtype), dtype=slot.dtype, device=mesh.device).expand(slot.shape)
+                data = torch.full((), poison(slot.dtype), dtype=slot.dtype, device=mesh.device).expand(slot.shape)
             elif given is not None and given.dtype == slot.dtype:
                 data = given
             else:
@@ -121,8 +122,3 @@ def _allocate_masters(slots: Sequence[Slot], residence: Residence, store: Store 
     narrow = [slot for slot in slots if slot.needs_separate_master]
     masters = residence.zeros(store, [(slot.kept_shape, wide_dtype(slot.dtype)) for slot in narrow])
     return dict(zip(narrow, masters, strict=True))
-
-
-def _poison(dtype: torch.dtype) -> float:
-    """What code that gets past the gathering reads, so that it cannot pass for a weight."""
-    return torch.nan if dtype.is_floating_point or dtype.is_complex else 0
