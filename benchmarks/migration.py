@@ -39,7 +39,7 @@ def cases(steps):
             {"gradient_clipping": 0},
         ),
         "Stage 2, AdamW, WarmupDecayLR, clipping at 0.3": case(
-            2, adamw, ("WarmupDecayLR", warm | whole), small, {"gradient_clipping": 0.3}
+            2, adamw, ("WarmupDecayLR", warm | whole | {"warmup_max_lr": 1e-3}), small, {"gradient_clipping": 0.3}
         ),
         "Stage 2, SGD with momentum, LRRangeTest, checkpointing": case(
             2,

@@ -179,6 +179,18 @@ def test_a_loss_that_blows_up_and_stays_finite_prunes_no_good_checkpoint(tmp_pat
     assert (engine.skipped_steps, tags_in(tmp_path)) == (0, numbered(2, 9))
 
 
+def test_a_checkpoint_after_one_bad_batch_outlasts_a_divergence(tmp_path):
+    engine = trained(run=(run := replace(MLP, compute_loss=poison_the_loss)))
+    engine.is_poisoned = True
+    for step in range(3):
+        run.step(engine, step)
+        if step == 1:
+            weight = engine.layers[0].weight
+            sw.utils.safe_set_full_fp32_param(weight, torch.full(weight.shape, torch.nan))
+        engine.save_checkpoint(tmp_path, keep_last=1)
+    assert tags_in(tmp_path) == numbered(3, 5)
+
+
 def test_an_overflow_of_the_loss_scale_is_no_divergence(tmp_path):
     engine = replace(MLP, config={"fp16": {"enabled": True, "initial_scale_power": 40}}).engine(2)
     engine.export(tmp_path / "model")

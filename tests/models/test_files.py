@@ -132,6 +132,14 @@ def test_a_bad_value_in_the_config_is_told_by_file_and_key(tmp_path, key, value)
         assert "tokenizer" not in str(caught.value).replace(str(tmp_path), "")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_encoding_of_the_config_is_not_blamed_on_the_tokenizer(tmp_path, encoding):
+    config = save_tiny_model(tmp_path / "base") / "config.json"
+    config.write_text(config.read_text(), encoding=encoding)
+    with pytest.raises(sw.ModelError, match=r"config\.json\. Save it as UTF-8"):
+        evaluated(config.parent, tmp_path)
+
+
 @pytest.mark.parametrize(
     "options",
     [

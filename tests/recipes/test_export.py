@@ -4,12 +4,13 @@ import json
 import os
 import shutil
 from dataclasses import replace
+from unittest import mock
 
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
 
 import shardwise as sw
 from shardwise.checkpoint import offline
@@ -146,3 +147,49 @@ def test_the_scripts_own_tokenizer_wins_whether_it_is_saved_first_or_last(first,
     engine.export(out)
     assert AutoTokenizer.from_pretrained(out).pad_token == "<filler>"
     assert "model.safetensors" in os.listdir(out)
+
+
+@pytest.mark.parametrize(
+    "own", ["tokenizer_config.json", "chat_template.jinja", "preprocessor_config.json", "vocab.py"]
+)
+def test_a_file_of_the_users_displaces_only_its_own_kind(own, tmp_path):
+    base, out = save_tiny_model(tmp_path / "base", "llama"), tmp_path / "out"
+    for name in "chat_template.jinja", "preprocessor_config.json":
+        (base / name).write_text("{}")
+    out.mkdir()
+    (out / own).write_text("mine")
+    engine = train(AutoModelForCausalLM.from_pretrained(base), steps=0)
+    displaced = {"tokenizer.json", "chat_template.jinja"} if own == "tokenizer_config.json" else set()
+    for _ in range(2):
+        engine.export(out)
+        assert {path.name for path in out.glob("[!.]*")} == {own, *os.listdir(base)} - displaced
+        assert (out / own).read_text() == "mine"
+
+
+def test_an_export_removes_no_file_that_only_sounds_like_a_tokenizers(tmp_path):
+    engine = train(AutoModelForCausalLM.from_pretrained(save_tiny_model(tmp_path / "base", "llama")), steps=0)
+    own = [save_tiny_model(tmp_path / "out") / name for name in ("vocab.py", "word_counts.json", "chat_template.md")]
+    for path in own:
+        path.write_text("mine")
+    engine.export(tmp_path / "out", overwrite=True)
+    assert all(path.exists() for path in own)
+
+
+def test_an_export_keeps_its_tokenizer_when_the_source_has_gone(tmp_path):
+    engine = train(AutoModelForCausalLM.from_pretrained(base := save_tiny_model(tmp_path / "base", "llama")), steps=0)
+    engine.export(out := tmp_path / "out")
+    before = sorted(os.listdir(out))
+    shutil.rmtree(base)
+    engine.export(out)
+    assert sorted(os.listdir(out)) == before
+
+
+def test_a_run_whose_model_has_moved_still_writes_its_unused_tensors(tmp_path):
+    request = replace(make_request(tmp_path, "llama", model_changes={}), steps=1)
+    file, unused = tmp_path / "base/model.safetensors", torch.randn(3, 5)
+    save_file(load_file(file) | {"mtp.weight": unused}, file, {"format": "pt"})
+    with mock.patch.object(LlamaForCausalLM, "_keys_to_ignore_on_load_unexpected", [r"^mtp\."]):
+        run(request)
+        result = run(replace(request, model=str(file.parent.rename(tmp_path / "moved")), steps=2))
+    assert "The export" not in result["notes"]
+    assert_identical(load_file(request.out / "model/model.safetensors")["mtp.weight"], unused)

@@ -19,13 +19,13 @@ from shardwise.checkpoint.export import Batch, check_dtype, write_file
 from shardwise.checkpoint.matching import logical_name
 from shardwise.checkpoint.outline import Outline, copy_with
 from shardwise.checkpoint.publishing import Folder, as_destination, publishing
-from shardwise.checkpoint.staging import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FetchQueue
+from shardwise.checkpoint.staging import FetchQueue
 from shardwise.checkpoint.state_dict import as_stored
 from shardwise.errors import ConfigError, ModelError
 from shardwise.layout import Shape
 from shardwise.materialize.precision import kept_in_float32
 from shardwise.models import Companions
-from shardwise.models.adapters import record_base_bits
+from shardwise.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, record_base_bits
 from shardwise.storage import TensorSpec
 from shardwise.storage.destination import Destination
 
@@ -86,7 +86,7 @@ def write_adapters(
             place.mkdir(exist_ok=True)
             text = json.dumps(dict(sorted(config.items())), indent=2)  # the order of patterns within it matters
             (place / ADAPTER_CONFIG).write_text(text, encoding="utf-8")
-            write_file(place / ADAPTER_WEIGHTS, batches[name])
+            write_file(place / ADAPTER_WEIGHTS[0], batches[name])
 
 
 def describe_adapters(

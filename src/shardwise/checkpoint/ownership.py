@@ -65,6 +65,8 @@ def surplus_tags(root: Path, saved: Manifest, runs: Collection[str], keep_last: 
     if saved.tag in doubtful and sound is not None:
         logger.warning("The run may have diverged by %s, so keep_last spares %s.", saved.tag, root / sound)
         others = [tag for tag in others if tag in doubtful]
+    elif saved.tag in doubtful:  # so are all the others, but for some that may be no more than one bad batch
+        others = [tag for tag in others if _health_of(saved).divergence_from(_health_of(series[tag])) is None]
     return others[keep_last - 1 :]
 
 

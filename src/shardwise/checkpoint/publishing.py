@@ -8,16 +8,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from shardwise.checkpoint.health import Health
-from shardwise.checkpoint.staging import ADAPTER_CONFIG
 from shardwise.errors import ConfigError, ModelError
 from shardwise.models import COMPANION_FILES, Companions
-from shardwise.models.adapters import BASE_FORMAT
-from shardwise.storage.destination import Destination
+from shardwise.models.adapters import ADAPTER_CONFIG, BASE_FORMAT
+from shardwise.models.companions import GENERATION_CONFIG, displaced_by
+from shardwise.storage.destination import Destination, Record
 from shardwise.storage.folder import find_weights
 from shardwise.storage.safetensors import writing
 
 Folder = str | os.PathLike[str] | Destination
-_TOKENIZER_AND_PROCESSOR = tuple(pattern for pattern in COMPANION_FILES if pattern != "generation_config.json")
+_TOKENIZER_AND_PROCESSOR = tuple(pattern for pattern in COMPANION_FILES if pattern != GENERATION_CONFIG)
 
 
 def as_destination(folder: Folder) -> Destination:
@@ -51,8 +51,20 @@ def check_destination(destination: Destination, adapter: bool) -> None:
 def publishing(destination: Destination, companions: Companions | None, adapter: bool = False) -> Iterator[Path]:
     """Gives the folder to write into. A tokenizer that the user has put beside no other model is the model's own."""
     check_destination(destination, adapter)
-    users = destination.other_model() is None and destination.foreign(_TOKENIZER_AND_PROCESSOR)
-    with destination.replacing((BASE_FORMAT, *(() if users else _TOKENIZER_AND_PROCESSOR))) as staging:
+    kept = _kept(destination, companions)
+    with destination.replacing({BASE_FORMAT, *_TOKENIZER_AND_PROCESSOR} - kept) as staging:
         yield staging
-        if companions is not None and not users:
+        if companions is not None:
             companions.copy_to(staging)
+        for path in [path for pattern in kept for path in staging.glob(pattern)]:
+            path.unlink(missing_ok=True)
+
+
+def _kept(destination: Destination, companions: Companions | None) -> set[str]:
+    """The patterns of the files that stay as they are in the folder."""
+    if destination.other_model() is not None:
+        return set()
+    is_again = destination.owner is not None and (destination.record() or Record()).owner == destination.owner
+    if is_again and not (companions and companions.files()):  # the source has gone since, so these are the last copies
+        return set(_TOKENIZER_AND_PROCESSOR)
+    return displaced_by(destination.foreign(_TOKENIZER_AND_PROCESSOR))

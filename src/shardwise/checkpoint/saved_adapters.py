@@ -10,8 +10,8 @@ from typing import Any
 from shardwise.checkpoint.contents import Checkpoint, SavedAdapter
 from shardwise.checkpoint.folder import as_folder
 from shardwise.checkpoint.matching import logical_name
-from shardwise.checkpoint.staging import ADAPTER_CONFIG
 from shardwise.errors import CheckpointError
+from shardwise.models.adapters import ADAPTER_CONFIG
 from shardwise.models.source import AdapterFiles
 from shardwise.storage import read_json
 

@@ -8,8 +8,6 @@ from typing import Self
 
 import torch
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-
 
 class FetchQueue:
     """Collective fetches in a known order. Leaving the block makes those that are left, so that no rank waits."""

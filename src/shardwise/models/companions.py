@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +17,19 @@ from shardwise.models.native_output import printing_as_warnings
 from shardwise.storage import read_json
 from shardwise.storage.safetensors import writing
 
-# No pattern begins with a star, which on the hub would match in sub-folders too.
+# No pattern begins with a star, which on the hub would match in sub-folders too. Nor may one fit a user's other files,
+# such as a vocab.py: what matches is copied along with a model, and removed along with one.
 _VOCABULARIES = (
-    *("tokenizer.json", "tokenizer.model", "vocab.*", "spiece.model", "sentencepiece*.model", "spm*.model"),
-    *("tiktoken.model", "tekken.json", "source.spm", "prophetnet.tokenizer"),
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "sentencepiece*.model"),
+    *("spm*.model", "tiktoken.model", "tekken.json", "source.spm", "prophetnet.tokenizer"),
 )
+_TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 _TOKENIZER = (
     *_VOCABULARIES,
     *("tokenizer_config.json", "tokenizer.model.v*", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
-    *("bpe.codes", "dict.txt", "emoji.json", "entity_vocab.json", "normalizer.json", "byte_maps.json", "word_*.json"),
-    *("target.spm", "target_vocab.json", "vocab-???.json", "chat_template.*", "additional_chat_templates/*.jinja"),
+    *("bpe.codes", "dict.txt", "emoji.json", "entity_vocab.json", "normalizer.json", "byte_maps.json"),
+    *("word_shape.json", "word_pronunciation.json", "target.spm", "target_vocab.json", "vocab-???.json"),
+    *_TEMPLATES,
 )
 _PROCESSOR = (
     *("processor_config.json", "preprocessor_config.json"),
@@ -115,11 +121,24 @@ class Companions:
         except Exception as error:  # transformers and tokenizers raise many kinds, bare Exception among them
             # It reads the model's config too, whose faults are not the tokenizer's.
             content = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+            if content and json.detect_encoding((folder / CONFIG).read_bytes()) != "utf-8":
+                raise ModelError(
+                    f"transformers cannot read {folder / CONFIG}. Save it as UTF-8 with no byte-order mark."
+                ) from error
             if str(content.get("model_type")) in transformers.CONFIG_MAPPING:
                 parse_config(content, str(folder / CONFIG))
             raise ModelError(
                 f"cannot read the {what} of {self.name}: {first_line(error)} Save it into {folder} again."
             ) from error
+
+
+def displaced_by(names: Iterable[str]) -> set[str]:
+    """The patterns of the files whose place these take. A tokenizer brings its templates, but no processor."""
+    displaced: set[str] = set()
+    for name in names:
+        kinds = (kind for kind in (_TEMPLATES, _TOKENIZER, _PROCESSOR) if any(fnmatchcase(name, p) for p in kind))
+        displaced.update(next(kinds, ()))
+    return displaced
 
 
 def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:

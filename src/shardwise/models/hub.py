@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.errors import ModelError
+from shardwise.models.configs import first_line
 from shardwise.storage.folder import FORMATS, find_weights, read_index
 
 
@@ -120,8 +121,7 @@ def _asking_for(name: str) -> Iterator[None]:
             "Check the spelling; for a private model, run `hf auth login`."
         ) from error
     except Exception as error:  # the HTTP client's own errors come through, and they share no base with the hub's
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise ModelError(
-            f"{name!r} is not a folder, and could not be fetched from the Hugging Face hub ({cause}). "
+            f"{name!r} is not a folder, and could not be fetched from the Hugging Face hub ({first_line(error)}). "
             "Check the spelling and the connection, or give a local folder."
         ) from error

@@ -13,12 +13,12 @@ from shardwise.checkpoint.offline_export import is_of_peft
 from shardwise.checkpoint.offline_merge import merge_checkpoint
 from shardwise.checkpoint.opening import candidates, checkpoints_in, open_checkpoint
 from shardwise.checkpoint.origin import Origin
-from shardwise.checkpoint.staging import ADAPTER_CONFIG
 from shardwise.errors import ConfigError, ModelError
 from shardwise.layout import Box, Piece
 from shardwise.loading import build_model, find_adapter, find_model, open_weights
 from shardwise.loading.moq import as_computed
 from shardwise.materialize.slots import slots_of
+from shardwise.models.adapters import ADAPTER_CONFIG
 from shardwise.storage import WeightFiles
 from shardwise.storage.destination import Destination
 

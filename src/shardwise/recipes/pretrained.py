@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from shardwise.checkpoint.origin import Origin
 from shardwise.errors import ConfigError, ModelError
 from shardwise.loading import find_model, open_source
 from shardwise.loading.adapters import check_adapter, with_layers_of
@@ -100,7 +101,7 @@ class Pretrained:
         If `blank`, the weights are left unread and start as zeros, for a checkpoint to fill.
         """
         adapter = None if self.source.adapter is None or self.source.adapter.merged else self.source.adapter
-        model = self._build(self.source if adapter is None else adapter.base, blank)
+        model, origin = self._build(self.source if adapter is None else adapter.base, blank)
         if activation_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise ConfigError(f"{type(model).__name__} cannot recompute. Drop --activation-checkpointing.")
@@ -112,7 +113,10 @@ class Pretrained:
             options["model_parameters"] = [param for param in model.parameters() if param.requires_grad]
         elif adapter is not None:
             model = with_layers_of(adapter, model)
-        return initialize(model=model, config=config, weights=None if blank else self.source, **options)[0]
+        engine = initialize(model=model, config=config, weights=None if blank else self.source, **options)[0]
+        if blank:  # the checkpoint names the place that the model had then, and it may have moved
+            engine._saver.history.origin = origin
+        return engine
 
     def write_companions(self, folder: Path, lora: Lora | None = None) -> None:
         """What goes beside the weights of a fine-tune."""
@@ -120,13 +124,14 @@ class Pretrained:
         if lora is not None and lora.base_bits is not None and not lora.merge:
             record_base_bits(folder, lora.base_bits)
 
-    def _build(self, weights: ModelSource, blank: bool) -> Any:
+    def _build(self, weights: ModelSource, blank: bool) -> tuple[Any, Origin]:
         """As the weights want it: they bring the generation config, and may part the head from the embedding."""
         with OnDevice(dtype=torch.float32):
             model = build_language_model(self.config(), self.name)
         with warnings.catch_warnings(action="ignore"), closing(open_source(model, weights, 0)) as source:
             model._weight_conversions = source.transforms  # as from_pretrained does: exports keep the files' names
+            origin = Origin.of(source)
         with OnDevice(dtype=torch.float32):
             for parameter in model.parameters() if blank else ():
                 torch.nn.init.zeros_(parameter)
-        return model
+        return model, origin
