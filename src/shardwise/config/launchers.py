@@ -62,7 +62,8 @@ def adopt_launcher_variables(port: int = USUAL_PORT, needs_address: bool = True)
 
 def _from_slurm() -> dict[str, int | str]:
     numbers = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "GROUP_RANK": "SLURM_NODEID"}
-    return {ours: slurm_number(theirs) for ours, theirs in numbers.items()} | {
+    return {
+        **{ours: slurm_number(theirs) for ours, theirs in numbers.items()},
         "WORLD_SIZE": slurm_tasks(),
         "MASTER_ADDR": os.environ.get("MASTER_ADDR") or slurm_nodes()[0],
         "MASTER_PORT": os.environ.get("MASTER_PORT") or slurm_port(),
