@@ -23,6 +23,7 @@ VECTORS = models.batches(models.vector_batch)
 TOKENS = models.batches(models.token_batch)
 RUN = Run(MLP, VECTORS)
 BF16 = {"bf16": {"enabled": True}}
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 16}}
 
 
 def module_of(model):
@@ -116,6 +117,40 @@ def zero_a_row(model, optimizer, moment):
 @every_stage
 def test_an_edit_through_a_views_data_holds(stage):
     check_loop(RUN, stage, zero_a_row)
+
+
+def set_to_other_memory(model, optimizer, moment):
+    if moment == "after step":
+        with torch.no_grad():
+            first_weight(model).set_(first_weight(model) * 0.5)
+
+
+def assign_then_edit(model, optimizer, moment):
+    if moment == "after step":
+        first_weight(model).data = values = first_weight(model).data.clone()
+        values.mul_(0.5)
+
+
+def step_a_fused_optimizer(model, optimizer, moment):
+    if moment == "after backward":
+        torch.optim.SGD([first_weight(model)], lr=0.5, fused=True).step()
+
+
+@pytest.mark.parametrize("between", [set_to_other_memory, assign_then_edit, step_a_fused_optimizer])
+def test_an_edit_that_no_version_of_the_weight_counts_holds(between):
+    check_loop(RUN, 3, between, transport="deferred")
+
+
+def reshape_in_place():
+    engine = RUN.engine(3)
+    engine.backward(engine(**VECTORS[0]))
+    for tensor in (first_weight(engine), first_weight(engine).grad):
+        with pytest.raises(sw.UsageError, match=r"layers\.0\.weight"), torch.no_grad():
+            tensor.t_()
+
+
+def test_a_change_of_shape_in_place_is_refused():
+    run_ranks(2, reshape_in_place)
 
 
 def clamp(weight):
@@ -280,6 +315,78 @@ def test_a_16_bit_gradient_is_shown_unscaled(config):
         assert 0.08 < after < 0.102
 
 
+def edit_under_fp16():
+    engine = Run(MLP, VECTORS, config=FP16).engine(2)
+    weight, read = first_weight(engine), sw.utils.safe_get_full_grad
+    engine.backward(engine(**VECTORS[0]) * 0.01)
+    kept = weight.grad.clone()
+    engine.zero_grad()
+    weight.grad = kept
+    assert_identical(read(weight), kept.float())
+
+    engine.zero_grad()
+    engine.backward(engine(**VECTORS[0]) * 1e-7)  # fp16 cannot hold these gradients without the scale
+    expected = read(weight)
+    assert expected[:5].any()
+    weight.grad[:5] = expected[:5] = 0
+    assert_identical(read(weight), expected)
+
+    engine.backward(engine.layers[2].bias.float().sum() * 10)
+    nn.utils.clip_grad_value_(engine.parameters(), 1.0)
+    engine.step()
+    assert engine.skipped_steps == 1
+
+
+def test_the_loss_scale_neither_spoils_an_edit_nor_is_fooled_by_one():
+    run_ranks(2, edit_under_fp16)
+
+
+def view_of_an_open_sum(stage):
+    model = Run(MLP, VECTORS, accumulation=3).engine(stage) if stage else seeded(MLP)
+    views = []
+    for batch in VECTORS[:2]:
+        (model(**batch) / (1 if stage else 3)).backward()
+        views.append(first_weight(model).grad.view(-1))
+        if stage:
+            model.step()
+    return [view.clone() for view in views]
+
+
+def test_a_view_of_a_gradient_follows_an_accumulation_that_is_not_yet_reduced():
+    assert_equal(run_ranks(2, view_of_an_open_sum, 1), [view_of_an_open_sum(None)] * 2)
+
+
+def clip_after_one_ranks_pass(stage):
+    model = RUN.engine(stage) if stage else seeded(MLP)
+    model(**VECTORS[0]).backward()
+    model.layers.zero_grad()
+    if not stage or model.global_rank == 0:
+        (model(**VECTORS[1]) / (1 if stage else 2)).backward()
+    if stage:
+        model.barrier()
+    return nn.utils.clip_grad_norm_(model.parameters(), 0.1), [param.grad.clone() for param in model.parameters()]
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_rank_that_skipped_a_pass_has_its_gradients_after_a_barrier(stage):
+    assert_equal(run_ranks(2, clip_after_one_ranks_pass, stage), [clip_after_one_ranks_pass(None)] * 2)
+
+
+def gradients_with_no_training(state):
+    model = seeded(MLP)
+    if state == "no optimizer":
+        sw.initialize(model=model, config={"train_batch_size": 12, "zero_optimization": {"stage": 3}})
+    elif state == "destroyed":
+        Run(MLP, VECTORS, group_parameters=all_but_the_first).engine(3, model).destroy()
+    model(**VECTORS[0]).backward()
+    return [param.grad for param in model.parameters()]
+
+
+@pytest.mark.parametrize("state", ["no optimizer", "destroyed"])
+def test_an_engine_that_does_not_train_leaves_gradients_in_place(state):
+    assert_equal(run_ranks(2, gradients_with_no_training, state), [gradients_with_no_training(None)] * 2)
+
+
 class Heads(nn.Module):
     def __init__(self):
         super().__init__()
@@ -357,6 +464,21 @@ def gradients_of_a_loss_over_cuts(stage, way):
 @pytest.mark.parametrize("way", ["engine", "plain", "autograd.grad"])
 def test_a_loss_may_read_a_cut_weight(stage, way):
     assert_equal(run_ranks(2, gradients_of_a_loss_over_cuts, stage, way), [gradients_of_a_loss_over_cuts(0, way)] * 2)
+
+
+def gradients_after_a_refused_pass(split):
+    untied = partial(models.llama, tie_word_embeddings=False)
+    model = Run(untied, TOKENS, tensor_size=2).engine(1) if split else seeded(untied)
+    if split:
+        with pytest.raises(sw.UsageError, match="different losses"):
+            (model(**TOKENS[0]).loss * (1 + model.global_rank)).backward()
+        model.zero_grad()
+    model(**TOKENS[1]).loss.backward()
+    return [param.grad.clone() for param in model.parameters()]
+
+
+def test_zero_grad_drops_what_a_refused_pass_left():
+    assert_equal(run_ranks(2, gradients_after_a_refused_pass, True), [gradients_after_a_refused_pass(False)] * 2)
 
 
 def logits_through_constructors(split):

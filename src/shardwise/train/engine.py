@@ -99,7 +99,7 @@ class Engine(EngineFiles):
 
     def barrier(self) -> None:
         """Waits for all ranks. Unlike torch's barrier, it lends this rank's shards to those that still need them."""
-        self._mesh.sync("barrier")
+        self._sharding.shown.barrier()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -66,6 +66,11 @@ class Gradients:
         """Many loops clear the gradients before each micro-batch, and mean to accumulate all the same."""
         return self._committed and not self.fresh
 
+    @property
+    def has_had_a_pass(self) -> bool:
+        """Whether a backward pass has run since the last update, even if its gradients were dropped."""
+        return self.fresh or self._committed or self._drops > 0
+
     def has_own(self, slot: Slot) -> bool:
         return slot in self._held or slot in self._contributed
 
@@ -185,7 +190,8 @@ class Gradients:
         with torch._C.DisableTorchFunctionSubclass():
             for unit in self._units:
                 for slot in unit.slots:
-                    slot.param.grad = None
+                    for leaf in slot.leaves:  # a pass that raised may have left one
+                        leaf.grad = None
 
     def _hook(self, slot: Slot) -> None:
         frozen = not slot.param.requires_grad

@@ -60,6 +60,14 @@ class ShownGradients:
         if gradients.fresh and not all(slot in self._shown or gradients.has_own(slot) for slot in wanted):
             self._mesh.lockstep.reduce(self._number)
 
+    def barrier(self) -> None:
+        """A rank that has skipped a backward pass takes part in it here, and then sees its gradients too."""
+        self.reconcile()
+        self._mesh.sync("barrier")
+        if self._is_on:
+            self._mesh.lockstep.reduce(self._number)
+            self.show()
+
     def show(self) -> None:
         """Puts the stand-ins into `p.grad`."""
         if not self._is_on:
@@ -80,6 +88,7 @@ class ShownGradients:
     def hide(self, share: float) -> None:
         """Before a backward pass, of whose gradients this share will count."""
         self.reconcile()
+        self.outdate(list(self._shown))  # the pass may add to them with no reduction
         with torch._C.DisableTorchFunctionSubclass():
             hooked = [slot for slot in self._shown if has_users(slot.param._post_accumulate_grad_hooks)]
             for slot in self._shown:
@@ -93,7 +102,7 @@ class ShownGradients:
 
     def make_way(self) -> None:
         """From inside a backward pass that this engine did not start."""
-        if not self._hidden:
+        if self._is_on and not self._hidden:
             self.hide(self._share_of_pass())
             torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)  # it may be `autograd.grad`'s
 
@@ -116,11 +125,13 @@ class ShownGradients:
         with torch._C.DisableTorchFunctionSubclass():
             found = [(slot, slot.param.grad) for slot in self._slots]
         changed = [(slot, grad) for slot, grad in found if not _is_same(grad, self._shown.get(slot))]
+        # With no backward pass, an assigned gradient stands in for one's: it comes from `autograd.grad`.
+        share = self._share_of_a_sum() if gradients.has_had_a_pass else 1.0
         # All are read before any is dropped, since one may be another's old gradient.
         for slot, grad in [(slot, None if grad is None else grad.detach().clone()) for slot, grad in changed]:
             if slot not in self._shown:
                 slot.param.grad = grad
-                gradients.take(slot)
+                gradients.take(slot, share)
             elif grad is not None or not gradients.is_between_micro_batches:
                 self._drop(slot)
                 gradients.discard(slot)

@@ -159,7 +159,7 @@ class Mirrors:
         self.forget(source)
         if self.stage3 is not None:
             self.stage3.cache.give_up(source.slot)
-        mirror = self.add(source, values)
+        mirror = self.add(source, values, exposed=True)  # the script may still hold them
         mirror.pins = 0 if old is None else old.pins
         mirror.operations += 1
         try:

@@ -17,6 +17,8 @@ from shardwise.train.offload.residence import Residence
 from shardwise.train.offload.traffic import all_gather
 from shardwise.train.slots import Slot
 
+_LEAST_FP16 = 2.0**-24
+
 
 class Source:
     generation = 0  # grows when the tensor that scripts have seen so far ceases to exist
@@ -101,7 +103,10 @@ class Gradient(Source):
     def adopt(self, logical: Tensor) -> None:
         edited, scale = self.slot.kept_of(self.slot.whole_of(logical)), self._gradients.loss_scale
         with editing(self.slot.grad) as kept:  # what was left alone keeps its precision
-            torch.where(self._shown(kept) == edited, kept, edited.to(kept.dtype) * scale, out=kept)
+            stays = self._shown(kept) == edited
+            if scale != 1:  # clamping must not hide an overflow from the loss scaler
+                stays |= ~kept.isfinite()
+            torch.where(stays, kept, edited.to(kept.dtype) * scale, out=kept)
 
     def scale(self, operation: Callable[[Tensor], Any]) -> None:
         """Applies to this rank's part what multiplies every element by one number."""
@@ -110,7 +115,10 @@ class Gradient(Source):
 
     def _shown(self, kept: Tensor) -> Tensor:
         scale = self._gradients.loss_scale
-        return (kept if scale == 1 else kept / scale).to(self.dtype)
+        values = kept if scale == 1 else kept / scale
+        if self.dtype == torch.float16:  # if a small element showed as 0, an edit that zeroes it would go unseen
+            values = values.sign() * values.abs().clamp(min=_LEAST_FP16)
+        return values.to(self.dtype)
 
 
 class State(Source):

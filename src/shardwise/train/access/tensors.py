@@ -292,16 +292,39 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any], operands: dict[int, _Oper
         for mirrors in {operand.mirrors for operand in operands.values()}:
             stack.enter_context(mirrors.saving())
         result = func(*args, **kwargs)
-    # Neither these nor torch's collectives count their edits.
-    unseen = below_autograd or (getattr(func, "__module__", None) or "").startswith("torch.distributed")
+    unseen = func._schema.is_mutable if below_autograd else _counts_no_edits(func)
     for operand in operands.values():
-        operand.mirror.exposed |= unseen and (not below_autograd or func._schema.is_mutable)
-        if _version(operand.plain) != operand.version:
+        operand.mirror.exposed |= unseen
+        edited = _version(operand.plain) != operand.version
+        if (edited or unseen) and isinstance(operand.given, StandIn) and _has_left_its_mirror(operand):
+            _rebind(operand)
+        elif edited:
             operand.mirrors.edited(operand.mirror)
-            result = operand.given if result is operand.plain else result
+        result = operand.given if edited and result is operand.plain else result
     for tensor in () if below_autograd else result if isinstance(result, tuple) else (result,):
         _mark_view(tensor, operands)
     return result
+
+
+def _counts_no_edits(func: Any) -> bool:
+    """Torch's collectives and fused optimizers write with no trace in a tensor's version."""
+    module, name = (getattr(func, key, None) or "" for key in ("__module__", "__name__"))
+    return module.startswith("torch.distributed") or name.startswith("_fused_")
+
+
+def _has_left_its_mirror(operand: _Operand) -> bool:
+    """As after `set_` or `t_`, which change where a tensor lies and not what lies there."""
+    plain, mirror = operand.plain, operand.mirror.tensor
+    return (plain.data_ptr(), plain.shape, plain.stride()) != (mirror.data_ptr(), mirror.shape, mirror.stride())
+
+
+def _rebind(operand: _Operand) -> None:
+    if not isinstance(operand.given, ShardedParameter):
+        raise UsageError(
+            f"Cannot reshape {operand.link.name} in place, or set it to other memory. Use the out-of-place form, or "
+            "copy_."
+        )
+    _assign(operand.given, operand.mirror.source, operand.mirrors, operand.plain)
 
 
 def _mark_view(tensor: Any, operands: dict[int, _Operand]) -> None:
