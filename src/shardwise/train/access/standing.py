@@ -33,7 +33,8 @@ class StandFor(torch.autograd.Function):
         if grad is None or ctx.slot is None:
             return grad, None, None, None, None
         slot = ctx.slot()
-        cut, (leaf_node, _), (param_node, _) = slot.layout.cut, *ctx.next_functions
+        cut = slot.layout.cut
+        (leaf_node, _), (param_node, _) = ctx.next_functions
         if _is_wanted_whole(slot, leaf_node, param_node):
             whole = join(grad.movedim(cut.dim, -1), cut, slot.group).movedim(-1, cut.dim) if ctx.is_cut else grad
             return None, None, whole, None, None
