@@ -87,6 +87,7 @@ OVERRIDES = {
     "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
     "muse_spark_audio": {"num_hidden_layers": 4, "hidden_sizes": (8, 8, 8, 8), "depths": (1, 1, 1, 1)},
     "paligemma": {"projection_dim": 32, "text_config": {"model_type": "gemma", **_GEMMA}},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 350},
     "qwen4_exp_text": {
         "indexer_n_heads": 24,
         "indexer_kv_heads": 1,
@@ -105,6 +106,7 @@ OVERRIDES = {
     "roc_bert": {"shape_vocab_size": 8, "pronunciation_vocab_size": 8},
     "rwkv": {"rescale_every": 1},
     "xlm": {"causal": True},
+    "youtu": {"pad_token_id": None},  # transformers zeroes that row of the embedding even as it loads
     "zamba": _TWO_HYBRIDS | {"attention_hidden_size": 64, "attention_head_dim": 16},
     "zamba2": _TWO_HYBRIDS,
     "xmod": {"default_language": "en_XX"},

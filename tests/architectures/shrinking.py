@@ -41,7 +41,7 @@ _SIZES = {
     r".*_lora_rank|.*_rank|hc_lowrank|mamba_d_state|(ssm_)?state_size|hidden_size_per_layer_input": 8,
     r"(.*_)?intermediate_size(_mlp)?|(.*_)?ffn_(dim|hidden_size)|d_ff|dff|dim_ff|d_inner|n_inner|mlp_dim": 48,
     r"(.*_)?hidden_(size|dim)|d_model|n_embd|emb_dim|(.*_)?embed_dim|(.*_)?embedding_(size|dim)|lru_width": 32,
-    r"word_embed_proj_dim|projection_dim|.*output_dim|projector_input_dim|output_channels|.*_channels?(?<!in_channels)"
+    r"hidden_size_global|word_embed_proj_dim|projection_dim|.*output_dim|projector_input_dim|output_channels|.*_channels?(?<!in_channels)"
     r"(?<!num_channels)(?<!out_channels)|codebook_dim|num_embeddings|share_expert_dim": 32,
     r"num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts": 2,
     r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num": 4,
@@ -70,6 +70,8 @@ def tiny_model(model_type, **changes):
     """In fp32 and with no dropout. No bias is zero, and the weights are large enough for a fault to show."""
     torch.manual_seed(0)
     kind, config = getattr(transformers, CLASSES[model_type]), _shrunk(transformers.CONFIG_MAPPING[model_type](), {})
+    if type(getattr(config, "decoder", None)) is kind.config_class:
+        config = config.decoder
     config.update(changes)
     with torch.device("meta"):
         size = kind(config).num_parameters()

@@ -14,7 +14,11 @@ def adopt_generation_config(model: Any, files: Tensors) -> None:
     if not (is_transformers_model(model) and model.can_generate()):
         return
     kind = type(model.generation_config)
-    if model.generation_config != kind.from_model_config(model.config):
+    try:
+        default = kind.from_model_config(model.config)
+    except NotImplementedError:  # a diffusion model's takes nothing from the model's config
+        default = kind()
+    if model.generation_config != default:
         return
     if (content := files.companion("generation_config.json")) is not None:
         try:

@@ -168,3 +168,10 @@ def _token_embeddings(model: Any) -> set[nn.Module]:
         except (AttributeError, NotImplementedError):
             continue
     return found
+
+
+def with_fixed_weights(model: Any) -> Any:
+    """In eval mode RWKV divides its weights in place, as a guard for fp16. Packed ones cannot be, and need not be."""
+    if getattr(model.config, "rescale_every", 0):
+        model.config.rescale_every = 0
+    return model

@@ -114,7 +114,7 @@ class LanguageModel:
     def _features(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
         if self._head is None:
             return self.run(ids, positions).logits.clone()
-        return self._at_head(torch.clone, ids, positions)[0]
+        return self._at_head(_as_the_head_reads, ids, positions)[0]
 
     def _at_head(
         self, compute: Callable[[Tensor], Tensor], ids: Tensor, positions: Tensor | None
@@ -183,7 +183,15 @@ class LanguageModel:
             raise ModelError(f"{name} puts out NaN or infinity. Check its weights, or use a wider precision.")
         if not probe.is_causal():
             raise self.unsupported("its tokens see the ones after them, so it is not a causal language model")
-        return attempt(lambda: probe.packs(seq_len)) is True
+        packs = attempt(lambda: probe.packs(seq_len)) is True
+        if not packs and probe.minds_padding():
+            raise self.unsupported("what it gives for a token depends on the length of the row")
+        return packs
+
+
+def _as_the_head_reads(hidden: Tensor) -> Tensor:
+    kind = hidden.device.type
+    return hidden.to(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype, copy=True)
 
 
 def attempt(trial: Callable[[], Any]) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 _TOKENS = 7  # of the document
 _SHORT_ROW = 3 * _TOKENS
+_FP32_ROUNDING = 1e-4
 
 
 class Probe:
@@ -22,10 +23,16 @@ class Probe:
         rows = torch.stack([torch.cat([self._document, self._draw(_TOKENS)]) for _ in range(2)])
         self.alone = features(rows, None)[:, :_TOKENS]
         # The kernels round a quantized layer's inputs, which makes more of a difference in the last bit.
-        self._rounding = max(0.03 if quantized else 1e-4, 4 * torch.finfo(self.alone.dtype).eps)
+        self._rounding = max(0.03 if quantized else _FP32_ROUNDING, 4 * torch.finfo(self.alone.dtype).eps)
 
     def is_causal(self) -> bool:
         return _distance(self.alone[0], self.alone[1]) <= self._rounding
+
+    def minds_padding(self) -> bool:
+        """Only fp32 can tell: in less, a row of another length rounds differently, and may choose other experts."""
+        if self._rounding > _FP32_ROUNDING:
+            return False
+        return _distance(self._features(self._document[None], None), self.alone[0]) > 10 * self._rounding
 
     def packs(self, seq_len: int) -> bool:
         """Whether a document comes out the same wherever it stands in a row, and whatever stands before it."""

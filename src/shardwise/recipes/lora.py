@@ -103,18 +103,19 @@ class Lora:
         """Resolved, once PEFT has put it on `model`, which is used up, and has read it back."""
         import peft
 
-        lora = self.resolved(model)
+        lora, names = self.resolved(model), [name for name, _ in model.named_modules()]
         adapted = lora.wrap(model, base)
-        if lora.merge:
-            return lora
         # As it loads, PEFT renames an adapter's keys as if they were an old checkpoint's. That can miss their layers.
         saved = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
         missing = peft.set_peft_model_state_dict(adapted, saved).missing_keys
-        if lost := {key.partition(".lora_")[0] for key in missing if ".lora_" in key}:
-            kept = [target for target in lora.targets if not _ending_in(target, lost)]
+        lost = {key.removeprefix("base_model.model.").partition(".lora_")[0] for key in missing if ".lora_" in key}
+        kept = {name for target in lora.targets for name in _ending_in(target, names)} - lost
+        if lost and kept and not self.targets:
+            return replace(lora, targets=tuple(_short_names(kept, names))).tried_on(adapted.unload(), base)
+        if lost and not self.merge:
             raise ConfigError(
-                f"PEFT cannot load an adapter on {min(lost).removeprefix('base_model.model.')} again, and would leave "
-                f"it untrained. Add --merge{', or give --lora-targets ' + ','.join(kept) if kept else ''}."
+                f"PEFT cannot load an adapter on {min(lost)} again, and would leave it untrained. "
+                f"Add --merge{', or give other --lora-targets' if kept else ''}."
             )
         return lora
 

@@ -66,6 +66,8 @@ class TrainedModel(LanguageModel):
                 loads = mesh.all_reduce(self._loads(batch, output) + self._loads_ahead(batches[1:]))
             loss = loss + self._terms(batch, output, loads) * per_token if every_token else loss
             del output
+            if not loss.requires_grad:
+                raise self.unsupported("its backward pass does not reach the weights that are to be trained")
             yield loss
 
     def _terms(self, batch: Batch, output: Any, loads: Tensor | None) -> Tensor:

@@ -19,7 +19,7 @@ from shardwise.quant.contents import Item, contents_of, costs_within, in_blocks,
 from shardwise.quant.report import QuantizationReport
 from shardwise.quant.restrictions import Restrictions, restrictions_for
 from shardwise.quant.saving import Output
-from shardwise.quant.targets import Target, formats_for, usual_targets, warn_of_floats
+from shardwise.quant.targets import Target, formats_for, usual_targets, warn_of_floats, with_fixed_weights
 from shardwise.recipes.events import Note, Progress, Report, Stage
 from shardwise.recipes.quantize_request import QuantizeRequest
 from shardwise.storage.safetensors import writing
@@ -35,7 +35,7 @@ class Quantize:
         output = Output(request.out, request.format, request.overwrite)
         output.check()
         source = find_model(request.model)
-        companions, model = self._companions(source, report), build_model(source, None)
+        companions, model = self._companions(source, report), with_fixed_weights(build_model(source, None))
         if source.adapter is not None:
             report(Note(f"Quantizing {source.description}, merged."))
         targets = usual_targets(model)

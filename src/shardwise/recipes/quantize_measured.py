@@ -22,6 +22,7 @@ from shardwise.quant.calibrated.predictions import is_causal
 from shardwise.quant.calibrated.settings import check_amount
 from shardwise.quant.report import QuantizationReport
 from shardwise.quant.saving import Output
+from shardwise.quant.targets import with_fixed_weights
 from shardwise.recipes.documents import check_data
 from shardwise.recipes.encoding import ID_MASK, TARGET, Marked
 from shardwise.recipes.events import Note, Progress, Report, Stage
@@ -118,7 +119,7 @@ def _scored_batches(documents: list[Marked], causal: bool) -> Iterator[dict[str,
 
 def _load(source: ModelSource, report: Report) -> Any:
     device = choose_device()
-    model = build_model(source, activation_dtype(device))
+    model = with_fixed_weights(build_model(source, activation_dtype(device)))
     params = dict(model.named_parameters())
     with closing(open_weights(model, source)) as weights:
         materialize_buffers(model, weights, device)
