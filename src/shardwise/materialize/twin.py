@@ -32,7 +32,7 @@ def twin_tensors(
     model: nn.Module, names: set[str], dtype: torch.dtype, initialized: bool = False
 ) -> dict[str, torch.Tensor]:
     """For each of `names` that a class of transformers made, that tensor of a model newly built in `dtype`."""
-    found = {}
+    found: dict[str, torch.Tensor] = {}
     for prefix, root in _roots(model, ""):
         if wanted := [name for name, _ in named_tensors(root, prefix) if name in names]:
             with ThreadPoolExecutor(1) as thread:  # in which no `OnDevice`, `zero.Init` or mode of the caller's holds

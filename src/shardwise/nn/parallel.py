@@ -151,6 +151,14 @@ def _mixed(layer: type, original: type) -> type:
     return type(layer.__name__ + original.__name__, (layer, original), {"__module__": __name__})
 
 
+def own_class(module: nn.Module) -> type:
+    """The class that it had before any `become`."""
+    kind: type = type(module)
+    while kind.__module__ == __name__:
+        kind = kind.__bases__[-1]
+    return kind
+
+
 def become(module: nn.Module, layer: type, **attributes: Any) -> None:
     if not isinstance(module, layer):  # blocks may share a module
         module.__class__ = _mixed(layer, type(module))  # type: ignore[arg-type]

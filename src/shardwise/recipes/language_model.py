@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from shardwise.errors import ModelError, ShardwiseError
 from shardwise.nn.cuts import using_cuts
 from shardwise.nn.frozen import FrozenWhole
-from shardwise.nn.parallel import ColumnParallel, OutputParallel
+from shardwise.nn.parallel import ColumnParallel, OutputParallel, own_class
 from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.policy.registry import policy_for
 from shardwise.recipes.batches import Batch, make_batch
@@ -44,7 +44,7 @@ class LanguageModel:
             self._head = self._head.modules_to_save[self._head.active_adapters[0]]
         kind, self._share = type(self._head), None
         if isinstance(self._head, OutputParallel | ColumnParallel) and len(self._head.share.cut.parts) == 1:
-            kind, self._share = kind.__bases__[-1], self._head.share
+            kind, self._share = own_class(self._head), self._head.share
         if getattr(kind, "forward", None) not in (nn.Linear.forward, FrozenWhole.forward):
             self._head = None
         with self.probing():

@@ -107,8 +107,12 @@ class Lora:
         adapted = lora.wrap(model, base)
         # As it loads, PEFT renames an adapter's keys as if they were an old checkpoint's. That can miss their layers.
         saved = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-        missing = peft.set_peft_model_state_dict(adapted, saved).missing_keys
-        lost = {key.removeprefix("base_model.model.").partition(".lora_")[0] for key in missing if ".lora_" in key}
+        loaded: Any = peft.set_peft_model_state_dict(adapted, saved)
+        lost = {
+            key.removeprefix("base_model.model.").partition(".lora_")[0]
+            for key in loaded.missing_keys
+            if ".lora_" in key
+        }
         kept = {name for target in lora.targets for name in _ending_in(target, names)} - lost
         if lost and kept and not self.targets:
             return replace(lora, targets=tuple(_short_names(kept, names))).tried_on(adapted.unload(), base)
