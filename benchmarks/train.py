@@ -7,6 +7,7 @@ and the leanest for memory.
 """
 
 import argparse
+import re
 import statistics
 import sys
 from pathlib import Path
@@ -71,9 +72,9 @@ def check_agreement(results):
 
 
 def compare(options):
-    names = [name for name in CONTENDERS if not options.only or any(part in name for part in options.only)]
+    names = [name for name in CONTENDERS if not options.only or any(re.search(part, name) for part in options.only)]
     if options.baseline:
-        CONTENDERS["baseline 3"]["environment"] = {"PYTHONPATH": Path(options.baseline, "src").resolve(strict=True)}
+        CONTENDERS["baseline 3"]["environment"] = {"PYTHONPATH": str(Path(options.baseline, "src").resolve(True))}
     elif "baseline 3" in names:
         names.remove("baseline 3")
     rounds, worst = [], 0.0
@@ -128,7 +129,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--warm-up", type=int, default=2, help="steps before the timed ones")
     parser.add_argument("--steps", type=int, default=3, help="timed steps in a round; their median counts")
-    parser.add_argument("--only", nargs="+", help="run the contenders whose names contain one of these")
+    parser.add_argument("--only", nargs="+", help="run the contenders whose names match one of these patterns")
     parser.add_argument("--scaling", action="store_true", help="time shardwise alone, at several model sizes")
     options = parser.parse_args()
     print(f"{options.model}, {options.ranks} ranks, {options.tokens} tokens a rank, {describe_machine()}")
