@@ -230,6 +230,25 @@ def test_an_edit_that_only_one_rank_makes_is_refused(kind):
     run_ranks(2, edit_on_one_rank, kind)
 
 
+def edit_in_other_ways():
+    engine = Run(MLP, VECTORS, config={"zero_optimization": {"stage": 3, "mics_shard_size": 1}}).engine(3)
+    engine.backward(engine(**VECTORS[0]))
+    weight, own = first_weight(engine), 2 + engine.global_rank
+    before = weight.detach().clone(), weight.grad.clone()
+    for edit in (weight.grad.mul_, weight.grad.add_, weight.data.fill_):
+        with pytest.raises(sw.RankError, match=r"rank 1 is in an edit of .*layers\.0\.weight (by 3|to values)"):
+            edit(own)
+    assert_identical((weight.detach().clone(), weight.grad.clone()), before)
+
+    weight = first_weight(RUN.engine(3))  # with no copies, each rank's own rows count
+    weight.data.fill_(own)
+    assert weight[:, 0].tolist() == [2] * 7 + [3] * 6
+
+
+def test_edits_that_would_part_the_ranks_are_refused():
+    run_ranks(2, edit_in_other_ways)
+
+
 def gathered(params):
     return sw.zero.GatheredParameters(params) if dist.is_initialized() else nullcontext()
 

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwise.comm import Mesh
 from shardwise.errors import UsageError
+from shardwise.kernels.digest import digest
 from shardwise.train.access.sources import Gradient, Source, Weight
 from shardwise.train.gathered import GatherCache, Gathered
 from shardwise.train.slots import Unit
@@ -227,8 +228,10 @@ class Mirrors:
             self._request = self._answer = None
 
     def _meet_for_edit(self, mirror: Mirror) -> None:
+        source = mirror.source
+        values = f" to values with the checksum {digest(mirror.tensor) % 2**32:08x}" if source.needs_equal_edits else ""
         try:
-            mirror.source.make_ready(f"an edit of {mirror.source.name}")
+            source.make_ready(f"an edit of {source.name}{values}")
         except BaseException:
             self.discard_edits(mirror)
             raise

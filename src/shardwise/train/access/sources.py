@@ -32,6 +32,11 @@ class Source:
         """Whether this rank can read it alone."""
         return False
 
+    @property
+    def needs_equal_edits(self) -> bool:
+        """But for what is whole on each tensor-parallel GPU, since those copies may differ by rounding."""
+        return self._mesh.tensor_size == 1 or self.slot.layout.cut is not None or self._mesh.device.type == "cpu"
+
     def is_ready(self) -> bool:
         """Whether this rank's part can be gathered as it is."""
         return True
@@ -60,6 +65,11 @@ class Weight(Source):
         super().__init__(slot, slot.name, slot.dtype, mesh, residence)
         self._cache = cache
         self.entries: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # of state dicts
+
+    @property
+    def needs_equal_edits(self) -> bool:
+        """Where each row has one owner, each may draw its rows from a random stream of its own."""
+        return super().needs_equal_edits and self._mesh.shard_size < self._mesh.world_size
 
     def gather(self) -> Tensor:
         if self._cache is None:

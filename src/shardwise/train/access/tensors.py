@@ -139,7 +139,10 @@ class StandIn(Whole):
         if isinstance(source, Gradient) and func in _SCALINGS and not kwargs and all(map(_is_number, rest)):
             with outside_transforms(), torch.no_grad():
                 mirrors.keep_edits([source])
-                source.make_ready(f"an edit of {source.name}")
+                numbers = "".join(
+                    f" by {number.item() if isinstance(number, Tensor) else number:.6g}" for number in rest
+                )
+                source.make_ready(f"an edit of {source.name}{numbers}")
                 source.scale(lambda kept: func(kept, *rest))
             mirrors.outdate([source])
             return self
