@@ -19,6 +19,7 @@ from harness import describe_machine, print_table, remembered
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardwise as sw
+from shardwise.data.excerpts import sample_rows
 from shardwise.formats import Format, dequantize, quantize
 from shardwise.policy import find_blocks
 from shardwise.quant.calibrated.batches import read_batches
@@ -30,7 +31,6 @@ from shardwise.quant.curvature.lanczos import estimates
 from shardwise.quant.curvature.modes import twice_differentiable
 from shardwise.quant.curvature.weights import Holder
 from shardwise.quant.targets import find_targets
-from shardwise.recipes.quantize_rows import sample_rows
 
 PARTS = ("lanczos", "converged", "damage", "timed", "power")
 MOST_PRODUCTS, CPU = 50, torch.device("cpu")

@@ -33,7 +33,7 @@ class Shardwise:
         from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401
 
         from shardwise import init_inference
-        from shardwise.infer.decoding import PrefixCache
+        from shardwise.infer.generate import PrefixCache
 
         torch.set_num_threads(job["threads"])
         self.resident, self.bare, self.bare_code = resident_bytes, resident_bytes("VmRSS"), resident_bytes("RssFile")
@@ -53,7 +53,7 @@ class Shardwise:
         return clock.times
 
     def logits(self, **case):
-        from shardwise.infer.decoding.sampling import Sampler
+        from shardwise.infer.generate.sampling import Sampler
 
         with mock.patch.object(Sampler, "choose", autospec=True, side_effect=Sampler.choose) as choose:
             self.run(**case)

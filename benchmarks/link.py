@@ -115,7 +115,7 @@ def be_rank():
 
 def main():
     sys.path.insert(0, str(ROOT))
-    from tests.hosts.namespaces import NoNamespaces, two_hosts
+    from tests.launch.namespaces import NoNamespaces, two_hosts
 
     try:
         with two_hosts() as hosts, tempfile.TemporaryDirectory() as folder:

@@ -20,9 +20,9 @@ sys.exit(llama_cpp.llama_model_quantize(sys.argv[1].encode(), sys.argv[2].encode
 def write_floats(name, path):
     from transformers import AutoTokenizer
 
+    from shardwise.export.gguf import write_gguf
     from shardwise.loading import build_model, open_weights
     from shardwise.quant.contents import contents_of
-    from shardwise.quant.gguf import write_gguf
 
     model = build_model(name, None)
     if model.config.model_type == "gpt2":
@@ -36,7 +36,7 @@ def write_gpt2(name, path):
     import gguf
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from shardwise.quant.gguf.vocabulary import describe_tokenizer
+    from shardwise.export.gguf.vocabulary import describe_tokenizer
 
     model, writer = AutoModelForCausalLM.from_pretrained(name).float(), gguf.GGUFWriter(path, "gpt2")
     config = model.config

@@ -62,7 +62,7 @@ def ask_llama_cpp(peer_python, job):
 def in_fused_decoder(folder):
     """A row's logits, from the kernels that generate text."""
     import shardwise as sw
-    from shardwise.infer.decoder import FusedDecoder
+    from shardwise.infer.cpu_decoder import FusedDecoder
 
     decoder = FusedDecoder.build(sw.init_inference(folder).module)
     assert isinstance(decoder, FusedDecoder), decoder
@@ -74,8 +74,8 @@ def measure(options, scratch):
     from llama_cpp_files import llama_cpp_files
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from shardwise.recipes.events import ignore
-    from shardwise.recipes.quantize_request import QuantizeRequest
+    from shardwise.launch.events import ignore
+    from shardwise.recipes.quantize.request import QuantizeRequest
 
     torch.set_num_threads(options.threads)
     text = options.data.read_text(encoding="utf-8-sig")[: 100 * options.tokens] + AWKWARD

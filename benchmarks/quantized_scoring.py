@@ -13,10 +13,10 @@ from harness import made, print_table, remembered
 from quantized_quality import in_fused_decoder, log_softmax, score
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from shardwise.data.excerpts import hold_out, sample_rows
 from shardwise.formats import Format, dequantize, quantize
 from shardwise.quant.folder import QuantizedFolder
-from shardwise.recipes.quantize_request import SEQ_LEN, TOKENS
-from shardwise.recipes.quantize_rows import hold_out, sample_rows
+from shardwise.recipes.quantize.request import SEQ_LEN, TOKENS
 
 ROW = 512  # tokens, where a model is scored
 

@@ -9,7 +9,7 @@ import torch
 
 from shardwise.errors import ConfigError
 from shardwise.kernels import wide_dtype
-from shardwise.train import whole
+from shardwise.train.zero import whole
 
 __all__ = [
     "safe_get_full_fp32_param",
@@ -82,19 +82,19 @@ def safe_set_local_optimizer_state(param: torch.Tensor, value: torch.Tensor, opt
 
 
 def _local(param: torch.Tensor, full: torch.Tensor | None) -> torch.Tensor | None:
-    _, slot = whole.locate(param)
-    if full is None or tuple(full.shape) != slot.layout.shape:  # a count of steps is the same everywhere
+    _, sharded = whole.locate(param)
+    if full is None or tuple(full.shape) != sharded.layout.shape:  # a count of steps is the same everywhere
         return full
-    return slot.kept_of(slot.whole_of(full)).flatten().clone()
+    return sharded.kept_of(sharded.whole_of(full)).flatten().clone()
 
 
 def _full(param: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
-    sharding, slot = whole.locate(param)
-    with sharding.mesh.together(f"setting {slot.name}"):
-        if local.numel() != (kept := torch.Size(slot.kept_shape).numel()):
-            raise ConfigError(f"This rank keeps {kept} elements of {slot.name}, but the value has {local.numel()}.")
-    rows = local.detach().to(sharding.mesh.device, wide_dtype(slot.dtype)).reshape(slot.kept_shape)
-    return whole.assemble_logical(sharding, slot, rows)
+    zero, sharded = whole.locate(param)
+    with zero.mesh.together(f"setting {sharded.name}"):
+        if local.numel() != (kept := torch.Size(sharded.kept_shape).numel()):
+            raise ConfigError(f"This rank keeps {kept} elements of {sharded.name}, but the value has {local.numel()}.")
+    rows = local.detach().to(zero.mesh.device, wide_dtype(sharded.dtype)).reshape(sharded.kept_shape)
+    return whole.assemble_logical(zero, sharded, rows)
 
 
 def __getattr__(name: str) -> Any:

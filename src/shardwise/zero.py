@@ -16,9 +16,9 @@ from shardwise.errors import ConfigError
 from shardwise.materialize.marks import ZeroParamStatus
 from shardwise.materialize.spread import Spread, pinned, spread_of
 from shardwise.materialize.zero_init import spreading
-from shardwise.train.pinning import gathered
-from shardwise.train.sharding import Sharding, owner_of
-from shardwise.train.slots import Slot
+from shardwise.train.zero.params import ShardedParam
+from shardwise.train.zero.pinning import gathered
+from shardwise.train.zero.state import Zero, owner_of
 
 __all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]
 
@@ -98,14 +98,14 @@ class GatheredParameters:
         enabled: bool = True,
     ) -> None:
         self._modifier_rank = modifier_rank
-        self._slots: dict[Sharding, dict[Slot, None]] = {}
+        self._params: dict[Zero, dict[ShardedParam, None]] = {}
         self._spreads: list[Spread] = []
         self._open: list[ExitStack] = []
         if params is None or not enabled:
             return
         for param in [params] if isinstance(params, torch.Tensor) else params:
-            if (sharding := owner_of(param)) is not None:
-                self._slots.setdefault(sharding, {})[sharding.slots[id(param)]] = None
+            if (zero := owner_of(param)) is not None:
+                self._params.setdefault(zero, {})[zero.params[id(param)]] = None
             elif isinstance(param, torch.Tensor) and (spread := spread_of(param)) is not None:
                 self._spreads.append(spread)
 
@@ -114,9 +114,9 @@ class GatheredParameters:
             if self._spreads:
                 stack.enter_context(pinned(self._spreads, self._modifier_rank))
             # Callers pass sets, whose order differs from rank to rank.
-            for sharding in sorted(self._slots, key=lambda sharding: sharding.units[0].number):
-                slots = sorted(self._slots[sharding], key=lambda slot: (slot.unit.number, slot.name))
-                stack.enter_context(gathered(sharding, slots, self._modifier_rank))
+            for zero in sorted(self._params, key=lambda zero: zero.units[0].number):
+                params = sorted(self._params[zero], key=lambda sharded: (sharded.unit.number, sharded.name))
+                stack.enter_context(gathered(zero, params, self._modifier_rank))
             self._open.append(stack.pop_all())
 
     def __exit__(self, *exception: Any) -> None:

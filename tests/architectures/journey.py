@@ -12,13 +12,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 import shardwise as sw
 from shardwise.checkpoint import offline
+from shardwise.data.batches import batch_rows
+from shardwise.launch.events import Note, ignore
 from shardwise.quant.report import QuantizationReport
-from shardwise.recipes.batches import batch_rows
-from shardwise.recipes.events import Note, ignore
-from shardwise.recipes.lora import LoraFlags
-from shardwise.recipes.quantize_request import QuantizeRequest
+from shardwise.recipes.finetune.lora import LoraFlags
+from shardwise.recipes.finetune.settings import Flags, Saving
+from shardwise.recipes.quantize.request import QuantizeRequest
 from shardwise.recipes.requests import EvalRequest, TrainRequest
-from shardwise.recipes.settings import Flags, Saving
 from tests.recipes.tiny import documents, prose, row_documents, tiny_tokenizer, write_records
 from tests.support.ranks import run_ranks
 

@@ -4,8 +4,8 @@ import torch
 
 from shardwise.checkpoint.contents import RunState
 from shardwise.checkpoint.folder import new_save_id
-from shardwise.checkpoint.publication import Publication
-from shardwise.checkpoint.writer import Shard, draft_manifest, encode_run, entries_of, own_boxes, write_tensors
+from shardwise.checkpoint.native.publication import Publication
+from shardwise.checkpoint.native.writer import Shard, draft_manifest, encode_run, entries_of, own_boxes, write_tensors
 from shardwise.layout import Box, Coord
 
 PADDING = -7

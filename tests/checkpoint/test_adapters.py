@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 import shardwise as sw
 from shardwise.checkpoint import offline
 from shardwise.checkpoint.exporting import export_folder
-from shardwise.checkpoint.manifest import read_manifest
+from shardwise.checkpoint.native.manifest import read_manifest
 from shardwise.storage.destination import Destination
 from tests.checkpoint.test_export import contents
 from tests.support import models

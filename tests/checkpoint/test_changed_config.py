@@ -8,7 +8,7 @@ import torch
 from torch.optim import AdamW, lr_scheduler
 
 import shardwise as sw
-from shardwise.checkpoint.manifest import read_manifest
+from shardwise.checkpoint.native.manifest import read_manifest
 from tests.checkpoint.support import MLP, logged, state_of, trained
 from tests.support.models import seeded
 from tests.support.ranks import run_ranks

@@ -8,7 +8,7 @@ import torch
 
 from shardwise import CheckpointError
 from shardwise.checkpoint.contents import DamageError, Key, RunState
-from shardwise.checkpoint.manifest import seal
+from shardwise.checkpoint.native.manifest import seal
 from shardwise.checkpoint.opening import open_checkpoint
 from shardwise.layout import Box, Layout, Piece
 from tests.checkpoint.simulated import save_simulated

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from shardwise.checkpoint.export import export_model
 from shardwise.errors import ConfigError, ModelError, RankError
+from shardwise.export.huggingface import export_model
 from shardwise.loading import open_source
 from shardwise.materialize import OnDevice
 from shardwise.storage.destination import Destination

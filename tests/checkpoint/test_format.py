@@ -14,8 +14,8 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 import shardwise as sw
 from shardwise.checkpoint.contents import Key
+from shardwise.checkpoint.native.rewrite import write_checkpoint
 from shardwise.checkpoint.opening import open_checkpoint
-from shardwise.checkpoint.rewrite import write_checkpoint
 from shardwise.layout import Cut, Layout, Part
 from tests.checkpoint.simulated import save_simulated
 from tests.checkpoint.support import state_of

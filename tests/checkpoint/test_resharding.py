@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from shardwise.checkpoint import planning, rankfile
 from shardwise.checkpoint.contents import Key
+from shardwise.checkpoint.native import planning, rankfile
+from shardwise.checkpoint.native.rewrite import write_checkpoint
 from shardwise.checkpoint.opening import open_checkpoint
-from shardwise.checkpoint.rewrite import write_checkpoint
 from shardwise.layout import Coord, Cut, Layout, Part
 from shardwise.storage import SafetensorsReader
 from tests.checkpoint.simulated import PADDING, load_shard, save_simulated, shard_of
@@ -133,7 +133,7 @@ def test_planning_looks_only_at_the_saved_ranks_that_overlap(monkeypatch):
 
 
 def test_more_files_than_may_be_open_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardwise.checkpoint.reader._OPEN_FILES", 2)
+    monkeypatch.setattr("shardwise.checkpoint.native.reader._OPEN_FILES", 2)
     save_simulated(tmp_path, {KEY: torch.arange(9)}, {KEY: Layout((9,), 5)})
     with open_checkpoint(tmp_path) as checkpoint:
         assert [checkpoint.read(KEY).tolist() for _ in range(2)] == [list(range(9))] * 2

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from shardwise import CheckpointError
-from shardwise.checkpoint.values import Encoder, decode
+from shardwise.checkpoint.native.values import Encoder, decode
 
 VALUES = [
     *(None, True, 2**70, -0.0, 0.1, 5e-324, math.inf, -math.inf, math.nan, "é\ud800", b"", b"\x00\xff", 1 - 2j),

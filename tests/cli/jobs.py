@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardwise.recipes.stopping import stop_request
+from shardwise.launch.stopping import stop_request
 
 
 @dataclass

@@ -8,8 +8,8 @@ import pytest
 from transformers import AutoTokenizer, T5Config
 from typer.testing import CliRunner
 
-from shardwise.cli import launcher
 from shardwise.cli.app import app
+from shardwise.launch import local as launcher
 from tests.recipes.tiny import documents, save_tiny_model, write_records
 from tests.support.forks import run_python
 

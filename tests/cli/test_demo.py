@@ -3,9 +3,9 @@ import torch
 from transformers import AutoTokenizer
 
 import shardwise as sw
-from shardwise.cli.demo import _summarize
+from shardwise.cli.commands.demo import _summarize
+from shardwise.launch.events import Note, ignore
 from shardwise.recipes.demo import DemoRequest
-from shardwise.recipes.events import Note, ignore
 from tests.cli.test_commands import invoke
 from tests.recipes.tiny import save_tiny_model
 from tests.support.ranks import run_ranks

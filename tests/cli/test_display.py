@@ -11,8 +11,8 @@ from shardwise.cli import display
 from shardwise.cli.display import Display
 from shardwise.cli.notes import warnings_as_notes
 from shardwise.cli.text import json_line, printable
+from shardwise.launch.events import Note, Progress
 from shardwise.models import resolve
-from shardwise.recipes.events import Note, Progress
 
 
 def show(events, terminal):

@@ -6,13 +6,13 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from shardwise.cli import launcher
 from shardwise.cli.app import app
-from shardwise.cli.failure import JobFailed
 from shardwise.kernels import native
-from shardwise.recipes import doctor
-from shardwise.recipes.events import ignore
-from shardwise.train.update import Updater
+from shardwise.launch import local as launcher
+from shardwise.launch.events import ignore
+from shardwise.launch.failure import JobFailed
+from shardwise.recipes.doctor import job as doctor
+from shardwise.train.optim.update import Updater
 from tests.support.ranks import run_ranks
 
 

@@ -11,9 +11,9 @@ import torch
 from typer.testing import CliRunner
 
 from shardwise.cli.app import app
-from shardwise.cli.chat import _piped_lines
+from shardwise.cli.commands.chat import _piped_lines
 from shardwise.cli.text import printable
-from shardwise.recipes.replies import Replies
+from shardwise.recipes.generate.replies import Replies
 from tests.cli.test_commands import invoke, python, result_of
 from tests.recipes.tiny import documents, save_tiny_model, tiny_model, tiny_tokenizer, write_records
 from tests.support.forks import run_python
@@ -83,7 +83,7 @@ def test_it_is_greedy_unless_asked_and_follows_the_rest_of_the_generation_config
 
 
 def test_output_does_not_drive_the_terminal(monkeypatch):
-    monkeypatch.setattr("shardwise.recipes.text_stream.TextStream.add", lambda *_: "\x1b[2J\x9b")
+    monkeypatch.setattr("shardwise.recipes.generate.text_stream.TextStream.add", lambda *_: "\x1b[2J\x9b")
     for flags in ([], ["--prompt", "a"], ["--json"]):
         shown = invoke(*ASK, *flags).stdout
         assert "[2J" in shown

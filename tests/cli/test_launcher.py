@@ -10,8 +10,8 @@ import psutil
 import pytest
 import torch
 
-from shardwise.cli.launcher import rank_environment
-from shardwise.cli.mailbox import Mailbox
+from shardwise.launch.local import rank_environment
+from shardwise.launch.mailbox import Mailbox
 from tests.support.forks import fork_python
 
 

@@ -7,7 +7,7 @@ import warnings
 
 from shardwise.cli.app import app
 from shardwise.cli.notes import warnings_as_notes
-from shardwise.recipes.events import ignore
+from shardwise.launch.events import ignore
 from tests.recipes.tiny import save_tiny_model
 from tests.support.ranks import started
 

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BertModel
 
 import shardwise as sw
-from shardwise.recipes.quantize_rows import hold_out, sample_rows
+from shardwise.data.excerpts import hold_out, sample_rows
 from tests.cli.test_commands import invoke, result_of
 from tests.quant.support import assert_same_values, dequantized
 from tests.recipes.tiny import documents, encode_all, plain_loss, prose, tiny_model, tiny_tokenizer, write_records

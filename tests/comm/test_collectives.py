@@ -6,7 +6,7 @@ import torch
 
 from shardwise import ConfigError, RankError, ShardwiseError
 from shardwise.comm import get_mesh
-from shardwise.comm.transport import Gather, Reduce, chunk_of
+from shardwise.comm.transports.base import Gather, Reduce, chunk_of
 from shardwise.kernels import native, wide_dtype
 from tests.support.ranks import TRANSPORTS, rest_pools, run_ranks
 

@@ -14,8 +14,8 @@ import torch
 import shardwise as sw
 from shardwise.cli.notes import warnings_as_notes
 from shardwise.comm import get_mesh, reminder
-from shardwise.recipes.events import ignore
-from tests.hosts.running import free_port
+from shardwise.launch.events import ignore
+from tests.launch.running import free_port
 from tests.support.ranks import context, started
 from tests.support.turns import extra
 from tests.support.waiting import wait_until

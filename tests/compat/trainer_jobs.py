@@ -153,13 +153,16 @@ def dpo_trainer(name, config, lora=False, **changes):
 def describe(engine):
     if not isinstance(engine, deepspeed.DeepSpeedEngine):
         return None
-    slots = engine._sharding.slots.values()
+    params = engine._zero.params.values()
     return {
         "module": type(engine).__module__,
         "layout": (engine.zero_optimization_stage(), engine.world_size),
         "steps": engine.global_steps,
         "trains": engine.optimizer is not None
-        or any(slot.master is not None or hasattr(slot, "grad") or slot.param.grad is not None for slot in slots),
+        or any(
+            sharded.master is not None or hasattr(sharded, "grad") or sharded.param.grad is not None
+            for sharded in params
+        ),
     }
 
 

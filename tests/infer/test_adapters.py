@@ -10,7 +10,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
 import shardwise as sw
-from shardwise.comm import TensorGroup
+from shardwise.comm import Group
 from tests.infer.serving import (
     assert_same_logits,
     assert_unchanged,
@@ -94,7 +94,7 @@ def test_an_adapter_matches_peft_merged_or_not_and_leaves_no_trace(case, ranks, 
 
 def costs(engine):
     """The all-reduces and the matrix products of a pass."""
-    with recorded((TensorGroup, "all_reduce")) as reduced, matrix_products() as products:
+    with recorded((Group, "all_reduce")) as reduced, matrix_products() as products:
         logits(engine)
     return len(reduced), len(products)
 

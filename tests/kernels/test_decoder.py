@@ -8,7 +8,7 @@ import torch
 
 from shardwise import UsageError
 from shardwise.kernels.decoder import ACTIVATIONS, CHUNK, Linear, Program, Run, Workspace
-from tests.infer.decoder.support import assert_decodes_like, built, inject, make
+from tests.infer.cpu_decoder.support import assert_decodes_like, built, inject, make
 
 
 def test_attention_norms_and_rotary(kernels):

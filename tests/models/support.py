@@ -8,12 +8,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import shardwise as sw
+from shardwise.launch.events import ignore
 from shardwise.quant.report import QuantizationReport
-from shardwise.recipes.events import ignore
-from shardwise.recipes.generation_request import GenerateRequest
-from shardwise.recipes.quantize_request import QuantizeRequest
+from shardwise.recipes.finetune.settings import Flags
+from shardwise.recipes.generate.request import GenerateRequest
+from shardwise.recipes.quantize.request import QuantizeRequest
 from shardwise.recipes.requests import EvalRequest, TrainRequest
-from shardwise.recipes.settings import Flags
 from tests.recipes.tiny import documents, plain_loss, tiny_tokenizer, write_records
 from tests.support.adapters import adapted
 

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import shardwise as sw
-from shardwise.recipes.lora import LoraFlags
+from shardwise.recipes.finetune.lora import LoraFlags
 from tests.models.support import assert_serves, evaluated, generated, loss_of, quantized, text_of, trained
 from tests.recipes.plan.support import plan
 from tests.recipes.runs import make_request, run

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from shardwise.comm import TensorGroup, get_mesh
+from shardwise.comm import Group, get_mesh
+from shardwise.comm.functional import own
 from shardwise.layout import Cut, Part
-from shardwise.nn.collectives import own
 from shardwise.nn.logits import SplitLogits
 from tests.support import models
 from tests.support.ranks import run_ranks
@@ -103,7 +103,7 @@ def check_uses():
         torch.testing.assert_close(actual, expected, msg=lambda text, name=name: f"{name}: {text}")
     for use in APART.values():
         local = torch.zeros(2, 3, len(range(*cut.spans(group.size, group.rank)[0][:2])), requires_grad=True)
-        with mock.patch.object(TensorGroup, "join", side_effect=AssertionError("gathered")):
+        with mock.patch.object(Group, "join", side_effect=AssertionError("gathered")):
             use(SplitLogits.of(local, cut, group)).sum().backward()
 
 
@@ -114,7 +114,7 @@ def test_split_logits_equal_whole_ones_to_the_second_derivative(world):
 
 def loss_and_logits(make_model, batch):
     engine = Run(make_model, [batch], tensor_size=2).engine(3)
-    with mock.patch.object(TensorGroup, "join", side_effect=AssertionError("gathered")):
+    with mock.patch.object(Group, "join", side_effect=AssertionError("gathered")):
         engine.backward(engine(**batch).loss)
         with torch.no_grad():
             output = engine(**batch)

@@ -9,7 +9,7 @@ from torch import nn
 
 from shardwise import formats
 from shardwise.formats import Format
-from shardwise.infer.decoder import FusedDecoder
+from shardwise.infer.cpu_decoder import FusedDecoder
 from shardwise.kernels.products import round_activations
 from shardwise.nn.quantized_weight import QuantizedWeight
 from tests.infer.serving import build, logits, prompts

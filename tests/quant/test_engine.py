@@ -9,7 +9,7 @@ from torch import nn
 import shardwise as sw
 from shardwise import formats
 from shardwise.formats import Format
-from shardwise.infer.decoder import CurrentDecoder, FusedDecoder
+from shardwise.infer.cpu_decoder import CurrentDecoder, FusedDecoder
 from shardwise.nn import quantized
 from shardwise.quant import window
 from tests.infer.serving import assert_unchanged, logits, recorded, snapshot

@@ -11,9 +11,9 @@ from tokenizers import Regex, pre_tokenizers, processors
 
 import shardwise as sw
 from shardwise.config.quantization import Quantization
+from shardwise.export.gguf import write_gguf
 from shardwise.loading import build_model, open_weights
 from shardwise.quant.contents import contents_of
-from shardwise.quant.gguf import write_gguf
 from shardwise.quant.targets import choose_formats, find_targets
 from tests.quant.support import dequantized
 from tests.recipes.tiny import CHAT_TEMPLATE, tiny_tokenizer

@@ -18,7 +18,7 @@ from shardwise.loading import open_weights
 from shardwise.quant.contents import contents_of
 from shardwise.quant.targets import choose_formats, find_targets
 from shardwise.quant.writing import write_weights
-from tests.infer.weights.support import on_meta
+from tests.loading.support import on_meta
 
 pytestmark = pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "malloc_trim"), reason="needs glibc")
 

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
+from shardwise.data.documents import Text, check_data, read_documents
+from shardwise.data.textfile import FRAGMENT_CHARS
 from shardwise.errors import DataError
-from shardwise.recipes.documents import Text, check_data, read_documents
-from shardwise.recipes.textfile import FRAGMENT_CHARS
 
 PLAIN = "A naïve café 🙂\n  indented line\nlast\u2028line\n"
 CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]

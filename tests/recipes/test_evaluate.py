@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from shardwise.errors import ModelError
-from shardwise.recipes import loss
-from shardwise.recipes.events import ignore
+from shardwise.launch.events import ignore
+from shardwise.nn import fused_loss as loss
 from shardwise.recipes.requests import EvalRequest
 from tests.recipes.tiny import (
     documents,

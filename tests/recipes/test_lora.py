@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shardwise.checkpoint import offline
 from shardwise.errors import ConfigError, ModelError
-from shardwise.recipes.events import ignore
-from shardwise.recipes.lora import LoraFlags
+from shardwise.launch.events import ignore
+from shardwise.recipes.finetune.lora import LoraFlags
 from shardwise.recipes.requests import EvalRequest
 from tests.recipes.runs import logged
 from tests.recipes.test_finetune import SGD, prepare, train_plainly

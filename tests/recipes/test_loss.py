@@ -6,9 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from shardwise.comm import get_mesh
 from shardwise.errors import UsageError
 from shardwise.layout import Cut, Part
-from shardwise.nn.parallel import Share
-from shardwise.recipes import loss as loss_module
-from shardwise.recipes.loss import LogitRule, head_cross_entropy
+from shardwise.nn import fused_loss as loss_module
+from shardwise.nn.fused_loss import LogitRule, head_cross_entropy
+from shardwise.nn.parallel_layers import Share
 from tests.support.ranks import run_ranks
 
 WORDS, FEATURES = 101, 16

@@ -13,13 +13,13 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise.checkpoint.publication import Publication
+from shardwise.checkpoint.native.publication import Publication
 from shardwise.cli.notes import warnings_as_notes
 from shardwise.errors import CheckpointError, ConfigError, ShardwiseError
-from shardwise.recipes import finetune
-from shardwise.recipes.events import Progress, ignore
-from shardwise.recipes.lora import LoraFlags
-from shardwise.recipes.settings import Saving
+from shardwise.launch.events import Progress, ignore
+from shardwise.recipes.finetune import job as finetune
+from shardwise.recipes.finetune.lora import LoraFlags
+from shardwise.recipes.finetune.settings import Saving
 from tests.recipes.plan.support import plan
 from tests.recipes.runs import (
     STEPS,

@@ -6,11 +6,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from shardwise.data.batches import batch_rows
 from shardwise.errors import ModelError
-from shardwise.recipes.batches import batch_rows
-from shardwise.recipes.events import ignore
+from shardwise.launch.events import ignore
+from shardwise.recipes.finetune.settings import Flags
 from shardwise.recipes.requests import EvalRequest, TrainRequest
-from shardwise.recipes.settings import Flags
 from tests.architectures.journey import own_loss
 from tests.architectures.shrinking import tiny_model
 from tests.recipes.tiny import documents, row_documents, tiny_tokenizer, write_records
@@ -72,7 +72,7 @@ def test_no_router_loss_unless_the_config_asks_and_never_in_a_perplexity(tmp_pat
 
 def test_the_experts_are_counted_under_the_jitter_that_the_step_then_meets(tmp_path):
     from shardwise.comm import get_mesh
-    from shardwise.recipes.objective import TrainedModel
+    from shardwise.recipes.finetune.objective import TrainedModel
     from tests.recipes.tiny import pack
 
     module, seen = tiny_model("mixtral", router_jitter_noise=0.5), []
@@ -84,7 +84,7 @@ def test_the_experts_are_counted_under_the_jitter_that_the_step_then_meets(tmp_p
 
 
 def test_a_loss_with_an_unknown_term_is_refused():
-    from shardwise.recipes.objective import TrainedModel
+    from shardwise.recipes.finetune.objective import TrainedModel
 
     module = tiny_model("llama")
     usual = module.loss_function

@@ -3,11 +3,11 @@ import tracemalloc
 import pytest
 from transformers import AutoTokenizer
 
+from shardwise.data import encoding
+from shardwise.data.batches import batch_rows
+from shardwise.data.encoding import ID_MASK, TARGET
 from shardwise.errors import DataError
-from shardwise.recipes import encoding
-from shardwise.recipes.batches import batch_rows
-from shardwise.recipes.encoding import ID_MASK, TARGET
-from shardwise.recipes.events import Note
+from shardwise.launch.events import Note
 from tests.recipes.tiny import (
     CHAT_TEMPLATE,
     documents,

@@ -11,9 +11,9 @@ from transformers.pytorch_utils import Conv1D
 
 from shardwise.errors import ConfigError
 from shardwise.formats import Format, dequantize, quantize
+from shardwise.launch.events import ignore
 from shardwise.policy import find_blocks
-from shardwise.recipes.events import ignore
-from shardwise.recipes.lora import LoraFlags
+from shardwise.recipes.finetune.lora import LoraFlags
 from tests.recipes.runs import logged
 from tests.recipes.test_finetune import SGD, train_plainly
 from tests.recipes.test_resume import make_request, run, unbroken, with_flags
@@ -80,10 +80,12 @@ def test_a_run_resumes_exactly_at_its_own_width_and_gives_an_adapter(tmp_path):
 def bytes_held(job):
     engine = job.model.engine({"train_batch_size": 2, "zero_optimization": {"stage": 3}}, lora=job.lora)
     engine(torch.ones(1, 3, dtype=torch.long))
-    slots = [slot for slot in engine._sharding.slots.values() if slot.name.endswith("base_layer.weight")]
-    gathered = {whole.dtype for each in engine._sharding.stage3.cache for s, whole in each.wholes.items() if s in slots}
+    params = [sharded for sharded in engine._zero.params.values() if sharded.name.endswith("base_layer.weight")]
+    gathered = {whole.dtype for each in engine._zero.stage3.cache for s, whole in each.wholes.items() if s in params}
     assert gathered == {torch.uint8}
-    return sum(slot.working.nbytes for slot in slots), sum(torch.Size(slot.plain_shape).numel() for slot in slots)
+    return sum(sharded.working.nbytes for sharded in params), sum(
+        torch.Size(sharded.plain_shape).numel() for sharded in params
+    )
 
 
 def test_the_base_stays_packed_while_sharded_and_gathered(tmp_path):

@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from shardwise.recipes.quantize_rows import sample_rows
+from shardwise.data.excerpts import sample_rows
 from tests.recipes.tiny import documents, encode_all, prose, tiny_tokenizer, write_records
 
 

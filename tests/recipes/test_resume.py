@@ -13,16 +13,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import shardwise as sw
-from shardwise.checkpoint import saving
+from shardwise.checkpoint.native import saving
 from shardwise.cli.notes import warnings_as_notes
 from shardwise.errors import CheckpointError, ConfigError
+from shardwise.launch.events import Progress, ignore
 from shardwise.materialize.pretrained import Pretrained as StoredWeights
-from shardwise.recipes import checkpoints
-from shardwise.recipes.events import Progress, ignore
-from shardwise.recipes.lock import holding
-from shardwise.recipes.metrics import MetricsLog
+from shardwise.recipes.finetune import checkpoints
+from shardwise.recipes.finetune.lock import holding
+from shardwise.recipes.finetune.metrics import MetricsLog
+from shardwise.recipes.finetune.settings import Saving, default_schedule
 from shardwise.recipes.requests import EvalRequest
-from shardwise.recipes.settings import Saving, default_schedule
 from tests.recipes.runs import (
     DROPOUT,
     STEPS,
@@ -288,7 +288,7 @@ def test_a_failed_background_save_ends_the_run_and_is_told_once(asked):
 
 
 def test_a_second_command_in_the_folder_is_refused_and_touches_nothing(asked, monkeypatch):
-    monkeypatch.setattr("shardwise.recipes.lock._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("shardwise.recipes.finetune.lock._PATIENCE_SECONDS", 0)
     job, refusals = asked.prepare(1, asked.data.parent, ignore), []
 
     def start_another(event):

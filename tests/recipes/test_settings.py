@@ -3,7 +3,7 @@ import json
 import pytest
 
 from shardwise.errors import ConfigError
-from shardwise.recipes.settings import Flags, default_schedule, resolve_settings
+from shardwise.recipes.finetune.settings import Flags, default_schedule, resolve_settings
 
 TOTAL, MICRO, TURNS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 

@@ -2,7 +2,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from shardwise.recipes.text_stream import TextStream
+from shardwise.recipes.generate.text_stream import TextStream
 from tests.recipes.tiny import tiny_tokenizer
 
 

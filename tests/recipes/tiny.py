@@ -9,10 +9,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from shardwise.recipes.documents import check_data
-from shardwise.recipes.encoding import ID_MASK, START, TARGET
-from shardwise.recipes.events import ignore
-from shardwise.recipes.packing import write_token_file
+from shardwise.data.documents import check_data
+from shardwise.data.encoding import ID_MASK, START, TARGET
+from shardwise.data.packing import write_token_file
+from shardwise.launch.events import ignore
 
 VOCABULARY = 320
 CHAT_TEMPLATE = (

@@ -6,8 +6,8 @@ import os
 import torch.distributed as dist
 
 from shardwise.comm import mesh as mesh_module
-from shardwise.comm.process_group import Packed
-from shardwise.comm.transport import Transport, Work, as_bytes
+from shardwise.comm.transports.base import Transport, Work, as_bytes
+from shardwise.comm.transports.process_group import Packed
 
 jobs = {}  # by transport, or by the letters of simulated hosts
 

@@ -81,11 +81,11 @@ def bf16_llama():
 def train_and_look_inside(run, stage):
     engine = run.engine(stage)
     result = describe_engine(engine, [run.step(engine, 0)])
-    frozen = [slot for slot in engine._sharding.slots.values() if "lora_" not in slot.name]
-    assert {slot.working.dtype for slot in frozen} == {torch.bfloat16}
-    for slot in frozen:
-        assert (slot.master, getattr(slot, "grad", None), slot.param.grad) == (None, None, None)
-        assert slot.param not in engine.optimizer.state
+    frozen = [sharded for sharded in engine._zero.params.values() if "lora_" not in sharded.name]
+    assert {sharded.working.dtype for sharded in frozen} == {torch.bfloat16}
+    for sharded in frozen:
+        assert (sharded.master, getattr(sharded, "grad", None), sharded.param.grad) == (None, None, None)
+        assert sharded.param not in engine.optimizer.state
     return result
 
 

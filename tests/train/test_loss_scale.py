@@ -4,7 +4,7 @@ import pytest
 
 from shardwise.config import Fp16Settings
 from shardwise.errors import UsageError
-from shardwise.train.loss_scale import LossScaler
+from shardwise.train.optim.loss_scale import LossScaler
 
 
 def scaler(**settings: Any) -> LossScaler:

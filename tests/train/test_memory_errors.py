@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from shardwise.cli.failure import JobFailed
+from shardwise.launch.failure import JobFailed
 from tests.support.ranks import run_ranks
 
 

@@ -5,7 +5,7 @@ import torch
 
 from shardwise.config import Component
 from shardwise.errors import ConfigError
-from shardwise.train.optimizers import build_optimizer
+from shardwise.train.optim.optimizers import build_optimizer
 
 
 def build(name: str, params: dict[str, Any], weights: Any = None) -> torch.optim.Optimizer:

@@ -8,7 +8,7 @@ import torch
 
 from shardwise.config import Component
 from shardwise.errors import ConfigError
-from shardwise.train.schedules import build_scheduler
+from shardwise.train.optim.schedules import build_scheduler
 
 BOUNDS = {"warmup_min_lr": 0.01, "warmup_max_lr": 0.05, "warmup_type": "linear"}
 CYCLE = {"cycle_min_lr": 0.01, "cycle_max_lr": 0.05}

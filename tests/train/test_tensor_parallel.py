@@ -87,8 +87,8 @@ def replicas_after_each_step(make_model, config):
     engine, history = training.engine(1, make_model().train()), []
     for step in range(len(BATCHES)):
         training.step(engine, step)
-        whole = (slot for slot in engine._sharding.slots.values() if slot.shape == slot.layout.shape)
-        history.append({slot.name: slot.param.detach().clone() for slot in whole})
+        whole = (sharded for sharded in engine._zero.params.values() if sharded.shape == sharded.layout.shape)
+        history.append({sharded.name: sharded.param.detach().clone() for sharded in whole})
     return history
 
 

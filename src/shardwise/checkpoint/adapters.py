@@ -15,13 +15,13 @@ import torch
 from torch import nn
 
 from shardwise.checkpoint.contents import SavedAdapter
-from shardwise.checkpoint.export import Batch, check_dtype, write_file
 from shardwise.checkpoint.matching import logical_name
 from shardwise.checkpoint.outline import Outline, copy_with
 from shardwise.checkpoint.publishing import Folder, as_destination, publishing
 from shardwise.checkpoint.staging import FetchQueue
 from shardwise.checkpoint.state_dict import as_stored
 from shardwise.errors import ConfigError, ModelError
+from shardwise.export.huggingface import Batch, check_dtype, write_file
 from shardwise.layout import Shape
 from shardwise.materialize.precision import kept_in_float32
 from shardwise.models import Companions

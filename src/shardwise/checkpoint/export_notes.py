@@ -16,7 +16,7 @@ from shardwise.checkpoint.state_dict import read_state_dict
 from shardwise.errors import ModelError
 from shardwise.layout import Shape
 from shardwise.materialize.conversion import is_transformers_model
-from shardwise.materialize.slots import slots_of
+from shardwise.materialize.model_tensors import model_tensors
 
 
 class ExportNotes:
@@ -32,7 +32,7 @@ class ExportNotes:
     def add_to(self, run: RunState, module: nn.Module, shapes: Mapping[int, Shape]) -> None:
         model: Any = getattr(module, "_orig_mod", module)
         try:
-            names = [name for slot in slots_of(model) for name in slot.saved_names]
+            names = [name for slot in model_tensors(model) for name in slot.saved_names]
             if self._made_for != (names, run.frozen):
                 self._work_out(model, names, run, shapes)
                 self._made_for = names, run.frozen

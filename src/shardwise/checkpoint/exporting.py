@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from shardwise.checkpoint.adapters import export_adapters, is_adapted
-from shardwise.checkpoint.export import export_model
 from shardwise.checkpoint.merging import Merged, has_adapter_layers
 from shardwise.checkpoint.origin import Origin
 from shardwise.checkpoint.publishing import Folder
 from shardwise.errors import ModelError
+from shardwise.export.huggingface import export_model
 from shardwise.layout import Shape
 from shardwise.materialize import Source
 from shardwise.materialize.conversion import is_transformers_model

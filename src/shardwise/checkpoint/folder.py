@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shardwise.checkpoint.contents import DamageError
-from shardwise.checkpoint.manifest import MANIFEST, RANK_FILE, SAVE_ID, Manifest, read_manifest
-from shardwise.checkpoint.rankfile import unreadable
+from shardwise.checkpoint.native.manifest import MANIFEST, RANK_FILE, SAVE_ID, Manifest, read_manifest
+from shardwise.checkpoint.native.rankfile import unreadable
 from shardwise.errors import CheckpointError, ConfigError
 
 LATEST = "latest"

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint.contents import ExportStep, HuggingFaceModel
-from shardwise.checkpoint.export import saved_tensors
 from shardwise.checkpoint.matching import logical_name
 from shardwise.checkpoint.state_dict import StateDict
 from shardwise.errors import CheckpointError
+from shardwise.export.huggingface import saved_tensors
 from shardwise.layout import Shape
 from shardwise.materialize.conversion import Conversion, saving_conversions
 from shardwise.models.configs import parse_config

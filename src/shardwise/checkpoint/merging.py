@@ -15,7 +15,7 @@ from shardwise.errors import ConfigError, ModelError
 from shardwise.kernels import wide_dtype
 from shardwise.layout import Shape
 from shardwise.materialize.conversion import is_transformers_model
-from shardwise.materialize.slots import slots_of
+from shardwise.materialize.model_tensors import model_tensors
 
 # Options of LoraConfig under which a layer is not one fixed matrix, or is not one of the base model's.
 _UNMERGEABLE = ("alora_invocation_tokens", "arrow_config", "layer_replication", "megatron_config", "use_qalora")
@@ -39,7 +39,7 @@ class Merged:
         self._ready: dict[tuple[nn.Module, str], torch.Tensor] = {}  # the rest of the layer that was merged last
         self.model = self._unwrapped(copy_with(self._outline.model, lambda param: param))
         _untie(self.model)
-        self._tensors = {slot.names[0]: slot.tensor for slot in slots_of(self.model)}
+        self._tensors = {slot.names[0]: slot.tensor for slot in model_tensors(self.model)}
 
     def fetch(self, name: str) -> torch.Tensor:
         tensor = self._tensors[name]
@@ -139,7 +139,7 @@ def _untie(model: Any) -> None:
 
 
 def _parted_ties(model: Any) -> list[str]:
-    tensors = {name: slot.tensor for slot in slots_of(model) for name in slot.names}
+    tensors = {name: slot.tensor for slot in model_tensors(model) for name in slot.names}
     ties = model.get_expanded_tied_weights_keys(all_submodels=True).items()
     return [name for name, source in ties if tensors.get(name) is not tensors.get(source)]
 

@@ -21,8 +21,8 @@ from shardwise.checkpoint.state_dict import read_state_dict
 from shardwise.errors import CheckpointError, ModelError
 from shardwise.layout import Shape
 from shardwise.materialize.conversion import loading_conversions
+from shardwise.materialize.model_tensors import model_tensors
 from shardwise.materialize.precision import kept_in_float32
-from shardwise.materialize.slots import slots_of
 from shardwise.models.configs import blaming, parse_config
 from shardwise.storage import TensorSpec, read_json
 
@@ -87,7 +87,7 @@ def _describe(checkpoint: Checkpoint, config: dict[str, Any], generation: Any, s
     for model in build_candidates(config, source):
         tensors = {
             tuple(slot.saved_names): TensorSpec(tuple(slot.tensor.shape), slot.tensor.dtype)
-            for slot in slots_of(model)
+            for slot in model_tensors(model)
             if slot.saved_names
         }
         match = match_tensors(checkpoint, tensors)

@@ -17,18 +17,18 @@ import torch
 from shardwise.checkpoint.contents import Checkpoint, Key
 from shardwise.checkpoint.deepspeed import DeepSpeedCheckpoint, write_universal
 from shardwise.checkpoint.deepspeed.to_universal import is_unpublished
-from shardwise.checkpoint.export import check_dtype
 from shardwise.checkpoint.folder import as_folder, as_tag, list_tags, logger
 from shardwise.checkpoint.model_config import describe_from_config, find_config
+from shardwise.checkpoint.native.publication import is_unfinished
+from shardwise.checkpoint.native.rewrite import write_checkpoint
+from shardwise.checkpoint.native.values import dtype_name
 from shardwise.checkpoint.offline_export import export_checkpoint, export_saved_adapters, is_of_peft, warn_of_unrounded
 from shardwise.checkpoint.opening import open_checkpoint
 from shardwise.checkpoint.origin import Origin
 from shardwise.checkpoint.ownership import run_in, run_of
-from shardwise.checkpoint.publication import is_unfinished
-from shardwise.checkpoint.rewrite import write_checkpoint
 from shardwise.checkpoint.saved_adapters import saved_adapters
-from shardwise.checkpoint.values import dtype_name
 from shardwise.errors import CheckpointError, ConfigError, ModelError
+from shardwise.export.huggingface import check_dtype
 from shardwise.layout import Box, Shape
 from shardwise.models import Companions
 from shardwise.models.source import AdapterFiles

@@ -15,15 +15,15 @@ import torch
 
 from shardwise.checkpoint.adapters import write_adapters
 from shardwise.checkpoint.contents import Checkpoint, ExportStep, Key, SavedAdapter
-from shardwise.checkpoint.export import Batch, batch_of, write_folder
 from shardwise.checkpoint.folder import logger
 from shardwise.checkpoint.huggingface import run_step
 from shardwise.checkpoint.matching import logical_name
 from shardwise.checkpoint.model_config import Description, kept_wide, steps_that_keep_names
+from shardwise.checkpoint.native.values import dtype_name
 from shardwise.checkpoint.origin import Origin
 from shardwise.checkpoint.state_dict import as_stored, extra_state_key
-from shardwise.checkpoint.values import dtype_name
 from shardwise.errors import CheckpointError
+from shardwise.export.huggingface import Batch, batch_of, write_folder
 from shardwise.layout import Box, Piece, Shape
 from shardwise.models import Companions
 from shardwise.storage import TensorSpec

@@ -14,7 +14,7 @@ from shardwise.checkpoint.matching import match_tensors
 from shardwise.checkpoint.model_config import build_candidates
 from shardwise.checkpoint.origin import Origin
 from shardwise.errors import CheckpointError
-from shardwise.materialize.slots import slots_of
+from shardwise.materialize.model_tensors import model_tensors
 from shardwise.storage import TensorSpec
 from shardwise.storage.destination import Destination
 
@@ -27,7 +27,7 @@ def merge_checkpoint(
 ) -> None:
     """The base is the one that was trained on, even if the script had changed it or it has no files of its own."""
     model, run = _build(checkpoint), checkpoint.run
-    slots = [slot for slot in slots_of(model) if slot.saved_names]
+    slots = [slot for slot in model_tensors(model) if slot.saved_names]
     wanted = {tuple(slot.saved_names): TensorSpec(tuple(slot.tensor.shape), slot.tensor.dtype) for slot in slots}
     match = match_tensors(checkpoint, wanted)
     if match.differences():

@@ -22,8 +22,8 @@ from shardwise.checkpoint.folder import (
     logger,
     read_latest,
 )
-from shardwise.checkpoint.manifest import MANIFEST, read_manifest
-from shardwise.checkpoint.reader import NativeCheckpoint
+from shardwise.checkpoint.native.manifest import MANIFEST, read_manifest
+from shardwise.checkpoint.native.reader import NativeCheckpoint
 from shardwise.errors import CheckpointError
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from shardwise.checkpoint.export import Batch
 from shardwise.checkpoint.folder import logger
 from shardwise.errors import ModelError
+from shardwise.export.huggingface import Batch
 from shardwise.materialize import Source
 from shardwise.materialize.adapters import unwrapped
 from shardwise.materialize.report import listing

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_hexdigest
 from shardwise.checkpoint.contents import Checkpoint, DamageError, Key
 from shardwise.checkpoint.folder import has_our_files, is_there, list_tags, logger
 from shardwise.checkpoint.health import Health
-from shardwise.checkpoint.manifest import MANIFEST, Manifest, read_manifest
+from shardwise.checkpoint.native.manifest import MANIFEST, Manifest, read_manifest
 from shardwise.errors import CheckpointError
 from shardwise.layout import Shape
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from shardwise.errors import ModelError
-from shardwise.materialize.slots import Slot, slots_of
+from shardwise.materialize.model_tensors import ModelTensor, model_tensors
 
 EXTRA_STATE = "_extra_state"
 
@@ -17,14 +17,14 @@ EXTRA_STATE = "_extra_state"
 class StateDict(NamedTuple):
     """Each part by key."""
 
-    held: dict[str, Slot]  # the model's own parameters and buffers
+    held: dict[str, ModelTensor]  # the model's own parameters and buffers
     computed: dict[str, Any]
     extra: dict[str, Any]
 
 
 def read_state_dict(model: nn.Module) -> StateDict:
     """Reads no parameter's values, unless a hook does."""
-    slots, keys = {id(slot.tensor): slot for slot in slots_of(model)}, dict[int, list[str]]()
+    slots, keys = {id(slot.tensor): slot for slot in model_tensors(model)}, dict[int, list[str]]()
     state = StateDict({}, {}, {})
     for key, value in model.state_dict(keep_vars=True).items():
         if key.rpartition(".")[2] == EXTRA_STATE:

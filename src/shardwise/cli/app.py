@@ -5,15 +5,15 @@ from typing import Annotated
 import typer
 
 from shardwise import __version__
-from shardwise.cli.checkpoint import checkpoint_app
-from shardwise.cli.demo import demo
-from shardwise.cli.doctor import doctor
-from shardwise.cli.evaluate import evaluate
-from shardwise.cli.generate import generate
-from shardwise.cli.launch import LAUNCH_SETTINGS, launch
-from shardwise.cli.plan import plan
-from shardwise.cli.quantize import quantize
-from shardwise.cli.train import train
+from shardwise.cli.commands.checkpoint import checkpoint_app
+from shardwise.cli.commands.demo import demo
+from shardwise.cli.commands.doctor import doctor
+from shardwise.cli.commands.evaluate import evaluate
+from shardwise.cli.commands.generate import generate
+from shardwise.cli.commands.launch import LAUNCH_SETTINGS, launch
+from shardwise.cli.commands.plan import plan
+from shardwise.cli.commands.quantize import quantize
+from shardwise.cli.commands.train import train
 
 app = typer.Typer(
     no_args_is_help=True,

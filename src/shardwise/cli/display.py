@@ -14,8 +14,8 @@ from rich.table import Column
 from rich.text import Text
 
 from shardwise.cli.text import gigabytes, printable, write
-from shardwise.recipes.events import Event, Note, Output, Progress
-from shardwise.recipes.stopping import Interrupted
+from shardwise.launch.events import Event, Note, Output, Progress
+from shardwise.launch.stopping import Interrupted
 
 _LINES_IN_A_STAGE = 20
 _SECONDS_BETWEEN_LINES = 60

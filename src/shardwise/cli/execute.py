@@ -11,17 +11,17 @@ from typing import Any
 
 import shardwise as sw
 from shardwise.cli.display import Display
-from shardwise.cli.failure import MISTAKE, JobFailed
-from shardwise.cli.mailbox import Mailbox
 from shardwise.cli.notes import warnings_as_notes
-from shardwise.cli.scratch import scratch_folder
-from shardwise.cli.signals import before_abrupt_exit, watching_signals
 from shardwise.cli.text import json_line, write
 from shardwise.config.launchers import adopt_launcher_variables
 from shardwise.errors import CheckpointError, ConfigError, ShardwiseError
-from shardwise.recipes.events import Note, Report, ignore
+from shardwise.launch.events import Note, Report, ignore
+from shardwise.launch.failure import MISTAKE, JobFailed
+from shardwise.launch.mailbox import Mailbox
+from shardwise.launch.scratch import scratch_folder
+from shardwise.launch.signals import before_abrupt_exit, watching_signals
+from shardwise.launch.stopping import Interrupted
 from shardwise.recipes.requests import Request
-from shardwise.recipes.stopping import Interrupted
 
 
 def execute(
@@ -72,7 +72,7 @@ def _run_here(request: Request, ranks: int, scratch: Path, report: Report) -> di
     if ranks == 1:
         sw.init_distributed()
         return job(report)
-    from shardwise.cli.launcher import launch
+    from shardwise.launch.local import launch
 
     return launch(job, ranks, scratch, report)
 

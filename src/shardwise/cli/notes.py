@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from shardwise.cli.text import printable, write
-from shardwise.recipes.events import Note, Report
+from shardwise.launch.events import Note, Report
 
 
 class _Forward(logging.Handler):

@@ -33,7 +33,7 @@ import torch
 
 from shardwise import errors
 from shardwise.comm.peers import Peers
-from shardwise.comm.transport import Transport
+from shardwise.comm.transports.base import Transport
 from shardwise.errors import RankError, ShardwiseError
 
 _KIND = 1 << 40

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardwise.comm.connecting import connect
+from shardwise.comm.group import Group
 from shardwise.comm.lockstep import Lockstep
 from shardwise.comm.peers import Peers
 from shardwise.comm.replicas import ReplicaAxis
-from shardwise.comm.tensor_group import TensorGroup
-from shardwise.comm.transport import Alone, ReduceOp, Transport
+from shardwise.comm.transports.base import Alone, ReduceOp, Transport
+from shardwise.comm.transports.connecting import connect
 from shardwise.comm.world import choose_device, init_distributed, timeout_seconds
 from shardwise.config.launchers import launcher_number
 from shardwise.errors import ConfigError
@@ -125,9 +125,9 @@ class Mesh:
         self.partners = job.connect(tensor_groups, _HOST)  # the tensor axis on the host
 
     @property
-    def group(self) -> TensorGroup:
+    def group(self) -> Group:
         """Its user keeps it, and so tells the lockstep that the group is in use. A mesh lasts as long as the job."""
-        group = TensorGroup(self.tensor, self.partners, self.lockstep)
+        group = Group(self.tensor, self.partners, self.lockstep)
         self.lockstep.add_user(self.partners, group)
         return group
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from shardwise.comm.buffers import Staging
-from shardwise.comm.transport import Transport
+from shardwise.comm.transports.base import Transport
 
 _BUCKET_BYTES = 16 << 20  # few calls on a link with a long latency, and little memory
 

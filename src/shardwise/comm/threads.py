@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardwise.comm.tensor_group import TensorGroup
-from shardwise.comm.transport import ReduceOp
+from shardwise.comm.group import Group
+from shardwise.comm.transports.base import ReduceOp
 from shardwise.errors import RankError
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class _Seat:
         tensor.detach().copy_(self.stack(tensor)[source])
 
 
-def run_as_threads(size: int, work: Callable[[TensorGroup], T]) -> list[T]:
+def run_as_threads(size: int, work: Callable[[Group], T]) -> list[T]:
     """Each rank's result. When one fails, the others stop at their next collective, and its exception is raised."""
     table: list[Any] = [None] * size
     barrier, results, failures = threading.Barrier(size), {}, []
@@ -56,7 +56,7 @@ def run_as_threads(size: int, work: Callable[[TensorGroup], T]) -> list[T]:
         try:
             # A device's one backward thread would wait in the first rank's collective for ever.
             with torch.autograd.set_multithreading_enabled(False):
-                results[rank] = work(TensorGroup(seat, seat, seat))
+                results[rank] = work(Group(seat, seat, seat))
             if not seat.agree(seat, None):
                 raise RankError(f"Tensor rank {rank} finished while another was still at a collective.")
         except BaseException as error:

@@ -13,9 +13,9 @@ from shardwise.comm.lockstep import Pause
 from shardwise.errors import ConfigError
 from shardwise.materialize.marks import MarkedAsSharded
 from shardwise.train import Engine
-from shardwise.train.access.tensors import link_of
-from shardwise.train.slots import Slot
-from shardwise.train.whole import read_weight
+from shardwise.train.zero.access.tensors import link_of
+from shardwise.train.zero.params import ShardedParam
+from shardwise.train.zero.whole import read_weight
 
 
 class DeepSpeedEngine(Engine):
@@ -53,7 +53,7 @@ class DeepSpeedEngine(Engine):
         """Compiles each block, or the whole of a model that has none. Gathering and reducing stay outside."""
         if schedule is not None:
             raise ConfigError("A schedule of compiler passes (DeepCompile) is not supported. Leave it out.")
-        homes = [self.module.get_submodule(unit.name) for unit in self._sharding.units if unit.name]
+        homes = [self.module.get_submodule(unit.name) for unit in self._zero.units if unit.name]
         blocks = [home for home in homes if any(True for child in home.children() for _ in child.parameters())]
         whole = self._settings.stage < 3 and self.tensor_size == 1
         for module in blocks or ([self.module] if whole else homes):
@@ -62,27 +62,27 @@ class DeepSpeedEngine(Engine):
 
     def _consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
         """The whole state dict on rank 0's CPU, and None on the others, which need only lend their shards."""
-        sharding, first = self._sharding, self.global_rank == 0
-        wholes: dict[Slot, torch.Tensor | None] = {}
+        zero, first = self._zero, self.global_rank == 0
+        wholes: dict[ShardedParam, torch.Tensor | None] = {}
         state = {}
         for name, value in self.module.state_dict(keep_vars=True).items():
-            slot = sharding.slots.get(id(value))
-            if slot is None:
+            sharded = zero.params.get(id(value))
+            if sharded is None:
                 state[name] = value.detach().cpu() if isinstance(value, torch.Tensor) else value
             elif value.requires_grad or not exclude_frozen_parameters:
-                if slot not in wholes:
-                    wholes[slot] = self._whole_on_first_rank(slot)
-                state[name] = wholes[slot]
+                if sharded not in wholes:
+                    wholes[sharded] = self._whole_on_first_rank(sharded)
+                state[name] = wholes[sharded]
         self._mesh.lockstep.pause(Pause.AFTER_GENERATE)
         return state if first else None
 
     _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
 
-    def _whole_on_first_rank(self, slot: Slot) -> torch.Tensor | None:
-        if slot.layout.cut is not None:
-            whole = read_weight(self._sharding, slot)
-            return whole.to("cpu", slot.dtype) if self.global_rank == 0 else None
-        return slot.param.detach().to("cpu", copy=True) if self.global_rank == 0 else None
+    def _whole_on_first_rank(self, sharded: ShardedParam) -> torch.Tensor | None:
+        if sharded.layout.cut is not None:
+            whole = read_weight(self._zero, sharded)
+            return whole.to("cpu", sharded.dtype) if self.global_rank == 0 else None
+        return sharded.param.detach().to("cpu", copy=True) if self.global_rank == 0 else None
 
 
 class _MarkedAtStage3(MarkedAsSharded):
@@ -92,12 +92,12 @@ class _MarkedAtStage3(MarkedAsSharded):
 
     @property
     def ds_id(self) -> int:
-        slot = link_of(self).follow()[0].slot
-        return (slot.unit.number << 20) + slot.unit.slots.index(slot)
+        sharded = link_of(self).follow()[0].sharded
+        return (sharded.unit.number << 20) + sharded.unit.params.index(sharded)
 
     @property
     def ds_tensor(self) -> torch.Tensor:
-        return link_of(self).follow()[0].slot.working.view(-1)
+        return link_of(self).follow()[0].sharded.working.view(-1)
 
 
 def as_deepspeeds(engine: Engine) -> None:

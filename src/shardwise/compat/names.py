@@ -19,7 +19,7 @@ _ACCELERATOR = {"shardwise.compat.accelerator": "get_accelerator"}
 _ENGINE = {"shardwise.compat.engine": "DeepSpeedEngine"}
 _CHECKPOINTING = {"shardwise.compat.activations": "checkpoint non_reentrant_checkpoint configure is_configured reset"}
 _HELPERS = "shardwise.compat.helpers"
-_OPTIMIZERS = "shardwise.train.optimizers"
+_OPTIMIZERS = "shardwise.train.optim.optimizers"
 
 # For each module of DeepSpeed's, the names that it takes from ours. `theirs=ours` renames, and `*` is all public names.
 _MODULES: dict[str, dict[str, str]] = {
@@ -52,7 +52,7 @@ _MODULES: dict[str, dict[str, str]] = {
     "runtime.dataloader": {_HELPERS: "RepeatingLoader"},
     "runtime.engine": _ENGINE,
     "runtime.lr_schedules": {
-        "shardwise.train.schedules": "WarmupLR WarmupDecayLR WarmupCosineLR OneCycle LRRangeTest",
+        "shardwise.train.optim.schedules": "WarmupLR WarmupDecayLR WarmupCosineLR OneCycle LRRangeTest",
         _HELPERS: "VALID_LR_SCHEDULES",
     },
     "runtime.utils": {_HELPERS: "see_memory_usage"},

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from shardwise.comm import TensorGroup
+from shardwise.comm import Group
 from shardwise.comm.threads import run_as_threads
 from shardwise.errors import ConfigError, UsageError
-from shardwise.nn.split import Split, check_not_split
+from shardwise.parallel.tensor_parallel import Split, check_not_split
 from shardwise.policy import Policy, find_blocks, make_plan
 from shardwise.policy.plan import Plan
 
@@ -108,9 +108,7 @@ def _reference(model: nn.Module, inputs: Any, watched: set[str]) -> tuple[nn.Mod
     raise ConfigError(f"The model fails on these inputs even when it is not split: {problem}") from failure
 
 
-def _run_split(
-    whole: nn.Module, dtype: torch.dtype, plan: Plan, inputs: Any, watched: set[str], group: TensorGroup
-) -> _Run:
+def _run_split(whole: nn.Module, dtype: torch.dtype, plan: Plan, inputs: Any, watched: set[str], group: Group) -> _Run:
     model, run = _copy(whole, dtype), _Run()
     split = Split(model, plan, group)
     for param in model.parameters():

@@ -10,11 +10,11 @@ from torch import nn
 from shardwise.comm import Mesh
 from shardwise.errors import UsageError
 from shardwise.infer.adapters import Adapters
-from shardwise.infer.decoding import Generation, GenerationPath
+from shardwise.infer.generate import Generation, GenerationPath
+from shardwise.infer.generate.streams import ending_on_error
 from shardwise.infer.group import ServingGroup
-from shardwise.infer.streams import ending_on_error
 from shardwise.models.source import AdapterFiles
-from shardwise.nn.split import Split
+from shardwise.parallel.tensor_parallel import Split
 from shardwise.policy import Policy
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from shardwise.comm import Mesh, TensorGroup
+from shardwise.comm import Group, Mesh
 from shardwise.comm.lockstep import Lockstep
 from shardwise.errors import RankError
 
@@ -16,7 +16,7 @@ _FAILED = (1 << 40) - 1
 _TRANSPORT_LOCK = threading.RLock()  # all split models of a process talk through the same channel
 
 
-class ServingGroup(TensorGroup):
+class ServingGroup(Group):
     def __init__(self, mesh: Mesh) -> None:
         super().__init__(mesh.tensor, mesh.partners, mesh.lockstep)
         mesh.lockstep.add_user(mesh.partners, self)

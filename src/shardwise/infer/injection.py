@@ -19,10 +19,10 @@ from shardwise.materialize.buffers import place_buffers
 from shardwise.nn.frozen import INJECTED, Frozen, FrozenWhole, Fused, conv1d_class, is_injected, only_multiplies
 from shardwise.nn.low_rank import AdaptableEmbedding, OneTotal
 from shardwise.nn.ownership import is_in_training_engine
-from shardwise.nn.parallel import become
+from shardwise.nn.parallel_layers import become
 from shardwise.nn.product import Multiplier
-from shardwise.nn.split import Split, check_not_split
 from shardwise.nn.wrapped import base_layer
+from shardwise.parallel.tensor_parallel import Split, check_not_split
 from shardwise.policy.plan import Plan
 from shardwise.quant.targets import Target
 
@@ -119,6 +119,6 @@ class Injection:
     def _keep_generation_in_step(self) -> None:
         for module in self._model.modules():
             if hasattr(type(module), "_get_stopping_criteria"):
-                from shardwise.infer.generation import keep_in_step
+                from shardwise.infer.generate.agreement import keep_in_step
 
                 keep_in_step(module, self.group)

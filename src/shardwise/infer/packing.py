@@ -13,7 +13,7 @@ from shardwise.comm.buffers import allocate, carve, packed_size
 from shardwise.formats import LARGEST_SCALE, Format, Packed
 from shardwise.loading import Weights
 from shardwise.nn.quantized import PackedMatrix
-from shardwise.nn.split import Split
+from shardwise.parallel.tensor_parallel import Split
 from shardwise.quant.targets import Target, install
 from shardwise.quant.window import Window
 

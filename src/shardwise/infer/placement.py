@@ -21,7 +21,7 @@ from shardwise.loading import Weights
 from shardwise.materialize import replace_data
 from shardwise.materialize.precision import cast_dtypes
 from shardwise.nn.quantized_weight import QuantizedWeight
-from shardwise.nn.split import Split
+from shardwise.parallel.tensor_parallel import Split
 
 
 @dataclass(eq=False)

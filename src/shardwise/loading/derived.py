@@ -14,9 +14,9 @@ from shardwise.errors import ModelError
 from shardwise.formats import Format, Packed
 from shardwise.layout import Box
 from shardwise.loading.adapters import PREFIX, open_adapter
+from shardwise.materialize.model_tensors import model_tensors
 from shardwise.materialize.pretrained import Pretrained
 from shardwise.materialize.report import listing
-from shardwise.materialize.slots import slots_of
 from shardwise.models.source import Adapter
 from shardwise.nn.packed_base import mark_packed, packing_of
 from shardwise.policy import find_blocks
@@ -108,7 +108,7 @@ class MergedWeights(_Derived):
         except BaseException:
             self.close()
             raise
-        for slot in slots_of(self._merged.model):
+        for slot in model_tensors(self._merged.model):
             if not slot.saved_names:
                 continue
             name = slot.saved_names[0]

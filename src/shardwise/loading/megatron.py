@@ -18,8 +18,8 @@ from shardwise.layout import Box, Shape
 from shardwise.loading.megatron_ranks import VERSION_KEY, argument, check_ranks, version_of
 from shardwise.loading.slicing import Run, Slicing, runs_by_rank, slicings
 from shardwise.materialize.adapters import without_adapters
+from shardwise.materialize.model_tensors import model_tensors
 from shardwise.materialize.pretrained import name_in_model
-from shardwise.materialize.slots import slots_of
 from shardwise.policy import Policy
 from shardwise.storage import Tensors, TensorSpec
 from shardwise.storage.statefile import StateFile
@@ -48,7 +48,7 @@ class MegatronFiles(Tensors):
         self._slices: dict[str, list[StoredTensor]] = {}
         self._runs: dict[str, tuple[int, list[list[Run]]]] = {}  # of the sliced ones, with their dimension
         check_ranks(files)
-        base = without_adapters(model, slots_of(model))
+        base = without_adapters(model, model_tensors(model))
         params = {name: slot.tensor for slot in base.slots.values() for name in slot.saved_names}
         version = version_of(files[0], version)
         by_id = slicings(model, policy, len(files), version)

@@ -16,8 +16,8 @@ from shardwise.errors import ModelError
 from shardwise.layout import Box, Piece
 from shardwise.loading.moq import as_computed
 from shardwise.materialize.adapters import without_adapters
+from shardwise.materialize.model_tensors import model_tensors
 from shardwise.materialize.report import listing
-from shardwise.materialize.slots import slots_of
 from shardwise.storage import Tensors, TensorSpec, read_json
 
 _PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -37,7 +37,7 @@ class TrainedWeights(Tensors):
 
     def match(self, model: nn.Module | None) -> None:
         """Takes the model's names and shapes, which a flat tensor does not tell. None: it is a model without PEFT."""
-        checkpoint, slots = self.checkpoint, [] if model is None else slots_of(model)
+        checkpoint, slots = self.checkpoint, [] if model is None else model_tensors(model)
         if model is not None and not any(map(_OF_PEFT.search, self._keys)):
             slots = list(without_adapters(model, slots).slots.values())
         wanted = {

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from shardwise.errors import ModelError
-from shardwise.materialize.slots import Slot
+from shardwise.materialize.model_tensors import ModelTensor
 
 _ORIGINALS = ("base_layer", "original_module", "token_adapter")  # what a wrapped layer becomes in its wrapper
 _INDEPENDENT_STARTS = ("gaussian", "eva", "orthogonal", "nora")  # the other `init_lora_weights` look at the base
@@ -23,17 +23,17 @@ class Base:
 
     model: nn.Module
     modules: set[str]  # by their names in the base model
-    slots: dict[str, Slot] = field(default_factory=dict)  # each slot has its names in the base model
+    slots: dict[str, ModelTensor] = field(default_factory=dict)  # each slot has its names in the base model
     copies: dict[str, str] = field(default_factory=dict)  # a tensor of `modules_to_save`: the one that it starts as
     added: list[str] = field(default_factory=list)  # the adapters' own tensors
 
 
-def as_it_is(model: nn.Module, slots: Sequence[Slot]) -> Base:
+def as_it_is(model: nn.Module, slots: Sequence[ModelTensor]) -> Base:
     modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
     return Base(model, modules, {slot.names[0]: slot for slot in slots})
 
 
-def without_adapters(model: nn.Module, slots: Sequence[Slot]) -> Base:
+def without_adapters(model: nn.Module, slots: Sequence[ModelTensor]) -> Base:
     if "peft" not in sys.modules:
         return as_it_is(model, slots)
     places = {name: (bare, copied) for name, bare, copied in _places(model, "", "", False)}
@@ -45,7 +45,9 @@ def without_adapters(model: nn.Module, slots: Sequence[Slot]) -> Base:
 
     for slot in slots:
         if names := in_base(slot.names, False):
-            base.slots[slot.names[0]] = Slot(slot.tensor, slot.is_parameter, names, in_base(slot.saved_names, False))
+            base.slots[slot.names[0]] = ModelTensor(
+                slot.tensor, slot.is_parameter, names, in_base(slot.saved_names, False)
+            )
         elif names := in_base(slot.names, True):
             copies[slot] = names[0]
         elif slot.saved_names:

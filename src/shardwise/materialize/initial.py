@@ -17,17 +17,19 @@ from shardwise.comm.world import launcher_number
 from shardwise.errors import ModelError
 from shardwise.materialize.conversion import is_transformers_model
 from shardwise.materialize.history import Step, View, is_dense_meta, is_recorded, steps_behind
+from shardwise.materialize.model_tensors import ModelTensor
 from shardwise.materialize.on_device import OnDevice
 from shardwise.materialize.replay import allocates_only, replay, seeds_for
 from shardwise.materialize.report import listing
-from shardwise.materialize.slots import Slot
 from shardwise.materialize.twin import twin_tensors
 
 
 class InitialValues:
     """Holds no tensor of the model's, so it does not matter what becomes of them."""
 
-    def __init__(self, model: nn.Module, slots: Sequence[Slot], needed: Sequence[Slot], seed: int) -> None:
+    def __init__(
+        self, model: nn.Module, slots: Sequence[ModelTensor], needed: Sequence[ModelTensor], seed: int
+    ) -> None:
         views = {slot.names[0]: View.of(slot.tensor) for slot in slots if is_dense_meta(slot.tensor)}
         for slot in needed:
             if slot.tensor.grad_fn is not None and not is_recorded(slot.tensor):
@@ -69,7 +71,7 @@ class InitialValues:
         theirs = {self._views[other].history for other in others if other in self._views}
         return [name for name in names if any(v.history in theirs for step in self._plans[name] for v in step.reads)]
 
-    def _check(self, needed: Sequence[Slot]) -> None:
+    def _check(self, needed: Sequence[ModelTensor]) -> None:
         if sparse := [slot.names[0] for slot in needed if slot.tensor.layout != torch.strided]:
             raise ModelError(f"Sparse tensors cannot be replayed. Create {listing(sparse)} with device='cpu'.")
         if unknown := [slot.names[0] for slot in needed if slot.names[0] not in self._plans]:
@@ -91,7 +93,7 @@ class InitialValues:
         return len(steps) == 1 or bool(self.value(name, blank=math.nan).isnan().any())
 
 
-def _refuse_edited(model: nn.Module, slots: Sequence[Slot]) -> None:
+def _refuse_edited(model: nn.Module, slots: Sequence[ModelTensor]) -> None:
     """These reached meta unrecorded, and `_init_weights` is to fill them. An edit has left only a higher version."""
     if not slots:
         return

@@ -15,9 +15,9 @@ from shardwise.materialize.adapters import Base, as_it_is, refuse_starts_from_ot
 from shardwise.materialize.conversion import Conversion, loading_conversions
 from shardwise.materialize.generation_config import adopt_generation_config
 from shardwise.materialize.mismatch import Tolerance, is_unbuilt
+from shardwise.materialize.model_tensors import ModelTensor, model_tensors
 from shardwise.materialize.mosaic import Mosaic
 from shardwise.materialize.report import listing
-from shardwise.materialize.slots import Slot, slots_of
 from shardwise.materialize.state_hooks import hooked_keys, takers_of_extra_state
 from shardwise.materialize.ties import differ, untie
 from shardwise.policy import Policy, policy_for
@@ -33,7 +33,7 @@ class Pretrained:
         self._origins: dict[str, Mosaic | Conversion] = {}
         self._converted: dict[str, torch.Tensor] = {}  # the outputs of the last conversion that had to be computed
         try:
-            self.base = base = self._part_in_files(model, slots_of(model))
+            self.base = base = self._part_in_files(model, model_tensors(model))
             saved = {name for slot in base.slots.values() for name in slot.saved_names}
             takers = takers_of_extra_state(base.model)
             self.extra_state = [(takers[key], files.extra_state(key)) for key in takers if files.has_extra_state(key)]
@@ -53,7 +53,7 @@ class Pretrained:
             self.unused = files.unused or self._unused(conversions, saved)
             self.untied = [*files.untied, *self._part_ties(found)]
             if self.untied:
-                self.base = base = self._part_in_files(model, slots_of(model))
+                self.base = base = self._part_in_files(model, model_tensors(model))
                 found = self._found()
             self._stored_as = {first: found[slot][0] for first, slot in base.slots.items() if found[slot]}
             self._stored_as |= {copy: self._stored_as[of] for copy, of in base.copies.items() if of in self._stored_as}
@@ -84,7 +84,7 @@ class Pretrained:
         if self.notice:
             warnings.warn(self.notice, stacklevel=3)
 
-    def _part_in_files(self, model: nn.Module, slots: Sequence[Slot]) -> Base:
+    def _part_in_files(self, model: nn.Module, slots: Sequence[ModelTensor]) -> Base:
         """The base model, unless the files were saved from this one with its adapters."""
         base, keys = without_adapters(model, slots), self._files.specs
         if any(name in keys for name in (*base.added, *base.copies)):
@@ -122,7 +122,7 @@ class Pretrained:
             self._specs[name] = spec
             self._origins[name] = mosaics[name] if isinstance(mosaics.get(name), Mosaic) else conversion
 
-    def _found(self) -> dict[Slot, list[str]]:
+    def _found(self) -> dict[ModelTensor, list[str]]:
         return {slot: [name for name in slot.saved_names if name in self._specs] for slot in self.base.slots.values()}
 
     def _unused(self, conversions: Sequence[Conversion], saved: Container[str]) -> list[str]:
@@ -130,7 +130,7 @@ class Pretrained:
         spare = (each for each in conversions if each.target not in saved)
         return [key for each in spare if is_unbuilt(self.base.model, each.target) for key in each.inputs]
 
-    def _compare(self, found: dict[Slot, list[str]]) -> str:
+    def _compare(self, found: dict[ModelTensor, list[str]]) -> str:
         """Raise on what is wrong. Returns what is merely worth knowing."""
         loaded = [name for slot in found if found[slot] for name in slot.names]
         tolerance = Tolerance(self.base, self._files, loaded, self._inference)
@@ -167,7 +167,7 @@ class Pretrained:
         heads = _sentences({"Newly initialized, and in need of training": new, "Not used": unused})
         return f"{title} differ in their heads. {heads}" if heads else ""
 
-    def _part_ties(self, found: dict[Slot, list[str]]) -> Iterator[tuple[torch.Tensor, nn.Parameter]]:
+    def _part_ties(self, found: dict[ModelTensor, list[str]]) -> Iterator[tuple[torch.Tensor, nn.Parameter]]:
         """Loading one of two different matrices would silently make another model. Gives the old and the new one."""
         for slot, names in found.items():
             for name in names[1:]:

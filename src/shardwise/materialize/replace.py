@@ -10,8 +10,8 @@ from torch import nn
 
 from shardwise.errors import UsageError
 from shardwise.layout import Box, Piece
+from shardwise.materialize.model_tensors import model_tensors
 from shardwise.materialize.replay import unobserved
-from shardwise.materialize.slots import slots_of
 from shardwise.materialize.spread import spread_of
 from shardwise.materialize.watch import unwatch
 
@@ -51,7 +51,7 @@ def materialize_buffers(
     """
     buffers = {id(buffer) for buffer in model.buffers()}
     with unobserved():
-        for slot in slots_of(model):
+        for slot in model_tensors(model):
             tensor, name = slot.tensor, slot.names[0]
             if slot.is_parameter or not (id(tensor) in buffers or tensor.is_meta):
                 continue

@@ -13,10 +13,10 @@ from shardwise.formats import Packed
 from shardwise.layout import Piece
 from shardwise.materialize.history import is_dense_meta
 from shardwise.materialize.initial import InitialValues
+from shardwise.materialize.model_tensors import ModelTensor, model_tensors
 from shardwise.materialize.pretrained import Pretrained
 from shardwise.materialize.replay import unobserved
 from shardwise.materialize.report import listing
-from shardwise.materialize.slots import Slot, slots_of
 from shardwise.materialize.spread import Spread, spread_of
 from shardwise.policy import Policy
 from shardwise.storage import Tensors
@@ -101,9 +101,9 @@ def source_of(
     """The source takes the files over. For `inference`, no weight may come from a random initialization."""
     try:
         with unobserved():
-            _check_structure(slots_of(model))
+            _check_structure(model_tensors(model))
             stored = None if files is None else Pretrained(model, files, policy, inference)
-            slots = slots_of(model)
+            slots = model_tensors(model)
             loaded = {slot.names[0] for slot in slots if stored is not None and slot.names[0] in stored}
             needed = [slot for slot in slots if slot.tensor.is_meta and slot.names[0] not in loaded]
         if inference:
@@ -125,7 +125,7 @@ def source_of(
     return Source(stored, initial, loaded | {slot.names[0] for slot in needed}, unloaded)
 
 
-def _refuse_empty(needed: Sequence[Slot], stored: Pretrained | None) -> None:
+def _refuse_empty(needed: Sequence[ModelTensor], stored: Pretrained | None) -> None:
     if stored is None:
         if empty := [slot.names[0] for slot in needed if slot.is_parameter]:
             raise ModelError(f"{listing(empty)} are on the meta device and have no values. Give checkpoint=.")
@@ -136,7 +136,7 @@ def _refuse_empty(needed: Sequence[Slot], stored: Pretrained | None) -> None:
         )
 
 
-def _refuse_derived(initial: InitialValues, stored: Pretrained, needed: Sequence[Slot]) -> None:
+def _refuse_derived(initial: InitialValues, stored: Pretrained, needed: Sequence[ModelTensor]) -> None:
     added, loaded = set(stored.base.added), [name for name in stored.base.slots if name in stored]
     if derived := initial.made_from([slot.names[0] for slot in needed if slot.names[0] in added], loaded):
         raise ModelError(
@@ -145,10 +145,10 @@ def _refuse_derived(initial: InitialValues, stored: Pretrained, needed: Sequence
         )
 
 
-def _check_structure(slots: Sequence[Slot]) -> None:
+def _check_structure(slots: Sequence[ModelTensor]) -> None:
     if lazy := [slot.names[0] for slot in slots if nn.parameter.is_lazy(slot.tensor)]:
         raise ModelError(f"The shapes of {listing(lazy)} are not known yet. Give the lazy layers their input sizes.")
-    first_at: dict[object, Slot] = {}
+    first_at: dict[object, ModelTensor] = {}
     for slot in slots:
         if slot.is_parameter and is_dense_meta(slot.tensor) and slot.tensor.numel():
             first = first_at.setdefault((slot.tensor.untyped_storage(), slot.tensor.storage_offset()), slot)

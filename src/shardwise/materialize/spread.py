@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from shardwise.comm import Mesh
-from shardwise.comm.transport import Gather, chunk_of
+from shardwise.comm.transports.base import Gather, chunk_of
 from shardwise.errors import ConfigError, UsageError
 from shardwise.materialize.replay import unobserved
 

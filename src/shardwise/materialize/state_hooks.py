@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from shardwise.materialize.slots import Slot
+from shardwise.materialize.model_tensors import ModelTensor
 
 EXTRA_STATE = "_extra_state"
 
@@ -20,7 +20,7 @@ def takers_of_extra_state(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def hooked_keys(model: nn.Module, slots: Iterable[Slot]) -> tuple[dict[str, str], set[Slot]]:
+def hooked_keys(model: nn.Module, slots: Iterable[ModelTensor]) -> tuple[dict[str, str], set[ModelTensor]]:
     """The keys that hooks give to tensors in place of their names, and the tensors that they leave out."""
     if not any(module._state_dict_hooks or _overrides_saving(module) for module in model.modules()):
         return {}, set()

@@ -11,7 +11,7 @@ from torch import nn
 from shardwise.layout import Box, Shape
 from shardwise.materialize.adapters import unwrapped
 from shardwise.materialize.conversion import is_transformers_model
-from shardwise.materialize.slots import Slot
+from shardwise.materialize.model_tensors import ModelTensor
 from shardwise.materialize.spread import spread_of
 
 _CHUNK = 1 << 20  # elements
@@ -31,7 +31,7 @@ def differ(first: str, second: str, shape: Shape, read_into: Callable[[str, Box,
     return False
 
 
-def untie(model: Any, slot: Slot, name: str) -> nn.Parameter | None:
+def untie(model: Any, slot: ModelTensor, name: str) -> nn.Parameter | None:
     """Gives `name` a parameter of its own. None where the tie is not one that transformers made from a config."""
     ties = model.get_expanded_tied_weights_keys(all_submodels=True) if is_transformers_model(model) else {}
     if name not in ties or not slot.is_parameter or spread_of(slot.tensor) is not None:

@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
 from shardwise.materialize.history import is_recorded
+from shardwise.materialize.model_tensors import attribute_tensors
 from shardwise.materialize.recorder import Recorder, call_recorded
-from shardwise.materialize.slots import attribute_tensors
 
 
 def watch_modules() -> None:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.comm import Mesh
-from shardwise.comm.transport import chunk_of
+from shardwise.comm.transports.base import chunk_of
 from shardwise.materialize.marks import MarkedAsSharded
 from shardwise.materialize.precision import kept_in_float32
 from shardwise.materialize.recorder import callers

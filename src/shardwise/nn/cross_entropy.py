@@ -7,11 +7,11 @@ import xxhash
 from torch import Tensor
 from torch.nn import functional
 
-from shardwise.comm import TensorGroup
+from shardwise.comm import Group
+from shardwise.comm.functional import total
 from shardwise.errors import UsageError
 from shardwise.kernels import wide_dtype
 from shardwise.layout import Cut
-from shardwise.nn.collectives import total
 
 
 @torch.compiler.disable
@@ -29,7 +29,7 @@ def split_cross_entropy(
     local: Tensor,
     target: Tensor,
     cut: Cut,
-    group: TensorGroup,
+    group: Group,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,

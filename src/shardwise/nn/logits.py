@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from shardwise.comm import TensorGroup
+from shardwise.comm import Group
+from shardwise.comm.functional import join, own
 from shardwise.layout import Cut
-from shardwise.nn.collectives import join, own
 from shardwise.nn.cross_entropy import split_cross_entropy
 from shardwise.nn.placeholder import attributes, needs_no_values
 
@@ -33,7 +33,7 @@ class _StandIn(torch.autograd.Function):
     """One NaN in the shape of the whole logits. A gradient that is sent to it still finds its way."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, cut: Cut, group: TensorGroup) -> Tensor:
+    def forward(ctx: Any, local: Tensor, cut: Cut, group: Group) -> Tensor:
         ctx.cut, ctx.group = cut, group
         return Tensor._make_subclass(SplitLogits, local.new_full((), torch.nan).expand(*local.shape[:-1], cut.size))
 
@@ -46,7 +46,7 @@ class _StandIn(torch.autograd.Function):
 class _State:
     local: Tensor
     cut: Cut
-    group: TensorGroup
+    group: Group
     parent: SplitLogits | None = None
     derive: Callable[[Tensor], Tensor] | None = None  # makes the whole value from the parent's
     children: list[weakref.ref[SplitLogits]] = field(default_factory=list)
@@ -56,7 +56,7 @@ class SplitLogits(Tensor):
     _state: _State
 
     @classmethod
-    def of(cls, local: Tensor, cut: Cut, group: TensorGroup) -> SplitLogits:
+    def of(cls, local: Tensor, cut: Cut, group: Group) -> SplitLogits:
         logits = _StandIn.apply(local, cut, group)
         logits._state = _State(local, cut, group)
         return logits

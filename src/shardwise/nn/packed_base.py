@@ -17,7 +17,7 @@ from shardwise.errors import ConfigError
 from shardwise.formats import Format, Packed, dequantize
 from shardwise.kernels.rounding import quantize
 from shardwise.layout import Cut, Shape
-from shardwise.nn.parallel import ColumnParallel, RowParallel, become
+from shardwise.nn.parallel_layers import ColumnParallel, RowParallel, become
 from shardwise.policy.tree import Tree, is_peft, matrix_of
 
 _MARK = "_shardwise_packing"

@@ -13,7 +13,7 @@ from shardwise.errors import ConfigError, ModelError
 from shardwise.formats import UNIT, Format, Packed
 from shardwise.layout import Box, Piece
 from shardwise.materialize import Source
-from shardwise.materialize.slots import slots_of
+from shardwise.materialize.model_tensors import model_tensors
 from shardwise.policy import find_blocks
 from shardwise.quant.folder import Entry
 from shardwise.quant.targets import Target
@@ -29,7 +29,7 @@ class Item(NamedTuple):
 def contents_of(model: nn.Module, source: Source, formats: Mapping[Target, Format]) -> dict[str, Item]:
     """Rounds plainly. Tied tensors come once, under their first name."""
     targets, items = {target.name: target for target in formats}, {}
-    for slot in slots_of(model):
+    for slot in model_tensors(model):
         name = slot.names[0]
         if (target := targets.get(name)) is not None:
             entry = Entry(formats[target], target.shape, target.transposed)

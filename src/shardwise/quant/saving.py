@@ -15,13 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.errors import ConfigError, ModelError
+from shardwise.export.compressed_tensors import warn_if_unloadable, write_compressed
 from shardwise.formats import Packed
 from shardwise.materialize import Source
 from shardwise.materialize.conversion import is_transformers_model
-from shardwise.materialize.slots import slots_of
+from shardwise.materialize.model_tensors import model_tensors
 from shardwise.models import COMPANION_FILES, Companions
 from shardwise.nn.quantized_weight import QuantizedWeight
-from shardwise.quant.compressed_tensors import warn_if_unloadable, write_compressed
 from shardwise.quant.contents import Item
 from shardwise.quant.folder import WEIGHTS, Entry
 from shardwise.quant.origin import origin_of, origin_of_gguf
@@ -95,7 +95,7 @@ class Output:
         if hasattr(model, "peft_config"):
             raise ModelError("A quantized model's files hold no adapter. Call merge_and_unload() before quantizing.")
         if self.format == "gguf":
-            from shardwise.quant.gguf import check_tokenizer
+            from shardwise.export.gguf import check_tokenizer
 
             check_tokenizer(model, _tokenizer_of(companions))
         elif self.format == "compressed-tensors":
@@ -107,7 +107,7 @@ class Output:
         A model that was widened from `dtype` gets that back, in each tensor that loses nothing by it.
         """
         items = {}
-        for slot in slots_of(model):
+        for slot in model_tensors(model):
             if isinstance(weight := slot.tensor, QuantizedWeight):
                 packed = weight.matrix.packed
                 entry = Entry(packed.format, packed.shape, weight.transposed)
@@ -136,7 +136,7 @@ class Output:
                 write_compressed(staging, model, items)
 
     def _write_gguf(self, model: Any, items: Mapping[str, Item], tokenizer: Any) -> None:
-        from shardwise.quant.gguf import write_gguf
+        from shardwise.export.gguf import write_gguf
 
         with staged(self.path.parent) as staging:
             write_gguf(draft := staging / self.path.name, model, tokenizer, items, self.origin or "")

@@ -18,8 +18,8 @@ from shardwise.errors import ConfigError, ModelError
 from shardwise.formats import UNIT, Format, Packed
 from shardwise.materialize import Source
 from shardwise.materialize.adapters import without_adapters
+from shardwise.materialize.model_tensors import model_tensors
 from shardwise.materialize.precision import kept_in_float32
-from shardwise.materialize.slots import slots_of
 from shardwise.materialize.watch import unwatch
 from shardwise.nn.frozen import conv1d_class
 from shardwise.nn.quantized import PackedMatrix
@@ -56,7 +56,7 @@ def find_targets(model: nn.Module) -> list[Target]:
     for module in model.modules():
         for attribute, own in module._parameters.items():
             holders[id(own)].append((module, attribute))
-    base, targets = without_adapters(model, slots_of(model)), []
+    base, targets = without_adapters(model, model_tensors(model)), []
     tokens = _token_embeddings(base.model)
     for name, slot in base.slots.items():
         param, held = slot.tensor, holders[id(slot.tensor)]

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.errors import ConfigError, DataError
-from shardwise.recipes.events import Note, Report
-from shardwise.recipes.generation_request import GenerateRequest, Sampling
-from shardwise.recipes.quantize_request import QuantizeRequest
+from shardwise.launch.events import Note, Report
+from shardwise.launch.stopping import Interrupted
+from shardwise.recipes.finetune.settings import Flags, Saving
+from shardwise.recipes.generate.request import GenerateRequest, Sampling
+from shardwise.recipes.quantize.request import QuantizeRequest
 from shardwise.recipes.requests import Job, TrainRequest
-from shardwise.recipes.settings import Flags, Saving
-from shardwise.recipes.stopping import Interrupted
 
 # Few enough that a short run reads them several times, so that the sample shows what it has learnt.
 _TOPICS = ("if", "while", "for", "try", "with", "break", "continue", "pass", "return")

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint import offline
-from shardwise.checkpoint.export import export_model
 from shardwise.checkpoint.folder import as_folder
 from shardwise.checkpoint.offline_export import is_of_peft
 from shardwise.checkpoint.offline_merge import merge_checkpoint
 from shardwise.checkpoint.opening import candidates, checkpoints_in, open_checkpoint
 from shardwise.checkpoint.origin import Origin
 from shardwise.errors import ConfigError, ModelError
+from shardwise.export.huggingface import export_model
 from shardwise.layout import Box, Piece
 from shardwise.loading import build_model, find_adapter, find_model, open_weights
 from shardwise.loading.moq import as_computed
-from shardwise.materialize.slots import slots_of
+from shardwise.materialize.model_tensors import model_tensors
 from shardwise.models.adapters import ADAPTER_CONFIG
 from shardwise.storage import WeightFiles
 from shardwise.storage.destination import Destination
@@ -70,7 +70,7 @@ def _merge(
     if source.adapter is None:
         raise ConfigError(f"{name} holds no adapter to merge. Leave --merge out.")
     model = build_model(source, dtype)
-    tensors = {slot.names[0]: slot.tensor for slot in slots_of(model) if slot.saved_names}
+    tensors = {slot.names[0]: slot.tensor for slot in model_tensors(model) if slot.saved_names}
     advance = stage("Merging", sum(tensor.nbytes for tensor in tensors.values()))
 
     def fetch(name: str) -> torch.Tensor:

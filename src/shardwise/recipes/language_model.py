@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise.data.batches import Batch, make_batch
+from shardwise.data.encoding import Marked
 from shardwise.errors import ModelError, ShardwiseError
-from shardwise.nn.cuts import using_cuts
 from shardwise.nn.frozen import FrozenWhole
-from shardwise.nn.parallel import ColumnParallel, OutputParallel, own_class
+from shardwise.nn.fused_loss import LogitRule, head_cross_entropy, plain_head_cross_entropy
+from shardwise.nn.parallel_layers import ColumnParallel, OutputParallel, own_class
 from shardwise.nn.quantized_weight import QuantizedWeight
+from shardwise.parallel.cuts import using_cuts
 from shardwise.policy.registry import policy_for
-from shardwise.recipes.batches import Batch, make_batch
-from shardwise.recipes.encoding import Marked
 from shardwise.recipes.leaks import Probe
-from shardwise.recipes.loss import LogitRule, head_cross_entropy, plain_head_cross_entropy
 
 _HUGE = 1e9
 _MISFITS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)

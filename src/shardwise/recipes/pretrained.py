@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint.origin import Origin
+from shardwise.data.packing import TokenFile
 from shardwise.errors import ConfigError, ModelError
 from shardwise.loading import find_model, open_source
 from shardwise.loading.adapters import check_adapter, with_layers_of
@@ -17,8 +18,7 @@ from shardwise.loading.stored import open_stored
 from shardwise.materialize import OnDevice
 from shardwise.models import ModelSource, build_language_model, language_model_class
 from shardwise.models.adapters import record_base_bits
-from shardwise.recipes.lora import Lora
-from shardwise.recipes.packing import TokenFile
+from shardwise.recipes.finetune.lora import Lora
 from shardwise.train import Engine, initialize
 
 
@@ -115,7 +115,7 @@ class Pretrained:
             model = with_layers_of(adapter, model)
         engine = initialize(model=model, config=config, weights=None if blank else self.source, **options)[0]
         if blank:  # the checkpoint names the place that the model had then, and it may have moved
-            engine._saver.history.origin = origin
+            engine._checkpointer.history.origin = origin
         return engine
 
     def write_companions(self, folder: Path, lora: Lora | None = None) -> None:

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from shardwise.data.documents import check_data
 from shardwise.errors import ConfigError, ModelError
-from shardwise.recipes.documents import check_data
-from shardwise.recipes.events import Note, Progress, Report
-from shardwise.recipes.lock import check_free
-from shardwise.recipes.settings import Flags, Precision, Saving, Settings, resolve_settings
+from shardwise.launch.events import Note, Progress, Report
+from shardwise.recipes.finetune.lock import check_free
+from shardwise.recipes.finetune.settings import Flags, Precision, Saving, Settings, resolve_settings
 
 TRAIN_SEQ_LEN = 256
 EVAL_SEQ_LEN = 1024
@@ -45,12 +45,12 @@ class TrainRequest:
         report(Progress("Checking the data"))
         size = check_data(self.data)
         report(Progress("Finding the model"))
+        from shardwise.data.packing import write_token_file
         from shardwise.materialize.report import listing
-        from shardwise.recipes.continuity import Terms, config_terms
-        from shardwise.recipes.finetune import Finetune, check_optimizer
-        from shardwise.recipes.packing import write_token_file
+        from shardwise.recipes.finetune.continuity import Terms, config_terms
+        from shardwise.recipes.finetune.job import Finetune, check_optimizer
+        from shardwise.recipes.finetune.run_folder import RunFolder
         from shardwise.recipes.pretrained import Pretrained
-        from shardwise.recipes.run_folder import RunFolder
 
         check_optimizer(settings)
         # Only to tell a mistake early: the job looks again once it holds the folder.
@@ -119,8 +119,8 @@ class EvalRequest:
         report(Progress("Checking the data"))
         size = check_data(self.data)
         report(Progress("Finding the model"))
-        from shardwise.recipes.evaluate import Evaluate
-        from shardwise.recipes.packing import write_token_file
+        from shardwise.data.packing import write_token_file
+        from shardwise.recipes.evaluate.job import Evaluate
         from shardwise.recipes.pretrained import Pretrained
 
         model = Pretrained.find(self.model)

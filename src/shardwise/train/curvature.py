@@ -25,13 +25,13 @@ from shardwise.quant.curvature.hessian import Hessian
 from shardwise.quant.curvature.lanczos import top_eigenvalue
 from shardwise.quant.curvature.modes import twice_differentiable
 from shardwise.train.hessian import ShardedWeights
-from shardwise.train.sharding import Sharding
+from shardwise.train.zero.state import Zero
 
 
 class LossRecorder:
-    def __init__(self, sharding: Sharding, model: nn.Module | None = None) -> None:
+    def __init__(self, zero: Zero, model: nn.Module | None = None) -> None:
         """`model` is needed to switch a transformers model from flash or flex attention for the recording."""
-        self._sharding, self._model = sharding, model
+        self._zero, self._model = zero, model
         self._losses: list[tuple[torch.Tensor, float]] = []
 
     def recording(self) -> AbstractContextManager[None]:
@@ -47,7 +47,7 @@ class LossRecorder:
     def top_eigenvalues(self, blocks: Mapping[str, nn.Module], tol: float, max_iter: int) -> dict[str, float]:
         """Collective. Signed, and the same on all ranks: 0 for a frozen or unused block, NaN for a non-finite one."""
         losses, self._losses = self._losses, []
-        holder = ShardedWeights(self._sharding)
+        holder = ShardedWeights(self._zero)
         with holder.together("measuring curvature"):
             members = {name: holder.weights_of(block) for name, block in blocks.items()}
             with Hessian(holder, losses, members.values()) as hessian:

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint.origin import Origin
-from shardwise.train.checkpointing_config import configured
-from shardwise.train.checkpointing_load import LoadOptions, load
-from shardwise.train.checkpointing_state import Parts
+from shardwise.train.checkpoint.config import configured
+from shardwise.train.checkpoint.loading import LoadOptions, load
+from shardwise.train.checkpoint.state import Parts
 from shardwise.train.engine_state import EngineState
 from shardwise.train.exporting import export
-from shardwise.train.whole import save_state_dict
+from shardwise.train.zero.whole import save_state_dict
 
 
 class EngineFiles(EngineState):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        history = self._saver.history
+        history = self._checkpointer.history
         history.configured, history.origin = configured(self.optimizer, self.lr_scheduler), Origin.of(self._source)
 
     def save_checkpoint(
@@ -42,7 +42,7 @@ class EngineFiles(EngineState):
         With `asynchronous`, returns once the state is copied. With `keep_last`, then removes all but that many of
         the run's numbered tags. Another run's tag is replaced only with `overwrite`.
         """
-        self._saver.save(
+        self._checkpointer.save(
             self._parts(),
             save_dir,
             tag,
@@ -57,7 +57,7 @@ class EngineFiles(EngineState):
 
     def wait_for_checkpoint(self) -> None:
         """Returns when the save in the background, if any, is published. Raises its failure."""
-        self._saver.wait()
+        self._checkpointer.wait()
 
     def load_checkpoint(
         self,
@@ -73,12 +73,12 @@ class EngineFiles(EngineState):
 
         With no tag it takes the newest sound checkpoint, or returns (None, None) if nothing was ever saved there.
         """
-        self._saver.wait(load_dir)
+        self._checkpointer.wait(load_dir)
         options = LoadOptions(
             load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only, custom_load_fn
         )
         moq = nullcontext() if self._moq is None else self._moq.loading(in_floats=custom_load_fn is not None)
-        with moq, self._sharding.state_as_shards():
+        with moq, self._zero.state_as_shards():
             loaded = load(self._parts(), load_dir, tag, options)
         if loaded is None:
             return None, None
@@ -112,10 +112,10 @@ class EngineFiles(EngineState):
         """Writes one ordinary state dict, in the compute dtype. Rank 0's host must have room for it."""
         path = Path(save_dir, save_filename)
         with self._mesh.together("save_16bit_model"):
-            save_state_dict(self.module, self._sharding, path, exclude_frozen_parameters)
-        self._saver.history.state_dicts.add(path.resolve())
+            save_state_dict(self.module, self._zero, path, exclude_frozen_parameters)
+        self._checkpointer.history.state_dicts.add(path.resolve())
         return True
 
     def _parts(self) -> Parts:
-        objects = self.module, self._sharding, self, self.lr_scheduler, self._scaler, self.training_dataloader
-        return Parts(*objects, self._settings, self._saver.history, self._accumulated > 0, self._moq)
+        objects = self.module, self._zero, self, self.lr_scheduler, self._scaler, self.training_dataloader
+        return Parts(*objects, self._settings, self._checkpointer.history, self._accumulated > 0, self._moq)

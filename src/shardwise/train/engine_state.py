@@ -11,20 +11,20 @@ from torch import nn
 from shardwise.config import Config
 from shardwise.errors import ConfigError, UsageError
 from shardwise.train.buffers import SharedBuffers
-from shardwise.train.checkpointing import Saver
+from shardwise.train.checkpoint.saving import Checkpointer
 from shardwise.train.loader import Loader
-from shardwise.train.loss_scale import LossScaler
 from shardwise.train.moq import MoQ, Sharpness
+from shardwise.train.optim.loss_scale import LossScaler
+from shardwise.train.optim.update import Updater
 from shardwise.train.overrides import Override
-from shardwise.train.sharding import Sharding
-from shardwise.train.update import Updater
+from shardwise.train.zero.state import Zero
 
 
 class EngineState(nn.Module):
     def __init__(
         self,
         module: nn.Module,
-        sharding: Sharding,
+        zero: Zero,
         config: Config,
         lr_scheduler: Any,
         source: Any,
@@ -34,18 +34,18 @@ class EngineState(nn.Module):
         super().__init__()
         self._make_loader, self._moq = make_loader, moq
         self.module, self.training = module, module.training
-        self.optimizer, self.lr_scheduler, self.config = sharding.optimizer, lr_scheduler, config.raw
-        self._sharding, self._settings, self._source, self._mesh = sharding, config, source, sharding.mesh
+        self.optimizer, self.lr_scheduler, self.config = zero.optimizer, lr_scheduler, config.raw
+        self._zero, self._settings, self._source, self._mesh = zero, config, source, zero.mesh
         self.device, self.local_rank = self._mesh.device, self._mesh.local_rank
         self.global_rank, self.world_size = self._mesh.rank, self._mesh.world_size
         self.data_rank, self.tensor_rank = self._mesh.coord
         self.data_size, self.tensor_size = self._mesh.data_size, self._mesh.tensor_size
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
-        self._updater = None if self.optimizer is None else Updater(self.optimizer, sharding.slots, sharding.residence)
+        self._updater = None if self.optimizer is None else Updater(self.optimizer, zero.params, zero.offloader)
         if self._updater is not None:
-            clear = functools.partial(_clear_shards, sharding)
+            clear = functools.partial(_clear_shards, zero)
             clearing = [Override(owner, "zero_grad", clear) for owner in (module, self.optimizer)]
-            sharding.attachments += [self._updater.guard, *clearing]
+            zero.attachments += [self._updater.guard, *clearing]
         self._scaler = LossScaler(config.fp16) if "fp16" in (config.precision, config.autocast_dtype) else None
         self._accumulation_steps = config.accumulation_steps
         self._accumulated = 0  # calls of `step` since the last update
@@ -53,11 +53,11 @@ class EngineState(nn.Module):
         self._loss_was_scaled = self._step_applied = self._overflow = self._holding_gradients = False
         self._grad_norm: float | None = None
         self.training_dataloader: Loader | None = None  # checkpoints keep its place in the data
-        self._saver = Saver(self._mesh, source.transforms)
+        self._checkpointer = Checkpointer(self._mesh, source.transforms)
         self._shared_buffers = SharedBuffers(module, self._mesh)
-        self._sharpness = Sharpness(moq, sharding, module)
+        self._sharpness = Sharpness(moq, zero, module)
         if moq is not None:
-            moq.start(sharding)
+            moq.start(zero)
         self._prepare_gradients()
 
     def is_gradient_accumulation_boundary(self) -> bool:
@@ -119,7 +119,7 @@ class EngineState(nn.Module):
 
     def _prepare_gradients(self) -> None:
         """Tells the reduction how to treat the next backward pass, which need not come through `backward`."""
-        settings, gradients = self._settings, self._sharding.gradients
+        settings, gradients = self._settings, self._zero.gradients
         ranks = 1 if settings.sum_gradients else self._mesh.data_size
         gradients.scale, gradients.undivided_share = 1 / ranks, 1 / self._accumulation_steps
         accumulating = self._holding_gradients or not self.is_gradient_accumulation_boundary()
@@ -129,9 +129,9 @@ class EngineState(nn.Module):
             vars(self.optimizer).update(overflow=self._overflow, loss_scale=gradients.loss_scale)
 
 
-def _clear_shards(sharding: Sharding, plain: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _clear_shards(zero: Zero, plain: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """Around the model's and the optimizer's `zero_grad`."""
-    gradients = sharding.gradients
+    gradients = zero.gradients
     gradients.check_separable()
     if not gradients.is_between_micro_batches:
         if args[0] if args else kwargs.get("set_to_none", True):

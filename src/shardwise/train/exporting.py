@@ -11,9 +11,9 @@ import torch
 from shardwise.checkpoint.exporting import export_folder
 from shardwise.materialize import Source
 from shardwise.storage.destination import Destination
-from shardwise.train.checkpointing_state import History, Parts, measure_health
+from shardwise.train.checkpoint.state import History, Parts, measure_health
 from shardwise.train.moq.export import QuantizedExport
-from shardwise.train.whole import assemble_logical, read_weight
+from shardwise.train.zero.whole import assemble_logical, read_weight
 
 
 def export(
@@ -25,23 +25,23 @@ def export(
     overwrite: bool,
 ) -> None:
     """Collective."""
-    model, sharding, history = parts.module, parts.sharding, parts.history
+    model, zero, history = parts.module, parts.zero, parts.history
     destination = _destination(Path(folder), history, overwrite)
-    destination.facts["health"] = measure_health(sharding, history)._asdict()
-    quantized = None if parts.moq is None else QuantizedExport(parts.moq, sharding)
+    destination.facts["health"] = measure_health(zero, history)._asdict()
+    quantized = None if parts.moq is None else QuantizedExport(parts.moq, zero)
     if quantized is not None and quantized.packed and not merge:  # with `merge`, the other writer says what is wrong
         quantized.write(model, destination, dtype, history.origin)
         return
-    slots = {name: sharding.slots.get(id(param)) for name, param in model.named_parameters("", True, False)}
+    params = {name: zero.params.get(id(param)) for name, param in model.named_parameters("", True, False)}
 
     def fetch(name: str) -> torch.Tensor:
-        if (slot := slots.get(name)) is None:
+        if (sharded := params.get(name)) is None:
             return model.get_buffer(name).cpu()
         is_blended = quantized is not None and quantized.has_begun
-        return (assemble_logical(sharding, slot, slot.working) if is_blended else read_weight(sharding, slot)).cpu()
+        return (assemble_logical(zero, sharded, sharded.working) if is_blended else read_weight(zero, sharded)).cpu()
 
-    writer, shapes = sharding.mesh.rank == 0, {key: slot.plain_shape for key, slot in sharding.slots.items()}
-    trained = {name for name, slot in slots.items() if slot in history.updated}
+    writer, shapes = zero.mesh.rank == 0, {key: sharded.plain_shape for key, sharded in zero.params.items()}
+    trained = {name for name, sharded in params.items() if sharded in history.updated}
     options: dict[str, Any] = {"source": source, "shapes": shapes, "origin": history.origin, "trained": trained}
     export_folder(model, destination, fetch, writer=writer, dtype=dtype, merge=merge, **options)
 

@@ -13,20 +13,20 @@ from torch import Tensor
 from shardwise.errors import UsageError
 from shardwise.layout import Coord, Layout
 from shardwise.quant.curvature.weights import Holder, Weight
-from shardwise.train.sharding import Sharding
+from shardwise.train.zero.state import Zero
 
 
 class ShardedWeights(Holder):
-    def __init__(self, sharding: Sharding) -> None:
-        self._sharding, self._mesh = sharding, sharding.mesh
+    def __init__(self, zero: Zero) -> None:
+        self._zero, self._mesh = zero, zero.mesh
         self._weights = {}
 
     def _describe(self, param: Tensor) -> Weight:
-        slot = self._sharding.slots.get(id(param))
-        if slot is None:
+        sharded = self._zero.params.get(id(param))
+        if sharded is None:
             raise UsageError("A parameter was added to this model after initialize. Freeze it, or initialize again.")
-        cuts = Layout(slot.layout.shape, tensor_size=self._mesh.tensor_size, sharded=False, cut=slot.layout.cut)
-        return Weight(slot.name, slot.leaf, cuts.shape, cuts.pieces(Coord(tensor=slot.coord.tensor)))
+        cuts = Layout(sharded.layout.shape, tensor_size=self._mesh.tensor_size, sharded=False, cut=sharded.layout.cut)
+        return Weight(sharded.name, sharded.leaf, cuts.shape, cuts.pieces(Coord(tensor=sharded.coord.tensor)))
 
     def together(self, label: str) -> AbstractContextManager[None]:
         return self._mesh.together(label)
@@ -35,7 +35,7 @@ class ShardedWeights(Holder):
         self._mesh.sync(label)
 
     def saving(self) -> AbstractContextManager[None]:
-        stage3 = self._sharding.stage3
+        stage3 = self._zero.stage3
         return nullcontext() if stage3 is None else stage3.saving()
 
     def average(self, vector: Tensor) -> None:

@@ -19,23 +19,23 @@ from shardwise.materialize.buffers import place_buffers
 from shardwise.models import ModelSource
 from shardwise.nn.frozen import is_injected
 from shardwise.nn.packed_base import install_packed
-from shardwise.nn.split import Split, check_not_split
+from shardwise.parallel.tensor_parallel import Split, check_not_split
 from shardwise.policy import Policy, find_blocks, make_plan
 from shardwise.policy.plan import Plan
-from shardwise.train.access.state import check_state
-from shardwise.train.access.views import find_views
-from shardwise.train.elementwise import check_shardable
 from shardwise.train.engine import HALF_DTYPES, Engine, logger
 from shardwise.train.loader import Loader
 from shardwise.train.memory_errors import pointing_to_plan
 from shardwise.train.moq import prepare_moq
-from shardwise.train.offload.residence import Residence
-from shardwise.train.optimizers import build_optimizer
-from shardwise.train.placement import check_placeable, place_parameters
-from shardwise.train.schedules import build_scheduler
-from shardwise.train.sharding import Sharding, owner_of
-from shardwise.train.slots import Slot, make_units
-from shardwise.train.update import optimized_slots
+from shardwise.train.offload.offloader import Offloader
+from shardwise.train.optim.elementwise import check_shardable
+from shardwise.train.optim.optimizers import build_optimizer
+from shardwise.train.optim.schedules import build_scheduler
+from shardwise.train.optim.update import optimized_params
+from shardwise.train.zero.access.state import check_state
+from shardwise.train.zero.access.views import find_views
+from shardwise.train.zero.params import ShardedParam, make_units
+from shardwise.train.zero.placement import check_placeable, place_parameters
+from shardwise.train.zero.state import Zero, owner_of
 
 
 @pointing_to_plan()
@@ -82,8 +82,8 @@ def initialize(
         plan = make_plan(model, mesh.tensor_size, policy) if mesh.tensor_size > 1 else Plan(1)
         split = Split(model, plan, mesh.group)
         units = make_units(model, blocks, dtype, mesh, settings.stage, split)
-        slots = {id(slot.param): slot for unit in units for slot in unit.slots}
-        moq = prepare_moq(model, blocks, slots, settings, seed)
+        params = {id(sharded.param): sharded for unit in units for sharded in unit.params}
+        moq = prepare_moq(model, blocks, params, settings, seed)
         optimizer = _make_optimizer(
             optimizer, model.parameters() if model_parameters is None else model_parameters, settings
         )
@@ -92,26 +92,26 @@ def initialize(
             _follow_untied(optimizer, source.untied)
             in_parts = mesh.tensor_size > 1 or (settings.stage > 0 and mesh.shard_size > 1)
             check_shardable(optimizer, in_parts, settings.allow_untested_optimizer)
-            check_state(optimizer, slots)
-            trained = [slot for _, slot in optimized_slots(optimizer, slots) if slot.param.requires_grad]
+            check_state(optimizer, params)
+            trained = [sharded for _, sharded in optimized_params(optimizer, params) if sharded.param.requires_grad]
         scheduler = _make_scheduler(lr_scheduler, optimizer, settings)
         make_loader = _loader_maker(settings, mesh, collate_fn, seed)
         loader = None if training_data is None else make_loader(training_data)
-        residence = Residence(settings, mesh)
+        offloader = Offloader(settings, mesh)
 
-        with residence.reserving(slots.values(), trained, optimizer):
-            _check_ranks_agree(mesh, settings, list(slots.values()), trained, source, seed)
-        for sharding in earlier:
-            sharding.release()
+        with offloader.reserving(params.values(), trained, optimizer):
+            _check_ranks_agree(mesh, settings, list(params.values()), trained, source, seed)
+        for zero in earlier:
+            zero.release()
         place_buffers(model, source, dtype, mesh)
-        place_parameters(units, set(trained), source, mesh, settings.stage, residence)
+        place_parameters(units, set(trained), source, mesh, settings.stage, offloader)
         source.close()
         split.install()
         install_packed(model)
-        sharding = Sharding(model, blocks, units, mesh, settings, residence, optimizer)
+        zero = Zero(model, blocks, units, mesh, settings, offloader, optimizer)
         for view in views:
             view.restore()
-        engine = Engine(model, sharding, settings, scheduler, source, make_loader, moq)
+        engine = Engine(model, zero, settings, scheduler, source, make_loader, moq)
         engine.training_dataloader = loader
         source.restore_extra_state()
     if settings.hints and mesh.rank == 0:
@@ -131,13 +131,13 @@ def _one_config(args: Any, config: ConfigSource | None, config_params: ConfigSou
     return given[0]
 
 
-def _earlier_engines(model: nn.Module) -> set[Sharding]:
+def _earlier_engines(model: nn.Module) -> set[Zero]:
     """A new engine takes a model over from an old one, as when a notebook's cell runs again."""
     if is_injected(model):
         raise UsageError("This model has been through init_inference, so it cannot train. Build it anew.")
     check_not_split(model)
-    earlier = {sharding for param in model.parameters() if (sharding := owner_of(param)) is not None}
-    if any(sharding.stage3 is not None for sharding in earlier):
+    earlier = {zero for param in model.parameters() if (zero := owner_of(param)) is not None}
+    if any(zero.stage3 is not None for zero in earlier):
         raise UsageError("This model is already sharded by a stage-3 engine. Use that engine, or build the model anew.")
     return earlier
 
@@ -195,17 +195,22 @@ def _loader_maker(settings: Config, mesh: Mesh, usual_collate_fn: Any, seed: int
 
 
 def _check_ranks_agree(
-    mesh: Mesh, settings: Config, slots: Sequence[Slot], trained: Sequence[Slot], source: Any, seed: int
+    mesh: Mesh,
+    settings: Config,
+    params: Sequence[ShardedParam],
+    trained: Sequence[ShardedParam],
+    source: Any,
+    seed: int,
 ) -> None:
     facts = {
         "tensor-parallel size": settings.tensor_size,
         "config": [settings.stage, settings.precision, settings.accumulation_steps, settings.clip_norm, settings.fp16],
-        "model (its parameters' names, shapes or dtypes)": [(s.name, s.layout.shape, s.dtype) for s in slots],
+        "model (its parameters' names, shapes or dtypes)": [(s.name, s.layout.shape, s.dtype) for s in params],
         "offload device": [settings.offload_optimizer.device, settings.offload_param.device],
         "quantization config": settings.moq,
-        "policy": [(slot.unit.name, slot.layout.cut) for slot in slots],
-        "optimizer or set of frozen parameters": [settings.optimizer, *(slot.name for slot in trained)],
-        "weights= or meta device": [source.provides(slot.name) for slot in slots],
+        "policy": [(sharded.unit.name, sharded.layout.cut) for sharded in params],
+        "optimizer or set of frozen parameters": [settings.optimizer, *(sharded.name for sharded in trained)],
+        "weights= or meta device": [source.provides(sharded.name) for sharded in params],
         "seed": seed,
     }
     digests = mesh.share({what: hashlib.sha256(repr(fact).encode()).hexdigest()[:16] for what, fact in facts.items()})

@@ -13,12 +13,12 @@ import pytest
 import torch
 
 from shardwise.comm import get_mesh
-from shardwise.recipes.encoding import START, TARGET
-from shardwise.recipes.finetune import train_step
-from shardwise.recipes.lora import LoraFlags
-from shardwise.recipes.objective import TrainedModel
+from shardwise.data.encoding import START, TARGET
+from shardwise.recipes.finetune.job import train_step
+from shardwise.recipes.finetune.lora import LoraFlags
+from shardwise.recipes.finetune.objective import TrainedModel
+from shardwise.recipes.finetune.settings import Flags, resolve_settings
 from shardwise.recipes.pretrained import Pretrained
-from shardwise.recipes.settings import Flags, resolve_settings
 from tests.recipes.plan.support import plan
 from tests.recipes.tiny import tiny_model
 from tests.support.ranks import run_ranks

@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 import shardwise as sw
 from shardwise.cli.app import app
 from shardwise.config import load_config
+from shardwise.recipes.finetune.settings import Flags, resolve_settings
 from shardwise.recipes.plan.choices import batching
 from shardwise.recipes.plan.hardware import parse_size
-from shardwise.recipes.settings import Flags, resolve_settings
 from tests.recipes.plan.support import invoke, plan
 from tests.recipes.tiny import ARCHITECTURES, documents, save_tiny_model, tiny_model, write_records
 

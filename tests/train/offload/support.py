@@ -72,14 +72,16 @@ def assert_same(actual, expected):
 
 def offloaded_kinds(engine):
     """Which of the engine's shards are offloaded. Each kind must be so throughout, or not at all."""
-    slots = list(engine._sharding.slots.values())
-    with engine._sharding.state_as_shards():
-        states = [(slot, dict(engine.optimizer.state.get(slot.param, {}))) for slot in slots]
+    params = list(engine._zero.params.values())
+    with engine._zero.state_as_shards():
+        states = [(sharded, dict(engine.optimizer.state.get(sharded.param, {}))) for sharded in params]
     kinds = {
-        "weights": [slot.working for slot in slots],
-        "masters": [slot.master for slot in slots if slot.trained and slot.needs_separate_master],
-        "gradients": [slot.grad for slot in slots if slot.trained],
-        "state": [v for slot, state in states for v in state.values() if getattr(v, "shape", 0) == slot.kept_shape],
+        "weights": [sharded.working for sharded in params],
+        "masters": [sharded.master for sharded in params if sharded.trained and sharded.needs_separate_master],
+        "gradients": [sharded.grad for sharded in params if sharded.trained],
+        "state": [
+            v for sharded, state in states for v in state.values() if getattr(v, "shape", 0) == sharded.kept_shape
+        ],
     }
     found = {kind: {isinstance(each, Offloaded) for each in tensors if each.numel()} for kind, tensors in kinds.items()}
     assert all(len(answers) <= 1 for answers in found.values()), found

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from shardwise.recipes.lora import LoraFlags
-from shardwise.recipes.settings import Saving
+from shardwise.recipes.finetune.lora import LoraFlags
+from shardwise.recipes.finetune.settings import Saving
 from tests.recipes.test_resume import make_request, run, with_flags
 from tests.train.offload.support import zero_block
 from tests.train.offload.test_results import exhaustive

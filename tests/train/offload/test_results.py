@@ -11,7 +11,7 @@ from torch import nn, optim
 
 import shardwise as sw
 from shardwise.kernels import native
-from shardwise.train.optimizers import Lion
+from shardwise.train.optim.optimizers import Lion
 from tests.support import models
 from tests.support.adapters import adapted
 from tests.support.models import batches

@@ -10,7 +10,7 @@ from pathlib import Path, PureWindowsPath
 from xxhash import xxh3_64_hexdigest
 
 from shardwise.checkpoint.contents import DamageError
-from shardwise.checkpoint.rankfile import unreadable
+from shardwise.checkpoint.native.rankfile import unreadable
 from shardwise.errors import CheckpointError
 
 LATEST, LATEST_UNIVERSAL = "latest", "latest_universal"

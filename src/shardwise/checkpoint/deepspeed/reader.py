@@ -10,7 +10,7 @@ import torch
 
 from shardwise.checkpoint.contents import Checkpoint, DamageError, Key, RunState, Stored
 from shardwise.checkpoint.deepspeed.flat import Values
-from shardwise.checkpoint.rankfile import DAMAGE_ERRNOS
+from shardwise.checkpoint.native.rankfile import DAMAGE_ERRNOS
 from shardwise.errors import CheckpointError, ModelError
 from shardwise.layout import Box, Shape
 from shardwise.storage.torchfile import TorchFile

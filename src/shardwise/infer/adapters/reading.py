@@ -11,7 +11,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from shardwise.comm import TensorGroup
+from shardwise.comm import Group
 from shardwise.errors import ModelError
 from shardwise.infer.adapters.adapter import Adapter, Replacement, Update
 from shardwise.infer.adapters.brought import tied_parameters
@@ -24,7 +24,7 @@ from shardwise.materialize.report import listing
 from shardwise.models.source import AdapterFiles
 from shardwise.nn.frozen import Frozen, conv1d_class
 from shardwise.nn.low_rank import LowRank
-from shardwise.nn.split import Split
+from shardwise.parallel.tensor_parallel import Split
 from shardwise.storage import Tensors
 from shardwise.storage.tensorfile import bytes_of
 
@@ -32,7 +32,7 @@ _FACTORS = {False: ("lora_A.weight", "lora_B.weight"), True: ("lora_embedding_A"
 _FACTOR = re.compile(r"(?P<layer>.+)\.lora_([AB]\.weight|embedding_[AB])")
 
 
-def read_adapter(source: AdapterFiles, model: nn.Module, split: Split, group: TensorGroup) -> tuple[Adapter, int]:
+def read_adapter(source: AdapterFiles, model: nn.Module, split: Split, group: Group) -> tuple[Adapter, int]:
     """The adapter, not yet active, and a digest of all that the ranks have in common. It changes nothing."""
     path, (options, files) = source.path, open_adapter(source, model)
     with files:
@@ -45,9 +45,7 @@ def read_adapter(source: AdapterFiles, model: nn.Module, split: Split, group: Te
 
 
 class _Reading:
-    def __init__(
-        self, files: Tensors, config: AdapterConfig, model: nn.Module, split: Split, group: TensorGroup
-    ) -> None:
+    def __init__(self, files: Tensors, config: AdapterConfig, model: nn.Module, split: Split, group: Group) -> None:
         self._files, self._config, self._split, self._group = files, config, split, group
         self._modules, self._tied = dict(_plain_modules(model)), tied_parameters(model)
         self._unread = {key.removeprefix("base_model.model.").replace(".base_layer.", "."): key for key in files.specs}

@@ -17,7 +17,7 @@ from shardwise.infer.group import ServingGroup
 from shardwise.loading import find_adapter
 from shardwise.models.source import AdapterFiles
 from shardwise.nn.quantized_weight import QuantizedWeight
-from shardwise.nn.split import Split
+from shardwise.parallel.tensor_parallel import Split
 
 
 class Adapters:

@@ -16,7 +16,7 @@ from shardwise.formats import LARGEST_SCALE
 from shardwise.nn.frozen import is_injected
 from shardwise.nn.ownership import is_in_training_engine
 from shardwise.nn.quantized_weight import QuantizedWeight
-from shardwise.nn.split import check_not_split
+from shardwise.parallel.tensor_parallel import check_not_split
 from shardwise.quant.calibrated.budget import Budget
 from shardwise.quant.restrictions import check_format
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shardwise.errors import ModelError, UsageError
 from shardwise.layout import Box, Piece, Shape
-from shardwise.nn.split import is_split
+from shardwise.parallel.tensor_parallel import is_split
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from typing import Any, Literal
 
+from shardwise.recipes.finetune.settings import Flags, resolve_settings
 from shardwise.recipes.plan.hardware import Hardware
-from shardwise.recipes.settings import Flags, resolve_settings
 
 Place = Literal["none", "cpu", "nvme"]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.errors import ConfigError
-from shardwise.recipes.events import Report
+from shardwise.launch.events import Report
 from shardwise.recipes.plan.choices import Choice
 from shardwise.recipes.plan.search import Estimate, Search
 

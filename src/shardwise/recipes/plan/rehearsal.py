@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from shardwise.data.batches import Batch
 from shardwise.formats import Packed
+from shardwise.nn import fused_loss as loss
 from shardwise.nn import packed_base
-from shardwise.recipes import loss
-from shardwise.recipes.batches import Batch
 from shardwise.recipes.language_model import LanguageModel
 from shardwise.recipes.plan.ledger import Allocation, Ledger
 from shardwise.recipes.plan.share import Share

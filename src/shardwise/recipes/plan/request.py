@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.errors import ConfigError, ModelError
-from shardwise.recipes.events import Progress, Report
+from shardwise.launch.events import Progress, Report
+from shardwise.recipes.finetune.settings import DEFAULT_BATCH_SIZE, Flags
 from shardwise.recipes.plan.choices import batching, tensor_sizes
 from shardwise.recipes.plan.hardware import Device, Hardware, parse_size, ranks_per_host
 from shardwise.recipes.requests import TRAIN_SEQ_LEN, Job
-from shardwise.recipes.settings import DEFAULT_BATCH_SIZE, Flags
 
 _MOST_BLOCKS = 1024
 

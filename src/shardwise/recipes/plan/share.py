@@ -14,13 +14,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from shardwise.layout import Coord, Layout, Shape
 from shardwise.materialize.precision import cast_dtypes
-from shardwise.nn.agreement import CallCheck
 from shardwise.nn.packed_base import install_packed, packing_of
-from shardwise.nn.split import Split
+from shardwise.parallel.agreement import CallCheck
+from shardwise.parallel.tensor_parallel import Split
 from shardwise.policy import find_blocks, make_plan
 from shardwise.policy.plan import Plan
 from shardwise.recipes.plan.tensor_ranks import CountingGroup
-from shardwise.train.slots import enclosing_names
+from shardwise.train.zero.params import enclosing_names
 
 _FIRST = Coord(0, 0)
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import torch
 
-from shardwise.comm import TensorGroup
+from shardwise.comm import Group
 from shardwise.recipes.plan.ledger import Ledger
 
 
@@ -33,7 +33,7 @@ class _Counter:
         return tensor.new_empty(self.size, *tensor.shape)
 
 
-class CountingGroup(TensorGroup):
+class CountingGroup(Group):
     def __init__(self, size: int) -> None:
         self.counter = _Counter(size)
         stand_in = cast(Any, self.counter)

@@ -22,46 +22,46 @@ from shardwise.quant.moq.schedule import Schedule
 from shardwise.quant.moq.selection import choose_blocks, choose_weights
 from shardwise.quant.targets import find_targets
 from shardwise.train.moq.weights import RoundedWeight, round_together
-from shardwise.train.sharding import Sharding
-from shardwise.train.slots import Slot
+from shardwise.train.zero.params import ShardedParam
+from shardwise.train.zero.state import Zero
 
 logger = logging.getLogger("shardwise")
 
 
 def prepare_moq(
-    model: nn.Module, blocks: Mapping[str, nn.Module], slots: Mapping[int, Slot], config: Config, seed: int
+    model: nn.Module, blocks: Mapping[str, nn.Module], params: Mapping[int, ShardedParam], config: Config, seed: int
 ) -> MoQ | None:
-    """Before the model is split and placed. It changes only the slots."""
+    """Before the model is split and placed. It changes only the parameters."""
     if config.moq is None:
         return None
-    if has_adapter_layers(model) or any(slot.packing is not None for slot in slots.values()):
+    if has_adapter_layers(model) or any(sharded.packing is not None for sharded in params.values()):
         raise ConfigError(
             "MoQ cannot train a model with adapters: merging them would take the weights off their grids. Merge them "
             "first and train the plain model, or switch MoQ off. For adapters on a packed base, see --base-bits."
         )
-    return MoQ(model, blocks, slots, config.moq, seed)
+    return MoQ(model, blocks, params, config.moq, seed)
 
 
 class MoQ:
     """All methods that change weights are collective."""
 
-    _sharding: Sharding
+    _zero: Zero
 
     def __init__(
         self,
         model: nn.Module,
         blocks: Mapping[str, nn.Module],
-        slots: Mapping[int, Slot],
+        params: Mapping[int, ShardedParam],
         settings: MoQSettings,
         seed: int,
     ) -> None:
         self.settings, chosen = settings, choose_weights(model, settings, logical_name)
-        self.weights: dict[Slot, RoundedWeight] = {}
+        self.weights: dict[ShardedParam, RoundedWeight] = {}
         for name, (param, _, groups) in chosen.items():
-            slot = slots[id(param)]
-            slot.rounding = self.weights[slot] = RoundedWeight(name, slot, groups)
+            sharded = params[id(param)]
+            sharded.rounding = self.weights[sharded] = RoundedWeight(name, sharded, groups)
         # Whether each matrix that inference can pack is stored transposed. Only the unsplit model tells.
-        self.transposed = {slots[id(target.param)]: target.transposed for target in find_targets(model)}
+        self.transposed = {params[id(target.param)]: target.transposed for target in find_targets(model)}
         self.blocks = choose_blocks(model, blocks, settings.eigenvalue, logical_name) if settings.eigenvalue else {}
         homes = {id(param): name for name, block in reversed(self.blocks.items()) for param in block.parameters()}
         block_of = {name: homes[id(each.param)] for name, each in chosen.items() if id(each.param) in homes}
@@ -73,34 +73,34 @@ class MoQ:
         self.schedule = Schedule(settings, chosen, block_of, seed)
         self._paused = False
 
-    def start(self, sharding: Sharding) -> None:
-        self._sharding, weights = sharding, self.weights.values()
+    def start(self, zero: Zero) -> None:
+        self._zero, weights = zero, self.weights.values()
         splits = torch.tensor([weight.share.splits_groups() for weight in weights], dtype=torch.int32, device="cpu")
-        for weight, is_split in zip(weights, sharding.mesh.all_reduce(splits, "max").tolist(), strict=True):
+        for weight, is_split in zip(weights, zero.mesh.all_reduce(splits, "max").tolist(), strict=True):
             weight.is_split = bool(is_split)
-        sharding.round_weights = self._round
+        zero.round_weights = self._round
         self.refresh()
 
     def bits(self) -> dict[str, int | None]:
-        return {slot.name: weight.grid.bits if weight.grid else None for slot, weight in self.weights.items()}
+        return {sharded.name: weight.grid.bits if weight.grid else None for sharded, weight in self.weights.items()}
 
     def state_dict(self) -> dict[str, Any]:
         """With the present grids, for readers that have no schedule."""
         grids = {w.name: asdict(w.grid) | {"float_share": w.float_share} for w in self.weights.values() if w.grid}
         return self.schedule.state_dict() | {"grids": grids}
 
-    def advance(self, updated: Sequence[Slot]) -> list[Slot]:
-        """Before an update that will be applied. Returns the slots that it changes, with those it leaves off grid."""
+    def advance(self, updated: Sequence[ShardedParam]) -> list[ShardedParam]:
+        """Before an update that will be applied. Returns the parameters that it changes, with those it leaves off grid."""
         if dropped := self.schedule.advance():
             widths = Counter(self.schedule.courses[name].bits for name in dropped)
             counts = ", ".join(f"{count} weight(s) to {bits} bits" for bits, count in sorted(widths.items()))
             self.tell(self.settings.verbose, f"MoQ, update {self.schedule.updates}: {counts}.")
-        changing = {slot for slot, weight in self.weights.items() if self._is_stale(weight)}.union(updated)
-        return [slot for slot in self._sharding.slots.values() if slot in changing]
+        changing = {sharded for sharded, weight in self.weights.items() if self._is_stale(weight)}.union(updated)
+        return [sharded for sharded in self._zero.params.values() if sharded in changing]
 
-    def refresh(self, slots: Sequence[Slot] | None = None) -> None:
-        self._sharding.mesh.sync("rounding the weights")  # no rank is still gathering from this one
-        with self._sharding.changing(list(self.weights) if slots is None else slots):
+    def refresh(self, params: Sequence[ShardedParam] | None = None) -> None:
+        self._zero.mesh.sync("rounding the weights")  # no rank is still gathering from this one
+        with self._zero.changing(list(self.weights) if params is None else params):
             pass
 
     @contextmanager
@@ -117,10 +117,10 @@ class MoQ:
                 self.refresh()
             raise
         self._paused = False
-        self.refresh([slot for slot, weight in self.weights.items() if self._is_stale(weight)])
+        self.refresh([sharded for sharded, weight in self.weights.items() if self._is_stale(weight)])
 
     def tell(self, verbose: bool, message: str) -> None:
-        if self._sharding.mesh.rank == 0:
+        if self._zero.mesh.rank == 0:
             logger.log(logging.WARNING if verbose else logging.INFO, "%s", message)
 
     def _wanted(self, weight: RoundedWeight) -> tuple[Grid | None, float]:
@@ -130,6 +130,6 @@ class MoQ:
     def _is_stale(self, weight: RoundedWeight) -> bool:
         return self._wanted(weight) != (weight.grid, weight.float_share)
 
-    def _round(self, slots: Sequence[Slot]) -> None:
-        weights = [self.weights[slot] for slot in slots]
-        round_together(self._sharding.mesh, [(weight, *self._wanted(weight)) for weight in weights])
+    def _round(self, params: Sequence[ShardedParam]) -> None:
+        weights = [self.weights[sharded] for sharded in params]
+        round_together(self._zero.mesh, [(weight, *self._wanted(weight)) for weight in weights])

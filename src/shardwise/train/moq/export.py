@@ -9,13 +9,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from shardwise.checkpoint.export import check_dtype, write_configs
 from shardwise.checkpoint.matching import logical_name
 from shardwise.checkpoint.origin import Origin
 from shardwise.checkpoint.publishing import publishing
 from shardwise.checkpoint.staging import FetchQueue
 from shardwise.checkpoint.state_dict import as_stored, read_state_dict
 from shardwise.errors import ConfigError, ModelError
+from shardwise.export.huggingface import check_dtype, write_configs
 from shardwise.materialize.precision import kept_in_float32
 from shardwise.materialize.report import listing
 from shardwise.policy.tree import unwrapped
@@ -29,9 +29,9 @@ from shardwise.storage.safetensors import writing
 from shardwise.train.moq.control import MoQ
 from shardwise.train.moq.weights import RoundedWeight
 from shardwise.train.offload.borrowing import fetched
-from shardwise.train.sharding import Sharding
-from shardwise.train.slots import Slot
-from shardwise.train.whole import assemble_logical
+from shardwise.train.zero.params import ShardedParam
+from shardwise.train.zero.state import Zero
+from shardwise.train.zero.whole import assemble_logical
 
 logger = logging.getLogger("shardwise")
 
@@ -39,22 +39,22 @@ logger = logging.getLogger("shardwise")
 class QuantizedExport:
     """Constructing it is collective. It rounds what the user has edited, and warns of what is not at its target."""
 
-    def __init__(self, moq: MoQ, sharding: Sharding) -> None:
-        self._moq, self._sharding = moq, sharding
-        sharding.keep_edits()
+    def __init__(self, moq: MoQ, zero: Zero) -> None:
+        self._moq, self._zero = moq, zero
+        zero.keep_edits()
         if edited := self._on_any_rank(lambda weight: weight.edited):
             moq.refresh(edited)
         rounded = [weight for weight in moq.weights.values() if weight.grid is not None]
-        self.packed = {weight.slot: weight.grid for weight in rounded if weight.grid and not weight.float_share}
+        self.packed = {weight.sharded: weight.grid for weight in rounded if weight.grid and not weight.float_share}
         self.has_begun = bool(rounded)
-        if sharding.mesh.rank == 0:
+        if zero.mesh.rank == 0:
             _warn_of_floats(moq)
             _warn_of_widths(moq)
 
     def write(self, model: nn.Module, destination: Destination, dtype: torch.dtype | None, origin: Origin) -> None:
         """Collective. Rank 0 gathers and packs one tensor at a time."""
         check_dtype(dtype)
-        if broken := [slot.name for slot in self._on_any_rank(_is_broken) if slot in self.packed]:
+        if broken := [sharded.name for sharded in self._on_any_rank(_is_broken) if sharded in self.packed]:
             raise ModelError(
                 f"{listing(broken)} hold NaN, or values too large for their steps, so they cannot be packed. Load an "
                 "earlier checkpoint."
@@ -71,18 +71,20 @@ class QuantizedExport:
         queue = FetchQueue(tensors, lambda name: self._fetch(tensors[name]))
         items: dict[str, Item | RunsItem] = {}
         for name, tensor in tensors.items():
-            slot, fetch = self._sharding.slots.get(id(tensor)), partial(queue.fetch, name)
-            if slot in self.packed:
-                items[name] = item_for(self.packed[slot], self._moq.transposed.get(slot), slot not in unfit, fetch)
+            sharded, fetch = self._zero.params.get(id(tensor)), partial(queue.fetch, name)
+            if sharded in self.packed:
+                items[name] = item_for(
+                    self.packed[sharded], self._moq.transposed.get(sharded), sharded not in unfit, fetch
+                )
                 continue
-            casts = slot is not None and tensor.is_floating_point() and id(tensor) not in wide
+            casts = sharded is not None and tensor.is_floating_point() and id(tensor) not in wide
             cast = dtype if dtype is not None and casts else tensor.dtype
-            shape = tuple(tensor.shape) if slot is None else slot.plain_shape
+            shape = tuple(tensor.shape) if sharded is None else sharded.plain_shape
             items[name] = Item(TensorSpec(shape, cast), partial(_on_host, fetch, cast))
         for key, value in as_stored(state.extra).items():
             items[logical_name(key)] = Item(TensorSpec(tuple(value.shape), value.dtype), value.cpu)
         with queue:
-            if self._sharding.mesh.rank == 0:
+            if self._zero.mesh.rank == 0:
                 _check_folder(destination)
                 with publishing(destination, origin.companions(model)) as staging:
                     write_configs(unwrapped(model), dtype, staging)
@@ -90,19 +92,19 @@ class QuantizedExport:
 
     def _fetch(self, tensor: Tensor) -> Tensor:
         """A weight that is to be packed comes unrounded: rounding it again gives the same codes on any mesh."""
-        if (slot := self._sharding.slots.get(id(tensor))) is None:
+        if (sharded := self._zero.params.get(id(tensor))) is None:
             return tensor.detach()
-        return assemble_logical(self._sharding, slot, slot.precise if slot in self.packed else slot.working)
+        return assemble_logical(self._zero, sharded, sharded.precise if sharded in self.packed else sharded.working)
 
-    def _on_any_rank(self, holds: Callable[[RoundedWeight], bool]) -> list[Slot]:
+    def _on_any_rank(self, holds: Callable[[RoundedWeight], bool]) -> list[ShardedParam]:
         weights = self._moq.weights
         flags = torch.tensor([holds(weight) for weight in weights.values()], dtype=torch.int32, device="cpu")
-        flags = self._sharding.mesh.all_reduce(flags, "max")
-        return [slot for slot, flag in zip(weights, flags.tolist(), strict=True) if flag]
+        flags = self._zero.mesh.all_reduce(flags, "max")
+        return [sharded for sharded, flag in zip(weights, flags.tolist(), strict=True) if flag]
 
 
 def _is_broken(weight: RoundedWeight) -> bool:
-    return not fetched(weight.slot.working).isfinite().all()
+    return not fetched(weight.sharded.working).isfinite().all()
 
 
 def _has_unfit_zeros(weight: RoundedWeight) -> bool:

@@ -11,7 +11,7 @@ from shardwise.errors import UsageError
 from shardwise.quant.eigenvalue import relative
 from shardwise.train.curvature import LossRecorder
 from shardwise.train.moq.control import MoQ, logger
-from shardwise.train.sharding import Sharding
+from shardwise.train.zero.state import Zero
 
 _THROUGH_THE_ENGINE = "call engine(...), not the model: for MoQ's eigenvalues, that selects plain attention."
 
@@ -19,11 +19,11 @@ _THROUGH_THE_ENGINE = "call engine(...), not the model: for MoQ's eigenvalues, t
 class Sharpness:
     """Does nothing on other steps, or without MoQ's `eigenvalue`."""
 
-    def __init__(self, moq: MoQ | None, sharding: Sharding, model: nn.Module) -> None:
-        self._moq, self._rank = moq, sharding.mesh.rank
+    def __init__(self, moq: MoQ | None, zero: Zero, model: nn.Module) -> None:
+        self._moq, self._rank = moq, zero.mesh.rank
         self._recorder, self._saw_forward = None, False
         if moq is not None and moq.settings.eigenvalue is not None:
-            self._recorder = LossRecorder(sharding, model)
+            self._recorder = LossRecorder(zero, model)
 
     @property
     def is_due(self) -> bool:

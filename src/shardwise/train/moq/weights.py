@@ -9,21 +9,21 @@ from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
 from shardwise.comm import Mesh
-from shardwise.comm.transport import as_bytes
+from shardwise.comm.transports.base import as_bytes
 from shardwise.quant.moq.grid import Grid, Levels, Reduction
 from shardwise.quant.moq.groups import Groups, Patch, Share
 from shardwise.train.offload.borrowing import editing, fetched
-from shardwise.train.slots import Slot
+from shardwise.train.zero.params import ShardedParam
 
 _BATCH = 1 << 26  # values whose statistics travel together; their masters are read again right afterwards
 
 
 class RoundedWeight:
-    """A slot's `rounding`. It keeps the levels, so that it can tell the user's edits from its own values."""
+    """A parameter's `rounding`. It keeps the levels, so that it can tell the user's edits from its own values."""
 
-    def __init__(self, name: str, slot: Slot, groups: Groups) -> None:
-        self.name, self.slot = name, slot
-        self.share = Share(groups, slot.layout.pieces(slot.coord), slot.layout.shard_shape(slot.coord))
+    def __init__(self, name: str, sharded: ShardedParam, groups: Groups) -> None:
+        self.name, self.sharded = name, sharded
+        self.share = Share(groups, sharded.layout.pieces(sharded.coord), sharded.layout.shard_shape(sharded.coord))
         self.is_split = False  # whether any rank has only a part of a group
         self.grid: Grid | None = None  # None: the working copy is a plain cast
         self.levels: Levels | None = None  # of the groups in `share.span`
@@ -33,17 +33,17 @@ class RoundedWeight:
 
     def fit(self, grid: Grid) -> Generator[Reduction, None, Levels]:
         def values() -> Iterator[tuple[Tensor, Tensor]]:
-            master = fetched(self.slot.precise)  # for each pass, so that only one offloaded master is held at a time
+            master = fetched(self.sharded.precise)  # for each pass, so that only one offloaded master is held at a time
             for patch in self.share.patches(master.device, primary_only=self.is_split):
                 yield patch.view(master).float(), patch.groups
 
         span = self.share.span
-        return grid.fit(values, span.stop - span.start, self.slot.working.device)
+        return grid.fit(values, span.stop - span.start, self.sharded.working.device)
 
     def write(self, grid: Grid | None, levels: Levels | None, float_share: float) -> None:
         self.grid, self.levels, self.float_share, self.edited = grid, levels, float_share, False
-        master, cut = fetched(self.slot.precise), self.slot.layout.cut
-        with editing(self.slot.working, reads=cut is not None and cut.pad_to is not None) as working:
+        master, cut = fetched(self.sharded.precise), self.sharded.layout.cut
+        with editing(self.sharded.working, reads=cut is not None and cut.pad_to is not None) as working:
             for patch in self.share.patches(working.device):
                 patch.view(working).copy_(self._derived(patch.view(master), patch))
             self._digest = _digest(working)
@@ -54,7 +54,7 @@ class RoundedWeight:
         if (digest := _digest(edited)) is not None and digest == self._digest:
             return
         self._digest, self.edited = digest, True
-        with editing(self.slot.precise) as master:
+        with editing(self.sharded.precise) as master:
             for patch in self.share.patches(edited.device):
                 theirs, kept = patch.view(edited), patch.view(master)
                 ours = self._derived(kept, patch).to(edited.dtype)

@@ -10,16 +10,16 @@ import torch
 from shardwise.config import did_you_mean
 from shardwise.errors import ConfigError
 from shardwise.train.offload import mover
-from shardwise.train.offload.residence import is_on_device, rebind
+from shardwise.train.offload.offloader import is_on_device, rebind
 from shardwise.train.offload.stores import Store
 from shardwise.train.offload.tensor import Offloaded
 from shardwise.train.offload.updating import offload_state
-from shardwise.train.sharding import Sharding
+from shardwise.train.zero.state import Zero
 
 _KINDS = ("optim_states", "hp_params", "lp_params", "lp_grads", "contiguous_grad_buffer")
 
 
-def offload_states(sharding: Sharding, include: Iterable[Any] | None, device: Any, pin_memory: bool) -> None:
+def offload_states(zero: Zero, include: Iterable[Any] | None, device: Any, pin_memory: bool) -> None:
     """Not collective. What the config has offloaded stays where it is."""
     kinds = set(_KINDS) if include is None else set(map(_name, [include] if isinstance(include, str) else include))
     if unknown := sorted(kinds.difference(_KINDS)):
@@ -29,51 +29,51 @@ def offload_states(sharding: Sharding, include: Iterable[Any] | None, device: An
             f"offload_states moves state to the 'cpu', not to {_name(device)!r}. For a disk, set offload_optimizer "
             "and offload_param in the config."
         )
-    if _name(device) == "none" or not mover.is_apart(sharding.mesh.device):
+    if _name(device) == "none" or not mover.is_apart(zero.mesh.device):
         return
-    residence, states = sharding.residence, {} if sharding.optimizer is None else sharding.optimizer.state
-    _settle(sharding)
-    store = residence.parking = residence.parking or Store(residence.mover, None, pin_memory)
-    weights = store if "lp_params" in kinds and sharding.stage3 is not None else None
-    with sharding.state_as_shards():
-        for unit in sharding.units:
-            residence.move_weights(unit, weights, store if "hp_params" in kinds else None)
-            for slot in unit.trained:
+    offloader, states = zero.offloader, {} if zero.optimizer is None else zero.optimizer.state
+    _settle(zero)
+    store = offloader.parking = offloader.parking or Store(offloader.mover, None, pin_memory)
+    weights = store if "lp_params" in kinds and zero.stage3 is not None else None
+    with zero.state_as_shards():
+        for unit in zero.units:
+            offloader.move_weights(unit, weights, store if "hp_params" in kinds else None)
+            for sharded in unit.trained:
                 if "optim_states" in kinds:
-                    offload_state(residence, store, slot, states.get(slot.param, {}))
-                if kinds & {"lp_grads", "contiguous_grad_buffer"} and is_on_device(slot.grad):
-                    (slot.grad,) = residence.moved(store, [slot.grad])
-    residence.drain()
-    if sharding.mesh.device.type == "cuda":
+                    offload_state(offloader, store, sharded, states.get(sharded.param, {}))
+                if kinds & {"lp_grads", "contiguous_grad_buffer"} and is_on_device(sharded.grad):
+                    (sharded.grad,) = offloader.moved(store, [sharded.grad])
+    offloader.drain()
+    if zero.mesh.device.type == "cuda":
         torch.cuda.empty_cache()
 
 
-def reload_states(sharding: Sharding) -> None:
-    residence, states = sharding.residence, {} if sharding.optimizer is None else sharding.optimizer.state
+def reload_states(zero: Zero) -> None:
+    offloader, states = zero.offloader, {} if zero.optimizer is None else zero.optimizer.state
 
     def is_parked(value: Any) -> bool:
-        return isinstance(value, Offloaded) and value.region.store is residence.parking
+        return isinstance(value, Offloaded) and value.region.store is offloader.parking
 
-    if residence.parking is None:
+    if offloader.parking is None:
         return
-    _settle(sharding)
-    with torch.inference_mode(False), sharding.state_as_shards():
-        for slot in sharding.slots.values():
+    _settle(zero)
+    with torch.inference_mode(False), zero.state_as_shards():
+        for sharded in zero.params.values():
             for name in ("working", "master", "unrounded", "grad"):
-                if is_parked(tensor := getattr(slot, name, None)):
-                    rebind(slot, name, tensor.clone())  # type: ignore[union-attr]
-            state = states.get(slot.param, {})
+                if is_parked(tensor := getattr(sharded, name, None)):
+                    rebind(sharded, name, tensor.clone())  # type: ignore[union-attr]
+            state = states.get(sharded.param, {})
             state.update({key: value.clone() for key, value in state.items() if is_parked(value)})
-    residence.drain()
-    residence.parking = None
+    offloader.drain()
+    offloader.parking = None
 
 
-def _settle(sharding: Sharding) -> None:
+def _settle(zero: Zero) -> None:
     """No collective or read may be under way on a shard that is about to be replaced."""
-    sharding.gradients.wait()
-    if sharding.stage3 is not None:
-        sharding.stage3.end_pass()
-        sharding.stage3.cache.expire(spares=0)
+    zero.gradients.wait()
+    if zero.stage3 is not None:
+        zero.stage3.end_pass()
+        zero.stage3.cache.expire(spares=0)
 
 
 def _name(choice: Any) -> str:

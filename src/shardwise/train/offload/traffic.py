@@ -7,14 +7,14 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 
 from shardwise.comm import Mesh
-from shardwise.comm.transport import Gather, Work
+from shardwise.comm.transports.base import Gather, Work
 from shardwise.kernels import sum_squares
 from shardwise.train.offload import mover
 from shardwise.train.offload.borrowing import Access, Borrowed, fetched
-from shardwise.train.offload.residence import Residence
+from shardwise.train.offload.offloader import Offloader
 from shardwise.train.offload.stores import Region
 from shardwise.train.offload.tensor import Offloaded
-from shardwise.train.slots import Slot, Unit
+from shardwise.train.zero.params import ShardedParam, Unit
 
 _History = tuple[Unit | None, Unit | None]  # two units tell a forward pass from a backward one
 
@@ -59,53 +59,53 @@ def _then(work: Work, finish: Callable[[], None], mesh: Mesh) -> Work:
     return whole
 
 
-def all_gather(residence: Residence, mesh: Mesh, items: Sequence[Gather]) -> Work:
+def all_gather(offloader: Offloader, mesh: Mesh, items: Sequence[Gather]) -> Work:
     """For the gathers outside a pass, in which the shard, or the shard and the whole around it, may be offloaded."""
-    if not residence.active:
+    if not offloader.active:
         return mesh.data.all_gather(items)
     items = [item for item in items if mesh.data.size > 1 or not isinstance(item.whole, Offloaded)]
     accesses = [access for shard, whole, _ in items for access in (Access(shard), Access(whole, False, True))]
-    borrowed = Borrowed(residence.mover, accesses)
+    borrowed = Borrowed(offloader.mover, accesses)
     lent = iter(borrowed.wait())
     work = mesh.data.all_gather([Gather(next(lent), next(lent), item.chunk) for item in items])
     return _then(work, borrowed.loan.give_back, mesh)
 
 
 class WeightTraffic:
-    def __init__(self, residence: Residence, mesh: Mesh) -> None:
-        self._residence, self._mesh, self._ahead = residence, mesh, _ReadAhead()
+    def __init__(self, offloader: Offloader, mesh: Mesh) -> None:
+        self._offloader, self._mesh, self._ahead = offloader, mesh, _ReadAhead()
         self.expire = self._ahead.end
 
     def gather(self, unit: Unit, wholes: Sequence[torch.Tensor]) -> Work:
         def start(shards: Sequence[torch.Tensor]) -> Work:
-            return self._mesh.data.all_gather(list(map(Slot.gather_into, unit.slots, wholes, shards)))
+            return self._mesh.data.all_gather(list(map(ShardedParam.gather_into, unit.params, wholes, shards)))
 
-        if not self._residence.active:
-            return start([slot.working for slot in unit.slots])
+        if not self._offloader.active:
+            return start([sharded.working for sharded in unit.params])
         borrowed = self._ahead.take(unit) or self._borrow(unit)
         self._ahead.refill(self._borrow)
         return _then(start(borrowed.wait()), borrowed.loan.give_back, self._mesh)
 
     def _borrow(self, unit: Unit) -> Borrowed:
-        return Borrowed(self._residence.mover, [Access(slot.working) for slot in unit.slots])
+        return Borrowed(self._offloader.mover, [Access(sharded.working) for sharded in unit.params])
 
 
 class GradientTraffic:
     """A failure here is kept for the step, which raises it on all ranks."""
 
-    def __init__(self, residence: Residence, mesh: Mesh, reduced: Collection[Slot]) -> None:
-        self._residence, self._mesh, self._reduced, self._ahead = residence, mesh, reduced, _ReadAhead()
+    def __init__(self, offloader: Offloader, mesh: Mesh, reduced: Collection[ShardedParam]) -> None:
+        self._offloader, self._mesh, self._reduced, self._ahead = offloader, mesh, reduced, _ReadAhead()
         self.end_pass = self._ahead.end
         # The squares of each shard, summed on its way out, and the version of it that they are of.
-        self._squares: dict[Slot, tuple[tuple[Region, int], list[torch.Tensor]]] = {}
+        self._squares: dict[ShardedParam, tuple[tuple[Region, int], list[torch.Tensor]]] = {}
 
     def reduce(self, unit: Unit, start: Callable[[Sequence[torch.Tensor]], Work]) -> Work:
         """`start` gets the unit's shards. Those that are not yet among the reduced ones hold any values."""
-        slots = list(unit.trained)
-        if not self._residence.active:
-            return start([slot.grad for slot in slots])
+        params = list(unit.trained)
+        if not self._offloader.active:
+            return start([sharded.grad for sharded in params])
         borrowed = self._ahead.take(unit)
-        if borrowed is None or len(borrowed) != len(slots):
+        if borrowed is None or len(borrowed) != len(params):
             borrowed = self._borrow(unit)
         self._ahead.refill(
             lambda unit: self._borrow(unit) if all(map(self._reduced.__contains__, unit.trained)) else None
@@ -113,31 +113,33 @@ class GradientTraffic:
         shards, loan = borrowed.wait(check=False), borrowed.loan
 
         def finish() -> None:
-            squares = list(map(self._sum_squares, slots, shards))
+            squares = list(map(self._sum_squares, params, shards))
             loan.give_back()
-            for slot, parts in zip(slots, squares, strict=True):
-                if isinstance(slot.grad, Offloaded):
-                    self._squares[slot] = _version(slot.grad), parts
+            for sharded, parts in zip(params, squares, strict=True):
+                if isinstance(sharded.grad, Offloaded):
+                    self._squares[sharded] = _version(sharded.grad), parts
 
         return _then(start(shards), finish, self._mesh)
 
-    def sum_squares(self, slots: Sequence[Slot]) -> torch.Tensor | float:
+    def sum_squares(self, params: Sequence[ShardedParam]) -> torch.Tensor | float:
         """This rank's share of the squared norm."""
-        if not self._residence.active:
-            return sum_squares([part for slot in slots for part in slot.counted_of(slot.grad)], self._mesh.device)
+        if not self._offloader.active:
+            return sum_squares(
+                [part for sharded in params for part in sharded.counted_of(sharded.grad)], self._mesh.device
+            )
         parts = []
-        for slot in slots:
-            version, known = self._squares.get(slot, (None, []))
-            current = isinstance(slot.grad, Offloaded) and version == _version(slot.grad)
-            parts += known if current else self._sum_squares(slot, fetched(slot.grad))
+        for sharded in params:
+            version, known = self._squares.get(sharded, (None, []))
+            current = isinstance(sharded.grad, Offloaded) and version == _version(sharded.grad)
+            parts += known if current else self._sum_squares(sharded, fetched(sharded.grad))
         return sum(torch.stack(parts).tolist()) if parts else 0.0
 
-    def _sum_squares(self, slot: Slot, shard: torch.Tensor) -> list[torch.Tensor]:
-        return [sum_squares([part], self._mesh.device) for part in slot.counted_of(shard)]
+    def _sum_squares(self, sharded: ShardedParam, shard: torch.Tensor) -> list[torch.Tensor]:
+        return [sum_squares([part], self._mesh.device) for part in sharded.counted_of(shard)]
 
     def _borrow(self, unit: Unit) -> Borrowed:
         return Borrowed(
-            self._residence.mover, [Access(slot.grad, slot in self._reduced, True) for slot in unit.trained]
+            self._offloader.mover, [Access(sharded.grad, sharded in self._reduced, True) for sharded in unit.trained]
         )
 
 

@@ -15,28 +15,28 @@ from shardwise.kernels import AdamRule, AdamShard, adam_step, adopt_edits
 from shardwise.storage.scratch import BLOCK
 from shardwise.train.offload import mover
 from shardwise.train.offload.borrowing import Access, Borrowed
-from shardwise.train.offload.residence import Residence
+from shardwise.train.offload.offloader import Offloader
 from shardwise.train.offload.stores import Store
 from shardwise.train.offload.tensor import Offloaded, zeros_in
-from shardwise.train.slots import Slot
+from shardwise.train.zero.params import ShardedParam
 
 Job = TypeVar("Job")
 _ADAM_BYTES = 16  # for each element
 
 
 class AdamJob(NamedTuple):
-    slot: Slot
+    sharded: ShardedParam
     rule: AdamRule
     shard: AdamShard
 
 
-def stream_adam(residence: Residence, jobs: Iterable[AdamJob], grad_scale: float) -> None:
+def stream_adam(offloader: Offloader, jobs: Iterable[AdamJob], grad_scale: float) -> None:
     """Where the state is offloaded the update runs on the host, so that only gradients and weights cross over."""
     length = max(1, mover.BATCH_BYTES // _ADAM_BYTES // BLOCK) * BLOCK
 
     def pieces() -> Iterator[tuple[tuple[AdamRule, bool], list[Access]]]:
-        for slot, rule, shard in jobs:
-            adopts = residence.adopts_in_update(slot)
+        for sharded, rule, shard in jobs:
+            adopts = offloader.adopts_in_update(sharded)
             uses = (True, True), (True, False), (True, True), (True, True), (adopts, True)
             tensors = [tensor for tensor in shard if tensor is not None]
             is_long = shard.weight.numel() > length  # a view of an offloaded tensor is slow to make
@@ -49,7 +49,7 @@ def stream_adam(residence: Residence, jobs: Iterable[AdamJob], grad_scale: float
                 adopt_edits(tensors[0], tensors[-1])
             adam_step([AdamShard(*tensors)], rule, grad_scale)
 
-    _stream(residence, pieces(), update, on_host=residence.state is not None)
+    _stream(offloader, pieces(), update, on_host=offloader.state is not None)
 
 
 def updates_each_alone(optimizer: optim.Optimizer) -> bool:
@@ -59,68 +59,75 @@ def updates_each_alone(optimizer: optim.Optimizer) -> bool:
 
 
 def stream_steps(
-    residence: Residence, optimizer: optim.Optimizer, members: Iterable[tuple[dict[str, Any], Slot]], grad_scale: float
+    offloader: Offloader,
+    optimizer: optim.Optimizer,
+    members: Iterable[tuple[dict[str, Any], ShardedParam]],
+    grad_scale: float,
 ) -> None:
     """Calls the optimizer's own `step`, on the device, for a few whole shards at a time."""
     states, listed = optimizer.state, [group["params"] for group in optimizer.param_groups]
 
-    def shards() -> Iterator[tuple[tuple[dict[str, Any], Slot, list[str]], list[Access]]]:
-        for group, slot in members:
-            stored = {key: value for key, value in states.get(slot.param, {}).items() if isinstance(value, Offloaded)}
+    def shards() -> Iterator[tuple[tuple[dict[str, Any], ShardedParam, list[str]], list[Access]]]:
+        for group, sharded in members:
+            stored = {
+                key: value for key, value in states.get(sharded.param, {}).items() if isinstance(value, Offloaded)
+            }
             accesses = [
-                Access(slot.grad),
-                *(Access(tensor, writes=True) for tensor in (slot.precise, *stored.values())),
+                Access(sharded.grad),
+                *(Access(tensor, writes=True) for tensor in (sharded.precise, *stored.values())),
             ]
-            if slot.needs_separate_master and slot.rounding is None:
-                accesses.append(Access(slot.working, residence.adopts_in_update(slot), True))
-            yield (group, slot, list(stored)), accesses
+            if sharded.needs_separate_master and sharded.rounding is None:
+                accesses.append(Access(sharded.working, offloader.adopts_in_update(sharded), True))
+            yield (group, sharded, list(stored)), accesses
 
-    def step(batch: list[tuple[tuple[dict[str, Any], Slot, list[str]], list[torch.Tensor]]]) -> None:
+    def step(batch: list[tuple[tuple[dict[str, Any], ShardedParam, list[str]], list[torch.Tensor]]]) -> None:
         optimizer.state = defaultdict(dict)
         for group in optimizer.param_groups:
             group["params"] = []
-        for (group, slot, keys), (grad, master, *rest) in batch:
-            if residence.adopts_in_update(slot):
+        for (group, sharded, keys), (grad, master, *rest) in batch:
+            if offloader.adopts_in_update(sharded):
                 adopt_edits(master, rest[-1])
             master.grad = grad.mul_(grad_scale) if grad_scale != 1 else grad
             group["params"].append(master)
-            optimizer.state[master] = states.get(slot.param, {}) | dict(zip(keys, rest, strict=False))
+            optimizer.state[master] = states.get(sharded.param, {}) | dict(zip(keys, rest, strict=False))
         optimizer.step()
-        for (_, slot, keys), (_, master, *rest) in batch:
+        for (_, sharded, keys), (_, master, *rest) in batch:
             master.grad = None
             for working in rest[len(keys) :]:
                 working.copy_(master)
             for key, lent in zip(keys, rest, strict=False):
                 lent.copy_(optimizer.state[master].pop(key))
             if rest_of_state := optimizer.state.pop(master):
-                states[slot.param].update(rest_of_state)
-                offload_state(residence, residence.state, slot, states[slot.param])
+                states[sharded.param].update(rest_of_state)
+                offload_state(offloader, offloader.state, sharded, states[sharded.param])
 
     try:
-        _stream(residence, shards(), step, on_host=False)
+        _stream(offloader, shards(), step, on_host=False)
     finally:
         optimizer.state = states
         for group, params in zip(optimizer.param_groups, listed, strict=True):
             group["params"] = params
 
 
-def offload_state(residence: Residence, store: Store | None, slot: Slot, state: dict[str, Any]) -> None:
+def offload_state(offloader: Offloader, store: Store | None, sharded: ShardedParam, state: dict[str, Any]) -> None:
     """Moves the tensors in an optimizer's state that are as large as the shard. Small ones stay."""
     if store is not None:
-        keys = [key for key, value in state.items() if type(value) is torch.Tensor and _is_like_shard(slot, value)]
-        state.update(zip(keys, residence.moved(store, [state[key] for key in keys]), strict=True))
+        keys = [key for key, value in state.items() if type(value) is torch.Tensor and _is_like_shard(sharded, value)]
+        state.update(zip(keys, offloader.moved(store, [state[key] for key in keys]), strict=True))
 
 
-def _is_like_shard(slot: Slot, value: torch.Tensor) -> bool:
-    return value.shape == slot.kept_shape and value.layout == torch.strided and value.device == slot.working.device
+def _is_like_shard(sharded: ShardedParam, value: torch.Tensor) -> bool:
+    return (
+        value.shape == sharded.kept_shape and value.layout == torch.strided and value.device == sharded.working.device
+    )
 
 
 class NewStateIn(TorchFunctionMode):
     """Around an optimizer's first step, in which `zeros_like` of a shard makes state that would not fit."""
 
-    def __init__(self, store: Store, slots: Sequence[Slot]) -> None:
+    def __init__(self, store: Store, params: Sequence[ShardedParam]) -> None:
         super().__init__()
-        self._store, self._shards = store, {(slot.kept_shape, slot.working.device) for slot in slots}
+        self._store, self._shards = store, {(sharded.kept_shape, sharded.working.device) for sharded in params}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -131,7 +138,7 @@ class NewStateIn(TorchFunctionMode):
 
 
 def _stream(
-    residence: Residence,
+    offloader: Offloader,
     jobs: Iterable[tuple[Job, list[Access]]],
     work: Callable[[list[tuple[Job, list[torch.Tensor]]]], None],
     on_host: bool,
@@ -146,13 +153,13 @@ def _stream(
 
     for batch in _batches(jobs):
         waiting.append(
-            (Borrowed(residence.mover, [each for _, accesses in batch for each in accesses], on_host), batch)
+            (Borrowed(offloader.mover, [each for _, accesses in batch for each in accesses], on_host), batch)
         )
         while sum(borrowed.loan.size for borrowed, _ in waiting) - waiting[0][0].loan.size >= mover.AHEAD_BYTES:
             work_on_oldest()
     while waiting:
         work_on_oldest()
-    residence.drain()
+    offloader.drain()
 
 
 def _batches(jobs: Iterable[tuple[Job, list[Access]]]) -> Iterator[list[tuple[Job, list[Access]]]]:

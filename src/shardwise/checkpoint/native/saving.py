@@ -1,0 +1,189 @@
+"""One rank's part in a save, at once or on a thread of its own.
+
+The mesh's collectives belong to the training thread, so the ranks report to rank 0 through the job's store.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing.util import Finalize
+from typing import Any
+
+import torch
+
+from shardwise.checkpoint.folder import logger
+from shardwise.checkpoint.native.manifest import Manifest
+from shardwise.checkpoint.native.publication import Publication
+from shardwise.checkpoint.native.rankfile import FileRecord
+from shardwise.checkpoint.native.writer import write_tensors
+from shardwise.comm.buffers import Spec, allocate, carve, packed_size
+from shardwise.comm.peers import Peers
+from shardwise.comm.world import timeout_seconds
+from shardwise.errors import CheckpointError, ShardwiseError
+
+_HOST = torch.device("cpu")
+_LONGEST_NAP = 0.02
+
+
+class Snapshot:
+    """Host memory for a copy of the state. It is kept between saves, since fresh pages cost more than the copy."""
+
+    def __init__(self) -> None:
+        self._memory: torch.Tensor | None = None
+        self._specs: list[Spec] = []
+        self._copies: list[torch.Tensor] = []
+
+    def take(self, tensors: Mapping[str, torch.Tensor], device: torch.device) -> dict[str, torch.Tensor]:
+        specs: list[Spec] = [(tensor.shape, tensor.dtype) for tensor in tensors.values()]
+        if specs != self._specs:
+            self._lay_out(specs, pinned=device.type == "cuda")
+        for copy, tensor in zip(self._copies, tensors.values(), strict=True):
+            copy.copy_(tensor, non_blocking=True)
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+        return dict(zip(tensors, self._copies, strict=True))
+
+    def release(self) -> None:
+        self._memory, self._specs, self._copies = None, [], []
+
+    def _lay_out(self, specs: list[Spec], pinned: bool) -> None:
+        size = packed_size(specs)
+        if self._memory is None or len(self._memory) < size:
+            self.release()  # before the next is made
+            size += 1 << 20  # room for a client_state that grows
+            if pinned:
+                self._memory = torch.empty(size, dtype=torch.uint8, device=_HOST, pin_memory=True)
+            else:  # huge pages: the first touch is about four times as quick, unless a hypervisor must back them too
+                self._memory = allocate(size, _HOST)
+        self._specs, self._copies = specs, carve(self._memory, specs)
+
+
+@dataclass(eq=False)
+class Save:
+    """A failure is not raised but kept in `failure`, for the caller to raise on all ranks."""
+
+    publication: Publication
+    rank: int
+    peers: Peers | None  # None for a single rank
+    tensors: dict[str, torch.Tensor]
+    manifest: Manifest | None  # rank 0's alone
+    keep_last: int | None
+    runs: frozenset[str] = frozenset()  # whose checkpoints it may prune
+    failure: str | None = None  # once set it stays, so a save that was given up on is never published late
+    written: threading.Event = field(default_factory=threading.Event)  # set once `tensors` are no longer read
+    _timeout: float = field(default_factory=timeout_seconds)
+    _thread: threading.Thread | None = None
+    _exit_hook: Any = None
+
+    @property
+    def done(self) -> bool:
+        return self._thread is None or not self._thread.is_alive()
+
+    def start(self) -> None:
+        # A daemon, so that a dead disk cannot hold the exit up for ever; the hook waits for it. Unlike `atexit`,
+        # this kind of hook also runs in a child of multiprocessing, and not in a forked data worker.
+        self._thread = threading.Thread(target=self._run_and_log, name="shardwise-save", daemon=True)
+        self._thread.start()
+        self._exit_hook = Finalize(None, self._at_exit, exitpriority=-100)
+
+    def join(self) -> None:
+        if self._thread is not None:
+            self._thread.join(2 * self._timeout)  # rank 0 writes, and then waits for the others
+            if self._thread.is_alive():
+                self.failure = f"Rank {self.rank} is still writing after {2 * self._timeout:g} s. {_SLOW}"
+
+    def dismiss(self) -> None:
+        """The outcome has been passed on, so the exit need not."""
+        if self._exit_hook is not None:
+            self._exit_hook.cancel()
+
+    def run(self) -> None:
+        report: dict[str, Any] = {"failure": f"Rank {self.rank} was interrupted."}
+        try:
+            report = self._write()
+        finally:
+            self.tensors, self.failure = {}, self.failure or report.get("failure")
+            self.written.set()
+            if self.manifest is None:
+                self._send(report)
+        if self.manifest is not None:
+            self._publish(self.manifest, report)
+
+    def message(self, failure: str) -> str:
+        return f"Saving {self.publication.folder} failed. {failure}"
+
+    def _write(self) -> dict[str, Any]:
+        try:
+            if self.manifest is not None:
+                self.publication.recover()
+            return {"file": write_tensors(self.publication.folder, self.rank, self.publication.save_id, self.tensors)}
+        except Exception as error:
+            return {"failure": self._describe(error)}
+
+    def _publish(self, manifest: Manifest, own: dict[str, Any]) -> None:
+        try:
+            deadline = time.monotonic() + self._timeout
+            reports = [own, *(self._receive(rank, deadline) for rank in range(1, self.peers.size if self.peers else 1))]
+            self.failure = self.failure or next(filter(None, (report.get("failure") for report in reports)), None)
+            if self.failure is None:
+                manifest.files = [FileRecord(*report["file"]) for report in reports]
+                self.publication.publish(manifest)
+        except Exception as error:
+            self.failure = self.failure or self._describe(error)
+        if self.failure is not None:
+            self.publication.abandon()
+        elif self.keep_last is not None:
+            self.publication.prune(manifest, self.runs, self.keep_last)
+
+    def _send(self, report: dict[str, Any]) -> None:
+        assert self.peers is not None
+        try:
+            self.peers.store.set(self._key(self.rank), json.dumps(report))
+            self.peers.store.check([self._key(self.rank)])  # `set` does not wait for the store to have it
+        except RuntimeError as error:
+            self.failure = self.failure or f"Rank {self.rank} cannot reach rank 0 ({error})."
+
+    def _receive(self, rank: int, deadline: float) -> dict[str, Any]:
+        assert self.peers is not None
+        store, key, nap = self.peers.store, self._key(rank), _LONGEST_NAP / 64
+        while True:
+            ended = self.peers.has_ended(rank)  # asked first, since a rank may report and then exit
+            if store.check([key]):
+                report = json.loads(store.get(key))
+                store.delete_key(key)
+                return report
+            if ended:
+                raise CheckpointError(f"Rank {rank} exited or was killed before it had written its file.")
+            if time.monotonic() > deadline:
+                raise CheckpointError(f"Rank 0 waited {self._timeout:g} s for rank {rank} to write its file. {_SLOW}")
+            time.sleep(nap := min(2 * nap, _LONGEST_NAP))
+
+    def _key(self, rank: int) -> str:
+        return f"save/{self.publication.save_id}/{rank}"
+
+    def _describe(self, error: Exception) -> str:
+        text = str(error) if isinstance(error, ShardwiseError) else f"{type(error).__name__}: {error}"
+        return text if self.peers is None else f"On rank {self.rank}: {text}"
+
+    def _run_and_log(self) -> None:
+        self.run()
+        if self.failure is not None:  # the next engine call may be long in coming
+            logger.error("%s", self.message(self.failure))
+
+    def _at_exit(self) -> None:
+        self.join()
+        if self.failure is not None:
+            with suppress(OSError, ValueError):
+                print(f"CheckpointError: {self.message(self.failure)}", file=sys.stderr, flush=True)
+                sys.stdout.flush()
+            os._exit(1)  # by now no exception can change the exit status
+
+
+_SLOW = "If the disk is only slow, raise SHARDWISE_TIMEOUT (in seconds)."

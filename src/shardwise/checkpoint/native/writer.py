@@ -1,0 +1,93 @@
+"""Turns what one rank holds into the tensors of its file, and into the manifest."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from shardwise.checkpoint.contents import Key, RankState, RunState, Stored
+from shardwise.checkpoint.native.manifest import Entry, Manifest, box_name, rank_file_name
+from shardwise.checkpoint.native.rankfile import CHUNK_BYTES, FileRecord, write_rank_file
+from shardwise.checkpoint.native.values import Encoder, tensor_of
+from shardwise.errors import CheckpointError
+from shardwise.layout import Coord, Layout
+from shardwise.storage import TensorSpec
+from shardwise.storage.safetensors import _CODES
+
+_WHAT = dict.fromkeys(("scalars", "common_state"), "the optimizer's state")
+_WHAT |= {"groups": "the optimizer's groups", "scheduler": "the scheduler's state"}
+
+
+class Shard(NamedTuple):
+    """What a rank holds of a logical tensor. `values` has the layout's shard shape."""
+
+    layout: Layout
+    values: torch.Tensor
+
+
+def own_boxes(shards: Mapping[Key, Shard], coord: Coord) -> dict[str, torch.Tensor]:
+    """Views of what the rank at `coord` writes: neither padding nor a replica."""
+    pieces_of = functools.cache(lambda layout: [(p, p.local.shape) for p in layout.pieces(coord) if p.primary])
+    return {
+        box_name(key, piece.logical): values if values.shape == shape else values[piece.local.slices]
+        for key, (layout, values) in shards.items()
+        for piece, shape in pieces_of(layout)
+    }
+
+
+def entries_of(shards: Mapping[Key, Shard]) -> dict[Key, Entry]:
+    for key, shard in shards.items():
+        if shard.values.dtype not in _CODES or shard.values.layout != torch.strided:
+            raise CheckpointError(
+                f"Cannot save {key}: safetensors has no {shard.values.dtype} tensors of layout {shard.values.layout}. "
+                "Keep it as a dense tensor of another dtype."
+            )
+    return {key: Entry(Stored(layout.shape, values.dtype), layout) for key, (layout, values) in shards.items()}
+
+
+def encode_run(run: RunState) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """The manifest's `run`, and its attachments, which go into the first file."""
+    content = {field.name: getattr(run, field.name) for field in fields(run) if field.name != "ranks"}
+    content["groups"] = [vars(group) for group in run.groups]
+    content["adapters"] = {name: vars(adapter) for name, adapter in run.adapters.items()}
+    if run.huggingface is not None:
+        content["huggingface"] = vars(run.huggingface) | {"export": [vars(step) for step in run.huggingface.export]}
+    encoder = Encoder("run")
+    return {name: encoder.encode(value, _WHAT.get(name, name)) for name, value in content.items()}, encoder.attachments
+
+
+def encode_rank_state(rank: int, state: RankState) -> dict[str, torch.Tensor]:
+    encoder = Encoder(f"rank/{rank}")
+    content = {name: encoder.encode(value, name) for name, value in vars(state).items()}
+    return {f"rank/{rank}": tensor_of(json.dumps(content, separators=(",", ":")).encode()), **encoder.attachments}
+
+
+def specs_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, TensorSpec]:
+    return {name: TensorSpec(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+
+
+def write_tensors(
+    folder: Path, rank: int, save_id: str, tensors: Mapping[str, torch.Tensor], chunk_bytes: int = CHUNK_BYTES
+) -> FileRecord:
+    return write_rank_file(folder / rank_file_name(rank, save_id), specs_of(tensors), tensors.__getitem__, chunk_bytes)
+
+
+def draft_manifest(
+    save_id: str,
+    tensors: dict[Key, Entry],
+    run: dict[str, Any],
+    *,
+    data_size: int = 1,
+    tensor_size: int = 1,
+    rank_states: int = 0,
+    latest: bool = True,
+    chunk_bytes: int = CHUNK_BYTES,
+) -> Manifest:
+    """All but the files' records and the time, which are known last."""
+    return Manifest(save_id, 0, latest, data_size, tensor_size, chunk_bytes, rank_states, [], tensors, run)

@@ -1,0 +1,40 @@
+"""shardwise doctor"""
+
+from typing import Any
+
+import typer
+
+from shardwise.cli.options import Json
+
+
+def doctor(as_json: Json = False) -> None:
+    """Show the devices, transport and kernels in use, and what to fix.
+
+    Runs the kernels, and a training step on new ranks. It uses no network. The exit status is 1 if a check fails.
+
+    \b
+    Example:
+      shardwise doctor
+    """
+    from shardwise.cli.execute import execute
+    from shardwise.recipes.doctor.job import DoctorRequest
+
+    if not execute(DoctorRequest(_launch), None, as_json, _summarize, alone=True)["ok"]:
+        raise typer.Exit(1)
+
+
+def _launch(*arguments: Any) -> dict[str, Any]:
+    from shardwise.launch.local import launch  # it imports torch, whose failure is a finding
+
+    return launch(*arguments)
+
+
+def _summarize(result: dict[str, Any]) -> str:
+    from shardwise.cli.commands.checkpoint_table import table
+
+    rows = []
+    for check in result["checks"]:
+        rows.append((check["status"], check["name"], check["detail"]))
+        rows += [("", "", f"Fix: {check['fix']}")] * bool(check["fix"])
+    faults = sum(check["status"] != "ok" for check in result["checks"])
+    return f"{table(rows)}\n\n{f'{faults} to fix.' if faults else 'Nothing to fix.'}"

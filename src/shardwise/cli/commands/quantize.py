@@ -1,0 +1,100 @@
+"""shardwise quantize"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from shardwise.cli.options import Json
+from shardwise.errors import CheckpointError
+from shardwise.launch.events import Report
+from shardwise.recipes.quantize.request import SEQ_LEN, TOKENS, QuantizeRequest
+from shardwise.recipes.requests import Job
+
+_DATA = 'Text to calibrate on, plain or JSON Lines with "text" or "messages". With rtn it is only scored.'
+
+
+class Method(StrEnum):
+    curvature = "curvature"
+    rtn = "rtn"
+
+
+class FileFormat(StrEnum):
+    shardwise = "shardwise"
+    gguf = "gguf"
+    compressed_tensors = "compressed-tensors"
+
+
+def quantize(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A hub id, a folder, an adapter, a checkpoint or a run of `train`.")
+    ],
+    bits: Annotated[
+        float, typer.Option(metavar="B", help="The most bits a weight, as a mean over the blocks, scales included.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write. For GGUF it may be a file, NAME.gguf.")],
+    data: Annotated[Path | None, typer.Option(metavar="FILE", help=_DATA)] = None,
+    method: Annotated[
+        Method, typer.Option(help="curvature gives bits to the matrices that need them. rtn rounds at one width.")
+    ] = Method.curvature,
+    file_format: Annotated[
+        FileFormat, typer.Option("--format", help="For init_inference, for llama.cpp, or for vLLM.")
+    ] = FileFormat.shardwise,
+    tokens: Annotated[
+        int | None, typer.Option(metavar="N", min=2, help=f"To take from all over --data. Default: {TOKENS}.")
+    ] = None,
+    seq_len: Annotated[
+        int | None, typer.Option(metavar="L", min=2, help=f"Tokens in a row. Default: {SEQ_LEN}.")
+    ] = None,
+    held_out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Measure perplexity and KL on this. Default: a part of --data.")
+    ] = None,
+    embedding_bits: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=2, max=8, help="Of a code in the embedding and the output layer. Default: 8."),
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Take the tokenizer from here: a checkpoint holds none.")
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace what is at --out, even if it was not made from MODEL.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Compress a model's weights to a budget of bits, and report what that costs.
+
+    \b
+    Example:
+      shardwise quantize HuggingFaceTB/SmolLM2-135M --bits 4.5 --data notes.txt --out smol-4bit
+    """
+    from shardwise.cli.execute import execute
+
+    asked = method.value, file_format.value, embedding_bits, tokenizer, tokens, seq_len, held_out, overwrite
+    execute(
+        _Request(QuantizeRequest(model, bits, out.expanduser(), data, *asked)), None, as_json, summarize, alone=True
+    )
+
+
+@dataclass(frozen=True)
+class _Request:
+    request: QuantizeRequest
+
+    def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
+        from shardwise.launch.failure import MISTAKE, JobFailed
+
+        job = self.request.prepare(ranks, scratch, report)
+
+        def run(report: Report) -> dict[str, Any]:
+            try:
+                return job(report)
+            except CheckpointError as error:  # here the checkpoint is what the user gave, like a data file
+                raise JobFailed(str(error), MISTAKE) from error
+
+        return run
+
+
+def summarize(result: dict[str, Any]) -> str:
+    wrote = f"Wrote {result['path']}, with this report in {result['picture']} and {Path(result['report']).name}"
+    return f"{result['table']}\n\n{wrote}"

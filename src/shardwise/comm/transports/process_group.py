@@ -1,0 +1,156 @@
+"""The transports that run on a torch process group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardwise.comm.buffers import Spec, Staging, aligned, carve, packed_size
+from shardwise.comm.peers import Peers
+from shardwise.comm.transports.base import Gather, Reduce, ReduceOp, Transport, Work, as_bytes, chunk_of
+from shardwise.kernels import sum_into, wide_dtype
+
+_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
+_Messages = Sequence[tuple[torch.Tensor, int]]  # bytes, and the rank at their other end
+
+
+class _OnProcessGroup(Transport):
+    overlaps = True
+
+    def __init__(self, group: Any, peers: Peers, device: torch.device) -> None:
+        super().__init__(group.rank(), group.size())
+        self._group, self._peers, self._staging = group, peers, Staging(device)
+
+    def all_reduce(self, tensor: torch.Tensor, op: ReduceOp = "sum") -> None:
+        with self._peers.watching():
+            dist.all_reduce(tensor.detach(), _OPS[op], group=self._group)
+
+    def broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        with self._peers.watching():
+            dist.broadcast(as_bytes(tensor), group=self._group, group_src=source)
+
+    def _work(self, requests: Sequence[Any], then: Callable[[], None] | None = None) -> Work:
+        def finish() -> None:
+            with self._peers.watching():
+                for request in requests:
+                    request.wait()
+            if then is not None:
+                then()
+
+        return Work(finish)
+
+
+class PointToPoint(_OnProcessGroup):
+    """Sends each shard straight to its place. Gloo's own collectives allocate, and copy several times over."""
+
+    name = "gloo"
+
+    def all_gather(self, items: Sequence[Gather]) -> Work:
+        sends, receives = [], []
+        for shard, whole, chunk in items:
+            source, target, width = as_bytes(shard), as_bytes(whole), chunk * whole.itemsize
+            own = chunk_of(target, width, self.rank)
+            if own.data_ptr() != source.data_ptr():
+                own.copy_(source)
+            sends += [(source, peer) for peer in self._others()]
+            receives += [(chunk_of(target, width, peer), peer) for peer in self._others()]
+        return self.exchange(sends, receives)
+
+    def reduce_scatter(self, items: Sequence[Reduce], scale: float) -> Work:
+        specs: list[Spec] = [((self.size - 1, item.shard.numel()), item.dtype) for item in items]
+        zero_bytes = max((item.numel * item.dtype.itemsize for item in items if item.whole is None), default=0)
+        specs.append(((zero_bytes,), torch.uint8))
+        *inboxes, zeros = carve(self._staging.borrow(packed_size(specs)), specs)
+        zeros.zero_()
+        sends, receives, sums = [], [], []
+        for item, inbox in zip(items, inboxes, strict=True):
+            whole = zeros[: item.numel * item.dtype.itemsize].view(item.dtype) if item.whole is None else item.whole
+            terms = [chunk_of(whole.view(-1), item.chunk, rank) for rank in range(self.size)]
+            for peer, received in zip(self._others(), inbox, strict=True):
+                sends.append((as_bytes(terms[peer]), peer))
+                receives.append((as_bytes(received), peer))
+                terms[peer] = received
+            sums.append((item, terms))
+
+        def add_up() -> None:
+            for item, terms in sums:
+                sum_into(item.shard, terms, scale, item.accumulate)
+
+        return self.exchange(sends, receives, add_up)
+
+    def _others(self) -> list[int]:
+        return [(self.rank + distance) % self.size for distance in range(1, self.size)]
+
+    def exchange(self, sends: _Messages, receives: _Messages, then: Callable[[], None] | None = None) -> Work:
+        with self._peers.watching():
+            requests = [self._group.recv([tensor], peer, 0) for tensor, peer in receives if len(tensor)]
+            requests += [self._group.send([tensor], peer, 0) for tensor, peer in sends if len(tensor)]
+        return self._work(requests, then)
+
+
+class Packed(_OnProcessGroup):
+    """Packs the shards, padded to one length, and moves them in one collective. This is the transport for NCCL.
+
+    The process group runs the collective on a stream of its own, after what the compute stream holds at the call.
+    `wait` makes the compute stream wait for it, and does not block the host.
+    """
+
+    name = "nccl"
+
+    def all_gather(self, items: Sequence[Gather]) -> Work:
+        widths = [item.chunk * item.whole.itemsize for item in items]
+        rows, columns = self._table(widths, torch.uint8, self.size)
+        for item, column in zip(items, columns, strict=True):
+            column[self.rank, : item.shard.nbytes].copy_(as_bytes(item.shard))
+        with self._peers.watching():
+            request = self._group._allgather_base(rows.view(-1), rows[self.rank])
+
+        def unpack() -> None:
+            for item, column in zip(items, columns, strict=True):
+                for unpadded, padded in _without_padding(as_bytes(item.whole), column):
+                    unpadded.copy_(padded)
+
+        return self._work([request], unpack)
+
+    def reduce_scatter(self, items: Sequence[Reduce], scale: float) -> Work:
+        dtype = items[0].dtype
+        for item in items:
+            dtype = torch.promote_types(dtype, item.dtype if item.may_round else wide_dtype(item.dtype))
+        rows, columns = self._table([item.chunk for item in items], dtype, self.size + 1)
+        for item, column in zip(items, columns, strict=True):
+            if item.whole is None:
+                column.zero_()
+                continue
+            for unpadded, padded in _without_padding(item.whole.view(-1), column):
+                padded.copy_(unpadded)
+        real = torch.view_as_real(rows).flatten(1) if dtype.is_complex else rows
+        if dtype == torch.float16:  # the sum could overflow where the mean does not
+            rows.mul_(scale)
+            scale = 1.0
+        with self._peers.watching():
+            request = self._group._reduce_scatter_base(real[-1], real[:-1].view(-1))
+
+        def unpack() -> None:
+            for item, column in zip(items, columns, strict=True):
+                total = column[-1, : item.shard.numel()]
+                total = total if item.dtype.is_complex else total.real
+                sum_into(item.shard, [total], scale, item.accumulate)
+
+        return self._work([request], unpack)
+
+    def _table(self, widths: Sequence[int], dtype: torch.dtype, height: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """Scratch rows, one for each rank, and the columns of them that belong to each item."""
+        padded = [aligned(max(1, width)) for width in widths]
+        rows = self._staging.borrow(height * sum(padded) * dtype.itemsize).view(dtype).view(height, -1)
+        return rows, [column[:, :width] for column, width in zip(rows.split(padded, 1), widths, strict=True)]
+
+
+def _without_padding(flat: torch.Tensor, column: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Matching views of a flat tensor and of the same values cut into rows: the full rows, then the short one."""
+    width = column.shape[1]
+    full, rest = divmod(len(flat), width) if width else (0, 0)
+    pairs = [(flat[: full * width].view(full, width), column[:full])]
+    return [*pairs, (flat[full * width :], column[full, :rest])] if rest else pairs

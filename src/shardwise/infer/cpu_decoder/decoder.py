@@ -1,0 +1,173 @@
+"""Runs steps of a model through the native decoder, after checking their arguments."""
+
+from __future__ import annotations
+
+import zlib
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.errors import ConfigError, UsageError
+from shardwise.infer.cpu_decoder.cache import Cache
+from shardwise.infer.cpu_decoder.comparison import compare, reference_logits
+from shardwise.infer.cpu_decoder.layers import Declined
+from shardwise.infer.cpu_decoder.reading import Reading, read_model
+from shardwise.infer.group import ServingGroup
+from shardwise.kernels.decoder import CHUNK, Program, Run
+from shardwise.policy import Policy
+
+
+class FusedDecoder:
+    """Computes with the weights and the adapter that the model had when it was built: see `CurrentDecoder`.
+
+    Threads may step at once, each on its own cache. The ranks of a tensor-parallel group make the same calls.
+    """
+
+    def __init__(self, reading: Reading, group: ServingGroup | None) -> None:
+        self.vocabulary = reading.vocabulary  # tokens are below this
+        self.context = reading.context  # the most tokens in a sequence, where positions are learned; otherwise None
+        self.cache_dtype = torch.float32 if reading.formats == {torch.float32} else torch.float16
+        self._program, self._head_cut, self._group = Program(reading.network), reading.head_cut, group
+
+    @classmethod
+    def build(
+        cls, model: nn.Module, policy: Policy | None = None, group: ServingGroup | None = None
+    ) -> FusedDecoder | str:
+        """The decoder of an injected model, or the reason why it has none, as a clause. All ranks get the same kind."""
+        group = group if group is not None and group.size > 1 else None
+        decoder: FusedDecoder | str
+        try:
+            reading = read_model(model, policy, group)
+            decoder = cls(reading, group)
+        except Declined as reason:
+            decoder = str(reason)
+        decoder = _agreed(decoder, group)
+        return decoder if isinstance(decoder, str) else _agreed(decoder._compared_with(model, reading), group)
+
+    def new_cache(self, slots: int, capacity: int, dtype: torch.dtype | None = None) -> Cache:
+        """Room for `slots` sequences of up to `capacity` tokens."""
+        if dtype not in (None, torch.float32, torch.float16):
+            raise ConfigError(f"A cache is torch.float32 or torch.float16, not {dtype!r}.")
+        return Cache(self._program, slots, capacity, dtype or self.cache_dtype)
+
+    def step(
+        self, cache: Cache, slots: Sequence[int], tokens: Sequence[Sequence[int] | Tensor], all_logits: bool = False
+    ) -> Tensor:
+        """Appends `tokens[i]` to the sequence in `slots[i]`. If it raises, the cache holds what it held before.
+
+        Returns new fp32 logits, [rows, vocabulary]: a row for the last token of each of `slots`, in their order, or
+        with `all_logits` one for every token, sequence after sequence.
+        """
+        if self._group is None:
+            return self._step(cache, slots, tokens, all_logits)
+        with self._group.together("a step of the fused decoder"):
+            logits = self._step(cache, slots, tokens, all_logits)
+            return logits if self._head_cut is None else self._group.join(logits, self._head_cut, 1)
+
+    def _step(self, cache: Cache, slots: Sequence[int], tokens: Sequence[Any], all_logits: bool) -> Tensor:
+        if not isinstance(cache, Cache) or cache.program is not self._program:
+            raise UsageError("This cache belongs to another decoder, as after a change of adapter. Make a new one.")
+        with cache.lock:
+            runs = self._checked_runs(cache, slots, tokens, all_logits)
+            if self._group is not None and not self._group.same(zlib.crc32(repr((runs, cache.dtype)).encode())):
+                raise UsageError(
+                    "The ranks of a tensor-parallel group gave the decoder different tokens or caches. They hold one "
+                    "model between them: give them the same prompts and settings."
+                )
+            rows = sum(run.wanted for run in runs)
+            logits = torch.empty(rows, self._program.network.logits, dtype=torch.float32, device="cpu")
+            while not self._run(cache, runs, logits):
+                cache.widen()
+            lengths = list(cache.lengths)
+            for run in runs:
+                lengths[run.slot] += len(run.tokens)
+            cache.lengths = tuple(lengths)
+            return logits
+
+    def _run(self, cache: Cache, runs: list[Run], logits: Tensor) -> bool:
+        """False if a key, a value or a score was too large for an fp16 cache, on any rank."""
+        row, group = 0, self._group
+        for chunk in _chunks(runs):
+            if group is None:
+                fits = self._program.run(cache.workspace, cache.pages, chunk, logits, row)
+            else:
+                with group.native_sums() as sums:
+                    fits = self._program.run(cache.workspace, cache.pages, chunk, logits, row, sums)
+                fits = group.same(fits) and fits
+            if not fits:
+                return False
+            row += sum(run.wanted for run in chunk)
+        return True
+
+    def _checked_runs(self, cache: Cache, slots: Sequence[int], tokens: Sequence[Any], all_logits: bool) -> list[Run]:
+        if len(slots) != len(tokens) or len(set(slots)) != len(slots):
+            raise ConfigError(f"A step takes one sequence for each slot, not {len(tokens)} for the slots {slots}.")
+        runs = []
+        for slot, given in zip(slots, tokens, strict=True):
+            cache.check_slot(slot)
+            own, start = self._checked_tokens(given), cache.lengths[slot]
+            if self.context is not None and start + len(own) > self.context:
+                raise UsageError(
+                    f"A sequence of {start + len(own)} tokens is beyond the model's context of {self.context}. "
+                    "Shorten it."
+                )
+            if start + len(own) > cache.capacity:
+                raise UsageError(
+                    f"A sequence of {start + len(own)} tokens is beyond the cache's capacity of {cache.capacity}. "
+                    "Grow the cache first."
+                )
+            runs.append(Run(slot, start, own, len(own) if all_logits else 1))
+        return runs
+
+    def _checked_tokens(self, given: Any) -> array[int]:
+        try:
+            tokens = array("q", given.tolist() if isinstance(given, Tensor) else list(given))
+        except (TypeError, OverflowError) as error:
+            raise ConfigError(f"A sequence's tokens are a flat list of whole numbers: {error}.") from None
+        if not tokens:
+            raise ConfigError("Each sequence of a step needs at least one token. Leave the others' slots out.")
+        if min(tokens) < 0 or max(tokens) >= self.vocabulary:
+            wrong = next(token for token in tokens if not 0 <= token < self.vocabulary)
+            raise ConfigError(
+                f"The token {wrong} is outside the model's vocabulary of {self.vocabulary}. Use the model's tokenizer."
+            )
+        return tokens
+
+    def _compared_with(self, model: nn.Module, reading: Reading) -> FusedDecoder | str:
+        try:
+            tokens, expected = reference_logits(model, reading, self._group)
+            cache = self.new_cache(1, len(tokens))
+            compare(self.step(cache, [0], [tokens], all_logits=True), expected, reading)
+        except Declined as reason:
+            return str(reason)
+        self.cache_dtype = cache.dtype
+        return self
+
+
+def _agreed(decoder: FusedDecoder | str, group: ServingGroup | None) -> FusedDecoder | str:
+    """The first reason that any rank has."""
+    if group is None:
+        return decoder
+    group.meet("building the fused decoder")
+    return next(filter(None, group.share(decoder if isinstance(decoder, str) else None)), decoder)
+
+
+def _chunks(runs: list[Run]) -> Iterator[list[Run]]:
+    """Cuts a step into native calls of at most `CHUNK` tokens."""
+    chunk: list[Run] = []
+    room = CHUNK
+    for slot, start, tokens, wanted in runs:
+        done = 0
+        while done < len(tokens):
+            count = min(room, len(tokens) - done)
+            later = len(tokens) - done - count
+            chunk.append(Run(slot, start + done, tokens[done : done + count], min(count, max(0, wanted - later))))
+            done, room = done + count, room - count
+            if not room:
+                yield chunk
+                chunk, room = [], CHUNK
+    if chunk:
+        yield chunk

@@ -1,0 +1,141 @@
+"""Reads single layers of an injected model. Nothing else in the decoder knows how they keep their weights."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.kernels.decoder import Linear, Update
+from shardwise.kernels.matrices import is_native
+from shardwise.nn.frozen import Frozen, conv1d_class, only_multiplies
+from shardwise.nn.low_rank import LowRank
+from shardwise.nn.quantized_weight import QuantizedWeight
+from shardwise.nn.wrapped import base_layer
+
+_OBSERVING_HOOKS = ("shardwise.nn.", "transformers.utils.output_capturing")
+_SWITCHES = ("training", "forward", "updates", "_disable_adapters")
+
+
+class Declined(Exception):
+    """The decoder cannot compute what the model does. The text is a clause that says why."""
+
+
+def read_linear(name: str, module: nn.Module) -> Linear:
+    layer = base_layer(module)
+    if not (isinstance(layer, Frozen) or only_multiplies(layer)):
+        raise Declined(f"{name} is a {type(layer).__name__}, and no plain linear layer")
+    return _read(name, module, getattr(layer, "transposed", conv1d_class(layer) is not None))
+
+
+def read_embedding(name: str, module: nn.Module) -> Linear:
+    layer = base_layer(module)
+    if not isinstance(layer, nn.Embedding) or layer.max_norm is not None:
+        raise Declined(f"{name} is a {type(layer).__name__}, and no plain embedding")
+    return _read(name, module, False)
+
+
+def _read(name: str, module: nn.Module, transposed: bool) -> Linear:
+    held, own = base_layer(module)._parameters, None
+    weight: Any = held.get("weight")
+    if isinstance(weight, QuantizedWeight) and weight.transposed == transposed:
+        weight, own = weight.matrix.packed, weight.matrix.own
+    elif type(weight) is nn.Parameter:
+        weight = _stored_by_output(weight) if transposed else weight.detach()
+    if weight is None or not is_native(weight):
+        raise Declined(f"the weight of {name} is no packed, fp32, bf16 or fp16 matrix in the CPU's memory")
+    return Linear(weight, held.get("bias"), _update(name, module), own)
+
+
+def _stored_by_output(weight: Tensor) -> Tensor:
+    """Rearranges a weight [inputs, outputs] once and for all. Its layer goes on seeing it as it was."""
+    if weight.is_cpu and weight.dim() == 2 and weight.stride(0) != 1:
+        with torch.inference_mode(weight.is_inference()):
+            weight.data = weight.data.T.contiguous().T
+    return weight.detach().T
+
+
+def _update(name: str, module: nn.Module) -> Update | None:
+    updates = [Update(down.detach(), up.detach(), scale) for down, up, scale in _low_ranks(name, module)]
+    if len(updates) < 2:
+        return next(iter(updates), None)
+    down = torch.cat([update.down.float() * update.scale for update in updates])
+    return Update(down, torch.cat([update.up.float() for update in updates], 1), 1.0)
+
+
+def _low_ranks(name: str, module: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
+    layer = base_layer(module)
+    hooked = (getattr(hook, "__self__", None) for hook in layer._forward_hooks.values())
+    for update in (*getattr(layer, "updates", ()), *hooked):
+        if isinstance(update, LowRank):
+            yield update.down, update.up, update.scale
+    if layer is module:
+        return
+    if type(module).__module__ not in ("peft.tuners.lora.layer", "shardwise.nn.parallel_layers") or module.lora_variant:
+        raise Declined(f"the adapter on {name} is no plain LoRA")
+    if module.disable_adapters and module.merged:
+        raise Declined(f"the adapter on {name} is merged but disabled")
+    for active in () if module.disable_adapters or module.merged else module.active_adapters:
+        if active in module.lora_embedding_A:
+            yield module.lora_embedding_A[active], module.lora_embedding_B[active], module.scaling[active]
+        elif active in module.lora_A:
+            if module.lora_B[active].bias is not None:
+                raise Declined(f"the adapter on {name} has a bias")
+            yield module.lora_A[active].weight, module.lora_B[active].weight, module.scaling[active]
+
+
+def check_plain_call(name: str, module: nn.Module) -> None:
+    """The decoder calls no module, so whatever was added to a module's call would be left out."""
+    if not all(map(_is_known, (*module._forward_pre_hooks.values(), *module._forward_hooks.values()))):
+        raise Declined(f"{name} has a forward hook")
+    if "forward" in vars(module):
+        raise Declined(f"the forward of {name} was replaced")
+    if module.training and (isinstance(module, nn.Dropout) or module._parameters):
+        raise Declined(f"{name} is in training mode")
+
+
+def _is_known(hook: Any) -> bool:
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    return str(getattr(function, "__module__", "")).startswith(_OBSERVING_HOOKS)
+
+
+def state_of(module: nn.Module) -> list[Any]:
+    """Compares unequal once anything has changed that the decoder read from this module."""
+    own = vars(module)
+    state: list[Any] = [type(module), *module._forward_pre_hooks, *module._forward_hooks, *map(own.get, _SWITCHES)]
+    state += [value for value in own.values() if type(value) is float]  # such as an attention's scaling
+    for tensor in (*module._parameters.values(), *module._buffers.values()):
+        if isinstance(tensor, QuantizedWeight):
+            state.append(tensor.matrix)
+        elif tensor is not None and type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
+            state += tensor.data_ptr(), tensor.dtype, 0 if tensor.is_inference() else tensor._version
+            if _is_copied(tensor):
+                state.append(_digest(tensor))
+    if "base_layer" in module._modules:
+        state.append(repr([own.get(name) for name in ("_active_adapter", "merged_adapters", "scaling")]))
+        state += map(_digest, _copied_factors(module))
+    return state
+
+
+def _digest(tensor: Tensor) -> int:
+    """Of a tensor that the decoder copies, since an edit through `.data` changes no version."""
+    return hash(tensor.detach().float().numpy(force=True).tobytes())
+
+
+def _copied_factors(wrapper: nn.Module) -> list[Tensor]:
+    """The decoder transposes an embedding's adapter, joins several, and pads one whose cut lies inside a group."""
+    layer, active = base_layer(wrapper), vars(wrapper).get("_active_adapter")
+    weight = layer._parameters.get("weight")
+    is_padded = isinstance(weight, QuantizedWeight) and weight.matrix.own is not None
+    if not (isinstance(layer, nn.Embedding) or is_padded or (isinstance(active, list) and len(active) > 1)):
+        return []
+    return [param for name, param in wrapper.named_parameters() if name.startswith("lora_") and param.is_cpu]
+
+
+def _is_copied(tensor: Tensor) -> bool:
+    """The decoder reads biases, norms and frequencies as contiguous fp32."""
+    is_vector = tensor.dim() == 1 and tensor.is_cpu and tensor.is_floating_point()
+    return is_vector and (tensor.dtype != torch.float32 or not tensor.is_contiguous())

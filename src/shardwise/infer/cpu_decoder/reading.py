@@ -1,0 +1,222 @@
+"""Describes an injected model to the native decoder: its blocks by its policy, and what lies around them by kind."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.comm import Group
+from shardwise.errors import ConfigError, ModelError
+from shardwise.formats import Format
+from shardwise.infer.cpu_decoder import layers
+from shardwise.infer.cpu_decoder.heads import local_heads, read_rotary
+from shardwise.infer.cpu_decoder.layers import Declined
+from shardwise.kernels import decoder as native
+from shardwise.kernels.decoder import Block, Heads, Linear, Network, Norm
+from shardwise.layout import Cut
+from shardwise.nn.wrapped import base_layer
+from shardwise.policy import Policy, Rotary
+from shardwise.policy.backbones import Backbone, find_backbones
+from shardwise.policy.tree import Tree, unwrapped
+from shardwise.policy.vocabulary import output_layers
+
+T = TypeVar("T")
+# A few tokens would not show what these settings do, and no policy has words for them.
+_UNDESCRIBED = ("attn_logit_softcapping", "attention_chunk_size", "clip_qkv")
+
+
+class Reading(NamedTuple):
+    network: Network
+    vocabulary: int
+    context: int | None
+    formats: set[Format | torch.dtype]  # of its matrices
+    head: nn.Module
+    head_cut: Cut | None
+
+
+def read_model(model: nn.Module, policy: Policy | None, group: Group | None) -> Reading:
+    if not native.is_available():
+        raise Declined("the native kernels are not in use")
+    if not all(tensor.is_cpu for tensor in (*model.parameters(), *model.buffers())):
+        raise Declined("the model is not on the CPU")
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        raise Declined("there is a forward hook on all modules")
+    try:
+        backbones = find_backbones(model, policy)
+        if len(backbones) != 1:
+            raise Declined("it has several stacks of blocks" if backbones else "no policy describes its blocks")
+        return _Reader(Tree(model), backbones[0], group).read()
+    except (ConfigError, ModelError) as error:
+        raise Declined(f"its policy does not fit it ({error})") from None
+
+
+class _Reader:
+    def __init__(self, tree: Tree, backbone: Backbone, group: Group | None) -> None:
+        self._tree, self._root, self._blocks, self._group = tree, backbone.root, backbone.blocks, group
+        self._policies: list[Any] = [
+            backbone.policy.resolve(tree.config(block), layer) for layer, block in enumerate(backbone.blocks)
+        ]
+        self._read: set[nn.Module] = set()
+        self._formats: set[Format | torch.dtype] = set()
+
+    def read(self) -> Reading:
+        tree, policy = self._tree, self._policies[0]
+        for name, module in tree.modules.items():
+            layers.check_plain_call(name or "the model", module)
+        for each in self._policies:
+            _check_policy(each)
+        self._check_config(tree.config(self._blocks[0]))
+        blocks = tuple(map(self._block, self._blocks, self._policies))
+        heads = _only(map(self._heads, self._blocks, self._policies, blocks), "heads")
+        kinds = [each.attention.positions for each in self._policies]
+        rotaries = [kind for kind in kinds if isinstance(kind, Rotary)]
+        embedding_module, head_module = tree.child(self._root, policy.embedding), self._head_module(policy)
+        embedding, head = self._embedding(embedding_module), self._linear(head_module)
+        positions, first_position = self._learned_positions() if "learned" in kinds else (None, 0)
+        embedding_norm, final_norm = self._outer_norms(policy)
+        if stray := self._unread(tree.model):
+            raise Declined(f"its policy does not describe {tree.name(stray[0])}")
+        rows, columns = _share(embedding_module), _share(head_module)
+        network = Network(
+            embedding=embedding,
+            embedding_scale=_embedding_scale(embedding_module),
+            own_tokens=rows and range(*rows.span),
+            positions=positions,
+            first_position=first_position,
+            embedding_norm=embedding_norm,
+            heads=heads,
+            rotary=read_rotary(_only(rotaries, "rotary positions"), self._root) if rotaries else None,
+            blocks=blocks,
+            final_norm=final_norm,
+            head=head,
+            logits=len(range(*columns.span)) if columns else head.outputs,
+            leads=self._group is None or self._group.rank == 0,
+        )
+        if misfit := native.misfit(network):
+            raise Declined(misfit)
+        vocabulary, context = rows.cut.size if rows else embedding.outputs, positions and positions.outputs
+        context = context and context - first_position
+        return Reading(network, vocabulary, context, self._formats, head_module, columns and columns.cut)
+
+    def _check_config(self, config: Any) -> None:
+        for name in _UNDESCRIBED:
+            if getattr(config, name, None):
+                raise Declined(f"its config sets {name}")
+        slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+        window = getattr(config, "sliding_window", None) if slides else None
+        if window and all(policy.attention.window != window for policy in self._policies):
+            raise Declined("its config has a sliding window that its policy does not describe")
+
+    def _block(self, block: nn.Module, policy: Any) -> Block:
+        attention, mlp = policy.attention, policy.mlp
+        names = (*attention.qkv, attention.output, mlp.gate, mlp.up, mlp.down)
+        modules = {name: self._tree.child(block, name) for name in names if name is not None}
+        if any((_share(module) is None) != (self._group is None) for module in modules.values()):
+            raise Declined("its blocks are not split over the ranks of this group")
+        linears = {name: self._linear(module) for name, module in modules.items()}
+        norms = [self._norm(self._tree.child(block, name), policy) for name in attention.head_norms]
+        return Block(
+            attention_norm=self._norm(self._tree.child(block, attention.norm), policy),
+            qkv=tuple(linears[name] for name in attention.qkv),
+            query_norm=norms[0] if norms else None,
+            key_norm=norms[1] if norms else None,
+            rotates=isinstance(attention.positions, Rotary),
+            scaling=attention.scaling,
+            window=attention.window,
+            output=linears[attention.output],
+            mlp_norm=self._norm(self._tree.child(block, mlp.norm), policy),
+            up=tuple(linears[name] for name in dict.fromkeys((mlp.gate, mlp.up)) if name is not None),
+            gated=mlp.gate is not None,
+            activation=mlp.activation,
+            down=linears[mlp.down],
+            parallel=bool(policy.parallel_residual),
+        )
+
+    def _heads(self, module: nn.Module, policy: Any, block: Block) -> Heads:
+        share, first = _share(self._tree.child(module, policy.attention.output)), 0
+        if share is not None:
+            first = share.span[0] // policy.attention.head_size
+        return local_heads(policy.attention, sum(each.outputs for each in block.qkv), block.output.inputs, first)
+
+    def _head_module(self, policy: Policy) -> nn.Module:
+        if policy.head is not None:
+            return self._tree.child(self._root, policy.head)
+        found = next(output_layers(self._tree, self._root), None)
+        rest = [module for module in self._unread(self._tree.model) if isinstance(module, nn.Linear)]
+        if found is None and (len(rest) != 1 or hasattr(self._tree.model, "get_output_embeddings")):
+            raise Declined("it has no output layer over a vocabulary")
+        return unwrapped(rest[0] if found is None else found)
+
+    def _learned_positions(self) -> tuple[Linear, int]:
+        tables = [module for module in self._unread(self._root) if isinstance(module, nn.Embedding)]
+        if len(tables) != 1 or (positions := self._embedding(tables[0])).update is not None:
+            raise Declined("its learned positions are not one plain embedding")
+        return positions, getattr(tables[0], "offset", 0)
+
+    def _outer_norms(self, policy: Policy) -> tuple[Norm | None, Norm | None]:
+        """One norm outside the blocks comes after them. Of two, the first follows the embedding."""
+        inside = {module for block in self._blocks for module in block.modules()}
+        outside = [module for module in self._unread(self._root) if module not in inside]
+        vectors = [module for module in outside if all(param.dim() == 1 for param in module.parameters())]
+        *_, first, last = None, None, *(self._norm(module, policy) for module in vectors[:2])
+        return first, last
+
+    def _linear(self, module: nn.Module) -> Linear:
+        return self._noted(module, layers.read_linear(self._tree.name(module), module))
+
+    def _embedding(self, module: nn.Module) -> Linear:
+        return self._noted(module, layers.read_embedding(self._tree.name(module), module))
+
+    def _noted(self, module: nn.Module, linear: Linear) -> Linear:
+        self._read.update(module.modules())
+        self._formats.add(linear.weight.dtype if isinstance(linear.weight, Tensor) else linear.weight.format)
+        return linear
+
+    def _norm(self, module: nn.Module, policy: Any) -> Norm:
+        held, norm = module._parameters, policy.norm
+        if not held.keys() <= {"weight", "bias"}:
+            raise Declined(f"{self._tree.name(module)} is no plain norm")
+        self._read.add(module)
+        return Norm(held.get("weight"), held.get("bias"), norm.eps, norm.offset, norm.kind == "layer")
+
+    def _unread(self, root: nn.Module) -> list[nn.Module]:
+        unread = (module for module in root.modules() if module not in self._read)
+        return [module for module in unread if any(param is not None for param in module._parameters.values())]
+
+
+def _check_policy(policy: Any) -> None:
+    attention, mlp, norm = policy.attention, policy.mlp, policy.norm
+    if policy.cross_attention is not None or (attention is not None and attention.causal is False):
+        raise Declined("it is no causal decoder")
+    facts = {"attention": attention, "mlp": mlp, "norm": norm, "embedding": policy.embedding}
+    if attention is not None and mlp is not None:
+        facts |= {f"attention {name}": getattr(attention, name) for name in ("norm", "scaling", "positions", "causal")}
+        facts |= {"mlp norm": mlp.norm, "activation": mlp.activation}
+    if missing := [name for name, fact in facts.items() if fact is None]:
+        raise Declined(f"its policy does not state its {missing[0]}")
+    if norm.placement != "before":
+        raise Declined("its norms lie in the path of the residual")
+    if attention.positions == "relative" or attention.head_parameters or len(attention.head_norms) not in (0, 2):
+        raise Declined("its heads have parameters of their own")
+    if not isinstance(mlp.activation, str) or mlp.activation not in native.ACTIVATIONS:
+        raise Declined(f"its activation is {mlp.activation!r}")
+
+
+def _only(values: Iterable[T], what: str) -> T:
+    first, *others = values
+    if any(other != first for other in others):
+        raise Declined(f"its blocks differ in their {what}")
+    return first
+
+
+def _share(module: nn.Module) -> Any:
+    return vars(base_layer(module)).get("share")
+
+
+def _embedding_scale(module: nn.Module) -> float:
+    layer: Any = base_layer(module)
+    scale = getattr(layer, "embed_scale", 1.0)
+    return float(scale.to(layer.weight.dtype) if isinstance(scale, Tensor) else scale)

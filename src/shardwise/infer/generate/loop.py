@@ -1,0 +1,98 @@
+"""Decodes a batch of prompts, token by token. Sequences that have ended leave the batch."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from shardwise.infer.generate.context import context_is_full
+from shardwise.infer.generate.prefix import PrefixCache
+from shardwise.infer.generate.sampling import Sampler
+from shardwise.infer.group import ServingGroup
+
+_FIRST_ROOM = 512  # new tokens that a cache has room for at first
+
+
+class Decoder(Protocol):
+    """As `FusedDecoder`. Its cache has `capacity`, `lengths`, `grow` and `truncate`."""
+
+    context: int | None
+
+    def new_cache(self, slots: int, capacity: int) -> Any: ...
+
+    def step(self, cache: Any, slots: Sequence[int], tokens: Sequence[Sequence[int]]) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Rules:
+    sampler: Sampler
+    most: int  # new tokens
+    least: int = 0  # new tokens before a stop token may come
+    stops: tuple[int, ...] = ()
+    padding: int | None = None  # follows a stop token
+
+    @staticmethod
+    def of(config: Any, width: int) -> Rules:
+        """From transformers' finished `GenerationConfig`, whose lengths count the padded prompt's `width`."""
+        stops, padding = config._eos_token_tensor, config._pad_token_tensor
+        stops = () if stops is None else tuple(stops.flatten().tolist())
+        least = max(0, (config.min_length or 0) - width)
+        return Rules(Sampler.of(config), config.max_length - width, least, stops, int(padding) if stops else None)
+
+
+def decode(
+    decoder: Decoder,
+    prompts: list[list[int]],
+    rules: Rules,
+    group: ServingGroup,
+    has_ended: Callable[[list[int]], list[bool]] | None = None,
+    kept: PrefixCache | None = None,
+) -> Iterator[list[int]]:
+    """Yields each step's tokens, one for every prompt. `has_ended` sees them too, and may end sequences."""
+    histories, longest = [array("q", prompt) for prompt in prompts], max(map(len, prompts))
+    cache = _cache_for(decoder, prompts, longest + min(rules.most - 1, _FIRST_ROOM), kept)
+    slots, ended = list(range(len(prompts))), set[int]()
+    inputs = [prompt[held:] for prompt, held in zip(prompts, cache.lengths, strict=True)]
+    barred = [token for token in rules.stops if token >= 0]
+    for count in range(rules.most):
+        _make_room(decoder, cache, max(len(histories[slot]) for slot in slots), longest + rules.most - 1)
+        scores = decoder.step(cache, slots, inputs).numpy(force=True)
+        chosen = rules.sampler.choose(scores, [histories[s] for s in slots], barred if count < rules.least else ())
+        if group.size > 1:
+            group.broadcast_on_host(agreed := torch.tensor(chosen, device="cpu"))
+            chosen = agreed.tolist()
+        column: list[Any] = [rules.padding] * len(prompts)
+        for slot, token in zip(slots, chosen, strict=True):
+            column[slot] = token
+            histories[slot].append(token)
+            if token in rules.stops:
+                ended.add(slot)
+        if has_ended is not None:
+            ended.update(slot for slot, verdict in enumerate(has_ended(column)) if verdict)
+        yield column
+        if len(ended) == len(prompts):
+            break
+        if rules.padding is not None:  # with nothing to pad with, transformers lets ended sequences go on
+            slots = [slot for slot in slots if slot not in ended]
+        inputs = [[column[slot]] for slot in slots]
+    if kept is not None:
+        kept.keep(decoder, cache, histories[0][: cache.lengths[0]])
+
+
+def _cache_for(decoder: Decoder, prompts: list[list[int]], capacity: int, kept: PrefixCache | None) -> Any:
+    if kept is None or (cache := kept.take(decoder, prompts[0])) is None:
+        return decoder.new_cache(len(prompts), min(capacity, decoder.context or capacity))
+    cache.truncate(0, kept.reused)
+    return cache
+
+
+def _make_room(decoder: Decoder, cache: Any, length: int, most: int) -> None:
+    if decoder.context is not None and length > decoder.context:
+        raise context_is_full(decoder.context)
+    if length > cache.capacity:
+        cache.grow(min(2 * length, most))

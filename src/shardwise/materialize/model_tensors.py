@@ -1,0 +1,58 @@
+"""Every place where a model keeps a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+
+@dataclass(eq=False)
+class ModelTensor:
+    """One tensor under all its names. The first is the one in `named_parameters()` or `named_buffers()`."""
+
+    tensor: torch.Tensor
+    is_parameter: bool
+    names: list[str] = field(default_factory=list)
+    saved_names: list[str] = field(default_factory=list)  # those that are in `state_dict()`
+
+
+def attribute_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Tensors that a module holds without registering them, alone or in lists, tuples and dictionaries."""
+    pending = [(name, value) for name, value in vars(module).copy().items() if name not in _MODULE_INTERNALS]
+    seen = set()
+    for name, value in pending:
+        if issubclass(type(value), torch.Tensor):
+            yield name, value
+        elif issubclass(type(value), list | tuple | dict) and id(value) not in seen:
+            seen.add(id(value))
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            pending += [(f"{name}[{key}]", item) for key, item in items if not isinstance(item, str | int | float)]
+
+
+def model_tensors(model: nn.Module) -> list[ModelTensor]:
+    """Parameters, then buffers, then plain attributes. Looks at no tensor's values."""
+    slots: dict[int, ModelTensor] = {}
+
+    def add(prefix: str, name: str, tensor: torch.Tensor | None, is_parameter: bool, saved: bool) -> None:
+        if tensor is not None:
+            slot = slots.setdefault(id(tensor), ModelTensor(tensor, is_parameter))
+            slot.names.append(f"{prefix}.{name}" if prefix else name)
+            if saved:
+                slot.saved_names.append(slot.names[-1])
+
+    modules = list(model.named_modules(remove_duplicate=False))
+    for prefix, module in modules:
+        for name, parameter in module._parameters.items():
+            add(prefix, name, parameter, True, True)
+    for prefix, module in modules:
+        for name, buffer in module._buffers.items():
+            add(prefix, name, buffer, False, name not in module._non_persistent_buffers_set)
+    for prefix, module in modules:
+        for name, tensor in attribute_tensors(module):
+            add(prefix, name, tensor, False, False)
+    return list(slots.values())

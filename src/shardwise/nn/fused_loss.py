@@ -1,0 +1,191 @@
+"""Cross-entropy through a language model's head, a chunk of tokens at a time, so that the logits never exist whole."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from shardwise.errors import UsageError
+from shardwise.nn.cross_entropy import split_cross_entropy
+from shardwise.nn.parallel_layers import Share
+
+# Logits in a chunk: enough for the matrix products to run at full speed.
+CPU_CHUNK_LOGITS = 1 << 24
+GPU_CHUNK_LOGITS = 1 << 27
+
+_Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of hidden, weight and bias
+
+
+@dataclass(frozen=True)
+class LogitRule:
+    """What a model does to its head's output: keep the first `width` logits, multiply by `scale`, soft-cap at `cap`."""
+
+    width: int
+    scale: float = 1.0
+    cap: float | None = None
+
+    def apply_(self, raw: Tensor) -> Tensor:
+        logits = raw[..., : self.width]
+        if self.cap is not None:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+
+def chunk_tokens(width: int, device: torch.device) -> int:
+    return max(1, (CPU_CHUNK_LOGITS if device.type == "cpu" else GPU_CHUNK_LOGITS) // width)
+
+
+def head_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    rule: LogitRule,
+    factor: float = 1.0,
+    share: Share | None = None,
+) -> Tensor:
+    """`factor` times the summed loss, in fp32. `hidden` is [tokens, features] and `weight` [vocabulary, features].
+
+    With a `share`, the head has only this tensor rank's tokens, and the ranks exchange three numbers a target.
+    """
+    device = hidden.device.type
+    if share is not None:
+        hidden = share.enter(hidden)
+    if torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    hidden = hidden.to(weight.dtype)
+    return _HeadCrossEntropy.apply(hidden, weight, bias, targets, rule, factor, share, torch.is_grad_enabled())
+
+
+def plain_head_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    rule: LogitRule,
+    factor: float = 1.0,
+    share: Share | None = None,
+) -> Tensor:
+    """The same with all the logits at once, which has a second derivative."""
+    first, stop = (0, rule.width) if share is None else share.span
+    hidden = hidden if share is None else share.enter(hidden)
+    logits = torch.nn.functional.linear(hidden.to(weight.dtype), weight, bias)[:, : stop - first].float() * rule.scale
+    if rule.cap is not None:
+        logits = (logits / rule.cap).tanh() * rule.cap
+    if share is None:
+        return torch.nn.functional.cross_entropy(logits, targets, reduction="sum") * factor
+    logits = logits.masked_fill(torch.arange(first, stop, device=logits.device) >= rule.width, -torch.inf)
+    return split_cross_entropy(logits, targets, share.cut, share.group, reduction="sum") * factor
+
+
+class _HeadCrossEntropy(torch.autograd.Function):
+    """Takes the gradients while each chunk's logits are at hand, which spares a fourth matrix product.
+
+    Not so in fp16, where they would underflow without the loss scale: that only arrives in the backward pass.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        rule: LogitRule,
+        factor: float,
+        share: Share | None,
+        grad_enabled: bool,
+    ) -> Tensor:
+        ctx.deferred = weight.dtype == torch.float16
+        if ctx.deferred:
+            ctx.save_for_backward(hidden, weight, bias, targets)
+            ctx.rule, ctx.factor, ctx.share = rule, factor, share
+        wanted = ctx.needs_input_grad[:3] if grad_enabled and not ctx.deferred else (False, False, False)
+        loss, ctx.gradients = _sweep(hidden, weight, bias, targets, rule, factor, share, wanted)
+        return loss * factor
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.deferred:
+            hidden, weight, bias, targets = ctx.saved_tensors
+            wanted = ctx.needs_input_grad[:3]
+            _, gradients = _sweep(hidden, weight, bias, targets, ctx.rule, upstream * ctx.factor, ctx.share, wanted)
+        elif ctx.gradients is None:
+            raise UsageError("the chunked loss gives its gradients away in one backward pass. Compute it again.")
+        else:
+            # Handed over, not kept, so that autograd can accumulate into them in place.
+            gradients, ctx.gradients = ctx.gradients, None
+            for gradient in gradients:
+                if gradient is not None:
+                    gradient.mul_(upstream)
+        return (*gradients, None, None, None, None, None)
+
+
+def _sweep(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    rule: LogitRule,
+    factor: Tensor | float,
+    share: Share | None,
+    wanted: tuple[bool, ...],
+) -> tuple[Tensor, _Gradients]:
+    """The summed loss, and `factor` times the `wanted` gradients."""
+    first, stop = (0, rule.width) if share is None else share.span
+    tokens, width = len(hidden), max(0, min(stop, rule.width) - first)
+    usual_width = -(-rule.width // (share.group.size if share else 1))  # the ranks must cut the same chunks
+    chunks = max(1, -(-tokens // chunk_tokens(usual_width, hidden.device)))
+    size = max(1, -(-tokens // chunks))
+    grad_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
+    grad_weight = hidden.new_empty(weight.shape) if wanted[1] else None
+    grad_bias = hidden.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None
+    if grad_weight is not None:
+        grad_weight[width if tokens else 0 :].zero_()  # the first chunk overwrites the rest
+    loss = hidden.new_zeros((), dtype=torch.float32)
+    buffer = hidden.new_empty(size, width)
+    with torch.autocast(hidden.device.type, enabled=False):
+        for start in range(0, tokens, size):
+            inputs, labels = hidden[start : start + size], targets[start : start + size, None]
+            raw = torch.mm(inputs, weight[:width].T, out=buffer[: len(inputs)])
+            logits = rule.apply_((raw if bias is None else raw.add_(bias[:width])).float())
+            slope = None if rule.cap is None or not any(wanted) else logits.div(rule.cap).square_().neg_().add_(1)
+            if share is None:
+                picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, labels)
+                total = at_labels = logits.exp_().sum(1, keepdim=True)
+            else:
+                foreign = (labels < first) | (labels >= first + width)
+                labels = (labels - first).masked_fill_(foreign, 0)[:, : min(1, width)]
+                picked, total = _exponentiate_together(logits, labels, foreign, share)
+                at_labels = total.masked_fill(foreign, 0)
+            loss += (total.log() - picked).sum()
+            if not any(wanted):
+                continue
+            grad = logits.scatter_add_(1, labels, -at_labels).mul_(factor * rule.scale / total)
+            if slope is not None:
+                grad.mul_(slope)
+            if grad_bias is not None:
+                grad_bias[:width] += grad.sum(0)
+            raw.copy_(grad)  # in fp32 these are one tensor, and nothing moves
+            if grad_hidden is not None:
+                torch.mm(raw, weight[:width], out=grad_hidden[start : start + size])
+            if grad_weight is not None:
+                grad_weight[:width].addmm_(raw.T, inputs, beta=1 if start else 0)
+    return loss, (grad_hidden, grad_weight, None if grad_bias is None else grad_bias.to(hidden.dtype))
+
+
+def _exponentiate_together(logits: Tensor, labels: Tensor, foreign: Tensor, share: Share) -> tuple[Tensor, Tensor]:
+    """In place, less the peak over all ranks. Returns the labels' logits less that peak, and the exponentials' sum.
+
+    A rank may have no token at all, and then `logits` and `labels` have no column.
+    """
+    peak = logits.amax(1, keepdim=True) if logits.shape[1] else logits.new_full(foreign.shape, -torch.inf)
+    share.group.all_reduce(peak, "max")
+    picked = logits.sub_(peak).gather(1, labels).sum(1, keepdim=True).masked_fill_(foreign, 0)
+    sums = torch.stack([picked, logits.exp_().sum(1, keepdim=True)])
+    share.group.all_reduce(sums)
+    return sums[0], sums[1]

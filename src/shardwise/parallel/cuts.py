@@ -1,0 +1,66 @@
+"""In training, a split layer's weights are whole to the script. The layer swaps in this rank's cuts as it computes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.comm import Group
+from shardwise.comm.functional import own
+from shardwise.errors import UsageError
+from shardwise.layout import Cut
+
+
+class HasCut:
+    """A parameter of which this rank stores only a cut."""
+
+    def cut_for(self, cut: Cut) -> Tensor | None:
+        """That cut, with the parameter's gradient. None if it is stored another way."""
+        raise NotImplementedError
+
+
+class UsesCuts(nn.Module):
+    cuts: dict[str, Cut]  # by the parameter's name
+    group: Group
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with using_cuts(self):
+            return super().forward(*args, **kwargs)
+
+
+@contextmanager
+def using_cuts(module: nn.Module) -> Iterator[None]:
+    """In this block the module's own weights are what it computes with. Any other module is left as it is."""
+    wholes = _swap_in(module) if isinstance(module, UsesCuts) else {}
+    try:
+        yield
+    finally:
+        module._parameters.update(wholes)
+
+
+@torch.compiler.disable
+def _swap_in(module: UsesCuts) -> dict[str, Any]:
+    wholes = {name: module._parameters[name] for name in module.cuts}
+    cuts: dict[str, Any] = {name: _cut_of(wholes[name], cut, module.group) for name, cut in module.cuts.items()}
+    module._parameters.update(cuts)
+    return wholes
+
+
+def _cut_of(weight: Tensor | None, cut: Cut, group: Group) -> Tensor | None:
+    if weight is None:
+        return None
+    if isinstance(weight, HasCut) and (stored := weight.cut_for(cut)) is not None:
+        return stored
+    # A plain tensor: in a copy of the model, or put there by `functional_call`.
+    if weight.dim() <= cut.dim or weight.shape[cut.dim] != cut.size:
+        raise UsageError(
+            f"A weight of a tensor-parallel layer was replaced by one of shape {tuple(weight.shape)}, but the layer is "
+            f"split for {cut.size} in dimension {cut.dim}. Change the model before initialize."
+        )
+    local = own(weight.movedim(cut.dim, -1), cut, group)
+    padding = cut.local_size(group.size, group.rank) - local.shape[-1]
+    return nn.functional.pad(local, (0, padding)).movedim(-1, cut.dim).contiguous()

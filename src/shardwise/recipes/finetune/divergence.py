@@ -1,0 +1,61 @@
+"""Telling that a run has diverged, before its weights take the place of good ones.
+
+A step's loss is that of the weights before its update, so it says nothing of those that are saved. These are tried on
+the run's first batch: its loss has a known earlier value, which a hard or faulty batch cannot change.
+"""
+
+import math
+
+import torch
+
+from shardwise.comm import get_mesh
+from shardwise.data.encoding import Marked
+from shardwise.data.packing import count_targets
+from shardwise.errors import CheckpointError
+from shardwise.recipes.finetune.settings import Settings
+from shardwise.recipes.language_model import LanguageModel
+from shardwise.train import Engine
+
+_GUESSING = 0.99  # of a uniform guess's loss, which a model that has collapsed gives up to rounding
+
+
+class DivergenceError(CheckpointError):
+    """The weights are not fit to be saved."""
+
+    raised_on_all_ranks = True
+
+
+class Trial:
+    """All methods are collective, and leave the random state alone."""
+
+    def __init__(self, engine: Engine, model: LanguageModel, rows: Marked, settings: Settings) -> None:
+        self._engine, self._model, self._rows, self._settings = engine, model, rows, settings
+        self._updates = self._count_updates()
+        self.loss = self._best = self._measure()
+
+    def fault(self) -> str | None:
+        """What is wrong with the present weights, if anything."""
+        if (updates := self._count_updates()) != self._updates:
+            self._updates, self.loss = updates, self._measure()
+        if not math.isfinite(self.loss):
+            return f"its loss on the first batch is {self.loss}"
+        if self.loss > max(2 * self._best, _GUESSING * math.log(self._model.rule.width)):
+            return (
+                f"its loss on the first batch has gone from {self._best:.3g} to {self.loss:.3g}, no better than a guess"
+            )
+        self._best = min(self._best, self.loss)
+        return None
+
+    def _count_updates(self) -> int:
+        return self._engine.global_steps - self._engine.skipped_steps
+
+    @torch.no_grad()
+    def _measure(self) -> float:
+        engine, model, turns = self._engine, self._model, self._settings.accumulation_steps
+        mesh = get_mesh(self._settings.tensor_size)
+        own, factor = self._rows[mesh.coord.data :: mesh.data_size], mesh.data_size / count_targets(self._rows)
+        engine.module.eval()
+        with torch.random.fork_rng([engine.device] if engine.device.type == "cuda" else []):
+            loss = sum(model.loss(model.batch(own[turn::turns]), factor) for turn in range(turns))
+        engine.module.train()
+        return sum(mesh.share(float(loss))) / mesh.world_size

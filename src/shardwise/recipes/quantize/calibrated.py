@@ -1,0 +1,132 @@
+"""The way of `shardwise quantize` that has text: the model is loaded whole, and run on it."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from shardwise.comm.world import choose_device
+from shardwise.data.documents import check_data
+from shardwise.data.encoding import ID_MASK, TARGET, Marked
+from shardwise.data.excerpts import Rows, documents_in, hold_out, ids_of, sample_marked
+from shardwise.data.packing import count_targets, write_token_file
+from shardwise.errors import DataError, ModelError
+from shardwise.launch.events import Note, Progress, Report, Stage
+from shardwise.layout import Box, Piece
+from shardwise.loading import Weights, activation_dtype, build_model, open_weights
+from shardwise.materialize import materialize_buffers, replace_data
+from shardwise.models import Companions, ModelSource
+from shardwise.quant.calibrated import Settings, check, run
+from shardwise.quant.calibrated.predictions import is_causal
+from shardwise.quant.calibrated.settings import check_amount
+from shardwise.quant.report import QuantizationReport
+from shardwise.quant.saving import Output
+from shardwise.quant.targets import with_fixed_weights
+from shardwise.recipes.pretrained import row_length
+from shardwise.recipes.quantize.request import SCORED_TOKENS, SEQ_LEN, TOKENS, QuantizeRequest
+from shardwise.recipes.requests import EVAL_SEQ_LEN
+
+
+def quantize_in_memory(
+    request: QuantizeRequest,
+    source: ModelSource,
+    blank: Any,
+    weights: Weights,
+    companions: Companions,
+    output: Output,
+    scratch: Path,
+    report: Report,
+) -> QuantizationReport:
+    """`blank` is the model on meta."""
+    settings = Settings(request.bits, request.method, request.format, request.embedding_bits or 8)
+    check(blank, settings)
+    report(Progress("Reading the text"))
+    calibration, scored = _rows(request, blank, companions.tokenizer(), scratch, report)
+    check_amount(settings, tokens := sum(map(len, calibration)))
+    if request.calibrates:
+        report(Note(f"Calibrating on {tokens:,} tokens, prompts included."))
+    if blank.get_output_embeddings() is None:
+        scored = []
+        report(Note(f"{type(blank).__name__} predicts no tokens, so there is no perplexity or KL to report."))
+    else:
+        count = sum(map(count_targets, scored))
+        report(Note(f"Scoring {count:,} predicted tokens, as `eval` does: those of texts, and the replies of chats."))
+    model = _load(source, report)
+    model._weight_conversions = getattr(blank, "_weight_conversions", None)
+    output = output.of(model)
+    outcome = run(
+        model,
+        settings,
+        _batches(calibration) if request.calibrates else None,
+        lambda stage, done, total: report(Progress(stage, done, total)),
+        list(_scored_batches(scored, is_causal(model))) or None,
+        weights.stored_dtype,
+    )
+    report(Progress("Writing"))
+    output.save(model, companions, blank.dtype)
+    return outcome
+
+
+def _rows(
+    request: QuantizeRequest, model: Any, tokenizer: Any, scratch: Path, report: Report
+) -> tuple[Rows, list[Marked]]:
+    """The rows to calibrate on, and the documents to score."""
+    calibration, scored = Rows(), list[Marked]()
+    if request.calibrates:
+        data, seq_len = request.data or Path(), row_length(model.config, request.model, request.seq_len, SEQ_LEN)
+        if not (calibration := sample_marked(data, tokenizer, request.tokens or TOKENS, seq_len)):
+            raise DataError(f"{data} has too little text: not even two tokens. Give a longer file.")
+        if request.held_out is None:
+            calibration, held = hold_out(calibration)
+            scored = documents_in(held)
+    if not scored:
+        path = request.held_out or request.data or Path()
+        if request.calibrates and request.held_out is None:
+            report(Note("The held-out tokens hold no reply, so the file's first are scored. --held-out avoids that."))
+        seq_len = row_length(model.config, request.model, request.seq_len, EVAL_SEQ_LEN)
+        count = SCORED_TOKENS if request.calibrates else request.tokens or SCORED_TOKENS
+        file = write_token_file(path, check_data(path), tokenizer, seq_len, scratch / "tokens", report, count)
+        scored = documents_in(np.array(file.open()))
+    calibration, size = ids_of(calibration), model.config.get_text_config().vocab_size
+    if (largest := max([*map(max, calibration), *(int((each & ID_MASK).max()) for each in scored)], default=0)) >= size:
+        raise ModelError(
+            f"The tokenizer gives id {largest}, but {request.model} has only {size} embeddings. Give the model's own "
+            "with --tokenizer."
+        )
+    return calibration, scored
+
+
+def _batches(rows: Rows) -> list[dict[str, Tensor]]:
+    return [{"input_ids": torch.tensor(list(alike))} for _, alike in groupby(rows, key=len)]
+
+
+def _scored_batches(documents: list[Marked], causal: bool) -> Iterator[dict[str, Tensor]]:
+    """Each document has a row of its own. Those of similar lengths are padded together."""
+    for _, alike in groupby(sorted(documents, key=len), key=lambda each: len(each).bit_length()):
+        rows = pad_sequence(
+            [torch.from_numpy(each.astype(np.int64)) for each in alike], batch_first=True, padding_value=-1
+        )
+        is_real, ids = rows[:, 1:] >= 0, rows.clamp(min=0) & int(ID_MASK)
+        labels = ids[:, 1:].where(is_real & (rows[:, 1:] & int(TARGET) != 0), -100)
+        yield {"input_ids": ids[:, :-1]} | ({"shift_labels": labels} if causal else {"attention_mask": is_real.long()})
+
+
+def _load(source: ModelSource, report: Report) -> Any:
+    device = choose_device()
+    model = with_fixed_weights(build_model(source, activation_dtype(device)))
+    params = dict(model.named_parameters())
+    with closing(open_weights(model, source)) as weights:
+        materialize_buffers(model, weights, device)
+        stage = Stage("Loading the model", len(params), report)
+        for key, param in params.items():
+            whole = Box.whole(param.shape)
+            weights.fill(key, [Piece(whole, whole)], data := torch.empty(param.shape, dtype=param.dtype, device=device))
+            replace_data(param.requires_grad_(False), data)
+            stage.advance(1)
+    return model

@@ -1,0 +1,81 @@
+"""Where a run stood: in its data, in its random streams and in its batch size, on the mesh that it has now."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+from shardwise.checkpoint.contents import RankState, RunState
+from shardwise.checkpoint.randomness import (
+    capture_random,
+    digest_random,
+    equal_generators,
+    restore_random,
+    resume_random,
+)
+from shardwise.config.environment import is_elastic
+from shardwise.errors import ConfigError
+from shardwise.train.checkpoint.state import Parts
+
+
+class Place:
+    """Constructing it reads the saved rank's state that this rank takes over, and changes nothing."""
+
+    def __init__(self, parts: Parts, run: RunState, notes: list[str]) -> None:
+        self._parts, self._run, self._notes, self._mesh = parts, run, notes, parts.zero.mesh
+        mesh, saved_tensor_size = self._mesh, run.tensor_size or 1
+        self._saved_data_size = len(run.ranks) // saved_tensor_size
+        if self._saved_data_size != mesh.data_size:
+            rank = 0
+        else:  # each data rank goes on with its own samples, however many tensor ranks share them
+            rank = mesh.rank if saved_tensor_size == mesh.tensor_size else mesh.coord.data * saved_tensor_size
+        self.own = run.ranks[rank] if run.ranks else RankState()
+
+    def restore_random(self, undo: ExitStack) -> None:
+        """Collective."""
+        mesh, saved, present = self._mesh, self.own.random, capture_random(self._mesh.device)
+        if not saved:
+            return
+        if self._saved_data_size == mesh.data_size:
+            kept = list(saved)
+        elif self._saved_data_size > 1:
+            kept = self._run.equal_random
+        else:  # one rank cannot tell whether the script seeds its ranks alike, but these can
+            kept = equal_generators(mesh.share(digest_random(present))[:: mesh.tensor_size])
+        undo.callback(restore_random, present, mesh.device)
+        resume_random(saved, kept, mesh.device, mesh.coord.data, self._run.global_steps)
+
+    def restore_data(self, undo: ExitStack) -> None:
+        loader, data = self._parts.loader, self._run.data
+        if loader is None or data is None:
+            return
+        samples = len(loader.dataset)
+        if data.get("samples", samples) != samples:
+            self._notes.append(
+                f"The place in the data was not restored: there were {data['samples']} samples, now {samples}."
+            )
+            return
+        undo.callback(loader.load_state_dict, loader.state_dict())
+        undo.callback(setattr, loader, "seed", loader.seed)
+        loader.load_state_dict(data)
+        loader.seed = data.get("seed", loader.seed)
+
+    def batch_size(self) -> int | None:
+        """The one that the script had set, unless the config has been given another since.
+
+        An elastic job also keeps its global batch where the config gives only a rank's share of it.
+        """
+        settings, saved, configured = self._parts.settings, self._run.batch_size, self._run.configured_batch_size
+        share = settings.train_batch_size // self._mesh.data_size
+        same_share = is_elastic() and configured == share * self._saved_data_size
+        if saved is None or not (same_share or configured == settings.train_batch_size):
+            return None
+        if saved % (per_step := settings.micro_batch_size * self._mesh.data_size) == 0:
+            return saved
+        reason = f"it is no multiple of {per_step}, the micro-batch size times the data ranks."
+        if same_share and settings.raw.get("train_batch_size") is None:
+            raise ConfigError(
+                f"This job cannot keep its global batch of {saved}: {reason} Choose a micro-batch size that fits, with "
+                f"'train_batch_size' {saved}. To go on with another batch, set 'train_batch_size' to that."
+            )
+        self._notes.append(f"The saved run's batch size of {saved} was not restored: {reason}")
+        return None

@@ -1,0 +1,156 @@
+"""Which of an engine's shards live away from the device, and where."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from shardwise.comm import Mesh
+from shardwise.comm.buffers import Spec, zeros_back_to_back
+from shardwise.config import Config, Offload
+from shardwise.kernels import wide_dtype
+from shardwise.storage.scratch import ScratchFile, whole_blocks
+from shardwise.train.offload import mover
+from shardwise.train.offload.borrowing import Access, Borrowed
+from shardwise.train.offload.mover import Mover
+from shardwise.train.offload.stores import Store
+from shardwise.train.offload.tensor import Offloaded, zeros_in
+from shardwise.train.zero.params import ShardedParam, Unit
+
+logger = logging.getLogger("shardwise")
+
+
+class Offloader:
+    """A store that is None stands for the device. So on CPU ranks, offload to the host is no offload at all."""
+
+    def __init__(self, config: Config, mesh: Mesh) -> None:
+        self._mesh, self._whole_weights = mesh, config.stage < 3
+        self._pin = config.offload_optimizer.pin_memory and config.offload_param.pin_memory
+        self.weights = self._store(config.offload_param)
+        self.state = self._store(config.offload_optimizer)  # the optimizer's, and the master weights
+        self.gradients = self._store(config.offload_optimizer)  # apart, since no save reads them
+        self.parking: Store | None = None  # between `offload_states` and `reload_states`
+        self.configured = self.weights is not None or self.state is not None
+
+    @functools.cached_property
+    def mover(self) -> Mover:
+        return Mover(self._mesh.device, self._pin)
+
+    @property
+    def active(self) -> bool:
+        return self.configured or self.parking is not None
+
+    @contextmanager
+    def reserving(
+        self, params: Collection[ShardedParam], trained: Collection[ShardedParam], optimizer: object
+    ) -> Iterator[None]:
+        """Takes the room on disk, and frees it if the block fails, as it does when another rank finds no room.
+
+        Other optimizers than Adam show only in their first step how much they need.
+        """
+
+        def size(sharded: ShardedParam, dtype: torch.dtype) -> int:
+            return whole_blocks(math.prod(sharded.kept_shape) * dtype.itemsize)
+
+        wide = sum(size(sharded, wide_dtype(sharded.dtype)) for sharded in trained)
+        masters = sum(size(sharded, wide_dtype(sharded.dtype)) for sharded in trained if sharded.needs_separate_master)
+        moments = 2 * wide if isinstance(optimizer, torch.optim.Adam) else 0
+        weights = sum(size(sharded, sharded.dtype) for sharded in params)
+        needs = (self.weights, weights), (self.state, masters + moments), (self.gradients, wide)
+        files = {store.file: needed for store, needed in needs if store is not None and store.file is not None}
+        try:
+            for file, needed in files.items():
+                file.reserve(needed)
+            yield
+        except BaseException:
+            for file in files:  # the exception would keep them, and so the disk full
+                file.close()
+            raise
+        if self._mesh.rank == 0 and (folder := next((file.folder for file in files if file.in_memory), None)):
+            logger.warning("nvme_path is %s, which is itself in memory (tmpfs), so offload saves none.", folder)
+
+    def zeros(self, store: Store | None, specs: Sequence[Spec]) -> list[torch.Tensor]:
+        return zeros_back_to_back(specs, self._mesh.device) if store is None else zeros_in(store, specs)
+
+    def moved(self, store: Store | None, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Copies in `store`, or with None the tensors themselves."""
+        if store is None:
+            return list(tensors)
+        copies = zeros_in(store, [(tensor.shape, tensor.dtype) for tensor in tensors])
+        borrowed = Borrowed(self.mover, [Access(copy, reads=False, writes=True) for copy in copies])
+        for room, tensor in zip(borrowed.wait(), tensors, strict=True):
+            room.copy_(tensor)
+        borrowed.loan.give_back()
+        return copies
+
+    def move_weights(self, unit: Unit, weights: Store | None, masters: Store | None) -> None:
+        """Those that are on the device. A weight that is its own master goes with the weights."""
+        for name, store in ("master", masters), ("working", weights), ("unrounded", weights):
+            params = [sharded for sharded in unit.params if is_on_device(getattr(sharded, name))]
+            params = [sharded for sharded in params if name != "master" or sharded.needs_separate_master]
+            for sharded, copy in zip(
+                params, self.moved(store, [getattr(sharded, name) for sharded in params]), strict=True
+            ):
+                rebind(sharded, name, copy)
+
+    def adopts_in_update(self, sharded: ShardedParam) -> bool:
+        """Whether the update looks for edits of this weight, while it has the master at hand anyway."""
+        offloaded = isinstance(sharded.master, Offloaded) and sharded.needs_separate_master
+        return offloaded and self._whole_weights and sharded.rounding is None
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """An update takes seconds here. One that stops halfway must not be trained on, or saved."""
+        try:
+            yield
+        except BaseException as error:
+            if self.configured:
+                self.mover.failure = self.mover.failure or (
+                    f"An update stopped halfway ({type(error).__name__}), so the offloaded state is a mix of two "
+                    "steps. Initialize a new engine, and load the last checkpoint."
+                )
+            raise
+
+    def limit_heap(self) -> None:
+        """For a loop that passes shards through memory without borrowing them."""
+        if self.configured:
+            self.mover.heap.limit()
+
+    def hold_until(self, saved: threading.Event) -> None:
+        """What a save reads stays as it is until then."""
+        for store in self.weights, self.state, self.parking:
+            if store is not None:
+                store.saved = saved
+
+    def drain(self) -> None:
+        """Waits for the writes under way, and raises if any transfer has ever failed."""
+        if self.active:
+            self.mover.drain()
+
+    def check(self) -> None:
+        """Collective. The same, and a failure is raised on all ranks."""
+        with self._mesh.together("offload") if self.configured else ExitStack():
+            self.drain()
+
+    def _store(self, block: Offload) -> Store | None:
+        if block.device == "nvme":
+            return Store(self.mover, ScratchFile(block.nvme_path or ""))
+        return (
+            Store(self.mover, None, self._pin) if block.device == "cpu" and mover.is_apart(self._mesh.device) else None
+        )
+
+
+def is_on_device(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and not isinstance(tensor, Offloaded)
+
+
+def rebind(sharded: ShardedParam, name: str, tensor: torch.Tensor) -> None:
+    if name == "working" and sharded.master is sharded.working:
+        sharded.master = tensor
+    setattr(sharded, name, tensor)

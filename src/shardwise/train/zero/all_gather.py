@@ -1,0 +1,212 @@
+"""The few buffers into which stage 3 gathers its units.
+
+A buffer is overwritten only when no tensor refers to it, so a view that the model or autograd still holds never changes
+under them. Until then it keeps its unit, which spares the next gather of that unit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+
+import torch
+
+from shardwise.comm import Mesh
+from shardwise.comm.buffers import Buffer, Spec, carve, packed_size
+from shardwise.comm.transports.base import Work
+from shardwise.errors import UsageError
+from shardwise.train.offload.borrowing import Stored
+from shardwise.train.offload.offloader import Offloader
+from shardwise.train.offload.traffic import WeightTraffic
+from shardwise.train.zero.params import ShardedParam, Unit
+
+_SPARES = 3  # of one size: the unit in use, the next one, and one that autograd has yet to let go
+
+
+def _specs(unit: Unit) -> list[Spec]:
+    return [(sharded.shape, sharded.dtype) for sharded in unit.params]
+
+
+class UnshardedUnit(Buffer):
+    unit: Unit
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        super().__init__(size, device)
+        self.wholes: dict[ShardedParam, torch.Tensor] = {}
+        self.current = False  # whether it holds what the shards hold
+        self.outdated: set[ShardedParam] = (
+            set()
+        )  # weights that have changed since, so that an edit here would undo that
+        self._versions: list[int] = []
+        self._work: Work | None = None
+
+    def start(self, unit: Unit, traffic: WeightTraffic) -> None:
+        self.unit, self.current, self.outdated = unit, False, set()
+        self.wholes = dict(zip(unit.params, carve(self.memory, _specs(unit)), strict=True))
+        self._versions = [whole._version for whole in self.wholes.values()]  # in case the shards cannot be read
+        self._work = traffic.gather(unit, list(self.wholes.values()))
+        self.current = True
+
+    def wait(self) -> None:
+        if self._work is not None:
+            self._work.wait()
+            self._work = None
+            self._versions = [whole._version for whole in self.wholes.values()]
+
+    @property
+    def lent(self) -> bool:
+        return self._work is not None or self.borrowers > len(self.wholes)
+
+    def take_edits(self) -> list[tuple[ShardedParam, torch.Tensor]]:
+        """The weights that were changed in place since the last call."""
+        if self._work is not None:
+            return []
+        seen, self._versions = self._versions, [whole._version for whole in self.wholes.values()]
+        changes = zip(self.wholes, seen, self._versions, strict=True)
+        edited = [sharded for sharded, old, new in changes if old != new]
+        if late := self.outdated.intersection(edited):
+            raise UsageError(
+                f"A view of {late.pop().name} that a module kept from an earlier call was edited after the weight "
+                "itself had changed. Take it from the weight again for each edit."
+            )
+        return [(sharded, self.wholes[sharded]) for sharded in edited]
+
+
+class AllGatherBuffers:
+    def __init__(self, units: Sequence[Unit], mesh: Mesh, offloader: Offloader) -> None:
+        self._mesh, self._traffic = mesh, WeightTraffic(offloader, mesh)
+        self._size_for: dict[Unit, int] = {}
+        size = 0
+        for needed, unit in sorted(((packed_size(_specs(unit)), unit) for unit in units), key=lambda pair: -pair[0]):
+            size = needed if 2 * needed <= size or not size else size  # units of about one size share their buffers
+            self._size_for[unit] = size
+        self._buffers: dict[int, UnshardedUnit] = {}  # by the address of their storage, the least recently used first
+        self._history: tuple[Unit | None, Unit | None] = (None, None)
+        self._in_backward = False
+        self._successors: dict[tuple[bool, Unit | None, Unit | None], Unit | None] = {}
+        self._in_use: UnshardedUnit | None = None
+        self._prefetched: UnshardedUnit | None = None
+
+    def __iter__(self) -> Iterator[UnshardedUnit]:
+        return iter(self._buffers.values())
+
+    def holding(self, storage_address: int) -> UnshardedUnit | None:
+        return self._buffers.get(storage_address)
+
+    def get(self, unit: Unit, in_backward: bool, in_pass: bool = True) -> UnshardedUnit:
+        """The unit, gathered. Within a pass, the gather of the unit that followed it last time starts too."""
+        if self._in_use is not None and self._in_use.unit is unit and self._in_use.current:
+            return self._in_use
+        self._in_use = None
+        gathered = self._in_use = self._find(unit) or self._request(unit, in_backward)
+        gathered.wait()
+        self._buffers[gathered.storage._cdata] = self._buffers.pop(gathered.storage._cdata)
+        if in_pass and self._mesh.data.overlaps:
+            self._prefetch_after(unit, in_backward)
+        return gathered
+
+    def serve(self, unit: Unit) -> None:
+        """This rank's part in a gather that some rank asked for."""
+        self.keep_edits()
+        for gathered in self:
+            if gathered is not self._prefetched:
+                gathered.wait()
+        target = self._idle_for(unit) or UnshardedUnit(self._size_for[unit], self._mesh.device)
+        target.start(unit, self._traffic)
+        self._buffers.pop(target.storage._cdata, None)
+        self._buffers[target.storage._cdata] = target
+
+    def spare(self, sharded: ShardedParam) -> torch.Tensor:
+        """An uninitialized tensor like the parameter's whole weight, in a buffer that has served if there is one."""
+        self.keep_edits()
+        self._in_use = None
+        gathered = self._idle_for(sharded.unit)
+        if gathered is None:
+            return sharded.working.new_empty(sharded.shape)
+        gathered.current = False
+        # With a storage of its own it cannot be taken for a weight, and it still counts as a borrower.
+        return torch.from_dlpack(carve(gathered.memory, [(sharded.shape, sharded.dtype)])[0])
+
+    def end_pass(self) -> None:
+        self._successors[self._in_backward, *self._history] = None
+        self._history, self._in_use, self._prefetched = (None, None), None, None
+        self.keep_edits()
+        for gathered in self:
+            gathered.wait()
+
+    def keep_edits(self) -> None:
+        """Carries in-place edits of gathered weights over to the shards."""
+        for source in self:
+            for sharded, whole in source.take_edits():
+                for other in self._stale_copies(sharded):
+                    if other is not source:
+                        other.outdated.add(sharded)
+                sharded.adopt(whole)
+
+    def adopt(self, sharded: ShardedParam, whole: torch.Tensor) -> None:
+        """Takes this rank's rows of `whole`, which need not differ. A buffer in which it lies stays current."""
+        self.keep_edits()
+        for gathered in self:
+            if gathered.unit is sharded.unit and gathered.wholes[sharded].data_ptr() != whole.data_ptr():
+                gathered.wait()  # a gather in flight reads the shard
+                gathered.current = False
+                gathered.outdated.add(sharded)
+        # Comparing would make the host wait for a GPU, and writing would make an offloaded shard wait for a save.
+        compare = whole.is_cpu or isinstance(sharded.working, Stored)
+        if not compare or not torch.equal(sharded.kept_of(whole), sharded.working):
+            sharded.adopt(whole)
+
+    def give_up(self, sharded: ShardedParam) -> None:
+        """Leaves the gathered copies of this weight to whoever still holds them."""
+        self.keep_edits()
+        self._stale_copies(sharded)
+
+    def leaked(self) -> list[UnshardedUnit]:
+        """Between passes: the current buffers on which a tensor still lies."""
+        return [gathered for gathered in self if gathered.current and gathered.lent]
+
+    def expire(self, params: Collection[ShardedParam] = (), spares: int = _SPARES) -> None:
+        """Call this before the shards of `params` change."""
+        self.end_pass()
+        self._traffic.expire()
+        kept, changing = dict.fromkeys(self._size_for.values(), spares), set(params)
+        for gathered in self:
+            gathered.current = False
+            gathered.outdated |= changing.intersection(gathered.wholes)
+        for gathered in list(self._idle()):
+            kept[len(gathered.memory)] -= 1
+            if kept[len(gathered.memory)] < 0:
+                del self._buffers[gathered.storage._cdata]
+
+    def _stale_copies(self, sharded: ShardedParam) -> list[UnshardedUnit]:
+        """Call this before the parameter's shard is written. Returns the buffers that hold its old value."""
+        copies = [gathered for gathered in self if gathered.unit is sharded.unit]
+        for gathered in copies:
+            gathered.wait()  # a gather in flight reads the shard
+            gathered.current = False
+        return copies
+
+    def _idle(self) -> Iterator[UnshardedUnit]:
+        return (each for each in self if each is not self._in_use and each is not self._prefetched and not each.lent)
+
+    def _idle_for(self, unit: Unit) -> UnshardedUnit | None:
+        return next((gathered for gathered in self._idle() if len(gathered.memory) == self._size_for[unit]), None)
+
+    def _find(self, unit: Unit) -> UnshardedUnit | None:
+        return next((each for each in reversed(self._buffers.values()) if each.unit is unit and each.current), None)
+
+    def _request(self, unit: Unit, in_backward: bool) -> UnshardedUnit:
+        self._mesh.lockstep.gather(unit.number, in_backward)
+        gathered = self._find(unit)
+        assert gathered is not None
+        return gathered
+
+    def _prefetch_after(self, unit: Unit, in_backward: bool) -> None:
+        if in_backward != self._in_backward:
+            self._history, self._in_backward = (None, None), in_backward
+        # Two units of history, because a tied weight comes up twice, with different successors.
+        self._successors[in_backward, *self._history] = unit
+        self._history = (self._history[1], unit)
+        upcoming = self._successors.get((in_backward, *self._history))
+        self._prefetched = None
+        if upcoming is not None:
+            self._prefetched = self._find(upcoming) or self._request(upcoming, in_backward)
