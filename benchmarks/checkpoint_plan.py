@@ -14,7 +14,7 @@ from shardwise.checkpoint.native.manifest import MANIFEST, Entry, rank_file_name
 from shardwise.checkpoint.native.planning import locate, plan_load
 from shardwise.checkpoint.native.rankfile import FileRecord
 from shardwise.checkpoint.native.writer import draft_manifest, encode_run
-from shardwise.layout import Coord, Cut, Layout, Part
+from shardwise.layout import SHARD, Cut, Layout, MeshShape, Part
 
 SIZES = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
 HEADS = {"num_attention_heads": 64, "num_key_value_heads": 8}
@@ -28,7 +28,7 @@ def layout_of(name, shape, data_size, tensor_size):
         dim = int("o_proj" in name or "down_proj" in name)
         heads = Part(shape[dim], 128, 8, shared="k_proj" in name or "v_proj" in name) if "attn" in name else None
         cut = Cut(dim, (heads or Part(shape[dim]),), None if "layers" in name else 64)
-    return Layout(shape, data_size, True, tensor_size, cut)
+    return Layout.of(shape, MeshShape.of(shard=data_size, tensor=tensor_size), cut, (SHARD,))
 
 
 def layouts_of(shapes, mesh):
@@ -54,16 +54,16 @@ def manifest_of(model, shapes, mesh):
     return manifest.to_bytes()
 
 
-def time_plan(folder, shapes, mesh, coord):
+def time_plan(folder, shapes, mesh, rank):
     """All that one rank does before it opens a file: read the manifest, lay out its own shards, list its reads."""
     locate.cache_clear()
     start = time.perf_counter()
     saved = {key: entry.layout for key, entry in read_manifest(folder).tensors.items()}
     now = layouts_of(shapes, mesh)
-    plan = plan_load(saved, now, coord)
+    plan = plan_load(saved, now, rank)
     seconds = time.perf_counter() - start
     for key, reads in plan.items():
-        assert sum(read.wanted.numel for read in reads) == sum(p.logical.numel for p in now[key].pieces(coord)), key
+        assert sum(read.wanted.numel for read in reads) == sum(p.logical.numel for p in now[key].pieces(rank)), key
     return seconds, sum(map(len, plan.values()))
 
 
@@ -74,8 +74,8 @@ def main():
     for saved, now in MESHES:
         with tempfile.TemporaryDirectory() as folder:
             size = (Path(folder) / MANIFEST).write_bytes(manifest_of(model, shapes, saved))
-            coords = [Coord(now[0] * i // 5, i % now[1]) for i in range(5)]
-            seconds, reads = zip(*(time_plan(Path(folder), shapes, now, coord) for coord in coords), strict=True)
+            ranks = [now[0] * i // 5 * now[1] + i % now[1] for i in range(5)]
+            seconds, reads = zip(*(time_plan(Path(folder), shapes, now, rank) for rank in ranks), strict=True)
         meshes = [" x ".join(f"{count:,}" for count in mesh) for mesh in (saved, now)]
         rows.append((*meshes, spread(seconds), f"{max(reads):,}", f"{size / 1e6:.2f}"))
     print(

@@ -1,19 +1,24 @@
 """Which boxes of a logical tensor a rank holds. Pure arithmetic: no tensor and no process group.
 
-A *logical* tensor has the name and shape that it has in the plain model's `state_dict()`. A tensor-parallel `Cut`
-gives each tensor rank a *local* tensor. ZeRO then cuts the local tensor by rows into one *shard* per data rank.
+A *logical* tensor has the name and shape that it has in the plain model's `state_dict()`. Its `Layout` is a list of
+splits, each over axes of the mesh. A `Cut`, as in tensor parallelism, gives each rank a *local* tensor to compute with.
+ZeRO then splits the local tensor by rows into *shards*. Along the axes that no split names, the ranks hold replicas.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from shardwise.errors import ConfigError
 
 Shape = tuple[int, ...]
+Axes = tuple[str, ...]
+
+REPLICA, SHARD, TENSOR = "replica", "shard", "tensor"
+DATA: Axes = (REPLICA, SHARD)  # the axes that split the batch
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,15 +75,6 @@ def overlaps(sources: Iterable[Piece], targets: Iterable[Piece]) -> Iterator[tup
         for target in targets:
             if (common := source.logical.meet(target.logical)) is not None:
                 yield common.carried(source.logical, source.local), common.carried(target.logical, target.local)
-
-
-def row_bounds(rows: int, ranks: int) -> tuple[int, ...]:
-    """ZeRO's cut: rank r holds the rows from `bounds[r]` up to `bounds[r + 1]`. The last ranks may hold none."""
-    return tuple(_row_bound(rows, ranks, rank) for rank in range(ranks + 1))
-
-
-def _row_bound(rows: int, ranks: int, rank: int) -> int:
-    return min(rows, -(-rows // ranks) * rank)
 
 
 def _share(count: int, ranks: int, rank: int) -> tuple[int, int]:
@@ -170,91 +166,159 @@ class Cut:
         return sum(stop - start for start, stop, _ in self.spans(ranks, rank))
 
 
-class Coord(NamedTuple):
-    """A rank's place on the mesh."""
+@dataclass(frozen=True, slots=True)
+class MeshShape:
+    """Ranks on a grid with named axes. Those along the last are adjacent, and an axis that is not named has size 1."""
 
-    data: int = 0
-    tensor: int = 0
+    axes: tuple[tuple[str, int], ...] = ()
+
+    @classmethod
+    def of(cls, **sizes: int) -> MeshShape:
+        if min(sizes.values(), default=1) < 1:
+            raise ConfigError(f"A mesh needs positive sizes, not {sizes}.")
+        return cls(tuple((name, size) for name, size in sizes.items() if size > 1))
+
+    @property
+    def ranks(self) -> int:
+        return math.prod(size for _, size in self.axes)
+
+    def other(self, *names: str) -> Axes:
+        return tuple(name for name, _ in self.axes if name not in names)
+
+    def size(self, *names: str) -> int:
+        return math.prod(size for size, _ in self._strides(names))
+
+    def index(self, rank: int, *names: str) -> int:
+        """A rank's place among those that differ from it only along these axes."""
+        index = 0
+        for size, stride in reversed(self._strides(names)):
+            index = index * size + rank // stride % size
+        return index
+
+    def member(self, rank: int, index: int, *names: str) -> int:
+        """The rank that has this place among them."""
+        for size, stride in self._strides(names):
+            index, place = divmod(index, size)
+            rank += (place - rank // stride % size) * stride
+        return rank
+
+    def groups(self, *names: str) -> tuple[tuple[int, ...], ...]:
+        firsts = (rank for rank in range(self.ranks) if not self.index(rank, *names))
+        return tuple(tuple(self.member(first, i, *names) for i in range(self.size(*names))) for first in firsts)
+
+    def span(self, *names: str) -> int:
+        """The fewest adjacent ranks that hold whole groups along these axes."""
+        return max((size * stride for size, stride in self._strides(names)), default=1)
+
+    def _strides(self, names: Axes) -> list[tuple[int, int]]:
+        """Of these axes, from the last to the first: the size, and the ranks between two neighbours."""
+        found, stride = [], 1
+        for name, size in reversed(self.axes):
+            if name in names:
+                found.append((size, stride))
+            stride *= size
+        return found
+
+
+class Split(NamedTuple):
+    """Divides what the splits before it left a rank. With no `cut` it is ZeRO's: by rows, the last ranks maybe none."""
+
+    axes: Axes
+    cut: Cut | None = None
+
+    def apply(self, shape: Shape, ranks: int, index: int) -> tuple[Shape, list[Piece]]:
+        """The shape of a rank's part, and the boxes of `shape` that it holds."""
+        if self.cut is None:
+            each = -(-shape[0] // ranks)
+            start, stop = min(shape[0], index * each), min(shape[0], (index + 1) * each)
+            dim, length, stretches = 0, stop - start, iter([(start, 0, stop - start, True)])
+        else:
+            dim, length, stretches = self.cut.dim, self.cut.local_size(ranks, index), self.cut.stretches(ranks, index)
+        whole = Box.whole(shape)
+        return whole.along(dim, 0, length).stop, [
+            Piece(whole.along(dim, start, start + size), whole.along(dim, offset, offset + size), primary)
+            for start, offset, size, primary in stretches
+        ]
 
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """The rule by which one logical tensor lies on a mesh of `data_size` x `tensor_size` ranks.
-
-    With no `cut` every tensor rank holds a replica, and unless it is `sharded` so does every data rank.
-    The shard of a sharded scalar has one row on the first data rank and none on the others. With several `replicas`
-    (hybrid sharding), the data ranks form that many groups of adjacent ranks, and each group holds all the rows.
-    """
+    """The rule by which one logical tensor lies on a mesh. ZeRO's split comes last, and takes a scalar for one row."""
 
     shape: Shape
-    data_size: int = 1
-    sharded: bool = True
-    tensor_size: int = 1
-    cut: Cut | None = None
-    replicas: int = 1
+    mesh: MeshShape = MeshShape()
+    splits: tuple[Split, ...] = ()
+
+    @classmethod
+    def of(
+        cls, shape: Iterable[int], mesh: MeshShape, cut: Cut | None = None, shard_axes: Axes | None = None
+    ) -> Layout:
+        """Cut over the tensor axis, and then sharded, or either, or neither."""
+        splits = [Split((TENSOR,), cut)] * (cut is not None) + [Split(shard_axes or ())] * (shard_axes is not None)
+        return cls(tuple(shape), mesh, tuple(splits))
 
     def __post_init__(self) -> None:
-        if self.data_size < 1 or self.tensor_size < 1:
-            raise ConfigError(f"A mesh needs positive sizes, not {self.data_size} x {self.tensor_size}.")
-        if self.replicas < 1 or self.data_size % self.replicas:
-            raise ConfigError(f"{self.data_size} data rank(s) do not form {self.replicas} equal groups.")
-        cut = self.cut
-        if cut is not None and not (0 <= cut.dim < len(self.shape) and self.shape[cut.dim] == cut.size):
-            raise ConfigError(
-                f"A cut of length {cut.size} along dimension {cut.dim} does not fit the shape {self.shape}. "
-                "Check the sizes of the parts in the policy."
-            )
+        for _, cut in self.splits:
+            if cut is not None and not (0 <= cut.dim < len(self.shape) and self.shape[cut.dim] == cut.size):
+                raise ConfigError(
+                    f"A cut of length {cut.size} along dimension {cut.dim} does not fit the shape {self.shape}. "
+                    "Check the sizes of the parts in the policy."
+                )
+
+    @property
+    def cut(self) -> Cut | None:
+        """That of tensor parallelism."""
+        return next((cut for axes, cut in self.splits if TENSOR in axes), None)
+
+    @property
+    def sharded(self) -> bool:
+        return bool(self.splits) and self.splits[-1].cut is None
 
     @property
     def shard_size(self) -> int:
-        """The data ranks among which ZeRO cuts the rows."""
-        return self.data_size // self.replicas
+        return self.mesh.size(*self.splits[-1].axes) if self.sharded else 1
 
-    def coords(self) -> Iterator[Coord]:
-        """Every place on the mesh, in rank order: the ranks of a tensor-parallel group are adjacent."""
-        return (Coord(data, tensor) for data in range(self.data_size) for tensor in range(self.tensor_size))
+    @property
+    def unsharded(self) -> Layout:
+        """That of the local tensors, which the ranks compute with."""
+        return replace(self, splits=self.splits[:-1]) if self.sharded else self
 
-    def local_shape(self, coord: Coord) -> Shape:
-        """The shape that a rank computes with: after the tensor-parallel cut, before ZeRO's."""
-        if self.cut is None:
-            return self.shape
-        dim = self.cut.dim
-        return (*self.shape[:dim], self.cut.local_size(self.tensor_size, coord.tensor), *self.shape[dim + 1 :])
+    def shard_shape(self, rank: int) -> Shape:
+        shape, _ = self._held(rank)
+        return shape if self.shape or shape == (0,) else ()
 
-    def rows(self, coord: Coord) -> tuple[int, int]:
-        """The start and stop of a rank's shard among the rows of its local tensor."""
-        count = self.local_shape(coord)[0] if self.shape else 1
-        if not self.sharded:
-            return 0, count
-        ranks = self.shard_size
-        return _row_bound(count, ranks, coord.data % ranks), _row_bound(count, ranks, coord.data % ranks + 1)
-
-    def shard_shape(self, coord: Coord) -> Shape:
-        start, stop = self.rows(coord)
-        if not self.shape:
-            return () if stop > start else (0,)
-        return (stop - start, *self.local_shape(coord)[1:])
-
-    def pieces(self, coord: Coord) -> list[Piece]:
+    def pieces(self, rank: int) -> list[Piece]:
         """The boxes that a rank holds, none of them empty."""
-        start, stop = self.rows(coord)
-        first_replica = coord.data < (self.shard_size if self.sharded else 1)
-        if not self.shape:
-            scalar = Box((), ())
-            return [Piece(scalar, scalar, first_replica and coord.tensor == 0)] if stop > start else []
-        held = Box.whole(self.local_shape(coord)).along(0, start, stop)
-        shard = Box.whole(held.shape)
-        return [
-            Piece(common.carried(local, logical), common.carried(held, shard), primary and first_replica)
-            for logical, local, primary in self._local_pieces(coord.tensor)
-            if (common := local.meet(held)) is not None
-        ]
+        _, pieces = self._held(rank)
+        return pieces if self.shape else [Piece(Box((), ()), Box((), ()), piece.primary) for piece in pieces]
 
-    def _local_pieces(self, tensor_rank: int) -> Iterator[Piece]:
-        whole = Box.whole(self.shape)
-        if self.cut is None:
-            yield Piece(whole, whole, tensor_rank == 0)
-            return
-        dim = self.cut.dim
-        for start, offset, length, primary in self.cut.stretches(self.tensor_size, tensor_rank):
-            yield Piece(whole.along(dim, start, start + length), whole.along(dim, offset, offset + length), primary)
+    def holders(self, box: Box) -> list[int]:
+        """Ranks whose primary pieces cover `box`. The cost does not grow with the number of shards."""
+        if not self.splits or not self.shape:
+            return [0]
+        (axes, cut), before = self.splits[-1], replace(self, splits=self.splits[:-1])
+        ranks, found = self.mesh.size(*axes), []
+        for rank in before.holders(box):
+            places = set() if cut is None else set(range(ranks))
+            shape, pieces = before._held(rank)
+            for piece in pieces if cut is None else ():
+                if piece.primary and (common := piece.logical.meet(box)) is not None:
+                    rows, each = common.carried(piece.logical, piece.local), -(-shape[0] // ranks)
+                    places.update(range(rows.start[0] // each, (rows.stop[0] - 1) // each + 1))
+            found += [self.mesh.member(rank, place, *axes) for place in sorted(places)]
+        return found
+
+    def _held(self, rank: int) -> tuple[Shape, list[Piece]]:
+        mesh, shape = self.mesh, self.shape or (1,)
+        replica = mesh.index(rank, *mesh.other(*(name for axes, _ in self.splits for name in axes)))
+        whole = Box.whole(shape)
+        pieces = [Piece(whole, whole, replica == 0)] * all(shape)
+        for split in self.splits:
+            shape, taken = split.apply(shape, mesh.size(*split.axes), mesh.index(rank, *split.axes))
+            pieces = [
+                Piece(common.carried(old, logical), common.carried(part.logical, part.local), primary and part.primary)
+                for part in taken
+                for logical, old, primary in pieces
+                if (common := old.meet(part.logical)) is not None
+            ]
+        return shape, pieces

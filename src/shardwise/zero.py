@@ -16,6 +16,7 @@ from shardwise.errors import ConfigError
 from shardwise.materialize.marks import ZeroParamStatus
 from shardwise.materialize.spread import Spread, pinned, spread_of
 from shardwise.materialize.zero_init import spreading
+from shardwise.torch_internals import parameters_of
 from shardwise.train.zero.params import ShardedParam
 from shardwise.train.zero.pinning import gathered
 from shardwise.train.zero.state import Zero, owner_of
@@ -61,7 +62,7 @@ class Init:
         if module is not None:
             with self:
                 for owner in module.modules():
-                    for name, param in list(owner._parameters.items()):
+                    for name, param in list(parameters_of(owner).items()):
                         owner.register_parameter(name, param)
 
     def __enter__(self) -> None:

@@ -10,9 +10,10 @@ from shardwise import CheckpointError
 from shardwise.checkpoint.contents import DamageError, Key, RunState
 from shardwise.checkpoint.native.manifest import seal
 from shardwise.checkpoint.opening import open_checkpoint
-from shardwise.layout import Box, Layout, Piece
+from shardwise.layout import Box, Piece
 from tests.checkpoint.simulated import save_simulated
 from tests.checkpoint.support import MLP, damage_tensor, flip_bit, logged, rank_file, state_of, trained
+from tests.support.layouts import layout_of
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_identical
 
@@ -22,7 +23,7 @@ KEY = Key("weight", "w")
 @pytest.fixture
 def small(tmp_path):
     run = RunState(client_state={"note": b"abc"})
-    return save_simulated(tmp_path, {KEY: torch.arange(20.0)}, {KEY: Layout((20,), 2)}, run, chunk_bytes=16)
+    return save_simulated(tmp_path, {KEY: torch.arange(20.0)}, {KEY: layout_of((20,), 2)}, run, chunk_bytes=16)
 
 
 def read_all(folder):
@@ -99,7 +100,7 @@ def test_a_newer_version_is_refused_and_not_passed_over(tmp_path):
 
 @pytest.mark.parametrize("content", [b"tag\r\n", b"\xef\xbb\xbftag", "tag\r\n".encode("utf-16"), b" tag/\n"])
 def test_latest_may_be_written_by_hand(small, content):
-    save_simulated(small.parent, {KEY: torch.zeros(1)}, {KEY: Layout((1,))}, tag="newer")
+    save_simulated(small.parent, {KEY: torch.zeros(1)}, {KEY: layout_of((1,))}, tag="newer")
     (small.parent / "latest").write_bytes(content)
     with logged() as warnings, open_checkpoint(small.parent) as checkpoint:
         assert (checkpoint.path, warnings) == (small, [])

@@ -16,9 +16,10 @@ import shardwise as sw
 from shardwise.checkpoint.contents import Key
 from shardwise.checkpoint.native.rewrite import write_checkpoint
 from shardwise.checkpoint.opening import open_checkpoint
-from shardwise.layout import Cut, Layout, Part
+from shardwise.layout import Cut, Part
 from tests.checkpoint.simulated import save_simulated
 from tests.checkpoint.support import state_of
+from tests.support.layouts import layout_of
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_equal, assert_identical
 
@@ -26,10 +27,10 @@ FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint-v1"
 CLIENT_STATE = {"best": (math.inf, 3), 7: b"\x00\xff", "weights": torch.arange(20.0)}
 KEYS = Part(4, 2, 2, shared=True)
 CUTS = {
-    Key("weight", "qkv"): Layout((16, 2), 2, True, 3, Cut(0, (Part(8, 2, 2), KEYS, KEYS))),
-    Key("weight", "down"): Layout((3, 7), 2, True, 3, Cut(1, (Part(7),))),
-    Key("weight", "words"): Layout((5, 2), 2, True, 3, Cut(0, (Part(5),), pad_to=4)),
-    Key("buffer", "table"): Layout((3,), 2, False, 3),
+    Key("weight", "qkv"): layout_of((16, 2), 2, True, 3, Cut(0, (Part(8, 2, 2), KEYS, KEYS))),
+    Key("weight", "down"): layout_of((3, 7), 2, True, 3, Cut(1, (Part(7),))),
+    Key("weight", "words"): layout_of((5, 2), 2, True, 3, Cut(0, (Part(5),), pad_to=4)),
+    Key("buffer", "table"): layout_of((3,), 2, False, 3),
 }
 
 

@@ -48,7 +48,7 @@ def padding_of(engine):
     found = [torch.zeros(0)]
     for sharded in engine._zero.params.values():
         is_padding = torch.ones(sharded.kept_shape, dtype=torch.bool)
-        for piece in sharded.layout.pieces(sharded.coord):
+        for piece in sharded.layout.pieces(sharded.rank):
             is_padding[piece.local.slices] = False
         with engine._zero.state_as_shards():
             moments = [value for key, value in engine.optimizer.state.get(sharded.param, {}).items() if key != "step"]

@@ -30,11 +30,11 @@ class Meet:
         if mesh.rank == 0:
             (self.folder / "pids.part").write_text(" ".join(map(str, pids)))
             (self.folder / "pids.part").rename(self.folder / "pids")
-        mesh.sync("ready")
+        mesh.barrier("ready")
         if self.action == "raise" and mesh.rank == 1:
             raise ZeroDivisionError("[red]no\x1b[2J luck")
         while True:
-            mesh.sync("busy")
+            mesh.barrier("busy")
             time.sleep(0.05)
 
 

@@ -6,8 +6,9 @@ import torch
 
 from shardwise import ConfigError, RankError, ShardwiseError
 from shardwise.comm import get_mesh
-from shardwise.comm.transports.base import Gather, Reduce, chunk_of
+from shardwise.comm.transports.base import Gather, Messages, Reduce, chunk_of
 from shardwise.kernels import native, wide_dtype
+from shardwise.layout import SHARD, TENSOR
 from tests.support.ranks import TRANSPORTS, rest_pools, run_ranks
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64]
@@ -26,8 +27,8 @@ def random_cases(world, dtypes):
         yield case
 
 
-def check_all_gather():
-    transport = get_mesh().data
+def check_all_gather(transport=None):
+    transport = transport or get_mesh().everyone
     for case in random_cases(transport.size, [*DTYPES, torch.uint8, torch.int64]):
         items = []
         for index, (values, chunk) in enumerate(case):
@@ -39,8 +40,8 @@ def check_all_gather():
         assert all(torch.equal(item.whole, values[0]) for item, (values, _) in zip(items, case, strict=True))
 
 
-def check_reduce_scatter():
-    transport, draw = get_mesh().data, random.Random(1)
+def check_reduce_scatter(transport=None):
+    transport, draw = transport or get_mesh().everyone, random.Random(1)
     for case in random_cases(transport.size, DTYPES):
         items, expected = [], []
         for values, chunk in case:
@@ -53,6 +54,18 @@ def check_reduce_scatter():
             expected.append(total * 0.25 + accumulate)
         transport.reduce_scatter(items, 0.25).wait()
         torch.testing.assert_close([item.shard for item in items], expected, rtol=0, atol=0)
+
+
+def check_all_to_all(transport=None):
+    transport, draw = transport or get_mesh().everyone, random.Random(2)
+    torch.manual_seed(0)
+    ranks = range(transport.size)
+    for sizes in [0], [0, 1, 7], [0, 3, 1000], [0, 5, 400_001], [174_720, 262_080]:  # the last fill a round exactly
+        table = [[torch.randint(255, (draw.choice(sizes),), dtype=torch.uint8) for _ in ranks] for _ in ranks]
+        sent, expected = table[transport.rank], [row[transport.rank] for row in table]
+        received = Messages(torch.zeros_like(torch.cat(expected)), list(map(len, expected)))
+        transport.all_to_all(Messages(torch.cat(sent), list(map(len, sent))), received).wait()
+        assert torch.equal(received.data, torch.cat(expected))
 
 
 def check_mesh_calls():
@@ -69,13 +82,26 @@ def check_mesh_calls():
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize("world", [1, 2, 3])
-@pytest.mark.parametrize("check", [check_all_gather, check_reduce_scatter, check_mesh_calls])
+@pytest.mark.parametrize("check", [check_all_gather, check_reduce_scatter, check_all_to_all, check_mesh_calls])
 def test_collectives_give_what_one_process_computes(check, world, transport):
     run_ranks(world, check, transport=transport)
 
 
+def along_each_axis(sizes):
+    mesh = get_mesh(**sizes)
+    for axes in (*((axis,) for axis in mesh.shape.other()), mesh.shape.other()):
+        for check in check_all_gather, check_reduce_scatter, check_all_to_all:
+            check(mesh.transport(*axes))
+    return {mesh.transport(axis).name for axis in mesh.shape.other()}
+
+
+@pytest.mark.parametrize("sizes", [{"shard": 2}, {"tensor": 2}, {"sequence": 2, "tensor": 2}], ids=str)
+def test_every_axis_runs_on_the_transport_that_poisons_its_outputs(sizes):
+    assert run_ranks(4, along_each_axis, sizes, transport="deferred") == [{"deferred"}] * 4
+
+
 def transport_name():
-    return get_mesh().data.name
+    return get_mesh().transport(SHARD).name
 
 
 @pytest.mark.skipif(not hasattr(native.library(), "sw_all_gather"), reason="needs the native library, on Linux")
@@ -85,13 +111,13 @@ def test_shared_memory_is_the_default_and_can_be_switched_off():
 
 
 def sums_along_axes():
-    mesh, sums = get_mesh(tensor_size=2), []
-    for axis in (mesh.data, mesh.tensor):
+    mesh, sums = get_mesh(tensor=2), []
+    for axis in (mesh.transport(SHARD), mesh.transport(TENSOR)):
         sums.append(torch.tensor(10.0**mesh.rank))
         axis.all_reduce(sums[-1])
     with pytest.raises(ConfigError, match="3 does not divide 4"):
-        get_mesh(tensor_size=3)
-    return tuple(mesh.coord), *map(int, sums)
+        get_mesh(tensor=3)
+    return (mesh.data_rank, mesh.index(TENSOR)), *map(int, sums)
 
 
 def test_the_ranks_of_a_tensor_group_are_adjacent():
@@ -128,7 +154,7 @@ def test_a_failure_on_one_rank_is_raised_on_all_and_the_job_can_go_on(transport)
 def make_different_calls():
     mesh = get_mesh()
     with pytest.raises(RankError, match="rank 0 is in step, rank 2 is in export"):
-        mesh.sync("export" if mesh.rank == 2 else "step")
+        mesh.barrier("export" if mesh.rank == 2 else "step")
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
@@ -137,7 +163,7 @@ def test_different_calls_are_named_instead_of_hanging(transport):
 
 
 def polling_threads():
-    get_mesh(2), get_mesh(shard_size=2)
+    get_mesh(tensor=2), get_mesh(shard=2)
     return [path.read_text() for path in Path("/proc/self/task").glob("*/comm")].count("gloo_tcp_loop\n")
 
 

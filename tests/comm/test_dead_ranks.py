@@ -11,6 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from shardwise.kernels import native
+from shardwise.layout import SHARD
 from tests.support import models
 from tests.support.ranks import join_world, run_ranks, started
 from tests.support.training import Run
@@ -32,7 +33,7 @@ def train_until(fault, rank, transport, folder):
             for group in dist.distributed_c10d._world.pg_map:
                 dist.distributed_c10d._set_pg_timeout(timedelta(seconds=4), group)
         if rank == VICTIM and fault == "raise in a collective":
-            engine._mesh.data.reduce_scatter = lambda *_: complain()
+            engine._mesh.transport(SHARD).reduce_scatter = lambda *_: complain()
         elif rank == VICTIM:
             engine.module.layers[2].register_forward_hook(lambda *_: FAULTS[fault]())
         run.step(engine, 1)

@@ -15,6 +15,7 @@ import shardwise as sw
 from shardwise.cli.notes import warnings_as_notes
 from shardwise.comm import get_mesh, reminder
 from shardwise.launch.events import ignore
+from shardwise.layout import SHARD
 from tests.launch.running import free_port
 from tests.support.ranks import context, started
 from tests.support.turns import extra
@@ -37,7 +38,7 @@ def stop_one(rank, port, victim, variables, said, where):
         os.kill(pid, signal.SIGSTOP)
     wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
     logging.getLogger("shardwise").addHandler(logging.handlers.QueueHandler(said))
-    mesh.sync("a step") if where == "agreeing" else mesh.data.stack(torch.ones(3))
+    mesh.barrier("a step") if where == "agreeing" else mesh.transport(SHARD).stack(torch.ones(3))
 
 
 def messages(said):
@@ -91,9 +92,9 @@ def test_a_roll_call_tells_who_waits_from_who_stands_still(monkeypatch, caplog):
 def stop_rank_0_of_a_command(rank, port, log):
     sys.stderr = log.open("a")
     join(rank, 2, port)
-    get_mesh().sync("the start")
+    get_mesh().barrier("the start")
     with warnings_as_notes(ignore):
-        os.kill(os.getpid(), signal.SIGSTOP) if rank == 0 else get_mesh().sync("a step")
+        os.kill(os.getpid(), signal.SIGSTOP) if rank == 0 else get_mesh().barrier("a step")
 
 
 def test_a_command_shows_the_reminder_when_rank_0_cannot(tmp_path):

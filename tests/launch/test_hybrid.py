@@ -11,9 +11,11 @@ import torch
 import shardwise as sw
 from shardwise.checkpoint.native.reader import NativeCheckpoint
 from shardwise.comm import get_mesh, replicas
-from shardwise.layout import Cut, Layout, Part
+from shardwise.layout import REPLICA, SHARD, Cut, Part
+from shardwise.train.zero.params import ShardedParam
 from tests.launch.simulated import run_on_hosts
 from tests.support import models
+from tests.support.layouts import layout_of
 from tests.support.ranks import run_ranks
 from tests.support.training import SGD, Run, assert_equal, assert_identical, describe_engine, rows_of
 from tests.train.test_failure_cases import VECTORS, Routed, follow
@@ -29,7 +31,7 @@ class Hybrid(Run):
     def engine(self, stage, model=None, **options):
         self.config = {"zero_optimization": {"stage": stage, "mics_shard_size": self.shard_size, **(self.zero or {})}}
         engine = super().engine(stage, model, **options)
-        assert engine._mesh.data.size == min(self.shard_size, engine.data_size)
+        assert engine._mesh.transport(SHARD).size == min(self.shard_size, engine.data_size)
         return engine
 
 
@@ -41,12 +43,12 @@ def random_routes(seed):
 @pytest.mark.parametrize("shard_size", [1, 2, 3, 6])
 @pytest.mark.parametrize("sharded", [True, False])
 def test_every_group_holds_a_tensor_and_only_one_copy_is_primary(shard_size, sharded):
-    layout = Layout((7, 4), 6, sharded, 2, Cut(1, (Part(4),)), 6 // shard_size)
+    layout = layout_of((7, 4), 6, sharded, 2, Cut(1, (Part(4),)), 6 // shard_size)
     held, primary = torch.zeros(7, 4), torch.zeros(7, 4)
-    for piece in (piece for coord in layout.coords() for piece in layout.pieces(coord)):
+    for piece in (piece for rank in range(layout.mesh.ranks) for piece in layout.pieces(rank)):
         held[piece.logical.slices] += 1
         primary[piece.logical.slices] += piece.primary
-    assert held.unique().tolist() == [layout.replicas if sharded else 6]
+    assert held.unique().tolist() == [6 // shard_size if sharded else 6]
     assert primary.unique().tolist() == [1]
 
 
@@ -110,7 +112,7 @@ def calls_between_groups(depth):
     run = Hybrid(make_model, VECTORS, accumulation=3)
     engine = run.engine(3)
     with ExitStack() as stack:
-        watched = (engine._mesh.replicas.transport, "all_reduce"), (get_mesh()._host, "extremes")
+        watched = (engine._mesh.transport(REPLICA), "all_reduce"), (get_mesh()._job.host, "exchange")
         spies = [stack.enter_context(patch.object(*each, wraps=getattr(*each))) for each in watched]
         run.step(engine, 0)
     return [spy.call_count for spy in spies]
@@ -120,6 +122,24 @@ def test_gradients_cross_groups_once_an_update_and_a_gather_never_does():
     (shallow, *_), (deep, *_) = (run_ranks(4, calls_between_groups, depth) for depth in (0, 5))
     assert shallow == deep
     assert deep[0] == 1
+
+
+def with_groups_of_their_own(run, stage):
+    """Vectors are sharded over no rank, and so summed over all by their replicas. Matrices lie as usual."""
+    construct = ShardedParam.__init__
+
+    def regroup(self, name, param, unit, dtype, mesh, groups, *rest):
+        construct(self, name, param, unit, dtype, mesh, groups if param.dim() > 1 else mesh.param_groups(()), *rest)
+
+    with patch.object(ShardedParam, "__init__", regroup):
+        return run.train(stage)
+
+
+@pytest.mark.parametrize("stage", [rarer(0), rarer(1), 3])
+def test_the_parameters_of_one_unit_may_be_sharded_and_summed_over_different_ranks(stage):
+    run = Hybrid(models.MLP, VECTORS, accumulation=3, clipping=0.1)
+    for result in run_ranks(4, with_groups_of_their_own, run, stage, transport="deferred"):
+        assert_equal(result, run.reference(4))
 
 
 def resume_and_save(run, stage, folder):

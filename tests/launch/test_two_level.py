@@ -10,7 +10,14 @@ from shardwise.comm import get_mesh
 from shardwise.comm.transports.base import Gather, Reduce, chunk_of
 from shardwise.comm.transports.process_group import PointToPoint
 from shardwise.kernels import native
-from tests.comm.test_collectives import check_all_gather, check_mesh_calls, check_reduce_scatter, transport_name
+from shardwise.layout import SHARD
+from tests.comm.test_collectives import (
+    check_all_gather,
+    check_all_to_all,
+    check_mesh_calls,
+    check_reduce_scatter,
+    transport_name,
+)
 from tests.launch.simulated import run_on_hosts
 from tests.support.training import Run, assert_equal
 from tests.train.test_failure_cases import VECTORS, Routed, follow
@@ -20,21 +27,21 @@ rarer = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize("hosts", ["aab", *map(rarer, ["aabb", "abbb", "abbc", "aaba"])])
-@pytest.mark.parametrize("check", [check_all_gather, check_reduce_scatter, check_mesh_calls])
+@pytest.mark.parametrize("check", [check_all_gather, check_reduce_scatter, check_all_to_all, check_mesh_calls])
 def test_collectives_give_what_one_process_computes(check, hosts):
     assert run_on_hosts(hosts, transport_name) == ["shared memory and gloo"] * len(hosts)
     run_on_hosts(hosts, check)
 
 
 def bytes_sent():
-    transport, whole, sent, exchange = get_mesh().data, torch.ones(1200), [], PointToPoint.exchange
+    transport, whole, sent, exchange = get_mesh().transport(SHARD), torch.ones(1200), [], PointToPoint.post
     shard = chunk_of(whole, 300, transport.rank).clone()
 
     def counting(self, sends, *rest):
         sent.append(sum(len(data) for data, _ in sends))
         return exchange(self, sends, *rest)
 
-    with patch.object(PointToPoint, "exchange", counting):
+    with patch.object(PointToPoint, "post", counting):
         transport.all_gather([Gather(shard, whole, 300)]).wait()
         transport.reduce_scatter([Reduce(whole, shard, 300, 1200, whole.dtype)], 1.0).wait()
     return sent

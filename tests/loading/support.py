@@ -7,11 +7,11 @@ from unittest import mock
 
 import torch
 
-from shardwise.layout import Coord, Layout
 from shardwise.loading import open_weights
 from shardwise.materialize import OnDevice, materialize_buffers, replace_data
-from shardwise.parallel.tensor_parallel import Split
+from shardwise.parallel.tensor_parallel import TensorParallel
 from shardwise.policy import make_plan
+from tests.support.layouts import layout_of
 
 
 def on_meta(build, *args, **kwargs):
@@ -30,14 +30,17 @@ def load(model, checkpoint, ranks=1, exact_reads=False, **options):
     """Fills each tensor rank's cuts in turn, and gives the model the cuts put together."""
     with closing(open_weights(model, checkpoint, **options)) as weights:
         plan = make_plan(model, ranks, options.get("policy"))
-        split = Split(model, plan, SimpleNamespace(size=ranks, rank=0))
+        split = TensorParallel(model, plan, SimpleNamespace(size=ranks, rank=0))
         for name, param in list(model.named_parameters()):
             if not weights.provides(name):
                 continue
-            layout = Layout(tuple(param.shape), tensor_size=ranks, cut=split.cut_of(param))
+            layout = layout_of(tuple(param.shape), tensor_size=ranks, cut=split.cut_of(param))
             whole = torch.full(layout.shape, torch.nan, dtype=param.dtype)
-            for coord in map(Coord, [0] * ranks, range(ranks)):
-                local, pieces = torch.empty(layout.local_shape(coord), dtype=param.dtype), layout.pieces(coord)
+            for rank in range(ranks):
+                local, pieces = (
+                    torch.empty(layout.unsharded.shard_shape(rank), dtype=param.dtype),
+                    layout.pieces(rank),
+                )
                 with counted_reads() as counts:
                     weights.fill(name, pieces, local)
                 if exact_reads:

@@ -6,9 +6,9 @@ import torch
 import transformers
 from torch import nn
 
-from shardwise.layout import Coord, Layout
 from shardwise.loading import open_source
 from shardwise.materialize import materialize_buffers, replace_data
+from tests.support.layouts import layout_of
 
 _LLAMA = {
     "vocab_size": 67,
@@ -48,10 +48,10 @@ def materialize(model: nn.Module, weights=None, seed: int = 0, ranks: int = 1) -
     for name, parameter in reversed(list(model.named_parameters())):
         if not source.provides(name):
             continue
-        layout = Layout(tuple(parameter.shape), ranks)
-        shards = [torch.empty(layout.shard_shape(Coord(rank)), dtype=parameter.dtype) for rank in range(ranks)]
+        layout = layout_of(tuple(parameter.shape), ranks)
+        shards = [torch.empty(layout.shard_shape(rank), dtype=parameter.dtype) for rank in range(ranks)]
         for rank, shard in enumerate(shards):
-            source.fill(name, layout.pieces(Coord(rank)), shard)
+            source.fill(name, layout.pieces(rank), shard)
         replace_data(parameter, torch.cat(shards) if parameter.ndim else shards[0])
     materialize_buffers(model, source, "cpu")
     source.close()

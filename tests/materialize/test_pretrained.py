@@ -12,10 +12,11 @@ from torch import nn
 from transformers import conversion_mapping, core_model_loading
 
 from shardwise.errors import ConfigError, ModelError, UsageError
-from shardwise.layout import Coord, Cut, Layout, Part
+from shardwise.layout import Cut, Part
 from shardwise.loading import open_source
 from shardwise.materialize import OnDevice
 from tests.materialize.support import FAMILIES, assert_identical, materialize, scrambled, tiny
+from tests.support.layouts import layout_of
 from tests.support.turns import extra
 
 pytestmark = pytest.mark.filterwarnings("error:.*differ in their heads")
@@ -151,11 +152,11 @@ def test_a_rank_reads_only_its_own_part_of_stacked_experts(tmp_path, monkeypatch
     source = open_source(on_meta("mixtral"), tmp_path, 0)
     counts, preadv = [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *args: counts.append(preadv(*args)) or counts[-1])
-    layout, coord = Layout(tuple(whole.shape), 4, tensor_size=tensor_size, cut=cut), Coord(3, tensor_size - 1)
-    shard = torch.empty(layout.shard_shape(coord))
-    source.fill(name, layout.pieces(coord), shard)
+    layout, rank = layout_of(tuple(whole.shape), 4, tensor_size=tensor_size, cut=cut), 4 * tensor_size - 1
+    shard = torch.empty(layout.shard_shape(rank))
+    source.fill(name, layout.pieces(rank), shard)
     assert sum(counts) == shard.nbytes
-    for piece in layout.pieces(coord):
+    for piece in layout.pieces(rank):
         assert torch.equal(shard[piece.local.slices], whole[piece.logical.slices])
 
 

@@ -12,10 +12,11 @@ import torch
 from torch import nn
 
 from shardwise.errors import ModelError, UsageError
-from shardwise.layout import Cut, Layout, Part
+from shardwise.layout import Cut, Part
 from shardwise.loading import open_source
 from shardwise.materialize import OnDevice
 from tests.materialize.support import FAMILIES, assert_identical, materialize, tensors_of, tiny
+from tests.support.layouts import layout_of
 
 
 class Computed(nn.Module):
@@ -164,11 +165,11 @@ def test_shards_and_layers_do_not_repeat_each_other():
 def test_tensor_parallel_pieces_are_boxes_of_the_same_tensor():
     source = open_source(on_meta(lambda: nn.Linear(12, 7)), None, 0)
     whole = materialize(on_meta(lambda: nn.Linear(12, 7))).weight.double()
-    layout = Layout((7, 12), data_size=2, tensor_size=2, cut=Cut(1, (Part(8, unit=2), Part(4))))
-    for coord in layout.coords():
-        shard = torch.empty(layout.shard_shape(coord), dtype=torch.float64)
-        source.fill("weight", layout.pieces(coord), shard)
-        for piece in layout.pieces(coord):
+    layout = layout_of((7, 12), data_size=2, tensor_size=2, cut=Cut(1, (Part(8, unit=2), Part(4))))
+    for rank in range(layout.mesh.ranks):
+        shard = torch.empty(layout.shard_shape(rank), dtype=torch.float64)
+        source.fill("weight", layout.pieces(rank), shard)
+        for piece in layout.pieces(rank):
             assert torch.equal(shard[piece.local.slices], whole[piece.logical.slices])
 
 

@@ -8,8 +8,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from shardwise.comm import Group, get_mesh
-from shardwise.comm.functional import own
-from shardwise.layout import Cut, Part
+from shardwise.comm.functional import scatter
+from shardwise.layout import TENSOR, Cut, Part
 from shardwise.nn.logits import SplitLogits
 from tests.support import models
 from tests.support.ranks import run_ranks
@@ -96,14 +96,14 @@ def derivatives(use, split):
 
 
 def check_uses():
-    group, cut = get_mesh(torch.distributed.get_world_size()).group, Cut(0, (Part(SIZE),), pad_to=8)
+    group, cut = get_mesh(tensor=torch.distributed.get_world_size()).group(TENSOR), Cut(0, (Part(SIZE),), pad_to=8)
     for name, use in (APART | GATHERED).items():
         expected = derivatives(use, torch.clone)
-        actual = derivatives(use, lambda whole: SplitLogits.of(own(whole, cut, group), cut, group))
+        actual = derivatives(use, lambda whole: SplitLogits.of(scatter(whole, cut, group), cut, group))
         torch.testing.assert_close(actual, expected, msg=lambda text, name=name: f"{name}: {text}")
     for use in APART.values():
         local = torch.zeros(2, 3, len(range(*cut.spans(group.size, group.rank)[0][:2])), requires_grad=True)
-        with mock.patch.object(Group, "join", side_effect=AssertionError("gathered")):
+        with mock.patch.object(Group, "all_gather", side_effect=AssertionError("gathered")):
             use(SplitLogits.of(local, cut, group)).sum().backward()
 
 
@@ -114,7 +114,7 @@ def test_split_logits_equal_whole_ones_to_the_second_derivative(world):
 
 def loss_and_logits(make_model, batch):
     engine = Run(make_model, [batch], tensor_size=2).engine(3)
-    with mock.patch.object(Group, "join", side_effect=AssertionError("gathered")):
+    with mock.patch.object(Group, "all_gather", side_effect=AssertionError("gathered")):
         engine.backward(engine(**batch).loss)
         with torch.no_grad():
             output = engine(**batch)

@@ -3,12 +3,13 @@ import torch
 import torch.distributed as dist
 
 from shardwise.formats import Format, Packed, dequantize, quantize
-from shardwise.layout import Coord, Cut, Layout, Part
+from shardwise.layout import Cut, Part
 from shardwise.nn.quantized import PackedMatrix
 from shardwise.quant.targets import find_targets
 from shardwise.quant.window import Window
 from tests.infer.serving import serve
 from tests.quant.support import assert_computes_like, assert_steps_like, dequantized, wide
+from tests.support.layouts import layout_of
 from tests.support.ranks import run_ranks
 from tests.support.turns import extra
 
@@ -22,10 +23,10 @@ def test_a_rank_holds_its_cut_of_the_whole_matrixs_values(format, cut):
     layer = torch.nn.Linear(150, 11).requires_grad_(False)
     (target,), whole = find_targets(layer), quantize(layer.weight, format)
     for ranks in (2, 5):
-        layout = Layout((11, 150), 1, False, ranks, cut)
+        layout = layout_of((11, 150), 1, False, ranks, cut)
         for rank in range(ranks):
-            expected = torch.zeros(layout.local_shape(Coord(tensor=rank)))
-            for piece in layout.pieces(Coord(tensor=rank)):
+            expected = torch.zeros(layout.unsharded.shard_shape(rank))
+            for piece in layout.pieces(rank):
                 expected[piece.local.slices] = dequantize(whole)[piece.logical.slices]
             window = Window.of(target, format, cut, ranks, rank)
             rounded, copied = (Packed.empty(format, *window.shape) for _ in range(2))

@@ -5,10 +5,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise.comm import get_mesh
 from shardwise.errors import UsageError
-from shardwise.layout import Cut, Part
+from shardwise.layout import TENSOR, Cut, Part
 from shardwise.nn import fused_loss as loss_module
 from shardwise.nn.fused_loss import LogitRule, head_cross_entropy
-from shardwise.nn.parallel_layers import Share
+from shardwise.nn.parallel_layers import LayerSplit
 from tests.support.ranks import run_ranks
 
 WORDS, FEATURES = 101, 16
@@ -77,18 +77,18 @@ def test_it_allocates_one_chunk_of_logits_and_one_gradient_of_the_weight(frozen)
 
 
 def check_split_head(rule, pad_to, dtype):
-    group, cut = get_mesh(3).group, Cut(0, (Part(WORDS),), pad_to=pad_to)
+    group, cut = get_mesh(tensor=3).group(TENSOR), Cut(0, (Part(WORDS),), pad_to=pad_to)
     (hidden, *whole), targets = head(23, dtype)
     targets %= rule.width
-    own = [group.own(tensor.detach(), cut, 0).requires_grad_() for tensor in whole]
+    own = [group.local_part(tensor.detach(), cut, 0).requires_grad_() for tensor in whole]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loss_module, "CPU_CHUNK_LOGITS", 2 * WORDS)
         with Allocations(hidden, *own) as seen:
-            ours = head_cross_entropy(hidden, *own, targets, rule, 0.25, Share(group, cut))
+            ours = head_cross_entropy(hidden, *own, targets, rule, 0.25, LayerSplit(group, cut))
     assert max(seen.floats()) <= max(own[0].numel(), hidden.numel()) < len(hidden) * WORDS
     theirs = 0.25 * plain([hidden, *whole], targets, rule)
     of_hidden, *of_whole = torch.autograd.grad(theirs, [hidden, *whole])
-    expected = [of_hidden, *(group.own(gradient, cut, 0) for gradient in of_whole)]
+    expected = [of_hidden, *(group.local_part(gradient, cut, 0) for gradient in of_whole)]
     tolerance = {"rtol": 4e-3, "atol": 4e-3} if dtype == torch.float16 else {}
     torch.testing.assert_close(ours, theirs.float(), **tolerance)
     torch.testing.assert_close(torch.autograd.grad(ours, [hidden, *own]), expected, **tolerance)

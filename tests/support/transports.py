@@ -1,5 +1,6 @@
 """Puts a worker on one of the transports under test."""
 
+import functools
 import gc
 import os
 
@@ -7,7 +8,7 @@ import torch.distributed as dist
 
 from shardwise.comm import mesh as mesh_module
 from shardwise.comm.transports.base import Transport, Work, as_bytes
-from shardwise.comm.transports.process_group import Packed
+from shardwise.comm.transports.process_group import Bucketed
 
 jobs = {}  # by transport, or by the letters of simulated hosts
 
@@ -45,6 +46,10 @@ class Deferred(Transport):
 
         return Work(finish)
 
+    def all_to_all(self, sent, received):
+        received.data.fill_(255)
+        return Work(lambda: self.inner.all_to_all(sent, received).wait())
+
     def all_reduce(self, tensor, op="sum"):
         self.inner.all_reduce(tensor, op)
 
@@ -65,33 +70,24 @@ def drop_gloo_groups():
 
 def use_transport(name):
     os.environ["SHARDWISE_TRANSPORT"] = "torch" if name in ("gloo", "packed") else "auto"
-    mesh_module._job = jobs.get(name)
-    mesh = mesh_module.get_mesh()
-    if name in jobs:
-        return
+    mesh_module._Job, mesh_module._job = functools.partial(Job, name), jobs.get(name)
+    mesh_module.get_mesh()
     jobs[name] = mesh_module._job
-    if name in ("deferred", "packed"):
-        job = mesh_module._job
-        _wrap(mesh, name)
-        job.meshes = _Wrapping(name, job.meshes)
 
 
-class _Wrapping(dict):
-    """A job's meshes, each wrapped as it is made. Every one costs gloo groups, so none is made ahead."""
+class Job(mesh_module._Job):
+    """Wraps the transport of every axis, and of any set of axes, as it is made."""
 
-    def __init__(self, name, meshes):
-        super().__init__(meshes)
-        self.name = name
+    def __init__(self, name, *arguments):
+        self.name, self.wrapped = name, {}
+        super().__init__(*arguments)
 
-    def __setitem__(self, tensor_size, mesh):
-        _wrap(mesh, self.name)
-        super().__setitem__(tensor_size, mesh)
-
-
-def _wrap(mesh, name):
-    if name == "deferred":
-        mesh.data = Deferred(mesh.data)
-    if name == "packed" and mesh.data_size > 1:
-        mesh.data = Packed(mesh.data._group, mesh.data._peers, mesh.device)
-    if name == "packed" and mesh.tensor_size > 1:
-        mesh.tensor = Packed(mesh.tensor._group, mesh.tensor._peers, mesh.device)
+    def connect(self, groups, on_host=False):
+        inner = super().connect(groups, on_host)
+        if on_host or self.name not in ("deferred", "packed"):
+            return inner
+        if self.name == "deferred":
+            return self.wrapped.setdefault(groups, Deferred(inner))
+        return self.wrapped.setdefault(
+            groups, inner if inner.size == 1 else Bucketed(inner._group, self.peers, self.device)
+        )

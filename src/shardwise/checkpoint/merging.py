@@ -16,6 +16,7 @@ from shardwise.kernels import wide_dtype
 from shardwise.layout import Shape
 from shardwise.materialize.conversion import is_transformers_model
 from shardwise.materialize.model_tensors import model_tensors
+from shardwise.torch_internals import children_of
 
 # Options of LoraConfig under which a layer is not one fixed matrix, or is not one of the base model's.
 _UNMERGEABLE = ("alora_invocation_tokens", "arrow_config", "layer_replication", "megatron_config", "use_qalora")
@@ -81,7 +82,9 @@ class Merged:
             plain = copy_with(module.get_base_layer(), lambda param: nn.Parameter(param.data, requires_grad=False))
             self._origins |= {param: (wrapper, name) for name, param in plain.named_parameters()}
             return plain
-        module._modules.update({name: self._unwrapped(m) for name, m in module._modules.items() if m is not None})
+        children_of(module).update(
+            {name: self._unwrapped(m) for name, m in children_of(module).items() if m is not None}
+        )
         return module
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from shardwise.checkpoint.matching import logical_name
 from shardwise.layout import Shape
 from shardwise.nn.packed_base import packing_of
+from shardwise.torch_internals import children_of, parameters_of
 
 _HOOKS = frozenset(name for name, value in vars(nn.Module()).items() if "hook" in name and isinstance(value, dict))
 _HOOKS -= {"_state_dict_hooks"}  # they say what the model's files hold
@@ -46,12 +47,12 @@ def copy_with(module: nn.Module, replace: Callable[[nn.Parameter], nn.Parameter]
             for name, value in vars(original).items():
                 own = copy.copy(value) if isinstance(value, list | dict | set) else value
                 vars(made)[name] = type(value)() if name in _HOOKS else own
-            for name, param in original._parameters.items():
+            for name, param in parameters_of(original).items():
                 if param is not None and id(param) not in params:
                     params[id(param)] = replace(param)
-                made._parameters[name] = params[id(param)]
-            made._modules.update(
-                {name: copied(child) for name, child in original._modules.items() if child is not None}
+                parameters_of(made)[name] = params[id(param)]
+            children_of(made).update(
+                {name: copied(child) for name, child in children_of(original).items() if child is not None}
             )
         return modules[id(original)]
 

@@ -97,7 +97,7 @@ def _run_under_torchrun(request: Request, ranks: int | None, scratch: Path, repo
             raise
         failure = JobFailed.from_error(error)
         report(Note(f"Error: {failure.message}"))
-        mesh.sync("telling the error")  # torchrun would stop rank 0 as soon as another rank left
+        mesh.barrier("telling the error")  # torchrun would stop rank 0 as soon as another rank left
         sys.exit(failure.status)
 
 

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 import torch
 
+from shardwise.torch_internals import storage_address, storage_users
+
 ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
 
@@ -57,12 +59,12 @@ class Buffer:
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.memory = allocate(size, device)
-        self.storage = self.memory.untyped_storage()
-        self._own_references = torch._C._storage_Use_Count(self.storage._cdata)
+        self.storage, self.address = self.memory.untyped_storage(), storage_address(self.memory)
+        self._own_references = storage_users(self.storage)
 
     @property
     def borrowers(self) -> int:
-        return torch._C._storage_Use_Count(self.storage._cdata) - self._own_references
+        return storage_users(self.storage) - self._own_references
 
 
 class Staging:

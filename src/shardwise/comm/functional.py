@@ -1,122 +1,147 @@
-"""The tensor-parallel collectives as differentiable functions, in pairs that are each other's derivative.
+"""A group's collectives as differentiable functions, in pairs that are each other's derivative.
 
-A value that is the same on all ranks has its whole gradient on each. So where such a value `fork`s into the ranks' own
-work its gradients must be added up, and where that work is added up in a `total` the gradient passes unchanged.
+A value that is the same on all ranks has its whole gradient on each. So where it goes into the ranks' own work, by
+`copy_to_group` (Megatron's f), its gradients must be added up. Where that work is added up, by `all_reduce` (g), the
+gradient passes unchanged. Under `torch.compile` each collective is one operator of the graph.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise.comm import Group
-from shardwise.layout import Cut
+from shardwise.comm.group import Group
+from shardwise.layout import Cut, Part
+from shardwise.torch_internals import function_of, keep_in_order
 
-AddUp = Callable[[Tensor], None]  # collective; in place, on a contiguous tensor
+
+@keep_in_order
+@torch.library.custom_op("shardwise::all_reduce", mutates_args=())
+def _all_reduce(term: Tensor, group: int) -> Tensor:
+    result = term.clone(memory_format=torch.contiguous_format)
+    Group.by_number[group].all_reduce(result)
+    return result
+
+
+@keep_in_order
+@torch.library.custom_op("shardwise::all_gather", mutates_args=())
+def _all_gather(local: Tensor, size: int, parts: list[int], pad_to: int | None, group: int) -> Tensor:
+    fields = (parts[first : first + 4] for first in range(0, len(parts), 4))
+    cut = Cut(0, tuple(Part(size, unit, groups or None, bool(shared)) for size, unit, groups, shared in fields), pad_to)
+    return Group.by_number[group].all_gather(local, cut, -1)
+
+
+@keep_in_order
+@torch.library.custom_op("shardwise::all_to_all", mutates_args=())
+def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: int) -> Tensor:
+    return Group.by_number[group].all_to_all(rows, sent, received)
+
+
+_all_reduce.register_fake(lambda term, *_: term.new_empty(term.shape))
+_all_gather.register_fake(lambda local, size, *_: local.new_empty(*local.shape[:-1], size))
+_all_to_all.register_fake(lambda rows, _, received, __: rows.new_empty(sum(received), *rows.shape[1:]))
 
 
 def _is_differentiated(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
-class _Fork(torch.autograd.Function):
+def _summed(term: Tensor, group: Group, may_overwrite: bool) -> Tensor:
+    if torch.compiler.is_compiling():
+        return _all_reduce(term, group.number)
+    result = term.contiguous() if may_overwrite else term.clone(memory_format=torch.contiguous_format)
+    group.all_reduce(result)
+    return result
+
+
+class _CopyToGroup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, same: Tensor, add_up: AddUp) -> Tensor:
-        ctx.add_up = add_up
+    def forward(ctx: Any, same: Tensor, group: Group) -> Tensor:
+        ctx.group = group
         return same.view_as(same)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Total.apply(grad, ctx.add_up), None
+        summed = all_reduce(grad, ctx.group) if _is_differentiated(grad) else _summed(grad, ctx.group, False)
+        return summed, None
 
 
-class _Total(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, term: Tensor, add_up: AddUp) -> Tensor:
-        ctx.add_up = add_up
-        result = term.clone(memory_format=torch.contiguous_format)
-        add_up(result)
-        return result
+    def forward(ctx: Any, term: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return _summed(term, group, False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return fork(grad, ctx.add_up), None
+        return copy_to_group(grad, ctx.group), None
 
 
-class _Join(torch.autograd.Function):
+class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, cut: Cut, group: Group) -> Tensor:
         ctx.cut, ctx.group = cut, group
-        return group.join(local, cut, -1)
+        if not torch.compiler.is_compiling():
+            return group.all_gather(local, cut, -1)
+        parts = [number for part in cut.parts for number in (part.size, part.unit, part.groups or 0, int(part.shared))]
+        return _all_gather(local, cut.size, parts, cut.pad_to, group.number)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return own(grad, ctx.cut, ctx.group), None, None
+        return scatter(grad, ctx.cut, ctx.group), None, None
 
 
-class _Own(torch.autograd.Function):
+class _Scatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, cut: Cut, group: Group) -> Tensor:
         ctx.cut, ctx.group = cut, group
-        return group.own(whole, cut, -1, padded=False)
+        return group.local_part(whole, cut, -1, padded=False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return join(grad, ctx.cut, ctx.group), None, None
+        return all_gather(grad, ctx.cut, ctx.group), None, None
 
 
-@torch.compiler.disable
-def fork(same: Tensor, add_up: AddUp) -> Tensor:
-    return _Fork.apply(same, add_up) if _is_differentiated(same) else same
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
+        ctx.sent, ctx.received, ctx.group = sent, received, group
+        if torch.compiler.is_compiling():
+            return _all_to_all(rows, sent, received, group.number)
+        return group.all_to_all(rows, sent, received)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return all_to_all(grad, ctx.received, ctx.sent, ctx.group), None, None, None
 
 
-@torch.compiler.disable
-def total(term: Tensor, add_up: AddUp) -> Tensor:
+def copy_to_group(same: Tensor, group: Group) -> Tensor:
+    return _CopyToGroup.apply(same, group) if _is_differentiated(same) else same
+
+
+def all_reduce(term: Tensor, group: Group) -> Tensor:
     """The sum of the ranks' terms. It may overwrite `term`."""
-    if _is_differentiated(term):
-        return _Total.apply(term, add_up)
-    term = term.contiguous()
-    add_up(term)
-    return term
+    return _AllReduce.apply(term, group) if _is_differentiated(term) else _summed(term, group, True)
 
 
-@torch.compiler.disable
-def join(local: Tensor, cut: Cut, group: Group) -> Tensor:
+def all_gather(local: Tensor, cut: Cut, group: Group) -> Tensor:
     """All features, from each rank's own, which come without padding."""
-    return _Join.apply(local, cut, group)
+    return _AllGather.apply(local, cut, group)
 
 
-@torch.compiler.disable
-def own(whole: Tensor, cut: Cut, group: Group) -> Tensor:
+def scatter(whole: Tensor, cut: Cut, group: Group) -> Tensor:
     """This rank's features of a tensor that is the same on all ranks."""
-    return _Own.apply(whole, cut, group)
+    return _Scatter.apply(whole, cut, group)
+
+
+def all_to_all(rows: Tensor, sent: Sequence[int], received: Sequence[int], group: Group) -> Tensor:
+    """Sends each rank so many of the rows, in order. Its derivative sends their gradients back."""
+    return _AllToAll.apply(rows, list(sent), list(received), group)
 
 
 def starts_from_whole(node: Any) -> bool:
     """Whether this node of a graph leads from a value that is the same on all ranks to this rank's own work."""
-    function = getattr(node, "_forward_cls", None)
-    return function is _Own or (function is _Fork and getattr(node.add_up, "func", None) is not add_up_copies)
-
-
-def has_copies(cut: Cut, ranks: int) -> bool:
-    """Whether several ranks hold one stretch, as when there are fewer KV heads than ranks."""
-    return not all(primary for rank in range(ranks) for _, _, primary in cut.spans(ranks, rank))
-
-
-def add_up_copies(cut: Cut, group: Group, dim: int, local: Tensor) -> None:
-    """Adds up each shared stretch over the ranks that hold it: each saw only the queries of its own rank."""
-    places, length, base = [], 0, 0
-    for part, (start, offset, size, _) in zip(cut.parts, cut.stretches(group.size, group.rank), strict=True):
-        if part.shared:
-            places.append((length + start - base, local.narrow(dim, offset, size).movedim(dim, 0)))
-            length += part.size
-        base += part.size
-    sums = local.new_zeros(length, *places[0][1].shape[1:])
-    for start, stretch in places:
-        sums[start : start + len(stretch)] = stretch
-    group.all_reduce(sums)
-    for start, stretch in places:
-        stretch.copy_(sums[start : start + len(stretch)])
+    return function_of(node) in (_Scatter, _CopyToGroup)

@@ -1,25 +1,33 @@
-"""The collectives among the ranks that share one copy of a model. Each first checks that all of them are at it."""
+"""The collectives with which a model computes, along some axes of the mesh. Each first checks that all are at it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 
-from shardwise.comm.lockstep import Lockstep
-from shardwise.comm.transports.base import ReduceOp, Transport
+from shardwise.comm.partners import Partners
+from shardwise.comm.transports.base import Messages, ReduceOp, Transport, as_bytes
 from shardwise.errors import RankError, UsageError
 from shardwise.layout import Cut
 
-_KINDS = {"sum": 1, "max": 2, "join": 3, "broadcast": 4}
+_KINDS = {"sum": 1, "max": 2, "gather": 3, "broadcast": 4, "all-to-all": 5}
 
 
 class Group:
-    def __init__(self, transport: Transport, host: Transport, lockstep: Lockstep) -> None:
-        self.rank, self.size = transport.rank, transport.size
-        self.host, self._transport, self._lockstep = host, transport, lockstep
+    by_number: ClassVar[weakref.WeakValueDictionary[int, Group]] = weakref.WeakValueDictionary()  # for compiled code
+    _numbers = itertools.count()
+
+    def __init__(self, transport: Transport, partners: Partners) -> None:
+        self.rank, self.size, self.number = transport.rank, transport.size, next(self._numbers)
+        self.partners, self._transport = partners, transport
+        self.by_number[self.number] = self
+        partners.users.add(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -28,33 +36,33 @@ class Group:
         raise UsageError("A tensor-parallel model cannot be pickled: each rank has only a part. Export it.")
 
     def same(self, digest: int) -> bool:
-        """Whether all ranks give this number."""
-        return self._lockstep.agree(self.host, digest)
+        """Whether all partners give this number."""
+        return len(set(self.partners.agree(digest))) == 1
 
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp = "sum") -> None:
         """In place, on a contiguous tensor. Every rank gets the same bits."""
-        self._agree(op, tensor)
-        with self._lockstep.committed():
+        self._agree(op, tensor.shape, tensor.nbytes)
+        with self.partners.committed():
             self._transport.all_reduce(tensor, op)
 
     @contextmanager
     def native_sums(self) -> Iterator[tuple[int | None, Callable[[torch.Tensor], None]]]:
         """For a series of sums that the ranks have agreed on: the transport's `channel` and its `finish_sum`."""
-        with self._lockstep.committed():
+        with self.partners.committed():
             yield self._transport.channel(), self._transport.finish_sum
 
     def broadcast_on_host(self, tensor: torch.Tensor) -> None:
-        """Overwrites a contiguous CPU tensor with the first rank's."""
-        self._agree("broadcast", tensor)
-        with self._lockstep.committed():
-            self.host.broadcast(tensor, 0)
+        """Overwrites a contiguous CPU tensor with the first partner's."""
+        self._agree("broadcast", tensor.shape, tensor.nbytes)
+        with self.partners.committed():
+            self.partners.host.broadcast(tensor, 0)
 
-    def join(self, local: torch.Tensor, cut: Cut, dim: int) -> torch.Tensor:
+    def all_gather(self, local: torch.Tensor, cut: Cut, dim: int) -> torch.Tensor:
         """A new, whole tensor from the ranks' stretches along `dim`. `local` may have its padding or lack it."""
         longest = max(cut.local_size(self.size, rank) for rank in range(self.size))
         padded = _lengthened(local.detach(), dim, longest).contiguous()
-        self._agree("join", padded)
-        with self._lockstep.committed():
+        self._agree("gather", padded.shape, padded.nbytes)
+        with self.partners.committed():
             stacked = self._transport.stack(padded)
         whole = local.new_empty(_resized(local.shape, dim, cut.size))
         for rank, theirs in enumerate(stacked):
@@ -63,18 +71,36 @@ class Group:
                     whole.narrow(dim, start, length).copy_(theirs.narrow(dim, offset, length))
         return whole
 
-    def own(self, whole: torch.Tensor, cut: Cut, dim: int, padded: bool = True) -> torch.Tensor:
+    def local_part(self, whole: torch.Tensor, cut: Cut, dim: int, padded: bool = True) -> torch.Tensor:
         """A copy of this rank's stretches of a whole tensor. No communication."""
         spans = cut.spans(self.size, self.rank)
         local = torch.cat([whole.narrow(dim, start, stop - start) for start, stop, _ in spans], dim)
         return _lengthened(local, dim, cut.local_size(self.size, self.rank)) if padded else local
 
-    def _agree(self, kind: str, tensor: torch.Tensor) -> None:
-        if not self.same(tensor.nbytes * 8 + _KINDS[kind]):
+    def all_to_all(self, tensor: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:
+        """Sends each rank so many of the rows, in order, and returns those that the ranks send to this one."""
+        if {len(sent), len(received)} != {self.size} or min(*sent, *received) < 0 or sum(sent) != len(tensor):
+            raise UsageError(f"Cannot trade {len(tensor)} rows among {self.size} ranks as {sent} for {received}.")
+        tensor, row = tensor.detach().contiguous(), math.prod(tensor.shape[1:]) * tensor.itemsize
+        result = tensor.new_empty(sum(received), *tensor.shape[1:])
+        self._agree("all-to-all", tensor.shape, row)
+        with self.partners.committed():
+            self._transport.all_to_all(
+                Messages(as_bytes(tensor), [rows * row for rows in sent]),
+                Messages(as_bytes(result), [rows * row for rows in received]),
+            ).wait()
+        return result
+
+    def _agree(self, kind: str, shape: torch.Size, size: int) -> None:
+        # Partners along another axis may have other sizes.
+        signature = _KINDS[kind] + 8 * size * (self.size == self.partners.size)
+        if self.partners.is_covered:
+            self.partners.note(signature)
+        elif not self.same(signature):
             raise RankError(
                 f"The ranks of a tensor-parallel group took different paths: this one is at a {kind} of shape "
-                f"{tuple(tensor.shape)}, and another is not. They must make the same calls on the model and on its "
-                "logits, with the same inputs."
+                f"{tuple(shape)}, and another is not. They must make the same calls on the model and on its logits, "
+                "with the same inputs."
             )
 
 

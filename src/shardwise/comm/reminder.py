@@ -54,6 +54,10 @@ class Reminder:
     def __exit__(self, *_: object) -> None:
         self._waits.pop(threading.get_ident(), None)
 
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waits)
+
     def _since(self) -> float | None:
         return min(self._waits.copy().values(), default=None)
 

@@ -1,4 +1,4 @@
-"""The ranks that hold the same shard under hybrid sharding, one in each group."""
+"""The ranks that hold the same shard of a parameter, as under hybrid sharding."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ from shardwise.comm.transports.base import Transport
 _BUCKET_BYTES = 16 << 20  # few calls on a link with a long latency, and little memory
 
 
-class ReplicaAxis:
+class Replicas:
     def __init__(self, transport: Transport, device: torch.device) -> None:
         self.rank, self.size = transport.rank, transport.size
         self.transport, self._staging = transport, Staging(device)
 
     def add_up(self, shards: Iterable[torch.Tensor]) -> None:
         """Sums contiguous tensors in place, wherever they lie. Every rank gets the same bits."""
+        if self.size == 1:
+            return
         bucket: list[torch.Tensor] = []
         size = 0
         for shard in shards:

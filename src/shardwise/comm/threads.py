@@ -18,10 +18,11 @@ T = TypeVar("T")
 
 
 class _Seat:
-    """A rank's place at a table where all show a value: as much of a transport and a lockstep as a group uses."""
+    """A rank's place at a table where all show a value: as much of a transport and of `Partners` as a group uses."""
 
     def __init__(self, rank: int, table: list[Any], barrier: threading.Barrier) -> None:
         self.rank, self.size, self._table, self._barrier = rank, len(table), table, barrier
+        self.host, self.is_covered, self.users = self, False, set[Group]()
 
     def _exchange(self, value: Any, combine: Callable[[list[Any]], T]) -> T:
         self._table[self.rank] = value
@@ -30,8 +31,8 @@ class _Seat:
         self._barrier.wait()
         return result
 
-    def agree(self, _: object, digest: int | None) -> bool:
-        return self._exchange(digest, lambda digests: len(set(digests)) == 1)
+    def agree(self, value: int | None) -> list[Any]:
+        return self._exchange(value, list)
 
     def committed(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -56,8 +57,8 @@ def run_as_threads(size: int, work: Callable[[Group], T]) -> list[T]:
         try:
             # A device's one backward thread would wait in the first rank's collective for ever.
             with torch.autograd.set_multithreading_enabled(False):
-                results[rank] = work(Group(seat, seat, seat))
-            if not seat.agree(seat, None):
+                results[rank] = work(Group(seat, seat))
+            if set(seat.agree(None)) != {None}:
                 raise RankError(f"Tensor rank {rank} finished while another was still at a collective.")
         except BaseException as error:
             failures.append(error)

@@ -81,7 +81,7 @@ def _meet(label: str) -> None:
     if threading.current_thread() is threading.main_thread() and not getattr(_state, "meeting", False):
         _state.meeting = True  # connecting the ranks may come back here
         try:
-            get_mesh().sync(label)
+            get_mesh().barrier(label)
         finally:
             _state.meeting = False
 

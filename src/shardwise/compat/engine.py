@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise.comm.lockstep import Pause
+from shardwise.comm.lockstep import EndOf
 from shardwise.errors import ConfigError
 from shardwise.materialize.marks import MarkedAsSharded
 from shardwise.train import Engine
@@ -73,7 +73,7 @@ class DeepSpeedEngine(Engine):
                 if sharded not in wholes:
                     wholes[sharded] = self._whole_on_first_rank(sharded)
                 state[name] = wholes[sharded]
-        self._mesh.lockstep.pause(Pause.AFTER_GENERATE)
+        self._mesh.lockstep.end_of(EndOf.GENERATE)
         return state if first else None
 
     _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from shardwise.compat.accelerator import get_accelerator
 from shardwise.compat.collectives import get_rank
 from shardwise.errors import ConfigError, DataError
+from shardwise.torch_internals import tree_map_only
 
 VALID_LR_SCHEDULES = ["LRRangeTest", "OneCycle", "WarmupLR", "WarmupDecayLR", "WarmupCosineLR"]
 logger = logging.getLogger("shardwise")

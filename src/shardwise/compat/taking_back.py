@@ -15,7 +15,7 @@ def take_back(model: nn.Module) -> None:
     """Leaves a stage-3 model as `zero.Init` would, for the next engine. DPO makes two, and so do two trainers."""
     owners = {zero for param in model.parameters() if (zero := owner_of(param)) is not None}
     zero = owners.pop() if len(owners) == 1 else None
-    if zero is None or zero.stage3 is None or zero.mesh.tensor_size > 1:
+    if zero is None or zero.stage3 is None or zero.mesh.partners.size > 1:
         return
     if zero.params.keys() - set(map(id, model.parameters())) or any(s.packing for s in zero.params.values()):
         return  # `initialize` says that the model is sharded already

@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.comm import Group
 from shardwise.comm.threads import run_as_threads
 from shardwise.errors import ConfigError, UsageError
-from shardwise.parallel.tensor_parallel import Split, check_not_split
+from shardwise.parallel.tensor_parallel import TensorParallel, check_not_split
 from shardwise.policy import Policy, find_blocks, make_plan
 from shardwise.policy.plan import Plan
+from shardwise.torch_internals import tree_leaves, tree_map_only
 
 _TOLERANCE = 1e-3  # relative, in norm: far above rounding, and far below the effect of one misplaced head
 
@@ -110,10 +110,10 @@ def _reference(model: nn.Module, inputs: Any, watched: set[str]) -> tuple[nn.Mod
 
 def _run_split(whole: nn.Module, dtype: torch.dtype, plan: Plan, inputs: Any, watched: set[str], group: Group) -> _Run:
     model, run = _copy(whole, dtype), _Run()
-    split = Split(model, plan, group)
+    split = TensorParallel(model, plan, group)
     for param in model.parameters():
         if (cut := split.cut_of(param)) is not None:
-            param.data = group.own(param.data, cut, cut.dim)
+            param.data = group.local_part(param.data, cut, cut.dim)
     split.install()
     for name, module in model.named_modules():
         module.register_forward_pre_hook(functools.partial(_start, run, name))
@@ -130,7 +130,7 @@ def _run_split(whole: nn.Module, dtype: torch.dtype, plan: Plan, inputs: Any, wa
         if param.requires_grad:
             gradient, cut = torch.zeros_like(param) if param.grad is None else param.grad, split.cut_of(param)
             layer, _, attribute = name.rpartition(".")
-            run.gradients[layer][attribute] = gradient if cut is None else group.join(gradient, cut, cut.dim)
+            run.gradients[layer][attribute] = gradient if cut is None else group.all_gather(gradient, cut, cut.dim)
     return run
 
 

@@ -13,8 +13,9 @@ from shardwise.infer.adapters import Adapters
 from shardwise.infer.generate import Generation, GenerationPath
 from shardwise.infer.generate.streams import ending_on_error
 from shardwise.infer.group import ServingGroup
+from shardwise.layout import TENSOR
 from shardwise.models.source import AdapterFiles
-from shardwise.parallel.tensor_parallel import Split
+from shardwise.parallel.tensor_parallel import TensorParallel
 from shardwise.policy import Policy
 
 
@@ -24,7 +25,7 @@ class InferenceEngine(nn.Module):
     def __init__(
         self,
         module: nn.Module,
-        split: Split,
+        split: TensorParallel,
         group: ServingGroup,
         mesh: Mesh,
         policy: Policy | None,
@@ -32,8 +33,8 @@ class InferenceEngine(nn.Module):
     ) -> None:
         super().__init__()
         self.module, self.training = module, False
-        self.device, self.tensor_size = mesh.device, mesh.tensor_size
-        self.tensor_rank, self.data_rank, self.data_size = mesh.coord.tensor, mesh.coord.data, mesh.data_size
+        self.device, self.tensor_size = mesh.device, mesh.size(TENSOR)
+        self.tensor_rank, self.data_rank, self.data_size = mesh.index(TENSOR), mesh.data_rank, mesh.data_size
         self._generation = Generation(module, policy, group, graphs)
         self._group, self._adapters = group, Adapters(module, split, group)
 

@@ -11,6 +11,7 @@ from typing import Any
 from shardwise.comm import Group, Mesh
 from shardwise.comm.lockstep import Lockstep
 from shardwise.errors import RankError
+from shardwise.layout import TENSOR
 
 _FAILED = (1 << 40) - 1
 _TRANSPORT_LOCK = threading.RLock()  # all split models of a process talk through the same channel
@@ -18,10 +19,9 @@ _TRANSPORT_LOCK = threading.RLock()  # all split models of a process talk throug
 
 class ServingGroup(Group):
     def __init__(self, mesh: Mesh) -> None:
-        super().__init__(mesh.tensor, mesh.partners, mesh.lockstep)
-        mesh.lockstep.add_user(mesh.partners, self)
+        super().__init__(mesh.transport(TENSOR), mesh.partners)
         self._lock = _TRANSPORT_LOCK if self.size > 1 else threading.RLock()
-        self._among_partners = Lockstep(self.host, None)
+        self._among_partners = Lockstep(mesh.partners.host, None)
         self._failure: str | None = None
 
     def same(self, digest: int) -> bool:

@@ -22,9 +22,10 @@ from shardwise.nn.ownership import is_in_training_engine
 from shardwise.nn.parallel_layers import become
 from shardwise.nn.product import Multiplier
 from shardwise.nn.wrapped import base_layer
-from shardwise.parallel.tensor_parallel import Split, check_not_split
+from shardwise.parallel.tensor_parallel import TensorParallel, check_not_split
 from shardwise.policy.plan import Plan
 from shardwise.quant.targets import Target
+from shardwise.torch_internals import parameters_of
 
 
 def check_untouched(model: nn.Module) -> None:
@@ -46,7 +47,7 @@ class Injection:
     ) -> None:
         self._model, self._plan, self._dtype, self._mesh = model, plan, dtype, mesh
         self.group = ServingGroup(mesh)
-        self.split = Split(model, plan, self.group)
+        self.split = TensorParallel(model, plan, self.group)
         self._packing = Packing(formats, self.split, mesh)
         self.placement = Placement(model, self.split, dtype, self._packing, mesh)
         self._layers = dict(self._linear_layers())  # with whether each stores its weight transposed
@@ -89,7 +90,7 @@ class Injection:
                 yield layer, conv1d_class(layer) is not None
 
     def _fusions(self) -> Iterator[Matrix]:
-        holders = Counter(id(param) for module in self._model.modules() for param in module._parameters.values())
+        holders = Counter(id(param) for module in self._model.modules() for param in parameters_of(module).values())
         fused: set[nn.Module] = set()
         for region in self._plan.regions:
             layers = [base_layer(self._model.get_submodule(column.name)) for column in region.columns]
@@ -99,7 +100,7 @@ class Injection:
             if any(id(param) in self._packing.windows for param in params):
                 continue  # each keeps its own width, and its place in a mapped file
             dtypes = {self.placement.targets[id(param)].dtype for param in params}
-            is_plain = all(layer._parameters.keys() <= {"weight", "bias"} for layer in layers)
+            is_plain = all(parameters_of(layer).keys() <= {"weight", "bias"} for layer in layers)
             if is_plain and len(dtypes) == 1 and all(holders[id(param)] == 1 for param in params):
                 fused.update(layers)
                 yield self.placement.fuse([(layer, self._layers[layer]) for layer in layers])

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from shardwise.comm import Mesh
 from shardwise.comm.buffers import allocate, carve, packed_size
 from shardwise.formats import LARGEST_SCALE, Format, Packed
+from shardwise.layout import TENSOR
 from shardwise.loading import Weights
 from shardwise.nn.quantized import PackedMatrix
-from shardwise.parallel.tensor_parallel import Split
+from shardwise.parallel.tensor_parallel import TensorParallel
 from shardwise.quant.targets import Target, install
 from shardwise.quant.window import Window
 
@@ -21,10 +22,12 @@ from shardwise.quant.window import Window
 class Packing:
     """Constructing it and `read_ahead` leave the model as it is."""
 
-    def __init__(self, formats: dict[Target, Format], split: Split, mesh: Mesh) -> None:
+    def __init__(self, formats: dict[Target, Format], split: TensorParallel, mesh: Mesh) -> None:
         self._mesh = mesh
         self.windows = {
-            id(target.param): Window.of(target, format, split.cut_of(target.param), mesh.tensor_size, mesh.coord.tensor)
+            id(target.param): Window.of(
+                target, format, split.cut_of(target.param), mesh.size(TENSOR), mesh.index(TENSOR)
+            )
             for target, format in formats.items()
         }
         self._packed: dict[int, Packed] = {}

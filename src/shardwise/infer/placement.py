@@ -16,12 +16,12 @@ from shardwise.comm.buffers import allocate
 from shardwise.errors import ModelError
 from shardwise.infer.packing import Packing
 from shardwise.kernels.heap import trim_heap
-from shardwise.layout import Coord, Layout, Piece, Shape
+from shardwise.layout import Layout, Piece, Shape
 from shardwise.loading import Weights
 from shardwise.materialize import replace_data
 from shardwise.materialize.precision import cast_dtypes
 from shardwise.nn.quantized_weight import QuantizedWeight
-from shardwise.parallel.tensor_parallel import Split
+from shardwise.parallel.tensor_parallel import TensorParallel
 
 
 @dataclass(eq=False)
@@ -68,17 +68,19 @@ class Matrix:
 class Placement:
     """Constructing it and `read_ahead` leave the model as it is. After `commit` has begun there is no way back."""
 
-    def __init__(self, model: nn.Module, split: Split, dtype: torch.dtype | None, packing: Packing, mesh: Mesh) -> None:
+    def __init__(
+        self, model: nn.Module, split: TensorParallel, dtype: torch.dtype | None, packing: Packing, mesh: Mesh
+    ) -> None:
         self.device, self._packing, self._mesh = mesh.device, packing, mesh
         self.targets: dict[int, Target] = {}
         self._matrices: dict[int, Matrix] = {}
         self._read: dict[int, Tensor] = {}
-        coord, dtypes = Coord(tensor=mesh.coord.tensor), cast_dtypes(model, dtype)
+        dtypes = cast_dtypes(model, dtype)
         for name, param in model.named_parameters():
             wanted = dtypes[name]
             if _is_dense(param) or (isinstance(param, QuantizedWeight) and id(param) in packing.windows):
-                layout = Layout(tuple(param.shape), 1, False, mesh.tensor_size, cut := split.cut_of(param))
-                shape, pieces = layout.local_shape(coord), layout.pieces(coord)
+                layout = Layout.of(param.shape, mesh.shape, cut := split.cut_of(param))
+                shape, pieces = layout.shard_shape(mesh.rank), layout.pieces(mesh.rank)
                 self.targets[id(param)] = Target(name, param, wanted, shape, pieces, cut is not None)
             elif (
                 mesh.world_size > 1

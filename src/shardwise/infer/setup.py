@@ -18,6 +18,7 @@ from shardwise.errors import ConfigError
 from shardwise.infer.adapters.config import is_servable
 from shardwise.infer.engine import InferenceEngine
 from shardwise.infer.injection import Injection, check_untouched
+from shardwise.layout import TENSOR
 from shardwise.loading import activation_dtype, build_model, find_model, open_weights
 from shardwise.models import ModelSource
 from shardwise.policy import Policy, make_plan
@@ -57,7 +58,7 @@ def init_inference(
             check_untouched(model)
             weights = open_weights(model, checkpoint, base_dir=settings.base_dir, policy=policy)
             stack.enter_context(closing(weights))
-            plan = make_plan(model, mesh.tensor_size, policy, settings.injection_policy)
+            plan = make_plan(model, mesh.size(TENSOR), policy, settings.injection_policy)
             if formats := formats_for(model, settings.quantization, weights):
                 dtype = dtype or activation_dtype(mesh.device)
             injection = Injection(model, plan, dtype, formats, mesh)
@@ -104,7 +105,7 @@ def _mesh_for(settings: InferenceConfig) -> Mesh:
     world = get_mesh()
     with world.together("init_inference, forming the groups"):
         _check_ranks_agree(world, {"tp_size": settings.tensor_size})
-    return get_mesh(settings.tensor_size)
+    return get_mesh(tensor=settings.tensor_size)
 
 
 def _outline(model: nn.Module, mesh: Mesh) -> list[Any]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from shardwise.kernels import native
+from shardwise.torch_internals import foreach_mul_, fused_adam_, fused_adamw_
 
 
 class AdamRule(NamedTuple):
@@ -71,9 +72,9 @@ def adam_step_twin(shards: Sequence[AdamShard], rule: AdamRule, grad_scale: floa
         raise ValueError("the optimizer's state does not have the shape of this rank's shards")  # torch does not look
     weights, grads, means, variances, _ = map(list, zip(*shards, strict=True))
     if grad_scale != 1:
-        torch._foreach_mul_(grads, grad_scale)
+        foreach_mul_(grads, grad_scale)
     step = torch.full((), rule.step, dtype=torch.float32, device=weights[0].device)
-    update = torch._fused_adamw_ if rule.decoupled else torch._fused_adam_
+    update = fused_adamw_ if rule.decoupled else fused_adam_
     update(
         weights,
         grads,

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from shardwise.errors import ConfigError
+from shardwise.torch_internals import NATIVE_LIBRARY
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 MAX_RANKS = 64
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")
@@ -50,6 +51,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sw_quantize": (c_int, [c_void_p, c_void_p, c_void_p, c_int]),
     "sw_channel_bytes": (c_int64, [c_int, c_int64]),
     "sw_all_gather": (c_int, [c_void_p, c_void_p, c_void_p, c_int64, c_int64]),
+    "sw_all_to_all": (c_int, [c_void_p] * 5),
     "sw_all_reduce": (c_int, [c_void_p, c_void_p, c_int64, c_int]),
     "sw_reduce_scatter": (c_int, [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int, c_double, c_int]),
 }
@@ -85,7 +87,7 @@ def _load() -> ctypes.CDLL | None:
             function = getattr(loaded, name)
             function.restype, function.argtypes = result, arguments
     with suppress(AttributeError, OSError):  # a torch without OpenMP: the kernels use one thread
-        loaded.sw_borrow_threads(ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, c_void_p))
+        loaded.sw_borrow_threads(ctypes.cast(ctypes.CDLL(NATIVE_LIBRARY).GOMP_parallel, c_void_p))
     return loaded
 
 

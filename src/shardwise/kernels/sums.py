@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from shardwise.kernels import native
+from shardwise.torch_internals import foreach_norm
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -31,7 +32,7 @@ def sum_squares_twin(tensors: Sequence[torch.Tensor], device: torch.device) -> t
         tensors = [block for tensor in tensors for block in tensor.reshape(-1).split(1 << 16)]
     if not tensors:
         return torch.zeros((), dtype=torch.float64, device=device)
-    return torch.stack(torch._foreach_norm(tensors)).double().square().sum()
+    return torch.stack(foreach_norm(tensors)).double().square().sum()
 
 
 def sum_into(out: torch.Tensor, terms: Sequence[torch.Tensor], scale: float, accumulate: bool) -> None:

@@ -16,6 +16,7 @@ from shardwise.materialize.adapters import unwrapped, without_adapters
 from shardwise.materialize.conversion import is_transformers_model
 from shardwise.models.source import Adapter, AdapterFiles
 from shardwise.storage import Tensors
+from shardwise.torch_internals import parameters_of
 
 PREFIX = "base_model.model."
 _LAYER = re.compile(r"base_model\.model\.(.+?)\.(lora_\w+(\.\w+)?|(base_layer\.)?\w+)")
@@ -82,9 +83,9 @@ def with_layers_of(adapter: Adapter, model: Any) -> Any:
 def _settle_ties(model: nn.Module) -> None:
     """With `ensure_weight_tying`, PEFT makes the head's factors views of the embedding's. Its files hold both."""
     for name, module in model.named_modules():
-        for key, param in module._parameters.items():
+        for key, param in parameters_of(module).items():
             if param is not None and ".lora_" in f"{name}.{key}":
-                module._parameters[key] = nn.Parameter(torch.zeros(param.shape), requires_grad=False)
+                parameters_of(module)[key] = nn.Parameter(torch.zeros(param.shape), requires_grad=False)
         if isinstance(module, nn.Linear):  # and its tied copy of a head has these two the wrong way round
             module.out_features, module.in_features = module.weight.shape
 

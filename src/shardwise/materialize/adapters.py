@@ -12,6 +12,7 @@ from torch import nn
 
 from shardwise.errors import ModelError
 from shardwise.materialize.model_tensors import ModelTensor
+from shardwise.torch_internals import children_of
 
 _ORIGINALS = ("base_layer", "original_module", "token_adapter")  # what a wrapped layer becomes in its wrapper
 _INDEPENDENT_STARTS = ("gaussian", "eva", "orthogonal", "nora")  # the other `init_lora_weights` look at the base
@@ -64,7 +65,7 @@ def without_adapters(model: nn.Module, slots: Sequence[ModelTensor]) -> Base:
 def unwrapped(module: nn.Module) -> nn.Module:
     """The model or the layer that PEFT wrapped, or the module itself."""
     while inner := _inner_names(module):
-        module = next(child for name in inner if (child := module._modules.get(name)) is not None)
+        module = next(child for name in inner if (child := children_of(module).get(name)) is not None)
     return module
 
 
@@ -99,7 +100,7 @@ def _inner_names(module: nn.Module) -> tuple[str, ...]:
     if isinstance(wrapper, BaseTuner):
         return ("model",)
     wraps = isinstance(wrapper, BaseTunerLayer | AuxiliaryTrainingWrapper)
-    return tuple(name for name in _ORIGINALS if wraps and module._modules.get(name) is not None)
+    return tuple(name for name in _ORIGINALS if wraps and children_of(module).get(name) is not None)
 
 
 def _places(module: nn.Module, name: str, bare: str, copied: bool) -> Iterator[tuple[str, str, bool]]:
@@ -107,7 +108,7 @@ def _places(module: nn.Module, name: str, bare: str, copied: bool) -> Iterator[t
     inner = _inner_names(module)
     if not inner:
         yield name, bare, copied
-    for key, child in module._modules.items():
+    for key, child in children_of(module).items():
         if child is None:
             continue
         if not inner or key in inner:

@@ -11,6 +11,7 @@ from shardwise.comm import Mesh
 from shardwise.materialize.precision import cast_dtypes, own_wide_buffers
 from shardwise.materialize.replace import materialize_buffers
 from shardwise.materialize.source import Source
+from shardwise.torch_internals import forward_hooks, parameters_of
 
 
 @torch.no_grad()
@@ -29,14 +30,14 @@ def place_buffers(model: nn.Module, source: Source, dtype: torch.dtype | None, m
 def _narrow_inputs_of_layers(model: nn.Module) -> None:
     """`x * self.scale` is as wide as the buffer, and torch's next layer would refuse it."""
     for module in model.modules():
-        takes_floats = module._parameters and not isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        takes_floats = parameters_of(module) and not isinstance(module, nn.Embedding | nn.EmbeddingBag)
         is_torchs = str(getattr(module.forward, "__module__", "")).startswith("torch.nn.")
-        if takes_floats and is_torchs and _narrow_inputs not in module._forward_pre_hooks.values():
+        if takes_floats and is_torchs and _narrow_inputs not in forward_hooks(module):
             module.register_forward_pre_hook(_narrow_inputs)
 
 
 def _narrow_inputs(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    weight = next((param for param in module._parameters.values() if param is not None), None)
+    weight = next((param for param in parameters_of(module).values() if param is not None), None)
     if weight is None or weight.dtype not in (torch.bfloat16, torch.float16):
         return None
     wide = (torch.float32, torch.float64)

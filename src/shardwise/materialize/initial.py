@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from shardwise.comm.world import launcher_number
 from shardwise.errors import ModelError
@@ -22,6 +21,7 @@ from shardwise.materialize.on_device import OnDevice
 from shardwise.materialize.replay import allocates_only, replay, seeds_for
 from shardwise.materialize.report import listing
 from shardwise.materialize.twin import twin_tensors
+from shardwise.torch_internals import buffers_of, parameters_of, tree_leaves, version_of
 
 
 class InitialValues:
@@ -102,11 +102,11 @@ def _refuse_edited(model: nn.Module, slots: Sequence[ModelTensor]) -> None:
 
     def writes_of_constructor(name: str) -> int:
         if name in twins:
-            return twins[name]._version
+            return version_of(twins[name])
         layer = model.get_submodule(name.rpartition(".")[0])
         return hasattr(layer, "reset_parameters") + (getattr(layer, "padding_idx", None) is not None) + ran_init
 
-    if edited := [slot.names[0] for slot in slots if slot.tensor._version > writes_of_constructor(slot.names[0])]:
+    if edited := [slot.names[0] for slot in slots if version_of(slot.tensor) > writes_of_constructor(slot.names[0])]:
         raise ModelError(
             f"{listing(edited)} changed on the meta device, where values are not kept. Build the model and make "
             "the edits under shardwise.OnDevice(dtype) instead of torch.device('meta'), which records them."
@@ -148,7 +148,7 @@ def _run_transformers_init(model: nn.Module) -> dict[str, View]:
 def _own_tensors(module: nn.Module, prefix: str, packages: set[str]) -> Iterator[tuple[str, torch.Tensor]]:
     """Layers from other packages came later and have their own initialization: half of a LoRA adapter is zero."""
     if _package(module) in packages:
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items()):
             if tensor is not None and is_dense_meta(tensor):
                 yield _join(prefix, name), tensor
         for name, child in module.named_children():
@@ -171,8 +171,8 @@ def _stand_ins(model: nn.Module) -> Iterator[None]:
         for module, _ in saved:
             held = vars(module)
             held.pop("_is_hf_initialized", None)
-            held["_buffers"] = {name: _stand_in(buffer) for name, buffer in module._buffers.items()}
-            held["_parameters"] = {name: _stand_in(parameter) for name, parameter in module._parameters.items()}
+            held["_buffers"] = {name: _stand_in(buffer) for name, buffer in buffers_of(module).items()}
+            held["_parameters"] = {name: _stand_in(parameter) for name, parameter in parameters_of(module).items()}
         yield
     finally:
         for module, before in saved:

@@ -12,6 +12,7 @@ from shardwise.errors import ModelError
 from shardwise.materialize.adapters import Base, unwrapped
 from shardwise.materialize.conversion import is_transformers_model
 from shardwise.storage import Tensors
+from shardwise.torch_internals import buffers_of, children_of, parameters_of
 
 # Masks, positions and frequencies that older versions of transformers saved, and that models now compute.
 _STALE = r"(^|\.)(position_ids|inv_freq|masked_bias|(attn|attention)\.(bias|causal_mask))$"
@@ -48,7 +49,7 @@ class Tolerance:
             }
         else:
             self._heads = {name for name, top in tops.items() if top is not base}
-        self._backbone_tops = {model.base_model_prefix, *base._modules, *base._parameters, *base._buffers}
+        self._backbone_tops = {model.base_model_prefix, *children_of(base), *parameters_of(base), *buffers_of(base)}
         self._modules = bare.modules
         self._loaded_modules = {_owner(name) for name in loaded}
         saved_as = (files.companion("config.json") or {}).get("architectures")

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from shardwise.torch_internals import buffers_of, is_persistent, parameters_of
+
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
@@ -47,11 +49,11 @@ def model_tensors(model: nn.Module) -> list[ModelTensor]:
 
     modules = list(model.named_modules(remove_duplicate=False))
     for prefix, module in modules:
-        for name, parameter in module._parameters.items():
+        for name, parameter in parameters_of(module).items():
             add(prefix, name, parameter, True, True)
     for prefix, module in modules:
-        for name, buffer in module._buffers.items():
-            add(prefix, name, buffer, False, name not in module._non_persistent_buffers_set)
+        for name, buffer in buffers_of(module).items():
+            add(prefix, name, buffer, False, is_persistent(module, name))
     for prefix, module in modules:
         for name, tensor in attribute_tensors(module):
             add(prefix, name, tensor, False, False)

@@ -15,14 +15,13 @@ from weakref import WeakSet
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.errors import ConfigError
 from shardwise.materialize.history import is_dense_meta, is_recorded
 from shardwise.materialize.recorder import Recorder, call_recorded, callers, values_of
 from shardwise.materialize.replay import default_dtype
 from shardwise.materialize.watch import watch_modules
+from shardwise.torch_internals import DeviceContext, schema_of, tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 _FLOATING = {
@@ -239,4 +238,4 @@ class _Operators(Recorder):
 
 
 def _is_new(func: Any) -> bool:
-    return func is aten.lift_fresh.default or all(result.alias_info is None for result in func._schema.returns)
+    return func is aten.lift_fresh.default or all(result.alias_info is None for result in schema_of(func).returns)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from shardwise.materialize.twin import named_tensors, plain_name, twin_tensors
+from shardwise.torch_internals import buffers_of
 
 _LISTS = {
     torch.bfloat16: ("_keep_in_fp32_modules_strict",),
@@ -53,7 +54,7 @@ def own_wide_buffers(model: nn.Module) -> Iterator[str]:
     already and it is wide on purpose. Layers of torch and transformers want their buffers as their weights are.
     """
     for prefix, module in model.named_modules():
-        if not module._buffers or any(_is_library_layer(kind) for kind in type(module).__mro__):
+        if not buffers_of(module) or any(_is_library_layer(kind) for kind in type(module).__mro__):
             continue
         for name, buffer in module.named_buffers(prefix, recurse=False):
             is_vector = sum(size > 1 for size in buffer.shape) < 2

@@ -22,6 +22,7 @@ from shardwise.materialize.state_hooks import hooked_keys, takers_of_extra_state
 from shardwise.materialize.ties import differ, untie
 from shardwise.policy import Policy, policy_for
 from shardwise.storage import Tensors, TensorSpec
+from shardwise.torch_internals import torch_function_on
 
 
 class Pretrained:
@@ -112,7 +113,7 @@ class Pretrained:
                 f"{error}. Some of these are missing or misshapen; check that the config belongs to the weights."
             ) from error
         try:
-            with torch._C._EnableTorchFunction():
+            with torch_function_on():
                 mosaics = conversion.run(lambda key: Mosaic.stored(key, stored[key].shape))
         except (AttributeError, TypeError):  # it does more than stack, join and split
             mosaics = {}

@@ -11,12 +11,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from shardwise.errors import UsageError
 from shardwise.materialize.history import Step, View, is_dense_meta, is_recorded, steps_behind
 from shardwise.materialize.replay import advance, replay, unobserved
+from shardwise.torch_internals import (
+    TorchDispatchMode,
+    schema_of,
+    torch_function_off,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+)
 
 aten = torch.ops.aten
 # These write their first argument without reading it.
@@ -51,7 +57,7 @@ class Recorder(TorchDispatchMode):
         return False  # the default imports the compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
+        with torch_function_off():
             return self.run(func, tuple(args), kwargs or {})
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -149,7 +155,7 @@ def _real_index(index: Any) -> Any:
 def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """The arguments that an operator writes, and those among them that it does not also read."""
     written, replaced = [], []
-    for position, formal in enumerate(func._schema.arguments):
+    for position, formal in enumerate(schema_of(func).arguments):
         if formal.alias_info is not None and formal.alias_info.is_write:
             tensors = _tensors(args[position] if position < len(args) else kwargs.get(formal.name))
             written += tensors

@@ -14,6 +14,7 @@ from shardwise.materialize.model_tensors import model_tensors
 from shardwise.materialize.replay import unobserved
 from shardwise.materialize.spread import spread_of
 from shardwise.materialize.watch import unwatch
+from shardwise.torch_internals import can_assign_data, make_subclass, swap_contents
 
 if TYPE_CHECKING:
     from shardwise.materialize.source import Source
@@ -30,12 +31,12 @@ def replace_data(param: torch.Tensor, data: torch.Tensor, reshape: bool = False)
         if param.is_leaf and (param.shape, param.dtype, param.device) != (data.shape, data.dtype, data.device):
             param.grad = None
         same_kind = param.is_inference() == data.is_inference()  # an inference tensor has no version counter to keep
-        if param.is_leaf and same_kind and torch._has_compatible_shallow_copy_type(param, data):
+        if param.is_leaf and same_kind and can_assign_data(param, data):
             param.data = data
             return
         # `torch.utils.swap_tensors` would also swap the attributes, and refuses while a view or a weak reference lives.
-        holder = torch.Tensor._make_subclass(torch.Tensor, data, param.requires_grad and param.is_leaf)
-        torch._C._swap_tensor_impl(param, holder)
+        holder = make_subclass(torch.Tensor, data, param.requires_grad and param.is_leaf)
+        swap_contents(param, holder)
         # The object still has its hooks, but autograd learns of them only when they are assigned.
         for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
             if (hooks := getattr(param, name)) is not None:

@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
 
 from shardwise.materialize.history import History, Step, View
+from shardwise.torch_internals import autocast_off, dispatch_modes_off, torch_function_off, tree_leaves, tree_map
 
 aten = torch.ops.aten
 _UNINITIALIZED = {
@@ -27,7 +26,7 @@ _UNINITIALIZED = {
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Plain PyTorch, whatever `OnDevice`, default device or autocast the caller is under."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad(), torch._C._DisableAutocast():
+    with torch_function_off(), dispatch_modes_off(), torch.no_grad(), autocast_off():
         yield
 
 

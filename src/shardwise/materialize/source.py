@@ -20,6 +20,7 @@ from shardwise.materialize.report import listing
 from shardwise.materialize.spread import Spread, spread_of
 from shardwise.policy import Policy
 from shardwise.storage import Tensors
+from shardwise.torch_internals import plain_subclasses
 
 
 class Source:
@@ -108,7 +109,7 @@ def source_of(
             needed = [slot for slot in slots if slot.tensor.is_meta and slot.names[0] not in loaded]
         if inference:
             _refuse_empty(needed, stored)
-        with torch._C.DisableTorchFunctionSubclass():
+        with plain_subclasses():
             initial = InitialValues(model, slots, needed, seed)
         if inference and (random := [s.names[0] for s in needed if s.saved_names and initial.is_random(s.names[0])]):
             raise ModelError(f"{listing(random)} would be random, as the checkpoint has none. Give one that has.")

@@ -19,6 +19,7 @@ from shardwise.comm import Mesh
 from shardwise.comm.transports.base import Gather, chunk_of
 from shardwise.errors import ConfigError, UsageError
 from shardwise.materialize.replay import unobserved
+from shardwise.torch_internals import storage_users, tensor_users
 
 LINK = "_shardwise_spread"
 
@@ -30,11 +31,11 @@ class Spread:
     handing_over = False  # to an engine, which compares addresses and does not follow them
 
     def __init__(self, param: nn.Parameter, mesh: Mesh, maker: nn.Module | None = None) -> None:
-        mesh.sync(f"zero.Init of a parameter of shape {tuple(param.shape)}")
+        mesh.barrier(f"zero.Init of a parameter of shape {tuple(param.shape)}")
         self.param, self.mesh = param, mesh
         # Not its `id`, which passes to a new module when it dies, on one rank and not on another.
         self._maker = None if maker is None else weakref.ref(maker)
-        self.number = mesh.lockstep.register(self, 1)
+        self.number = mesh.lockstep.register(self._serve)
         self.shard: torch.Tensor | None = None
         self.pins = 0  # open `GatheredParameters` blocks
         self.uses = 0  # calls under way, and addresses given out
@@ -53,14 +54,11 @@ class Spread:
         """Any rank may ask. The others help from whatever shardwise call they are in."""
         if not self.is_whole:
             with unobserved():
-                self.mesh.lockstep.gather(self.number, in_backward=False)
+                self.mesh.lockstep.gather(self.number)
 
-    def serve_gather(self, unit: int) -> None:
+    def _serve(self, _: int) -> None:
         settle([other for other in self.lent if other.mesh is self.mesh])
         self._lend()
-
-    def serve_reduce(self, unit: int) -> None:
-        raise NotImplementedError  # nobody asks: gradients wait in `p.grad`
 
     def cast(self, dtype: torch.dtype) -> None:
         with unobserved():
@@ -82,7 +80,7 @@ class Spread:
         """Collective. The whole value, once: the shard goes."""
         if LINK in self.param.__dict__:
             self.release()
-        self.mesh.sync(f"the set-up of {name}")
+        self.mesh.barrier(f"the set-up of {name}")
         with unobserved(), self.mesh.lockstep.committed():
             whole = self._broadcast(0) if self.shard is None else self._gather()
         self.shard, self._values = None, self.param
@@ -112,8 +110,8 @@ class Spread:
         """Also by a view, or by a graph that has saved the parameter."""
         with unobserved():
             storage = self.param.untyped_storage()  # which is one more user itself
-            users = self.param._use_count()  # type: ignore[attr-defined]
-            shared = torch._C._storage_Use_Count(storage._cdata) > 2 or users > 1
+            users = tensor_users(self.param)
+            shared = storage_users(storage) > 2 or users > 1
         return shared or self.uses > 0 or self.pins > 0
 
     def chunk(self) -> int:
@@ -158,7 +156,7 @@ def pinned(spreads: Iterable[Spread], modifier_rank: int | None) -> Iterator[Non
     mesh, label = ordered[0].mesh, f"GatheredParameters of {[tuple(each.param.shape) for each in ordered[:3]]}"
     if modifier_rank is not None and not 0 <= modifier_rank < mesh.world_size:
         raise ConfigError(f"modifier_rank is {modifier_rank}, but the ranks are 0 to {mesh.world_size - 1}.")
-    mesh.sync(f"{label}, numbers {hash(tuple(each.number for each in ordered))}")
+    mesh.barrier(f"{label}, numbers {hash(tuple(each.number for each in ordered))}")
     with mesh.lockstep.committed():
         for spread in ordered:
             if not spread.is_whole:
@@ -168,7 +166,7 @@ def pinned(spreads: Iterable[Spread], modifier_rank: int | None) -> Iterator[Non
             spread.pins += 1
     try:
         yield
-        mesh.sync(f"leaving {label}")
+        mesh.barrier(f"leaving {label}")
     finally:
         for spread in ordered:
             spread.pins -= 1

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from shardwise.materialize.model_tensors import ModelTensor
+from shardwise.torch_internals import state_dict_hooks
 
 EXTRA_STATE = "_extra_state"
 
@@ -22,7 +23,7 @@ def takers_of_extra_state(model: nn.Module) -> dict[str, nn.Module]:
 
 def hooked_keys(model: nn.Module, slots: Iterable[ModelTensor]) -> tuple[dict[str, str], set[ModelTensor]]:
     """The keys that hooks give to tensors in place of their names, and the tensors that they leave out."""
-    if not any(module._state_dict_hooks or _overrides_saving(module) for module in model.modules()):
+    if not any(state_dict_hooks(module) or _overrides_saving(module) for module in model.modules()):
         return {}, set()
     saved = {id(slot.tensor): slot for slot in slots if slot.saved_names}
     state = model.state_dict(keep_vars=True)

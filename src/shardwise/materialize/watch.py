@@ -14,19 +14,24 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves
 
 from shardwise.materialize.history import is_recorded
 from shardwise.materialize.model_tensors import attribute_tensors
 from shardwise.materialize.recorder import Recorder, call_recorded
+from shardwise.torch_internals import (
+    dispatch_modes,
+    no_torch_function,
+    plain_subclasses,
+    torch_function_off,
+    tree_leaves,
+)
 
 
 def watch_modules() -> None:
     """Watch the recorded tensors of all modules. Only the collector knows them all: a deep copy calls no hook."""
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if type.__subclasscheck__(nn.Module, kind)}
-    with torch._C.DisableTorchFunction():
+    with torch_function_off():
         for module in [found for found in objects if type(found) in kinds]:
             held = vars(module)  # a constructor that raised may have left it empty
             registered = [*held.get("_parameters", {}).values(), *held.get("_buffers", {}).values()]
@@ -45,7 +50,7 @@ def unwatch(tensor: torch.Tensor) -> None:
 
 def _watch(value: Any) -> None:
     kind: Any = type(value)
-    plain = kind is torch.Tensor or getattr(kind, "__torch_function__", None) is torch._C._disabled_torch_function_impl
+    plain = kind is torch.Tensor or getattr(kind, "__torch_function__", None) is no_torch_function
     if plain and is_recorded(value):
         value.__class__ = _watching(kind)
 
@@ -57,7 +62,7 @@ def _watching(kind: type) -> type:
 
 
 def _is_recording() -> bool:
-    return any(isinstance(mode, Recorder) for mode in _get_current_dispatch_mode_stack())
+    return any(isinstance(mode, Recorder) for mode in dispatch_modes())
 
 
 def _recording() -> AbstractContextManager[Any]:
@@ -65,7 +70,7 @@ def _recording() -> AbstractContextManager[Any]:
 
 
 def _intercept(cls: type, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-    with torch._C.DisableTorchFunctionSubclass():
+    with plain_subclasses():
         if _is_recording():
             return func(*args, **(kwargs or {}))
         with Recorder():

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.comm import Mesh
 from shardwise.comm.transports.base import chunk_of
@@ -18,6 +17,7 @@ from shardwise.materialize.precision import kept_in_float32
 from shardwise.materialize.recorder import callers
 from shardwise.materialize.spread import LINK, Spread, placeholder, settle, spread_of
 from shardwise.nn.placeholder import attributes, is_listing_state, needs_no_values
+from shardwise.torch_internals import make_subclass, plain_subclasses, tree_leaves, tree_map_only
 
 _Tensor: Any = torch.Tensor
 _ABOUT_GRADIENTS = set(attributes(_Tensor, "requires_grad_ register_hook register_post_accumulate_grad_hook"))
@@ -40,7 +40,7 @@ def spreading(mesh: Mesh, dtype: torch.dtype | None) -> Iterator[None]:
             yield
     finally:
         _thread.block = outer
-    mesh.sync("leaving zero.Init")
+    mesh.barrier("leaving zero.Init")
     settle([spread for spread in made if spread.is_whole])
     if dtype is not None:
         _cast(made, list(modules), dtype)
@@ -98,7 +98,7 @@ class SpreadParameter(MarkedAsSharded, nn.Parameter):
         if func is _Tensor.detach and is_listing_state():
             return _Entry.of(args[0].__dict__[LINK])
         if func is _Tensor.detach and next(callers()).f_code is nn.Parameter.__new__.__code__:
-            return torch.Tensor._make_subclass(cls, args[0].data)
+            return make_subclass(cls, args[0].data)
         if not (func in _ABOUT_GRADIENTS or needs_no_values(func) or (func in _ADDRESSES and Spread.handing_over)):
             args, kwargs = tree_map_only(_Entry, _Entry.values_now, (args, kwargs))
             needed = [leaf.__dict__[LINK] for leaf in tree_leaves((args, kwargs)) if type(leaf) is cls]
@@ -107,7 +107,7 @@ class SpreadParameter(MarkedAsSharded, nn.Parameter):
         try:
             for spread in needed:
                 spread.need()
-            with torch._C.DisableTorchFunctionSubclass():
+            with plain_subclasses():
                 return func(*args, **(kwargs or {}))
         finally:
             for spread in () if func in _ADDRESSES else needed:  # nobody says when an address is no longer used
@@ -155,7 +155,7 @@ class _Entry(torch.Tensor):
 
     @classmethod
     def of(cls, spread: Spread) -> _Entry:
-        entry = torch.Tensor._make_subclass(cls, placeholder(spread.param, spread.param.dtype))
+        entry = make_subclass(cls, placeholder(spread.param, spread.param.dtype))
         entry.__dict__["_parameter"] = spread.param
         return entry
 
@@ -165,7 +165,7 @@ class _Entry(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if needs_no_values(func):
-            with torch._C.DisableTorchFunctionSubclass():
+            with plain_subclasses():
                 return func(*args, **(kwargs or {}))
         if func in _ADDRESSES:
             args[0].__dict__["_addressed"] = args[0].values_now()  # which keeps that memory alive

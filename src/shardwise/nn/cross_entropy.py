@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardwise.comm import Group
-from shardwise.comm.functional import total
+from shardwise.comm.functional import all_reduce
 from shardwise.errors import UsageError
 from shardwise.kernels import wide_dtype
 from shardwise.layout import Cut
+from shardwise.torch_internals import assert_async
 
 
 @torch.compiler.disable
@@ -19,7 +20,7 @@ def check_tokens(tokens: Tensor, vocabulary: int) -> None:
     """A token that is no rank's would count as zeros, where the whole layer raises."""
     known = ((tokens >= 0) & (tokens < vocabulary)).all()
     if not tokens.is_cpu:
-        torch._assert_async(known)
+        assert_async(known)
     elif not known:
         token = int(tokens.min() if tokens.min() < 0 else tokens.max())
         raise IndexError(f"Token {token} is outside the vocabulary of {vocabulary}. Use the model's own tokenizer.")
@@ -52,7 +53,7 @@ def split_cross_entropy(
     foreign = (target < start) | (target >= stop)
     picked = local.gather(-1, (target - start).masked_fill_(foreign, 0).unsqueeze(-1)).squeeze(-1)
     terms = [(local - peak.unsqueeze(-1)).exp_().sum(-1), picked.masked_fill(foreign, 0), *sums]
-    exponentials, expected, *sums = total(torch.stack(terms), group.all_reduce)
+    exponentials, expected, *sums = all_reduce(torch.stack(terms), group)
     if label_smoothing:
         expected = (1 - label_smoothing) * expected + label_smoothing * sums[0] / cut.size
     losses = (exponentials.log() + (peak - expected)).masked_fill(ignored, 0)

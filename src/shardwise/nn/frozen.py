@@ -12,6 +12,7 @@ from shardwise.nn import _linear
 from shardwise.nn.low_rank import LowRank
 from shardwise.nn.product import Multiplier
 from shardwise.nn.quantized_weight import QuantizedWeight
+from shardwise.torch_internals import parameters_of, version_of
 
 INJECTED = "_injected_by_shardwise"  # an attribute of the model, which may have none of these layers
 
@@ -22,14 +23,14 @@ class Fused:
     def __init__(self, layers: Sequence[Any], weight: Tensor, bias: Tensor | None, widths: Sequence[int]) -> None:
         self.weight, self.bias, self.widths = weight, bias, list(widths)  # the weight is [outputs, inputs]
         self._layers, self._multiply = list(layers), Multiplier()
-        self._parameters = [layer._parameters for layer in layers]
+        self._parameters = [parameters_of(layer) for layer in layers]
         self._addresses = self._current_addresses()
         self._waiting: tuple[Tensor | None, int, dict[nn.Module, Tensor]] = (None, 0, {})
 
     def output(self, layer: nn.Module, input: Tensor) -> Tensor | None:
         """None once a layer has other weights, as after `model.half()`, or trains. Each then multiplies alone."""
         known, version, outputs = self._waiting
-        if known is not input or version != _version(input) or (output := outputs.pop(layer, None)) is None:
+        if known is not input or version != version_of(input) or (output := outputs.pop(layer, None)) is None:
             if self._addresses != self._current_addresses():
                 for each in self._layers:
                     each.fused = None
@@ -37,7 +38,7 @@ class Fused:
             stretches = self._multiply(input, self.weight, self.bias).split_with_sizes(self.widths, -1)
             outputs = dict(zip(self._layers, stretches, strict=True))
             output = outputs.pop(layer)
-            self._waiting = input, _version(input), outputs
+            self._waiting = input, version_of(input), outputs
         if not outputs:
             self._waiting = None, 0, outputs
         return output.contiguous()  # the model's own code may view it in any way
@@ -45,10 +46,6 @@ class Fused:
     def _current_addresses(self) -> list[int]:
         params = [param for held in self._parameters for param in held.values() if param is not None]
         return [0 if param.requires_grad else param.data_ptr() for param in params]
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 class Frozen(nn.Module):
@@ -91,6 +88,6 @@ def conv1d_class(layer: nn.Module) -> Any:
 def only_multiplies(layer: nn.Module) -> bool:
     """Whether a whole layer's own forward is the plain product with its own parameters."""
     plain = [kind.forward for kind in (nn.Linear, _linear.Linear, conv1d_class(layer)) if kind is not None]
-    held = layer._parameters
+    held = parameters_of(layer)
     stored = held.get("weight") is not None and held.get("bias") is getattr(layer, "bias", None)
     return type(layer).forward in plain and "forward" not in vars(layer) and stored

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from shardwise.errors import UsageError
 from shardwise.nn.cross_entropy import split_cross_entropy
-from shardwise.nn.parallel_layers import Share
+from shardwise.nn.parallel_layers import LayerSplit
 
 # Logits in a chunk: enough for the matrix products to run at full speed.
 CPU_CHUNK_LOGITS = 1 << 24
@@ -44,7 +44,7 @@ def head_cross_entropy(
     targets: Tensor,
     rule: LogitRule,
     factor: float = 1.0,
-    share: Share | None = None,
+    share: LayerSplit | None = None,
 ) -> Tensor:
     """`factor` times the summed loss, in fp32. `hidden` is [tokens, features] and `weight` [vocabulary, features].
 
@@ -67,7 +67,7 @@ def plain_head_cross_entropy(
     targets: Tensor,
     rule: LogitRule,
     factor: float = 1.0,
-    share: Share | None = None,
+    share: LayerSplit | None = None,
 ) -> Tensor:
     """The same with all the logits at once, which has a second derivative."""
     first, stop = (0, rule.width) if share is None else share.span
@@ -96,7 +96,7 @@ class _HeadCrossEntropy(torch.autograd.Function):
         targets: Tensor,
         rule: LogitRule,
         factor: float,
-        share: Share | None,
+        share: LayerSplit | None,
         grad_enabled: bool,
     ) -> Tensor:
         ctx.deferred = weight.dtype == torch.float16
@@ -132,7 +132,7 @@ def _sweep(
     targets: Tensor,
     rule: LogitRule,
     factor: Tensor | float,
-    share: Share | None,
+    share: LayerSplit | None,
     wanted: tuple[bool, ...],
 ) -> tuple[Tensor, _Gradients]:
     """The summed loss, and `factor` times the `wanted` gradients."""
@@ -178,7 +178,7 @@ def _sweep(
     return loss, (grad_hidden, grad_weight, None if grad_bias is None else grad_bias.to(hidden.dtype))
 
 
-def _exponentiate_together(logits: Tensor, labels: Tensor, foreign: Tensor, share: Share) -> tuple[Tensor, Tensor]:
+def _exponentiate_together(logits: Tensor, labels: Tensor, foreign: Tensor, share: LayerSplit) -> tuple[Tensor, Tensor]:
     """In place, less the peak over all ranks. Returns the labels' logits less that peak, and the exponentials' sum.
 
     A rank may have no token at all, and then `logits` and `labels` have no column.

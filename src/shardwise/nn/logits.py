@@ -15,13 +15,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.comm import Group
-from shardwise.comm.functional import join, own
+from shardwise.comm.functional import all_gather, scatter
 from shardwise.layout import Cut
 from shardwise.nn.cross_entropy import split_cross_entropy
 from shardwise.nn.placeholder import attributes, needs_no_values
+from shardwise.torch_internals import (
+    make_subclass,
+    plain_subclasses,
+    swap_contents,
+    torch_dispatch_off,
+    tree_leaves,
+    tree_map_only,
+)
 
 _CASTS = {*attributes(Tensor, "float double bfloat16 half contiguous tanh"), torch.tanh}
 _SCALINGS = {*attributes(Tensor, "mul div __mul__ __rmul__ __truediv__"), torch.mul, torch.div}
@@ -35,11 +42,11 @@ class _StandIn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, cut: Cut, group: Group) -> Tensor:
         ctx.cut, ctx.group = cut, group
-        return Tensor._make_subclass(SplitLogits, local.new_full((), torch.nan).expand(*local.shape[:-1], cut.size))
+        return make_subclass(SplitLogits, local.new_full((), torch.nan).expand(*local.shape[:-1], cut.size))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return own(grad, ctx.cut, ctx.group), None, None
+        return scatter(grad, ctx.cut, ctx.group), None, None
 
 
 @dataclass(eq=False)
@@ -66,7 +73,7 @@ class SplitLogits(Tensor):
         """For what gets past `__torch_function__`, as `torch.tensor` does. Autograd has seen it."""
 
         def whole(logits: SplitLogits) -> Tensor:
-            return logits._state.group.join(logits._state.local, logits._state.cut, -1)
+            return logits._state.group.all_gather(logits._state.local, logits._state.cut, -1)
 
         args, kwargs = tree_map_only(SplitLogits, whole, (args, kwargs or {}))
         return func(*args, **kwargs)
@@ -76,7 +83,7 @@ class SplitLogits(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if needs_no_values(func):
-            with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
+            with plain_subclasses(), torch_dispatch_off():
                 return func(*args, **kwargs)
         found = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, SplitLogits)]
         if len(found) == 1 and args and args[0] is found[0]:
@@ -151,13 +158,13 @@ def _gather(logits: Tensor) -> None:
         logits = logits._state.parent
     state = logits._state
     with torch.inference_mode(state.local.is_inference()), torch.enable_grad():
-        _turn_into(logits, join(state.local, state.cut, state.group))
+        _turn_into(logits, all_gather(state.local, state.cut, state.group))
 
 
 def _turn_into(logits: SplitLogits, whole: Tensor) -> None:
     state = vars(logits).pop("_state")
     logits.__class__ = Tensor  # type: ignore[assignment]
-    torch._C._swap_tensor_impl(logits, whole)
+    swap_contents(logits, whole)
     for reference in state.children:
         if (child := reference()) is not None and child._state.derive is not None:
             derived = child._state.derive(logits)

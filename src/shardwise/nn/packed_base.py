@@ -19,6 +19,7 @@ from shardwise.kernels.rounding import quantize
 from shardwise.layout import Cut, Shape
 from shardwise.nn.parallel_layers import ColumnParallel, RowParallel, become
 from shardwise.policy.tree import Tree, is_peft, matrix_of
+from shardwise.torch_internals import parameters_of
 
 _MARK = "_shardwise_packing"
 
@@ -81,7 +82,7 @@ def mark_packed(model: nn.Module, blocks: Iterable[nn.Module], format: Format) -
 def install_packed(model: nn.Module) -> None:
     """Once the marked weights hold their packed values, and after any split."""
     for layer in model.modules():
-        weight = dict(layer._parameters.items()).get("weight")  # a script module's is no dictionary
+        weight = dict(parameters_of(layer).items()).get("weight")  # a script module's is no dictionary
         if weight is not None and (packing := packing_of(weight)) is not None:
             is_split = isinstance(layer, ColumnParallel | RowParallel)
             become(layer, PackedSplit if is_split else PackedWhole, format=packing.format)

@@ -11,27 +11,27 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardwise.comm import Group
-from shardwise.comm.functional import add_up_copies, fork, has_copies, join, own, total
+from shardwise.comm.functional import all_gather, all_reduce, copy_to_group, scatter
 from shardwise.layout import Cut
 from shardwise.nn import _linear
 from shardwise.nn.cross_entropy import check_tokens
 from shardwise.nn.logits import SplitLogits
+from shardwise.torch_internals import parameters_of, version_of
 
 
-class Entry:
-    """Forks an input once for all the column layers that read it, so that its gradient takes one all-reduce."""
+class RegionInput:
+    """One copy of an input for all the column layers that read it, so that its gradient takes one all-reduce."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
         self._last: tuple[Tensor, int, Tensor] | None = None
 
     def __call__(self, input: Tensor) -> Tensor:
-        return self._forked(input) if input.requires_grad and torch.is_grad_enabled() else input
-
-    @torch.compiler.disable
-    def _forked(self, input: Tensor) -> Tensor:
-        if self._last is None or self._last[0] is not input or self._last[1] != input._version:
-            self._last = input, input._version, fork(input, self._group.all_reduce)
+        if not input.requires_grad or not torch.is_grad_enabled():
+            return input
+        version = 0 if torch.compiler.is_compiling() else version_of(input)  # the compiler follows edits itself
+        if self._last is None or self._last[0] is not input or self._last[1] != version:
+            self._last = input, version, copy_to_group(input, self._group)
         return self._last[2]
 
     def forget(self) -> None:
@@ -39,31 +39,58 @@ class Entry:
 
 
 @dataclass
-class Share:
+class LayerSplit:
     """What a layer knows of its split."""
 
     group: Group
     cut: Cut  # of the weight
     transposed: bool = False
-    entry: Entry | None = None
+    entry: RegionInput | None = None
     idle_width: int | None = None  # on a rank with no head of its own: the features that the module's code expects
     whole: bool = False  # a column layer's output, or a row layer's input, has all features
 
-    @functools.cached_property
-    def copied(self) -> bool:
-        return has_copies(self.cut, self.group.size)
-
-    @functools.cached_property
-    def span(self) -> tuple[int, int]:
-        """The first token of this rank's vocabulary, and the one after its last."""
-        return self.cut.spans(self.group.size, self.group.rank)[0][:2]
+    def __post_init__(self) -> None:
+        spans = [self.cut.spans(self.group.size, rank) for rank in range(self.group.size)]
+        # Whether several ranks hold one stretch, as when there are fewer KV heads than ranks.
+        self.copied = not all(primary for theirs in spans for _, _, primary in theirs)
+        self.span = spans[self.group.rank][0][
+            :2
+        ]  # of a vocabulary: this rank's first token, and the one after its last
 
     def enter(self, input: Tensor) -> Tensor:
-        return fork(input, self.group.all_reduce) if self.entry is None else self.entry(input)
+        return copy_to_group(input, self.group) if self.entry is None else self.entry(input)
+
+
+class _Copies(torch.autograd.Function):
+    """Adds up the gradient of each shared stretch over the ranks that hold it: each saw only its own queries."""
+
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, share: LayerSplit, dim: int) -> Tensor:
+        ctx.share, ctx.dim = share, dim
+        return local.view_as(local)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cut, group, places, length, base = ctx.share.cut, ctx.share.group, [], 0, 0
+        for part, (start, offset, size, _) in zip(cut.parts, cut.stretches(group.size, group.rank), strict=True):
+            if part.shared:
+                places.append(
+                    (slice(length + start - base, length + start - base + size), slice(offset, offset + size))
+                )
+                length += part.size
+            base += part.size
+        rows = grad.clone(memory_format=torch.contiguous_format).movedim(ctx.dim, 0)
+        sums = rows.new_zeros(length, *rows.shape[1:])
+        for shared, own in places:
+            sums[shared] = rows[own]
+        sums = all_reduce(sums, group)
+        for shared, own in places:
+            rows[own] = sums[shared]
+        return rows.movedim(0, ctx.dim), None, None
 
 
 class _Projection(nn.Module):
-    share: Share
+    share: LayerSplit
     weight: Tensor
     bias: Tensor | None
 
@@ -77,14 +104,13 @@ class ColumnParallel(_Projection):
 
     def forward(self, input: Tensor) -> Tensor:
         share, weight, bias = self.share, self.weight, self.bias
-        if share.copied:
-            add_up = functools.partial(add_up_copies, share.cut, share.group)
-            weight = fork(weight, functools.partial(add_up, share.cut.dim))
-            bias = None if bias is None else fork(bias, functools.partial(add_up, 0))
+        if share.copied and torch.is_grad_enabled():
+            weight = _Copies.apply(weight, share, share.cut.dim)
+            bias = None if bias is None else _Copies.apply(bias, share, 0)
         output = self.product(share.enter(input), weight, bias)
         if share.idle_width is not None:
             return functional.pad(output, (0, share.idle_width - output.shape[-1]))
-        return join(output, share.cut, share.group) if share.whole else output
+        return all_gather(output, share.cut, share.group) if share.whole else output
 
 
 class RowParallel(_Projection):
@@ -95,22 +121,22 @@ class RowParallel(_Projection):
         if share.idle_width is not None:
             input = input[..., :0]
         elif share.whole:
-            input = own(input, share.cut, share.group)
-        output = total(self.product(input, self.weight, None), share.group.all_reduce)
+            input = scatter(input, share.cut, share.group)
+        output = all_reduce(self.product(input, self.weight, None), share.group)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
 
 class VocabularyParallel(nn.Module):
     """An embedding that looks up this rank's tokens, and adds up the ranks' rows."""
 
-    share: Share
+    share: LayerSplit
 
     def forward(self, input: Tensor) -> Tensor:
         start, stop = self.share.span
         check_tokens(input, self.share.cut.size)
         foreign = (input < start) | (input >= stop)
         rows = super().forward((input - start).masked_fill_(foreign, 0))
-        return total(rows.masked_fill(foreign.unsqueeze(-1), 0), self.share.group.all_reduce)
+        return all_reduce(rows.masked_fill(foreign.unsqueeze(-1), 0), self.share.group)
 
 
 class OutputParallel(_Projection):
@@ -128,7 +154,7 @@ class OutputParallel(_Projection):
     @torch.compiler.disable
     def _logits(self, local: Tensor) -> Tensor:
         lazy, self.expects_loss = self.expects_loss or local.requires_grad, False
-        return (SplitLogits.of if lazy else join)(local, self.share.cut, self.share.group)
+        return (SplitLogits.of if lazy else all_gather)(local, self.share.cut, self.share.group)
 
 
 class HeadParallel(nn.Module):
@@ -137,13 +163,13 @@ class HeadParallel(nn.Module):
     group: Group
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        held = dict(self._parameters)
+        held = dict(parameters_of(self))
         for name, param in held.items():
-            self._parameters[name] = None if param is None else fork(param, self.group.all_reduce)
+            parameters_of(self)[name] = None if param is None else copy_to_group(param, self.group)
         try:
             return super().forward(*args, **kwargs)
         finally:
-            self._parameters.update(held)
+            parameters_of(self).update(held)
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from shardwise.kernels import Product, native
 from shardwise.kernels.matrices import FLOATS, is_native
+from shardwise.torch_internals import is_tracing
 
 # Beyond this many rows of input, torch's libraries catch up: they repack the weight, and can use wider vectors.
 _FEW_ROWS = {"AVX2": 256, "AVX512": 16}
@@ -38,7 +39,7 @@ def _suits_kernel(input: Tensor, weight: Tensor) -> bool:
     dtype = input.dtype
     if type(input) is not Tensor or not input.is_cpu or input.is_nested or dtype is not weight.dtype:
         return False
-    if input.requires_grad or weight.requires_grad or torch.is_autocast_enabled("cpu") or torch._C._is_tracing():
+    if input.requires_grad or weight.requires_grad or torch.is_autocast_enabled("cpu") or is_tracing():
         return False
     return input.dim() > 0 and 0 < input.numel() <= _most_rows(dtype) * input.shape[-1]
 

@@ -8,10 +8,18 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.errors import UsageError
 from shardwise.nn.quantized import PackedMatrix
+from shardwise.torch_internals import (
+    make_wrapper,
+    no_torch_function,
+    parameters_of,
+    schema_of,
+    swap_contents,
+    tree_leaves,
+    tree_map_only,
+)
 
 aten = torch.ops.aten
 _OWN_ATTRIBUTES = ("matrix", "transposed", "_is_param")
@@ -27,7 +35,7 @@ def _refuse_writing(*_: Any) -> NoReturn:
 class _ReadOnly(Tensor):
     """Has no memory of its own. Views of it are read-only too, since a write to them would be lost."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
     __setitem__ = _refuse_writing
 
     def floats(self) -> Tensor:
@@ -45,8 +53,8 @@ class _ReadOnly(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
-        written = [given.get(each.name) for each in func._schema.arguments if each.is_write]
+        given = dict(zip((each.name for each in schema_of(func).arguments), args, strict=False)) | kwargs
+        written = [given.get(each.name) for each in schema_of(func).arguments if each.is_write]
         if any(isinstance(leaf, _ReadOnly) for leaf in tree_leaves(written)):
             _refuse_writing()
         if (result := _while_packed(func, args, kwargs)) is not None:
@@ -60,7 +68,7 @@ class _ReadOnly(Tensor):
 
 def _shell(cls: Any, shape: Sequence[int], **options: Any) -> Any:
     with torch.inference_mode(False):  # a view of an ordinary tensor must be one too
-        return Tensor._make_wrapper_subclass(cls, shape, storage_size=0, **options)  # type: ignore[attr-defined]
+        return make_wrapper(cls, shape, storage_size=0, **options)
 
 
 class _View(_ReadOnly):
@@ -148,7 +156,7 @@ def trade_places(param: Tensor, other: Tensor) -> None:
     """Each object gets the other's values, quantized or not. `param` keeps its ties and a user's attributes."""
     kinds = [QuantizedWeight if isinstance(each, QuantizedWeight) else nn.Parameter for each in (other, param)]
     held = [{key: vars(each).pop(key) for key in _OWN_ATTRIBUTES if key in vars(each)} for each in (other, param)]
-    torch._C._swap_tensor_impl(param, other)
+    swap_contents(param, other)
     for tensor, kind, attributes in zip((param, other), kinds, held, strict=True):
         tensor.__class__ = kind
         vars(tensor).update(attributes, **({"_is_param": True} if kind is QuantizedWeight else {}))
@@ -157,5 +165,5 @@ def trade_places(param: Tensor, other: Tensor) -> None:
 def floats_in_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
     """A hook. Whatever saves a state dict reads its tensors' memory, which a quantized weight does not have."""
     weight = state.get(f"{prefix}weight")
-    if isinstance(weight, QuantizedWeight) and weight is not module._parameters["weight"]:
+    if isinstance(weight, QuantizedWeight) and weight is not parameters_of(module)["weight"]:
         state[f"{prefix}weight"] = weight.floats()

@@ -7,10 +7,11 @@ from typing import Any
 from torch import nn
 
 from shardwise.errors import ModelError
+from shardwise.torch_internals import children_of
 
 
 def base_layer(module: nn.Module) -> nn.Module:
-    return module._modules.get("base_layer") or module
+    return children_of(module).get("base_layer") or module
 
 
 def adapter_halves(name: str, module: Any, by_output: bool) -> list[nn.Module]:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import xxhash
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from shardwise.comm import Group
 from shardwise.errors import UsageError
-from shardwise.nn.parallel_layers import Entry, OutputParallel
+from shardwise.nn.parallel_layers import OutputParallel, RegionInput
+from shardwise.torch_internals import in_backward, tree_leaves
 
 _GPU_CALLS_COMPARED = 4  # reading a GPU's values makes the host wait, so later only the shapes are compared
 _CACHE = re.compile(r"(^|_)past(_|$)|caches?$")  # such an argument holds this rank's own heads
@@ -34,6 +34,8 @@ class CallCheck:
     @torch.compiler.disable
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._calls += 1
+        if not in_backward() and self._outermost:
+            self._group.partners.cover = None  # left by an interrupt, for which torch calls no hook
         if not self._group.same(self._digest(module, args, kwargs)):
             raise UsageError(
                 "The ranks of a tensor-parallel group called the model with different inputs, or in different modes. "
@@ -80,7 +82,7 @@ class OwnDropout:
     beyond torch's own.
     """
 
-    def __init__(self, rank: int, entry: Entry) -> None:
+    def __init__(self, rank: int, entry: RegionInput) -> None:
         self._rank, self._entry = rank, entry
         self._shared: tuple[torch.Generator, Tensor] | None = None
 

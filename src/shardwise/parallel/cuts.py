@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.comm import Group
-from shardwise.comm.functional import own
+from shardwise.comm.functional import scatter
 from shardwise.errors import UsageError
 from shardwise.layout import Cut
+from shardwise.torch_internals import parameters_of
 
 
 class HasCut:
@@ -39,14 +40,14 @@ def using_cuts(module: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        module._parameters.update(wholes)
+        parameters_of(module).update(wholes)
 
 
 @torch.compiler.disable
 def _swap_in(module: UsesCuts) -> dict[str, Any]:
-    wholes = {name: module._parameters[name] for name in module.cuts}
+    wholes = {name: parameters_of(module)[name] for name in module.cuts}
     cuts: dict[str, Any] = {name: _cut_of(wholes[name], cut, module.group) for name, cut in module.cuts.items()}
-    module._parameters.update(cuts)
+    parameters_of(module).update(cuts)
     return wholes
 
 
@@ -61,6 +62,6 @@ def _cut_of(weight: Tensor | None, cut: Cut, group: Group) -> Tensor | None:
             f"A weight of a tensor-parallel layer was replaced by one of shape {tuple(weight.shape)}, but the layer is "
             f"split for {cut.size} in dimension {cut.dim}. Change the model before initialize."
         )
-    local = own(weight.movedim(cut.dim, -1), cut, group)
+    local = scatter(weight.movedim(cut.dim, -1), cut, group)
     padding = cut.local_size(group.size, group.rank) - local.shape[-1]
     return nn.functional.pad(local, (0, padding)).movedim(-1, cut.dim).contiguous()

@@ -14,11 +14,11 @@ from shardwise.errors import ModelError, UsageError
 from shardwise.layout import Cut
 from shardwise.nn.parallel_layers import (
     ColumnParallel,
-    Entry,
     HeadParallel,
+    LayerSplit,
     OutputParallel,
+    RegionInput,
     RowParallel,
-    Share,
     VocabularyParallel,
     become,
 )
@@ -27,9 +27,10 @@ from shardwise.parallel.agreement import CallCheck, OwnDropout
 from shardwise.parallel.cuts import UsesCuts
 from shardwise.parallel.sizes import apply_setting, slice_head_argument
 from shardwise.policy.plan import Plan, Projection, Region, Vocabulary
+from shardwise.torch_internals import parameters_of
 
 
-class Split:
+class TensorParallel:
     """Constructing it checks the model and changes nothing. On one rank there is nothing to change."""
 
     def __init__(self, model: nn.Module, plan: Plan, group: Group) -> None:
@@ -37,7 +38,7 @@ class Split:
         self._cuts: dict[int, Cut] = {}
         self._holders: dict[tuple[int, str], nn.Module] = {}  # by module and attribute, where cut weights are expected
         self._changes: list[Callable[[], object]] = []
-        self._regions: list[tuple[Region, Entry]] = []
+        self._regions: list[tuple[Region, RegionInput]] = []
         if group.size == 1:
             return
         check_not_split(model)
@@ -86,7 +87,7 @@ class Split:
                 yield module
 
     def _add_region(self, region: Region) -> None:
-        group, entry = self._group, Entry(self._group)
+        group, entry = self._group, RegionInput(self._group)
         idle = Cut(0, region.row.parts).local_size(group.size, group.rank) == 0
         self._regions.append((region, entry))
         for column in region.columns:
@@ -94,7 +95,7 @@ class Split:
         self._add_projection(region.row, RowParallel, idle=idle)
         for name in region.head_norms:
             for module in self._at(name).modules():
-                if module._parameters:
+                if parameters_of(module):
                     self._later(become, module, HeadParallel, group=group)
         for parameter in region.head_parameters:
             module = self._at(parameter.module)
@@ -105,7 +106,12 @@ class Split:
             self._later(apply_setting, self._at(setting.module), setting.attribute, setting.values[group.rank])
 
     def _add_projection(
-        self, projection: Projection, layer: type, entry: Entry | None = None, idle: bool = False, whole: bool = False
+        self,
+        projection: Projection,
+        layer: type,
+        entry: RegionInput | None = None,
+        idle: bool = False,
+        whole: bool = False,
     ) -> None:
         """An adapter is split by its half that touches the cut features. The other half stays whole."""
         outer, by_output = self._at(projection.name), layer is ColumnParallel
@@ -117,11 +123,13 @@ class Split:
             self._cut(projection.name, module, "weight", cut)
             if by_output:
                 self._cut(projection.name, module, "bias", replace(cut, dim=0))
-            share = Share(self._group, cut, transposed, shared_entry, projection.idle_width if idle else None, whole)
+            share = LayerSplit(
+                self._group, cut, transposed, shared_entry, projection.idle_width if idle else None, whole
+            )
             self._later(become, module, layer, share=share)
 
     def _add_vocabulary(self, vocabulary: Vocabulary) -> None:
-        share = Share(self._group, vocabulary.cut)
+        share = LayerSplit(self._group, vocabulary.cut)
         start, stop = share.span
         for name in vocabulary.embeddings:
             module: Any = self._at(name)
@@ -133,7 +141,7 @@ class Split:
             module, parent = self._at(name), self._at(name.rpartition(".")[0])
             self._cut(name, module, "weight", share.cut)
             self._cut(name, module, "bias", share.cut)
-            if module.bias is not None and parent._parameters.get("bias") is module.bias:  # BERT keeps it twice
+            if module.bias is not None and parameters_of(parent).get("bias") is module.bias:  # BERT keeps it twice
                 self._cut(name, parent, "bias", share.cut)
             self._later(become, module, OutputParallel, share=share)
 
@@ -141,12 +149,12 @@ class Split:
         self._changes.append(functools.partial(change, *args, **kwargs))
 
     def _cut(self, name: str, module: nn.Module, attribute: str, cut: Cut) -> None:
-        if attribute not in module._parameters:
+        if attribute not in parameters_of(module):
             raise ModelError(
                 f"The {attribute} of {name} is computed, not stored, so it cannot be split. Remove its "
                 "parametrization, pruning or weight norm first."
             )
-        param = module._parameters[attribute]
+        param = parameters_of(module)[attribute]
         if param is None:
             return
         if cut.dim >= param.dim() or param.shape[cut.dim] != cut.size:
@@ -160,7 +168,7 @@ class Split:
 
     def _check_ties(self) -> None:
         for name, module in self._model.named_modules():
-            for attribute, param in module._parameters.items():
+            for attribute, param in parameters_of(module).items():
                 if id(param) in self._cuts and (id(module), attribute) not in self._holders:
                     raise ModelError(
                         f"{name}.{attribute} is tied to a weight that the policy splits, but its own layer is not "
@@ -169,7 +177,7 @@ class Split:
 
 
 def is_split(model: nn.Module) -> bool:
-    return any(isinstance(vars(module).get("share"), Share) for module in model.modules())
+    return any(isinstance(vars(module).get("share"), LayerSplit) for module in model.modules())
 
 
 def check_not_split(model: nn.Module) -> None:

@@ -9,6 +9,7 @@ from shardwise.errors import ConfigError
 from shardwise.policy.declaration import Policy, require_policy
 from shardwise.policy.registry import policy_for
 from shardwise.policy.tree import has_forward, unwrapped
+from shardwise.torch_internals import children_of
 
 _LISTS = (nn.ModuleList, nn.Sequential)
 
@@ -48,7 +49,7 @@ def _outermost(blocks: Sequence[nn.Module]) -> list[nn.Module]:
 
 def _children(parent: nn.Module, part: str) -> Iterator[tuple[str, nn.Module]]:
     """A pattern may pass through a wrapper such as torch.compile's, or spell it out."""
-    return (parent if part in parent._modules else unwrapped(parent)).named_children()
+    return (parent if part in children_of(parent) else unwrapped(parent)).named_children()
 
 
 def match(module: nn.Module, pattern: str) -> list[nn.Module]:

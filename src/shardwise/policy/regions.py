@@ -15,6 +15,7 @@ from shardwise.policy.plan import HeadArgument, HeadParameter, Projection, Regio
 from shardwise.policy.reading import names_used, reads_weight
 from shardwise.policy.sublayers import MLP, Attention, Attributes
 from shardwise.policy.tree import Tree, is_norm, is_peft
+from shardwise.torch_internals import parameters_of
 
 _LEARNED_ACTIVATIONS = ("PReLU", "XIELUActivation")  # a config may ask for these in any architecture
 
@@ -66,7 +67,7 @@ def bare_region(tree: Tree, columns: Sequence[nn.Module], row: nn.Module, cuts: 
 
 
 def head_parameter(tree: Tree, module: nn.Module, attribute: str, dim: int, cuts: Cuts) -> HeadParameter:
-    param, heads = module._parameters.get(attribute), cuts.whole["heads"]
+    param, heads = parameters_of(module).get(attribute), cuts.whole["heads"]
     if param is None or dim not in range(-param.dim(), param.dim()) or param.shape[dim] % heads:
         raise ConfigError(
             f"{tree.label(module)} has no parameter '{attribute}' whose dimension {dim!r} holds {heads} heads. "

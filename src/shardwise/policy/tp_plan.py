@@ -16,6 +16,7 @@ from shardwise.policy.plan import Plan, Projection, Region
 from shardwise.policy.reading import reads_weight
 from shardwise.policy.tree import Tree, unwrapped
 from shardwise.policy.vocabulary import output_layers
+from shardwise.torch_internals import parameters_of
 
 _ROLES = {
     "colwise": "column",
@@ -78,7 +79,7 @@ def _entries(module: nn.Module) -> Iterator[_Entry]:
         yield from (_Entry(unwrapped(found), None, style) for found in match(module, pattern))
         path, _, name = pattern.rpartition(".")
         for holder in map(unwrapped, match(module, path) if path else [module]):
-            if holder._parameters.get(name) is not None:
+            if parameters_of(holder).get(name) is not None:
                 yield _Entry(holder, name, style)
 
 

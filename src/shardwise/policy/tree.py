@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from shardwise.errors import ConfigError, ModelError
+from shardwise.torch_internals import children_of
 
 # Under these names, torch.compile and activation checkpointing keep the module that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -64,7 +65,7 @@ def is_peft(module: nn.Module) -> bool:
 
 def base_layer(module: nn.Module) -> nn.Module:
     """The layer inside PEFT's LoRA wrapper, or any other module itself."""
-    inner = module._modules.get("base_layer")
+    inner = children_of(module).get("base_layer")
     return inner if inner is not None and type(module).__module__ == "peft.tuners.lora.layer" else module
 
 
@@ -120,7 +121,7 @@ class Tree:
     def child(self, start: nn.Module, path: str) -> nn.Module:
         module = unwrapped(start)
         for part in filter(None, path.split(".")):
-            found = module._modules.get(part)
+            found = children_of(module).get(part)
             if found is None:
                 names = ", ".join(name for name, _ in module.named_children()) or "none"
                 raise ConfigError(

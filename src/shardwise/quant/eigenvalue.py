@@ -18,6 +18,7 @@ from shardwise.quant.curvature.lanczos import top_eigenvalue
 from shardwise.quant.curvature.measure import Engine, check_amount, check_count, default_blocks, module_named
 from shardwise.quant.curvature.modes import without_hooks
 from shardwise.quant.curvature.weights import Holder, refuse_sharded
+from shardwise.torch_internals import accumulation_hooks
 
 logger = logging.getLogger("shardwise")
 _USE_CURVATURE = "Use shardwise.curvature(engine, loss_fn), which works at every stage and tensor-parallel size."
@@ -141,7 +142,7 @@ def _refuse_engines(module: nn.Module) -> None:
     if not isinstance(module, nn.Module):
         raise ConfigError(f"compute_eigenvalue needs a torch.nn.Module, not {type(module).__name__}.")
     refuse_sharded(module, _USE_CURVATURE)
-    hooks = (hook for param in module.parameters() for hook in (param._post_accumulate_grad_hooks or {}).values())
+    hooks = (hook for param in module.parameters() for hook in accumulation_hooks(param).values())
     homes = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)
     if isinstance(module, Engine) or any(home.startswith("shardwise.") for home in homes):
         raise UsageError(f"An engine moves each gradient into its shards, so Eigenvalue finds none. {_USE_CURVATURE}")

@@ -24,6 +24,7 @@ from shardwise.materialize.watch import unwatch
 from shardwise.nn.frozen import conv1d_class
 from shardwise.nn.quantized import PackedMatrix
 from shardwise.nn.quantized_weight import QuantizedWeight, floats_in_state_dict, trade_places
+from shardwise.torch_internals import parameters_of, state_dict_hooks
 
 _FLOAT_SHARE = 0.25  # of the values; beyond it the saving is not what a user expects
 
@@ -54,7 +55,7 @@ def find_targets(model: nn.Module) -> list[Target]:
     """The weights of linear layers and embeddings. An adapter's are left out."""
     holders = defaultdict(list)
     for module in model.modules():
-        for attribute, own in module._parameters.items():
+        for attribute, own in parameters_of(module).items():
             holders[id(own)].append((module, attribute))
     base, targets = without_adapters(model, model_tensors(model)), []
     tokens = _token_embeddings(base.model)
@@ -84,7 +85,7 @@ def install(target: Target, matrix: PackedMatrix, dtype: torch.dtype) -> None:
     unwatch(target.param)
     trade_places(target.param, QuantizedWeight(matrix, target.transposed, dtype))
     for layer in target.layers:
-        if floats_in_state_dict not in layer._state_dict_hooks.values():
+        if floats_in_state_dict not in state_dict_hooks(layer):
             layer._register_state_dict_hook(floats_in_state_dict)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from shardwise.comm import Mesh
 from shardwise.policy.reading import names_used
+from shardwise.torch_internals import buffers_of, is_persistent, version_of
 
 _WITHOUT_TRACE = {"data", "batch_norm", "instance_norm"}  # these may write and leave the version as it is
 
@@ -24,14 +25,14 @@ class SharedBuffers:
         self._mesh = mesh
         modules = model.modules() if mesh.world_size > 1 else ()
         self._holders = [_Holder(module) for module in modules if _persistent_names(module)]
-        self._number = mesh.lockstep.register(self, 1) if self._holders else -1
+        self._number = mesh.lockstep.register(self._serve) if self._holders else -1
 
     def share(self) -> None:
-        """Call it when no rank is in a pass, and meet the other ranks right after."""
+        """Call it when no rank is in a pass, with a barrier right after."""
         if any(holder.may_have_changed() for holder in self._holders):
-            self._mesh.lockstep.gather(self._number, in_backward=False)
+            self._mesh.lockstep.gather(self._number)
 
-    def serve_gather(self, unit: int) -> None:
+    def _serve(self, _: int) -> None:
         reports = self._mesh.lockstep.share([(each.may_have_changed(), each.outline()) for each in self._holders])
         buffers = []
         for holder, *theirs in zip(self._holders, *reports, strict=True):
@@ -42,9 +43,6 @@ class SharedBuffers:
             self._broadcast(buffers)
         for holder in self._holders:
             holder.seen = holder.stamps()
-
-    def serve_reduce(self, unit: int) -> None:
-        raise NotImplementedError  # nobody asks: buffers have no gradients
 
     def _broadcast(self, buffers: list[torch.Tensor]) -> None:
         """In one message. The widest come first, so that each starts at a multiple of its item size."""
@@ -66,13 +64,13 @@ class _Holder:
         self.seen = self.stamps()
 
     def buffers(self) -> list[torch.Tensor]:
-        held = self._module._buffers
+        held = buffers_of(self._module)
         found = (held[name] for name in self._names if name in held)
         return [buffer for buffer in found if buffer is not None and _is_writable(buffer)]
 
     def stamps(self) -> list[tuple[torch.Tensor, int, int]]:
         """Each holds its tensor, whose address could otherwise pass to the one that replaces it."""
-        return [(each, each.data_ptr(), 0 if each.is_inference() else each._version) for each in self.buffers()]
+        return [(each, each.data_ptr(), version_of(each)) for each in self.buffers()]
 
     def may_have_changed(self) -> bool:
         if self._writes_unseen and self._module.training:
@@ -84,7 +82,7 @@ class _Holder:
 
 
 def _persistent_names(module: nn.Module) -> list[str]:
-    return [name for name in module._buffers.keys() if name not in module._non_persistent_buffers_set]  # noqa: SIM118
+    return [name for name in buffers_of(module).keys() if is_persistent(module, name)]  # noqa: SIM118
 
 
 def _is_writable(buffer: torch.Tensor) -> bool:

@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from shardwise.errors import UsageError
+from shardwise.torch_internals import tree_map_only
 from shardwise.train.engine_files import EngineFiles
 from shardwise.train.hessian import ShardedWeights
 from shardwise.train.loader import Loader

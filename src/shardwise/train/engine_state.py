@@ -10,6 +10,7 @@ from torch import nn
 
 from shardwise.config import Config
 from shardwise.errors import ConfigError, UsageError
+from shardwise.layout import TENSOR
 from shardwise.train.buffers import SharedBuffers
 from shardwise.train.checkpoint.saving import Checkpointer
 from shardwise.train.loader import Loader
@@ -38,8 +39,8 @@ class EngineState(nn.Module):
         self._zero, self._settings, self._source, self._mesh = zero, config, source, zero.mesh
         self.device, self.local_rank = self._mesh.device, self._mesh.local_rank
         self.global_rank, self.world_size = self._mesh.rank, self._mesh.world_size
-        self.data_rank, self.tensor_rank = self._mesh.coord
-        self.data_size, self.tensor_size = self._mesh.data_size, self._mesh.tensor_size
+        self.data_rank, self.tensor_rank = self._mesh.data_rank, self._mesh.index(TENSOR)
+        self.data_size, self.tensor_size = self._mesh.data_size, self._mesh.size(TENSOR)
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self._updater = None if self.optimizer is None else Updater(self.optimizer, zero.params, zero.offloader)
         if self._updater is not None:
@@ -120,8 +121,7 @@ class EngineState(nn.Module):
     def _prepare_gradients(self) -> None:
         """Tells the reduction how to treat the next backward pass, which need not come through `backward`."""
         settings, gradients = self._settings, self._zero.gradients
-        ranks = 1 if settings.sum_gradients else self._mesh.data_size
-        gradients.scale, gradients.undivided_share = 1 / ranks, 1 / self._accumulation_steps
+        gradients.undivided_share = 1 / self._accumulation_steps
         accumulating = self._holding_gradients or not self.is_gradient_accumulation_boundary()
         gradients.deferred = settings.stage < 2 and accumulating and not settings.accumulate_in_fp32
         gradients.loss_scale = self._scaler.scale if self._scaler else 1.0

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from torch import Tensor
 
 from shardwise.errors import UsageError
-from shardwise.layout import Coord, Layout
+from shardwise.layout import DATA, REPLICA, SHARD
 from shardwise.quant.curvature.weights import Holder, Weight
 from shardwise.train.zero.state import Zero
 
@@ -25,14 +25,16 @@ class ShardedWeights(Holder):
         sharded = self._zero.params.get(id(param))
         if sharded is None:
             raise UsageError("A parameter was added to this model after initialize. Freeze it, or initialize again.")
-        cuts = Layout(sharded.layout.shape, tensor_size=self._mesh.tensor_size, sharded=False, cut=sharded.layout.cut)
-        return Weight(sharded.name, sharded.leaf, cuts.shape, cuts.pieces(Coord(tensor=sharded.coord.tensor)))
+        local = sharded.layout.unsharded
+        # Each data rank has all of it, and counts it.
+        pieces = local.pieces(self._mesh.shape.member(sharded.rank, 0, *DATA))
+        return Weight(sharded.name, sharded.leaf, local.shape, pieces)
 
     def together(self, label: str) -> AbstractContextManager[None]:
         return self._mesh.together(label)
 
     def agree(self, label: str) -> None:
-        self._mesh.sync(label)
+        self._mesh.barrier(label)
 
     def saving(self) -> AbstractContextManager[None]:
         stage3 = self._zero.stage3
@@ -41,10 +43,10 @@ class ShardedWeights(Holder):
     def average(self, vector: Tensor) -> None:
         mesh = self._mesh
         if mesh.data_size > 1:
-            mesh.sync("a Hessian-vector product")
+            mesh.barrier("a Hessian-vector product")
             with mesh.lockstep.committed():
-                mesh.data.all_reduce(vector)
-            mesh.sum_replicas([vector])
+                mesh.transport(SHARD).all_reduce(vector)
+                mesh.transport(REPLICA).all_reduce(vector)
             vector /= mesh.data_size
 
     def total(self, shares: Tensor) -> Tensor:

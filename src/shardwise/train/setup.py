@@ -14,12 +14,14 @@ from torch.optim import Optimizer
 from shardwise.comm import Mesh, get_mesh, init_distributed
 from shardwise.config import Config, ConfigSource, load_config
 from shardwise.errors import ConfigError, UsageError
+from shardwise.layout import TENSOR
 from shardwise.loading import open_source
 from shardwise.materialize.buffers import place_buffers
 from shardwise.models import ModelSource
 from shardwise.nn.frozen import is_injected
 from shardwise.nn.packed_base import install_packed
-from shardwise.parallel.tensor_parallel import Split, check_not_split
+from shardwise.parallel.blocks import agree_by_block
+from shardwise.parallel.tensor_parallel import TensorParallel, check_not_split
 from shardwise.policy import Policy, find_blocks, make_plan
 from shardwise.policy.plan import Plan
 from shardwise.train.engine import HALF_DTYPES, Engine, logger
@@ -73,14 +75,14 @@ def initialize(
                 "mpu and mesh_param are not supported. Leave them out, and set tensor_parallel in the config."
             )
         settings = load_config(_one_config(args, config, config_params), mesh.world_size)
-        mesh = get_mesh(settings.tensor_size, settings.shard_size)
+        mesh = get_mesh(settings.shard_size, tensor=settings.tensor_size)
         earlier = _earlier_engines(model)
         check_placeable(model)
         source = stack.enter_context(closing(open_source(model, weights, seed, policy=policy)))
         views = find_views(model)
         blocks, dtype = find_blocks(model, policy), HALF_DTYPES[settings.precision]
-        plan = make_plan(model, mesh.tensor_size, policy) if mesh.tensor_size > 1 else Plan(1)
-        split = Split(model, plan, mesh.group)
+        plan = make_plan(model, mesh.size(TENSOR), policy) if mesh.size(TENSOR) > 1 else Plan(1)
+        split = TensorParallel(model, plan, mesh.group(TENSOR))
         units = make_units(model, blocks, dtype, mesh, settings.stage, split)
         params = {id(sharded.param): sharded for unit in units for sharded in unit.params}
         moq = prepare_moq(model, blocks, params, settings, seed)
@@ -90,7 +92,7 @@ def initialize(
         trained = []
         if optimizer is not None:
             _follow_untied(optimizer, source.untied)
-            in_parts = mesh.tensor_size > 1 or (settings.stage > 0 and mesh.shard_size > 1)
+            in_parts = mesh.partners.size > 1 or any(sharded.is_partitioned for sharded in params.values())
             check_shardable(optimizer, in_parts, settings.allow_untested_optimizer)
             check_state(optimizer, params)
             trained = [sharded for _, sharded in optimized_params(optimizer, params) if sharded.param.requires_grad]
@@ -109,6 +111,7 @@ def initialize(
         split.install()
         install_packed(model)
         zero = Zero(model, blocks, units, mesh, settings, offloader, optimizer)
+        agree_by_block(blocks, mesh.group(TENSOR), None if zero.stage3 is None else zero.stage3.unshard)
         for view in views:
             view.restore()
         engine = Engine(model, zero, settings, scheduler, source, make_loader, moq)
@@ -184,7 +187,7 @@ def _loader_maker(settings: Config, mesh: Mesh, usual_collate_fn: Any, seed: int
         return Loader(
             dataset,
             micro_batch_size=batch_size or settings.micro_batch_size,
-            data_rank=mesh.coord.data,
+            data_rank=mesh.data_rank,
             data_size=mesh.data_size,
             collate_fn=collate_fn or usual_collate_fn,
             drop_last=settings.drop_last,

@@ -13,7 +13,7 @@ import shardwise as sw
 from shardwise.checkpoint.contents import Key
 from shardwise.checkpoint.deepspeed import is_deepspeed_checkpoint, open_deepspeed
 from shardwise.checkpoint.deepspeed.flat import boxes_of_stretch
-from shardwise.layout import Box, Coord, Cut, Layout, Part, Piece
+from shardwise.layout import Box, Cut, Part, Piece
 from tests.checkpoint.deepspeed.synthetic import (
     MODEL_FILE,
     TAG,
@@ -26,6 +26,7 @@ from tests.checkpoint.deepspeed.synthetic import (
     instance,
     save,
 )
+from tests.support.layouts import layout_of
 from tests.support.training import assert_identical
 
 KINDS = {
@@ -89,10 +90,10 @@ def test_boxes_tile_a_stretch_once(shape, data):
 @pytest.mark.parametrize("kind", ["stage 1", "stage 3", "universal from stage 2"])
 def test_a_rank_reads_only_its_own_values(kind, tmp_path):
     checkpoint = open_deepspeed(KINDS[kind](Trained(), tmp_path))
-    layout = Layout((7, 13), data_size=2, tensor_size=2, cut=Cut(1, (Part(13),)))
-    shard = torch.empty(layout.shard_shape(Coord(1, 1)))
+    layout = layout_of((7, 13), data_size=2, tensor_size=2, cut=Cut(1, (Part(13),)))
+    shard = torch.empty(layout.shard_shape(3))
     with counting_reads() as counts:
-        checkpoint.read_into(Key("weight", "back.weight"), layout.pieces(Coord(1, 1)), shard)
+        checkpoint.read_into(Key("weight", "back.weight"), layout.pieces(3), shard)
     assert sum(counts) == shard.nbytes
 
 

@@ -14,6 +14,7 @@ import torch
 
 from shardwise.comm import get_mesh
 from shardwise.data.encoding import START, TARGET
+from shardwise.layout import SHARD, TENSOR
 from shardwise.recipes.finetune.job import train_step
 from shardwise.recipes.finetune.lora import LoraFlags
 from shardwise.recipes.finetune.objective import TrainedModel
@@ -49,10 +50,17 @@ def watch_traffic(mesh, stack):
         if transport.size > 1:  # there are two, so each sends what the other holds
             stack.enter_context(patch.object(transport, method, counting))
 
-    watch(mesh.data, "all_gather", "gathers", lambda items: sum(i.chunk * i.whole.itemsize for i in items))
-    watch(mesh.data, "reduce_scatter", "reductions", lambda items: sum(i.chunk * i.dtype.itemsize for i in items))
+    watch(mesh.transport(SHARD), "all_gather", "gathers", lambda items: sum(i.chunk * i.whole.itemsize for i in items))
+    watch(
+        mesh.transport(SHARD),
+        "reduce_scatter",
+        "reductions",
+        lambda items: sum(i.chunk * i.dtype.itemsize for i in items),
+    )
     # The two float64 numbers by which the ranks compare their losses are no part of a plan.
-    watch(mesh.tensor, "all_reduce", "tensor", lambda tensor: tensor.nbytes * (tensor.dtype != torch.float64))
+    watch(
+        mesh.transport(TENSOR), "all_reduce", "tensor", lambda tensor: tensor.nbytes * (tensor.dtype != torch.float64)
+    )
     return sent
 
 
@@ -69,7 +77,7 @@ def measure(folder, flags, seq_len, recompute):
         engine = model.engine(settings.config, recompute, False, lora)
         language_model = TrainedModel(engine.module.train(), engine, engine.device)
         train_step(engine, language_model, rows, settings)
-        sent = watch_traffic(get_mesh(settings.tensor_size), stack)
+        sent = watch_traffic(get_mesh(tensor=settings.tensor_size), stack)
         train_step(engine, language_model, rows, settings)
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))), sent

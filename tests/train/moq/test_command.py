@@ -7,9 +7,9 @@ import torch
 
 import shardwise as sw
 from shardwise.comm import get_mesh
-from shardwise.layout import Cut, Part
+from shardwise.layout import TENSOR, Cut, Part
 from shardwise.nn.fused_loss import LogitRule, plain_head_cross_entropy
-from shardwise.nn.parallel_layers import Share
+from shardwise.nn.parallel_layers import LayerSplit
 from shardwise.quant.folder import MANIFEST
 from tests.cli.test_commands import result_of
 from tests.recipes.test_loss import WORDS, head, plain
@@ -52,11 +52,11 @@ def second_derivative(loss, hidden):
 
 def twice_differentiate_the_loss():
     (hidden, weight, bias), targets = head(9)
-    group, rule = get_mesh(get_mesh().world_size).group, LogitRule(90, 2.0, 1.5)
+    group, rule = get_mesh(tensor=get_mesh().world_size).group(TENSOR), LogitRule(90, 2.0, 1.5)
     expected, share = second_derivative(0.5 * plain((hidden, weight, bias), targets, rule), hidden), None
     if group.size > 1:
-        share = Share(group, Cut(0, (Part(WORDS),), pad_to=8))
-        weight, bias = (group.own(each.detach(), share.cut, 0) for each in (weight, bias))
+        share = LayerSplit(group, Cut(0, (Part(WORDS),), pad_to=8))
+        weight, bias = (group.local_part(each.detach(), share.cut, 0) for each in (weight, bias))
     loss = plain_head_cross_entropy(hidden, weight, bias, targets, rule, 0.5, share)
     torch.testing.assert_close(second_derivative(loss, hidden), expected)
 

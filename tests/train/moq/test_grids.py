@@ -6,24 +6,25 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from shardwise.layout import Box, Cut, Layout, Part
+from shardwise.layout import Box, Cut, Part
 from shardwise.quant.folder import Entry, QuantizedFolder
 from shardwise.quant.moq.grid import Grid
 from shardwise.quant.moq.groups import Groups
 from shardwise.quant.moq.packing import item_for
 from shardwise.quant.writing import write_weights
 from shardwise.train.moq.weights import RoundedWeight
+from tests.support.layouts import layout_of
 from tests.train.moq.support import rounded
 
 
 def on_mesh(weight, grid, layout=None):
     """What the ranks make of it, put together."""
-    layout, ranks, out = layout or Layout(tuple(weight.shape)), [], torch.full_like(weight, torch.nan)
-    for coord in layout.coords():
-        shard = torch.zeros(layout.shard_shape(coord))
-        for piece in layout.pieces(coord):
+    layout, ranks, out = layout or layout_of(tuple(weight.shape)), [], torch.full_like(weight, torch.nan)
+    for rank in range(layout.mesh.ranks):
+        shard = torch.zeros(layout.shard_shape(rank))
+        for piece in layout.pieces(rank):
             shard[piece.local.slices] = weight[piece.logical.slices]
-        sharded = SimpleNamespace(layout=layout, coord=coord, precise=shard, working=torch.zeros_like(shard))
+        sharded = SimpleNamespace(layout=layout, rank=rank, precise=shard, working=torch.zeros_like(shard))
         ranks.append(RoundedWeight("weight", sharded, grid.groups))
     for rank in ranks:
         rank.is_split = any(each.share.splits_groups() for each in ranks)
@@ -45,7 +46,7 @@ def on_mesh(weight, grid, layout=None):
             for rank, own in asked.items():
                 own.copy_(total[:, rank.share.span])
     for rank in ranks:
-        for piece in layout.pieces(rank.sharded.coord):
+        for piece in layout.pieces(rank.sharded.rank):
             held, made = out[piece.logical.slices], rank.sharded.working[piece.local.slices]
             assert held.isnan().all() or torch.equal(held, made)
             held.copy_(made)
@@ -69,7 +70,7 @@ def draw_case(seed):
     size = shape[dim]
     cuts = [Cut(dim, (Part(size),)), Cut(dim, (Part(1, groups=1, shared=True), Part(size - 1)))]
     cut = draw.choice([None, *cuts, Cut(dim, (Part(size),), pad_to=4)])
-    layout = Layout(shape, draw.randint(1, 3), draw.random() < 0.8, draw.randint(1, 3), cut)
+    layout = layout_of(shape, draw.randint(1, 3), draw.random() < 0.8, draw.randint(1, 3), cut)
     return torch.randn(shape, generator=generator) * 0.02, grid, groups, layout, transposed
 
 

@@ -16,7 +16,7 @@ from shardwise.checkpoint.contents import DamageError, Key, Kind, Stored
 from shardwise.checkpoint.native.rankfile import FileRecord, unreadable
 from shardwise.checkpoint.native.values import dtype_name, dtype_named
 from shardwise.errors import CheckpointError
-from shardwise.layout import Box, Cut, Layout
+from shardwise.layout import DATA, SHARD, Box, Cut, Layout, MeshShape
 
 MANIFEST = "manifest.json"
 VERSION = 1
@@ -107,7 +107,8 @@ def _entry_to_json(key: Key, entry: Entry) -> dict[str, Any]:
     content = {"kind": key.kind, "name": key.name, "shape": stored.shape, "dtype": dtype_name(stored.dtype)}
     cut = None if layout.cut is None else _CUT_ADAPTER.dump_python(layout.cut, mode="json")
     optional = {"state": key.state, "cut": cut, "flat": stored.flat, "vocabulary": stored.vocabulary}
-    optional["replicas"] = layout.replicas if layout.replicas > 1 else None
+    replicas = layout.mesh.size(*DATA) // layout.shard_size
+    optional["replicas"] = replicas if layout.sharded and replicas > 1 else None
     return content | {"sharded": layout.sharded} | {name: value for name, value in optional.items() if value}
 
 
@@ -158,7 +159,7 @@ class _ManifestJson:
         tensors = {
             Key(each.kind, each.name, each.state): Entry(
                 Stored(each.shape, dtype_named(each.dtype), each.flat, each.vocabulary),
-                Layout(each.shape, self.data_size, each.sharded, self.tensor_size, each.cut, each.replicas),
+                self._layout(each),
             )
             for each in self.tensors
         }
@@ -166,6 +167,12 @@ class _ManifestJson:
         sizes = self.data_size, self.tensor_size, self.chunk_bytes, self.rank_states
         history = self.tag, self.resumed_from, self.supersedes
         return Manifest(self.save_id, self.saved_at, self.latest, *sizes, files, tensors, self.run, *history)
+
+    def _layout(self, entry: _EntryJson) -> Layout:
+        if self.data_size % entry.replicas:
+            raise ValueError(f"{self.data_size} data rank(s) do not form {entry.replicas} equal groups")
+        mesh = MeshShape.of(replica=entry.replicas, shard=self.data_size // entry.replicas, tensor=self.tensor_size)
+        return Layout.of(entry.shape, mesh, entry.cut, (SHARD,) if entry.sharded else None)
 
 
 _ADAPTER, _CUT_ADAPTER = TypeAdapter(_ManifestJson), TypeAdapter(Cut)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from shardwise.layout import Box, Coord, Layout
+from shardwise.layout import Box, Layout
 
 Name = TypeVar("Name")
 
@@ -20,10 +19,10 @@ class Read(NamedTuple):
     wanted: Box  # the part of it that is needed
 
 
-def plan_load(saved: Mapping[Name, Layout], now: Mapping[Name, Layout], coord: Coord) -> dict[Name, list[Read]]:
-    """For each tensor, the reads that fill the shard of the rank at `coord`."""
+def plan_load(saved: Mapping[Name, Layout], now: Mapping[Name, Layout], rank: int) -> dict[Name, list[Read]]:
+    """For each tensor, the reads that fill a rank's shard."""
     return {
-        name: [read for piece in layout.pieces(coord) for read in locate(saved[name], piece.logical)]
+        name: [read for piece in layout.pieces(rank) for read in locate(saved[name], piece.logical)]
         for name, layout in now.items()
     }
 
@@ -31,19 +30,5 @@ def plan_load(saved: Mapping[Name, Layout], now: Mapping[Name, Layout], coord: C
 @functools.lru_cache(maxsize=256)  # a model's layers, and a weight's moments, all ask the same
 def locate(saved: Layout, box: Box) -> tuple[Read, ...]:
     """The reads that tile `box`."""
-    if not saved.shape:
-        return (Read(0, box, box),)
-    reads = []
-    before_zero = replace(saved, data_size=1, replicas=1)
-    for tensor in range(1 if saved.cut is None else saved.tensor_size):
-        _, rows_each = saved.rows(Coord(0, tensor))
-        data_ranks: set[int] = set()
-        for piece in before_zero.pieces(Coord(0, tensor)):
-            if piece.primary and (common := piece.logical.meet(box)) is not None:
-                local = common.carried(piece.logical, piece.local)
-                data_ranks.update(range(local.start[0] // rows_each, (local.stop[0] - 1) // rows_each + 1))
-        for data in sorted(data_ranks):
-            for piece in saved.pieces(Coord(data, tensor)):
-                if piece.primary and (common := piece.logical.meet(box)) is not None:
-                    reads.append(Read(data * saved.tensor_size + tensor, piece.logical, common))
-    return tuple(reads)
+    held = ((rank, piece.logical) for rank in saved.holders(box) for piece in saved.pieces(rank) if piece.primary)
+    return tuple(Read(rank, stored, common) for rank, stored in held if (common := stored.meet(box)) is not None)

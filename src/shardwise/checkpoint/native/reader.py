@@ -27,7 +27,7 @@ from shardwise.checkpoint.native.manifest import MANIFEST, VERSION, box_name, re
 from shardwise.checkpoint.native.planning import locate
 from shardwise.checkpoint.native.rankfile import RankFile
 from shardwise.checkpoint.native.values import decode
-from shardwise.layout import Box, Coord, Shape
+from shardwise.layout import Box, Shape
 from shardwise.storage import TensorSpec
 
 _OPEN_FILES = 128  # well below the usual limit of 1,024 descriptors
@@ -73,9 +73,8 @@ class NativeCheckpoint(Checkpoint):
         self.close()  # the headers too must come from the disk
         for rank, record in enumerate(self.manifest.files):
             file, end = self._file(rank), done + record.size
-            coord = Coord(*divmod(rank, self.manifest.tensor_size))
             for key, (stored, layout) in self.manifest.tensors.items():
-                for held in (piece.logical for piece in layout.pieces(coord) if piece.primary):
+                for held in (piece.logical for piece in layout.pieces(rank) if piece.primary):
                     file.expect(box_name(key, held), TensorSpec(held.shape, stored.dtype))
             file.verify(advance)
             advance(end - done)

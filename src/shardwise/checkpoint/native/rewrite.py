@@ -14,7 +14,7 @@ from shardwise.checkpoint.native.manifest import Entry, box_name, rank_file_name
 from shardwise.checkpoint.native.publication import Publication
 from shardwise.checkpoint.native.rankfile import write_rank_file
 from shardwise.checkpoint.native.writer import draft_manifest, encode_rank_state, encode_run, specs_of
-from shardwise.layout import Box, Layout
+from shardwise.layout import SHARD, Box, Layout, MeshShape
 from shardwise.storage import TensorSpec
 
 
@@ -24,7 +24,10 @@ def write_checkpoint(source: Checkpoint, folder: str | os.PathLike[str], tag: st
     run, attachments = encode_run(source.run)
     for rank, state in enumerate(source.run.ranks):
         attachments |= encode_rank_state(rank, state)
-    entries = {key: Entry(stored, Layout(stored.shape)) for key, stored in source.tensors.items()}
+    entries = {
+        key: Entry(stored, Layout.of(stored.shape, MeshShape(), shard_axes=(SHARD,)))
+        for key, stored in source.tensors.items()
+    }
     manifest = draft_manifest(publication.save_id, entries, run, rank_states=len(source.run.ranks))
     keys = {box_name(key, Box.whole(each.shape)): key for key, each in source.tensors.items() if math.prod(each.shape)}
     specs = {name: TensorSpec(source.tensors[key].shape, source.tensors[key].dtype) for name, key in keys.items()}

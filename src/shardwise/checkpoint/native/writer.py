@@ -16,7 +16,7 @@ from shardwise.checkpoint.native.manifest import Entry, Manifest, box_name, rank
 from shardwise.checkpoint.native.rankfile import CHUNK_BYTES, FileRecord, write_rank_file
 from shardwise.checkpoint.native.values import Encoder, tensor_of
 from shardwise.errors import CheckpointError
-from shardwise.layout import Coord, Layout
+from shardwise.layout import Layout
 from shardwise.storage import TensorSpec
 from shardwise.storage.safetensors import _CODES
 
@@ -31,9 +31,9 @@ class Shard(NamedTuple):
     values: torch.Tensor
 
 
-def own_boxes(shards: Mapping[Key, Shard], coord: Coord) -> dict[str, torch.Tensor]:
-    """Views of what the rank at `coord` writes: neither padding nor a replica."""
-    pieces_of = functools.cache(lambda layout: [(p, p.local.shape) for p in layout.pieces(coord) if p.primary])
+def own_boxes(shards: Mapping[Key, Shard], rank: int) -> dict[str, torch.Tensor]:
+    """Views of what a rank writes: neither padding nor a replica."""
+    pieces_of = functools.cache(lambda layout: [(p, p.local.shape) for p in layout.pieces(rank) if p.primary])
     return {
         box_name(key, piece.logical): values if values.shape == shape else values[piece.local.slices]
         for key, (layout, values) in shards.items()

@@ -1,0 +1,1 @@
+"""The ways of moving tensors among a group of ranks, behind one interface."""

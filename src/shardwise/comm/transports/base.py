@@ -33,11 +33,29 @@ class Reduce(NamedTuple):
     may_round: bool = False  # lets a transport add up in `dtype`, where that halves its traffic
 
 
+class Messages(NamedTuple):
+    """One for each rank, back to back in `data`. Both ends must know a message's length."""
+
+    data: torch.Tensor  # bytes
+    lengths: Sequence[int]
+
+    def each(self) -> Sequence[torch.Tensor]:
+        return self.data.split(list(self.lengths))
+
+
 class Work:
     """A collective in flight. Until `wait` returns, its inputs must stay as they are and its outputs hold anything."""
 
     def __init__(self, finish: Callable[[], None] | None = None) -> None:
         self._finish = finish
+
+    @classmethod
+    def of(cls, works: Sequence[Work]) -> Work:
+        def finish() -> None:
+            for work in works:
+                work.wait()
+
+        return works[0] if len(works) == 1 else cls(finish)
 
     def wait(self) -> None:
         finish, self._finish = self._finish, None
@@ -70,6 +88,9 @@ class Transport(ABC):
     def reduce_scatter(self, items: Sequence[Reduce], scale: float) -> Work: ...
 
     @abstractmethod
+    def all_to_all(self, sent: Messages, received: Messages) -> Work: ...
+
+    @abstractmethod
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp = "sum") -> None: ...
 
     def channel(self) -> int | None:
@@ -83,12 +104,17 @@ class Transport(ABC):
     @abstractmethod
     def broadcast(self, tensor: torch.Tensor, source: int) -> None: ...
 
+    def exchange(self, *values: int) -> list[list[int]]:
+        """Every rank's integers. For transports on the host."""
+        table = torch.zeros(self.size, len(values), dtype=torch.int64, device="cpu")
+        table[self.rank] = torch.tensor(values, dtype=torch.int64, device="cpu")
+        self.all_reduce(table)
+        return table.tolist()
+
     def extremes(self, value: int) -> tuple[int, int]:
-        """The least and the greatest of the ranks' values. For transports on the host."""
-        pair = torch.tensor([-value, value], dtype=torch.int64, device="cpu")
-        self.all_reduce(pair, "max")
-        negated_least, greatest = pair.tolist()
-        return -negated_least, greatest
+        """The least and the greatest of the ranks' values."""
+        values = [value for (value,) in self.exchange(value)]
+        return min(values), max(values)
 
     def stack(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, along a new first dimension."""
@@ -117,11 +143,15 @@ class Alone(Transport):
                 item.shard.zero_()
         return Work()
 
+    def all_to_all(self, sent: Messages, received: Messages) -> Work:
+        received.data.copy_(sent.data)
+        return Work()
+
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp = "sum") -> None:
         return
 
     def broadcast(self, tensor: torch.Tensor, source: int) -> None:
         return
 
-    def extremes(self, value: int) -> tuple[int, int]:
-        return value, value
+    def exchange(self, *values: int) -> list[list[int]]:
+        return [list(values)]

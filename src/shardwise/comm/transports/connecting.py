@@ -13,16 +13,18 @@ import torch.distributed as dist
 from shardwise.comm.network import noticing_silence
 from shardwise.comm.peers import Peers
 from shardwise.comm.transports.base import Transport
-from shardwise.comm.transports.process_group import Packed, PointToPoint
+from shardwise.comm.transports.process_group import Bucketed, PointToPoint
 from shardwise.comm.transports.shared_memory import SharedMemory
 from shardwise.comm.transports.two_level import TwoLevel
 from shardwise.config.environment import host_timeout_seconds
 
 
-def connect(groups: Sequence[range], device: torch.device, peers: Peers, use_shared_memory: bool) -> Transport:
+def connect(
+    groups: Sequence[tuple[int, ...]], device: torch.device, peers: Peers, use_shared_memory: bool
+) -> Transport:
     """Collective over all ranks. A transport for the one of `groups` that holds this rank."""
     if device.type == "cuda":
-        return Packed(_own_group(groups, "nccl", peers), peers, device)
+        return Bucketed(_own_group(groups, "nccl", peers), peers, device)
     group = _own_group(groups, "gloo", peers)
     network = PointToPoint(group, peers, device)
     hosts_of = {ranks: _hosts_of(ranks, peers) for ranks in groups}
@@ -45,7 +47,7 @@ def connect(groups: Sequence[range], device: torch.device, peers: Peers, use_sha
     return TwoLevel(hosts, local, network, None if leaders is None else PointToPoint(leaders, peers, device))
 
 
-def _hosts_of(ranks: range, peers: Peers) -> list[range]:
+def _hosts_of(ranks: Sequence[int], peers: Peers) -> list[range]:
     """The runs of a group's ranks that lie on one host, by their places in the group."""
     lengths = [len(list(run)) for _, run in itertools.groupby(ranks, peers.host_of)]
     return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(lengths, initial=0))))

@@ -10,11 +10,12 @@ import torch.distributed as dist
 
 from shardwise.comm.buffers import Spec, Staging, aligned, carve, packed_size
 from shardwise.comm.peers import Peers
-from shardwise.comm.transports.base import Gather, Reduce, ReduceOp, Transport, Work, as_bytes, chunk_of
+from shardwise.comm.transports.base import Gather, Messages, Reduce, ReduceOp, Transport, Work, as_bytes, chunk_of
 from shardwise.kernels import sum_into, wide_dtype
+from shardwise.torch_internals import start_all_gather, start_reduce_scatter
 
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
-_Messages = Sequence[tuple[torch.Tensor, int]]  # bytes, and the rank at their other end
+_Parcels = Sequence[tuple[torch.Tensor, int]]  # bytes, and the rank at their other end
 
 
 class _OnProcessGroup(Transport):
@@ -57,7 +58,7 @@ class PointToPoint(_OnProcessGroup):
                 own.copy_(source)
             sends += [(source, peer) for peer in self._others()]
             receives += [(chunk_of(target, width, peer), peer) for peer in self._others()]
-        return self.exchange(sends, receives)
+        return self.post(sends, receives)
 
     def reduce_scatter(self, items: Sequence[Reduce], scale: float) -> Work:
         specs: list[Spec] = [((self.size - 1, item.shard.numel()), item.dtype) for item in items]
@@ -79,19 +80,25 @@ class PointToPoint(_OnProcessGroup):
             for item, terms in sums:
                 sum_into(item.shard, terms, scale, item.accumulate)
 
-        return self.exchange(sends, receives, add_up)
+        return self.post(sends, receives, add_up)
+
+    def all_to_all(self, sent: Messages, received: Messages) -> Work:
+        sends, receives = sent.each(), received.each()
+        receives[self.rank].copy_(sends[self.rank])
+        others = self._others()
+        return self.post([(sends[peer], peer) for peer in others], [(receives[peer], peer) for peer in others])
 
     def _others(self) -> list[int]:
         return [(self.rank + distance) % self.size for distance in range(1, self.size)]
 
-    def exchange(self, sends: _Messages, receives: _Messages, then: Callable[[], None] | None = None) -> Work:
+    def post(self, sends: _Parcels, receives: _Parcels, then: Callable[[], None] | None = None) -> Work:
         with self._peers.watching():
             requests = [self._group.recv([tensor], peer, 0) for tensor, peer in receives if len(tensor)]
             requests += [self._group.send([tensor], peer, 0) for tensor, peer in sends if len(tensor)]
         return self._work(requests, then)
 
 
-class Packed(_OnProcessGroup):
+class Bucketed(_OnProcessGroup):
     """Packs the shards, padded to one length, and moves them in one collective. This is the transport for NCCL.
 
     The process group runs the collective on a stream of its own, after what the compute stream holds at the call.
@@ -106,7 +113,7 @@ class Packed(_OnProcessGroup):
         for item, column in zip(items, columns, strict=True):
             column[self.rank, : item.shard.nbytes].copy_(as_bytes(item.shard))
         with self._peers.watching():
-            request = self._group._allgather_base(rows.view(-1), rows[self.rank])
+            request = start_all_gather(self._group, rows.view(-1), rows[self.rank])
 
         def unpack() -> None:
             for item, column in zip(items, columns, strict=True):
@@ -131,7 +138,7 @@ class Packed(_OnProcessGroup):
             rows.mul_(scale)
             scale = 1.0
         with self._peers.watching():
-            request = self._group._reduce_scatter_base(real[-1], real[:-1].view(-1))
+            request = start_reduce_scatter(self._group, real[-1], real[:-1].view(-1))
 
         def unpack() -> None:
             for item, column in zip(items, columns, strict=True):
@@ -140,6 +147,11 @@ class Packed(_OnProcessGroup):
                 sum_into(item.shard, [total], scale, item.accumulate)
 
         return self._work([request], unpack)
+
+    def all_to_all(self, sent: Messages, received: Messages) -> Work:
+        with self._peers.watching():
+            lengths = list(received.lengths), list(sent.lengths)
+            return self._work([dist.all_to_all_single(received.data, sent.data, *lengths, self._group, async_op=True)])
 
     def _table(self, widths: Sequence[int], dtype: torch.dtype, height: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """Scratch rows, one for each rank, and the columns of them that belong to each item."""

@@ -14,7 +14,17 @@ from typing import Any
 import torch
 
 from shardwise.comm.peers import Peers
-from shardwise.comm.transports.base import Alone, Gather, Reduce, ReduceOp, Transport, Work, as_bytes, chunk_of
+from shardwise.comm.transports.base import (
+    Alone,
+    Gather,
+    Messages,
+    Reduce,
+    ReduceOp,
+    Transport,
+    Work,
+    as_bytes,
+    chunk_of,
+)
 from shardwise.kernels import native, wide_dtype
 
 _DONE = -1
@@ -79,6 +89,14 @@ class SharedMemory(Transport):
             self._run(self._library.sw_reduce_scatter, source, shard.data_ptr(), numel, chunk, code, scale, accumulate)
         return Work()
 
+    def all_to_all(self, sent: Messages, received: Messages) -> Work:
+        arguments: list[Any] = []
+        for data, lengths in sent, received:
+            self._check(data, torch.uint8, sum(lengths))
+            arguments += [data.data_ptr(), (ctypes.c_int64 * self.size)(*lengths)]
+        self._run(self._library.sw_all_to_all, *arguments)
+        return Work()
+
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp = "sum") -> None:
         code = native.DTYPE_CODES.get(tensor.dtype) if op == "sum" else None
         if code is not None and (self.size == 2 or tensor.nbytes <= _SMALL_BYTES):
@@ -108,10 +126,11 @@ class SharedMemory(Transport):
         for block in as_bytes(tensor).split(_MAILBOX_BYTES):
             block.copy_(self.stack(block)[source])
 
-    def extremes(self, value: int) -> tuple[int, int]:
-        own, values = ctypes.c_int64(value), (ctypes.c_int64 * self.size)()
-        self._run(self._library.sw_all_gather, ctypes.byref(own), values, 8 * self.size, 8)
-        return min(values), max(values)
+    def exchange(self, *values: int) -> list[list[int]]:
+        width = len(values)
+        own, table = (ctypes.c_int64 * width)(*values), (ctypes.c_int64 * (width * self.size))()
+        self._run(self._library.sw_all_gather, own, table, 8 * len(table), 8 * width)
+        return [table[first : first + width] for first in range(0, len(table), width)]
 
     def _own_length(self, numel: int, chunk: int) -> int:
         return max(0, min(chunk, numel - self.rank * chunk))
@@ -136,6 +155,7 @@ class SharedMemory(Transport):
         while (late := go_on()) != _DONE:
             if waiting_in != self._state.round:
                 waiting_in, since = self._state.round, time.monotonic()
+            self._peers.check_unbroken()
             peer, waited = self._ranks[late], time.monotonic() - since
             if self._peers.has_ended(peer) or (waited > 1 and self._peers.has_given_up(peer)):
                 if go_on() == _DONE:  # it arrived just before it ended

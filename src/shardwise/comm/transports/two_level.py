@@ -14,7 +14,7 @@ import torch
 
 from shardwise.comm.buffers import Spec, Staging, carve, packed_size
 from shardwise.comm.transports.background import Background
-from shardwise.comm.transports.base import Gather, Reduce, ReduceOp, Transport, Work, as_bytes, chunk_of
+from shardwise.comm.transports.base import Gather, Messages, Reduce, ReduceOp, Transport, Work, as_bytes, chunk_of
 from shardwise.comm.transports.process_group import PointToPoint
 from shardwise.kernels import sum_into, wide_dtype
 
@@ -45,6 +45,9 @@ class TwoLevel(Transport):
     def reduce_scatter(self, items: Sequence[Reduce], scale: float) -> Work:
         return self._background.start(functools.partial(self._reduce, items, scale))
 
+    def all_to_all(self, sent: Messages, received: Messages) -> Work:
+        return self._background.start(functools.partial(self._trade, sent, received))
+
     def all_reduce(self, tensor: torch.Tensor, op: ReduceOp = "sum") -> None:
         self._background.drain()
         self._local.all_reduce(tensor, op)
@@ -63,7 +66,7 @@ class TwoLevel(Transport):
 
     def _gather(self, items: Sequence[Gather]) -> None:
         flats = [(as_bytes(shard), as_bytes(whole), chunk * whole.itemsize) for shard, whole, chunk in items]
-        crossing = self._network.exchange(
+        crossing = self._network.post(
             [(shard, agent) for shard, _, _ in flats for agent in self._agents],
             [(chunk_of(whole, chunk, client), client) for _, whole, chunk in flats for client in self._clients],
         )
@@ -84,12 +87,20 @@ class TwoLevel(Transport):
                     sends.append((as_bytes(outbox[:length].copy_(total)), band[self._local.rank]))
             receives += [(as_bytes(row), agent) for row, agent in zip(inbox, self._agents, strict=True)]
             inboxes.append(inbox)
-        crossing = self._network.exchange(sends, receives)
+        crossing = self._network.post(sends, receives)
         for item in items:
             self._add_here(item, self._here, scale)
         crossing.wait()
         for item, inbox in zip(items, inboxes, strict=True):
             sum_into(item.shard, list(inbox), 1.0, True)
+
+    def _trade(self, sent: Messages, received: Messages) -> None:
+        """No two ranks get the same message, so there is nothing to pass on."""
+        away = [rank for rank in range(self.size) if rank not in self._here]
+        sends, receives = sent.each(), received.each()
+        crossing = self._network.post([(sends[rank], rank) for rank in away], [(receives[rank], rank) for rank in away])
+        self._local.all_to_all(_among(sent, self._here), _among(received, self._here))
+        crossing.wait()
 
     def _add_here(self, item: Reduce, ranks: range, scale: float) -> None:
         """This host's terms for the shards of `ranks`."""
@@ -106,6 +117,11 @@ class TwoLevel(Transport):
             specs.append(((len(self._agents), item.shard.numel()), sent))
         tensors = carve(self._staging.borrow(packed_size(specs)), specs)
         return [tensors[first : first + 3] for first in range(0, len(tensors), 3)]
+
+
+def _among(messages: Messages, ranks: range) -> Messages:
+    lengths = messages.lengths[ranks.start : ranks.stop]
+    return Messages(messages.data.narrow(0, sum(messages.lengths[: ranks.start]), sum(lengths)), lengths)
 
 
 def _span(flat: torch.Tensor, chunk: int, ranks: range) -> torch.Tensor:

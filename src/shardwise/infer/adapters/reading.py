@@ -17,22 +17,23 @@ from shardwise.infer.adapters.adapter import Adapter, Replacement, Update
 from shardwise.infer.adapters.brought import tied_parameters
 from shardwise.infer.adapters.config import MERGE_FIRST, AdapterConfig, parse_adapter_config
 from shardwise.kernels import wide_dtype
-from shardwise.layout import Coord, Cut, Layout, Shape
+from shardwise.layout import Cut, Layout, MeshShape, Shape
 from shardwise.loading.adapters import open_adapter
 from shardwise.materialize.adapters import unwrapped
 from shardwise.materialize.report import listing
 from shardwise.models.source import AdapterFiles
 from shardwise.nn.frozen import Frozen, conv1d_class
 from shardwise.nn.low_rank import LowRank
-from shardwise.parallel.tensor_parallel import Split
+from shardwise.parallel.tensor_parallel import TensorParallel
 from shardwise.storage import Tensors
 from shardwise.storage.tensorfile import bytes_of
+from shardwise.torch_internals import buffers_of, parameters_of
 
 _FACTORS = {False: ("lora_A.weight", "lora_B.weight"), True: ("lora_embedding_A", "lora_embedding_B")}
 _FACTOR = re.compile(r"(?P<layer>.+)\.lora_([AB]\.weight|embedding_[AB])")
 
 
-def read_adapter(source: AdapterFiles, model: nn.Module, split: Split, group: Group) -> tuple[Adapter, int]:
+def read_adapter(source: AdapterFiles, model: nn.Module, split: TensorParallel, group: Group) -> tuple[Adapter, int]:
     """The adapter, not yet active, and a digest of all that the ranks have in common. It changes nothing."""
     path, (options, files) = source.path, open_adapter(source, model)
     with files:
@@ -45,7 +46,9 @@ def read_adapter(source: AdapterFiles, model: nn.Module, split: Split, group: Gr
 
 
 class _Reading:
-    def __init__(self, files: Tensors, config: AdapterConfig, model: nn.Module, split: Split, group: Group) -> None:
+    def __init__(
+        self, files: Tensors, config: AdapterConfig, model: nn.Module, split: TensorParallel, group: Group
+    ) -> None:
         self._files, self._config, self._split, self._group = files, config, split, group
         self._modules, self._tied = dict(_plain_modules(model)), tied_parameters(model)
         self._unread = {key.removeprefix("base_model.model.").replace(".base_layer.", "."): key for key in files.specs}
@@ -57,7 +60,7 @@ class _Reading:
         stored = {found["layer"] for name in self._unread if (found := _FACTOR.fullmatch(name))}
         for name, layer in self._modules.items():
             targeted = self._config.targets(name)
-            follows_tie = self._config.ensure_weight_tying and id(layer._parameters.get("weight")) in self._tied
+            follows_tie = self._config.ensure_weight_tying and id(parameters_of(layer).get("weight")) in self._tied
             if not (name in stored if targeted is None or follows_tie else targeted):
                 continue
             if not isinstance(layer, nn.Linear | nn.Embedding | Frozen) and conv1d_class(layer) is None:
@@ -73,9 +76,9 @@ class _Reading:
         in_place: dict[int, Replacement] = {}
         for module_name, module in self._modules.items():
             is_copy = self._config.saves(module_name)
-            for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
+            for attribute, tensor in (*parameters_of(module).items(), *buffers_of(module).items()):
                 name = f"{module_name}.{attribute}".lstrip(".")
-                required = is_copy and attribute in module._parameters
+                required = is_copy and attribute in parameters_of(module)
                 if tensor is None or not (name in self._unread or required):
                     continue
                 values = self._read(name, self._logical_shape(tensor), self._split.cut_of(tensor), tensor, tensor.dtype)
@@ -114,7 +117,7 @@ class _Reading:
         )
         if down is None or up is None:
             return None
-        is_own = id(weight) not in self._tied and layer._parameters.get("weight") is weight
+        is_own = id(weight) not in self._tied and parameters_of(layer).get("weight") is weight
         return Update(layer, LowRank(down, up, scale), transposed, is_own and weight.is_floating_point())
 
     def _logical_shape(self, tensor: Tensor) -> Shape:
@@ -129,9 +132,9 @@ class _Reading:
         if stored.shape != shape or stored.dtype.is_floating_point != dtype.is_floating_point:
             self._misshapen.append(f"{name} ({list(stored.shape)} of {stored.dtype}, where {list(shape)} is needed)")
             return None
-        layout, coord = Layout(shape, 1, False, self._group.size, cut), Coord(tensor=self._group.rank)
-        values = torch.zeros(layout.local_shape(coord), dtype=dtype, device="cpu")
-        for piece in layout.pieces(coord):
+        layout, rank = Layout.of(shape, MeshShape.of(tensor=self._group.size), cut), self._group.rank
+        values = torch.zeros(layout.shard_shape(rank), dtype=dtype, device="cpu")
+        for piece in layout.pieces(rank):
             self._files.read_into(key, piece.logical, values[piece.local.slices])
         if cut is None:
             self.digest.update(bytes_of(values))

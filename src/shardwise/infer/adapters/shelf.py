@@ -17,11 +17,11 @@ from shardwise.infer.group import ServingGroup
 from shardwise.loading import find_adapter
 from shardwise.models.source import AdapterFiles
 from shardwise.nn.quantized_weight import QuantizedWeight
-from shardwise.parallel.tensor_parallel import Split
+from shardwise.parallel.tensor_parallel import TensorParallel
 
 
 class Adapters:
-    def __init__(self, model: nn.Module, split: Split, group: ServingGroup) -> None:
+    def __init__(self, model: nn.Module, split: TensorParallel, group: ServingGroup) -> None:
         self._model, self._split, self._group = model, split, group
         brought, self.active = brought_adapters(model)
         self._by_name: dict[str, Adapter | BroughtAdapter] = dict(brought)

@@ -65,7 +65,7 @@ class FusedDecoder:
             return self._step(cache, slots, tokens, all_logits)
         with self._group.together("a step of the fused decoder"):
             logits = self._step(cache, slots, tokens, all_logits)
-            return logits if self._head_cut is None else self._group.join(logits, self._head_cut, 1)
+            return logits if self._head_cut is None else self._group.all_gather(logits, self._head_cut, 1)
 
     def _step(self, cache: Cache, slots: Sequence[int], tokens: Sequence[Any], all_logits: bool) -> Tensor:
         if not isinstance(cache, Cache) or cache.program is not self._program:

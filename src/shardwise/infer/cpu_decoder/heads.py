@@ -9,6 +9,7 @@ from torch import nn
 
 from shardwise.infer.cpu_decoder.layers import Declined
 from shardwise.kernels.decoder import Heads, Rotary
+from shardwise.torch_internals import buffers_of
 
 _CODEGEN_BLOCKS = 4
 _STATIC_VARIANTS = ("default", "linear", "llama3", "yarn")
@@ -42,7 +43,7 @@ def _alibi_slopes(heads: int) -> tuple[float, ...]:
 
 def read_rotary(declared: Any, backbone: nn.Module) -> Rotary:
     """The frequencies are those of the model's own buffer, where it has one."""
-    tables: list[Any] = [module for module in backbone.modules() if module._buffers.get("inv_freq") is not None]
+    tables: list[Any] = [module for module in backbone.modules() if buffers_of(module).get("inv_freq") is not None]
     for variant in (declared.variant, *(getattr(table, "rope_type", "default") for table in tables)):
         if variant not in _STATIC_VARIANTS:
             raise Declined(f"its rotary positions are of the kind {variant!r}")

@@ -15,6 +15,7 @@ from shardwise.nn.frozen import Frozen, conv1d_class, only_multiplies
 from shardwise.nn.low_rank import LowRank
 from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.nn.wrapped import base_layer
+from shardwise.torch_internals import buffers_of, children_of, forward_hooks, parameters_of, version_of
 
 _OBSERVING_HOOKS = ("shardwise.nn.", "transformers.utils.output_capturing")
 _SWITCHES = ("training", "forward", "updates", "_disable_adapters")
@@ -39,7 +40,7 @@ def read_embedding(name: str, module: nn.Module) -> Linear:
 
 
 def _read(name: str, module: nn.Module, transposed: bool) -> Linear:
-    held, own = base_layer(module)._parameters, None
+    held, own = parameters_of(base_layer(module)), None
     weight: Any = held.get("weight")
     if isinstance(weight, QuantizedWeight) and weight.transposed == transposed:
         weight, own = weight.matrix.packed, weight.matrix.own
@@ -68,7 +69,7 @@ def _update(name: str, module: nn.Module) -> Update | None:
 
 def _low_ranks(name: str, module: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
     layer = base_layer(module)
-    hooked = (getattr(hook, "__self__", None) for hook in layer._forward_hooks.values())
+    hooked = (getattr(hook, "__self__", None) for hook in forward_hooks(layer))
     for update in (*getattr(layer, "updates", ()), *hooked):
         if isinstance(update, LowRank):
             yield update.down, update.up, update.scale
@@ -89,11 +90,11 @@ def _low_ranks(name: str, module: Any) -> Iterator[tuple[Tensor, Tensor, float]]
 
 def check_plain_call(name: str, module: nn.Module) -> None:
     """The decoder calls no module, so whatever was added to a module's call would be left out."""
-    if not all(map(_is_known, (*module._forward_pre_hooks.values(), *module._forward_hooks.values()))):
+    if not all(map(_is_known, forward_hooks(module))):
         raise Declined(f"{name} has a forward hook")
     if "forward" in vars(module):
         raise Declined(f"the forward of {name} was replaced")
-    if module.training and (isinstance(module, nn.Dropout) or module._parameters):
+    if module.training and (isinstance(module, nn.Dropout) or parameters_of(module)):
         raise Declined(f"{name} is in training mode")
 
 
@@ -105,16 +106,16 @@ def _is_known(hook: Any) -> bool:
 def state_of(module: nn.Module) -> list[Any]:
     """Compares unequal once anything has changed that the decoder read from this module."""
     own = vars(module)
-    state: list[Any] = [type(module), *module._forward_pre_hooks, *module._forward_hooks, *map(own.get, _SWITCHES)]
+    state: list[Any] = [type(module), *forward_hooks(module), *map(own.get, _SWITCHES)]
     state += [value for value in own.values() if type(value) is float]  # such as an attention's scaling
-    for tensor in (*module._parameters.values(), *module._buffers.values()):
+    for tensor in (*parameters_of(module).values(), *buffers_of(module).values()):
         if isinstance(tensor, QuantizedWeight):
             state.append(tensor.matrix)
         elif tensor is not None and type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
-            state += tensor.data_ptr(), tensor.dtype, 0 if tensor.is_inference() else tensor._version
+            state += tensor.data_ptr(), tensor.dtype, version_of(tensor)
             if _is_copied(tensor):
                 state.append(_digest(tensor))
-    if "base_layer" in module._modules:
+    if "base_layer" in children_of(module):
         state.append(repr([own.get(name) for name in ("_active_adapter", "merged_adapters", "scaling")]))
         state += map(_digest, _copied_factors(module))
     return state
@@ -128,7 +129,7 @@ def _digest(tensor: Tensor) -> int:
 def _copied_factors(wrapper: nn.Module) -> list[Tensor]:
     """The decoder transposes an embedding's adapter, joins several, and pads one whose cut lies inside a group."""
     layer, active = base_layer(wrapper), vars(wrapper).get("_active_adapter")
-    weight = layer._parameters.get("weight")
+    weight = parameters_of(layer).get("weight")
     is_padded = isinstance(weight, QuantizedWeight) and weight.matrix.own is not None
     if not (isinstance(layer, nn.Embedding) or is_padded or (isinstance(active, list) and len(active) > 1)):
         return []

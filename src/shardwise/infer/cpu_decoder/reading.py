@@ -22,6 +22,7 @@ from shardwise.policy import Policy, Rotary
 from shardwise.policy.backbones import Backbone, find_backbones
 from shardwise.policy.tree import Tree, unwrapped
 from shardwise.policy.vocabulary import output_layers
+from shardwise.torch_internals import parameters_of
 
 T = TypeVar("T")
 # A few tokens would not show what these settings do, and no policy has words for them.
@@ -176,7 +177,7 @@ class _Reader:
         return linear
 
     def _norm(self, module: nn.Module, policy: Any) -> Norm:
-        held, norm = module._parameters, policy.norm
+        held, norm = parameters_of(module), policy.norm
         if not held.keys() <= {"weight", "bias"}:
             raise Declined(f"{self._tree.name(module)} is no plain norm")
         self._read.add(module)
@@ -184,7 +185,7 @@ class _Reader:
 
     def _unread(self, root: nn.Module) -> list[nn.Module]:
         unread = (module for module in root.modules() if module not in self._read)
-        return [module for module in unread if any(param is not None for param in module._parameters.values())]
+        return [module for module in unread if any(param is not None for param in parameters_of(module).values())]
 
 
 def _check_policy(policy: Any) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise.infer.cpu_decoder.layers import Declined
+from shardwise.torch_internals import TorchDispatchMode
 
 Step = Callable[[], Tensor]
 _one_at_a_time = threading.Lock()  # torch allows one capture in a process

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.errors import ConfigError
+from shardwise.torch_internals import buffers_of, children_of
 
 _STRETCHING = ("linear", "dynamic", "yarn")
 
@@ -71,7 +72,7 @@ def checking_positions(model: Any) -> AbstractContextManager[Any]:
 
 
 def _has_table(module: nn.Module, context: int) -> bool:
-    for name, table in (*module._modules.items(), *module._buffers.items()):
+    for name, table in (*children_of(module).items(), *buffers_of(module).items()):
         if name == "wpe" or "position" in name:
             if isinstance(table, nn.Embedding) and table.num_embeddings - getattr(table, "offset", 0) == context:
                 return True

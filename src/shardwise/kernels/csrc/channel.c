@@ -150,6 +150,42 @@ int sw_reduce_scatter(struct channel *channel, const char *whole, char *shard, i
     return DONE;
 }
 
+// Lengths are in bytes, one for each rank. Only its two ends know a message's length, so a mailbox starts with whether
+// its rank has more to send after this round.
+int sw_all_to_all(struct channel *channel, const char *sent, const int64_t *sent_lengths, char *received,
+                  const int64_t *received_lengths) {
+    enum { HEADER = 64 };
+    const int64_t stride = (channel->mailbox_bytes - HEADER) / channel->size / 64 * 64;
+    const int rank = channel->rank;
+    for (int more = 1; more; channel->progress += stride) {
+        if (!channel->published) {
+            channel->round++;
+            char *own = mailbox(channel, rank);
+            const char *message = sent;
+            own[0] = 0;
+            for (int peer = 0; peer < channel->size; message += sent_lengths[peer++]) {
+                const int64_t left = sent_lengths[peer] - channel->progress;
+                if (left <= 0) continue;
+                sw_loops->copy(own + HEADER + peer * stride, NULL, message + channel->progress, min64(left, stride));
+                own[0] |= left > stride;
+            }
+            publish(channel);
+        }
+        int late = await_peers(channel);
+        if (late != DONE) return late;
+        char *message = received;
+        more = 0;
+        for (int peer = 0; peer < channel->size; message += received_lengths[peer++]) {
+            const char *theirs = mailbox(channel, peer);
+            const int64_t length = min64(received_lengths[peer] - channel->progress, stride);
+            if (length > 0) sw_loops->copy(message + channel->progress, NULL, theirs + HEADER + rank * stride, length);
+            more |= theirs[0];
+        }
+    }
+    channel->progress = 0;
+    return DONE;
+}
+
 // Adds up the ranks' mailboxes in rank order, so that every rank gets the same bits. 16-bit sums are rounded once.
 static void sum_mailboxes(const struct channel *channel, char *out, int64_t count, int dtype) {
     enum { TILE = 1024 };

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.errors import DataError, ShardwiseError
 from shardwise.materialize.adapters import unwrapped
 from shardwise.materialize.conversion import is_transformers_model
+from shardwise.torch_internals import tree_leaves, tree_map_only
 
 MOST_TOKENS = 1 << 22  # so that an endless generator is refused
 _MASKS = ("attention_mask", "decoder_attention_mask")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.quant.targets import Target
+from shardwise.torch_internals import buffers_of, parameters_of, uncompiled
 
 _ABSENT = object()
 
@@ -40,7 +40,7 @@ def intercepted(modules: Iterable[nn.Module], call: Callable[..., Any]) -> Abstr
 
 def with_weights(weights: Mapping[Target, Tensor]) -> AbstractContextManager[None]:
     return _replaced(
-        (layer._parameters, "weight", weight) for target, weight in weights.items() for layer in target.layers
+        (parameters_of(layer), "weight", weight) for target, weight in weights.items() for layer in target.layers
     )
 
 
@@ -50,7 +50,7 @@ def with_constants(model: nn.Module) -> AbstractContextManager[None]:
         id(each): each.detach().clone() if each.is_inference() else each.detach()
         for each in (*model.parameters(), *model.buffers())
     }
-    holders = [holder for module in model.modules() for holder in (module._parameters, module._buffers)]
+    holders = [holder for module in model.modules() for holder in (parameters_of(module), buffers_of(module))]
     return _replaced(
         [(held, key, constants[id(each)]) for held in holders for key, each in held.items() if each is not None]
     )
@@ -67,6 +67,5 @@ def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
         stack.enter_context(_replaced((vars(module), "training", False) for module in model.modules()))
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)  # it reads the weights and calls no layer
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(uncompiled())
         yield

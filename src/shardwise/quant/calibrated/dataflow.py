@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from shardwise.quant.calibrated.borrowing import intercepted
 from shardwise.quant.calibrated.stream import Stream
 from shardwise.quant.targets import Target
+from shardwise.torch_internals import tree_leaves, version_of
 
 SUMS = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__)
 
@@ -63,10 +63,6 @@ def input_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     return args[0] if args else next(iter(kwargs.values()))
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
@@ -98,7 +94,7 @@ class _Tracer(TorchFunctionMode):
         if not self._is_inside:  # another block shares the weight
             return forward(*args, **kwargs)
         target, input = self.targets[layer], input_of(args, kwargs)
-        self.inputs[target].append((input, _version(input)))
+        self.inputs[target].append((input, version_of(input)))
         self.levels[target] = level = max(self._level([input]), self.levels.get(target, 0))
         if isinstance(output := forward(*args, **kwargs), Tensor):
             self._levels[id(output)] = output, level + 1
@@ -115,7 +111,7 @@ class _Tracer(TorchFunctionMode):
             self._note_uses(inputs, True)
             self._makers.pop(id(result), None)  # a sum in place: the tensor is that output no more
         elif outputs:  # dropout and casts often hand their input on, untouched
-            self._note_uses([each for each in inputs if each is not result or _version(each)], False)
+            self._note_uses([each for each in inputs if each is not result or version_of(each)], False)
         return result
 
     def _level(self, tensors: Sequence[Tensor]) -> int:

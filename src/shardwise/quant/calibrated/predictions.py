@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from shardwise.errors import DataError
 from shardwise.materialize.adapters import unwrapped
@@ -16,6 +15,7 @@ from shardwise.materialize.conversion import is_transformers_model
 from shardwise.quant.calibrated.batches import Batch
 from shardwise.quant.calibrated.borrowing import with_weights
 from shardwise.quant.targets import Target
+from shardwise.torch_internals import tree_leaves
 
 _AT_ONCE = 1 << 20  # logits
 

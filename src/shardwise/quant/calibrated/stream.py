@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from shardwise.errors import DataError
 from shardwise.quant.calibrated.batches import Batch
 from shardwise.quant.calibrated.borrowing import intercepted, with_weights
 from shardwise.quant.calibrated.predictions import floats_in, logits_in
 from shardwise.quant.targets import Target
+from shardwise.torch_internals import tree_map_only
 
 _SAMPLE = 4096  # values by which an output is recognized
 

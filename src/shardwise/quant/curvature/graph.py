@@ -22,6 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise.errors import UsageError
 from shardwise.quant.curvature.weights import Weight
+from shardwise.torch_internals import autocast_off, plain_subclasses
 
 Supply = Callable[[Weight], Tensor]  # the direction's part for a weight
 Take = Callable[[Weight, Tensor], None]  # is given terms, whose sum is the weight's part of the result
@@ -76,7 +77,7 @@ class _Inlet(torch.autograd.Function):
 
 class GradientGraph:
     def __init__(self, weights: Collection[Weight]) -> None:
-        with torch._C.DisableTorchFunctionSubclass():  # at stage 3: the parameter, not its gathered value
+        with plain_subclasses():  # at stage 3: the parameter, not its gathered value
             self._ends = {weight: get_gradient_edge(weight.param) for weight in weights}
         self._weight_at = {edge.node: weight for weight, edge in self._ends.items()}
         self._current = _Pass()
@@ -120,7 +121,7 @@ class GradientGraph:
     def _passing(self, wanted: Collection[Weight], supply: Supply | None, take: Take) -> Iterator[None]:
         vars(self._current).update(wanted=wanted, supply=supply, take=take)
         try:
-            with torch._C._DisableAutocast():
+            with autocast_off():
                 yield
         except RuntimeError as error:
             if lacks_derivative(error):

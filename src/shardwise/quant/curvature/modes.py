@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import checkpoint
+
+from shardwise.torch_internals import buffers_of, grad_hooks, plain_subclasses, uncompiled
 
 # transformers' settings, each with its values that are made of ordinary operations. The last replaces any other.
 _PLAIN_IMPLEMENTATIONS = {
@@ -29,8 +30,7 @@ def twice_differentiable(model: nn.Module | None) -> Iterator[None]:
     modules = [] if model is None else list(model.modules())
     with ExitStack() as undo:
         undo.enter_context(sdpa_kernel(SDPBackend.MATH))
-        if "torch._dynamo" in sys.modules:  # nothing is compiled otherwise, and importing it is slow
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        undo.enter_context(uncompiled())
         for config in (vars(module).get("config") for module in modules):
             for setting, plain in _PLAIN_IMPLEMENTATIONS.items():
                 if getattr(config, setting, None) not in plain:
@@ -82,8 +82,8 @@ def left_as_found(model: nn.Module) -> Iterator[None]:
         copies = {id(buffer): buffer.clone() for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)}
         for module in model.modules():
             undo.callback(_restore, vars(module), dict(vars(module)))
-            undo.callback(_restore, module._buffers, dict(module._buffers))
-            module._buffers.update({name: copies.get(id(each), each) for name, each in module._buffers.items()})
+            undo.callback(_restore, buffers_of(module), dict(buffers_of(module)))
+            buffers_of(module).update({name: copies.get(id(each), each) for name, each in buffers_of(module).items()})
         yield
 
 
@@ -96,8 +96,8 @@ def _restore(mapping: dict[str, Any], contents: dict[str, Any]) -> None:
 def without_hooks(params: Sequence[Tensor]) -> Iterator[None]:
     """A user's gradient hooks are no part of the loss, and must not see passes that give no gradient."""
     with ExitStack() as undo:
-        with torch._C.DisableTorchFunctionSubclass():
-            for hooks in filter(None, (param._backward_hooks for param in params)):
+        with plain_subclasses():
+            for hooks in filter(None, map(grad_hooks, params)):
                 undo.callback(hooks.update, dict(hooks))
                 hooks.clear()
         yield

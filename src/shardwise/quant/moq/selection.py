@@ -15,6 +15,7 @@ from shardwise.errors import ConfigError
 from shardwise.materialize.report import listing
 from shardwise.nn.frozen import conv1d_class
 from shardwise.quant.moq.groups import Groups
+from shardwise.torch_internals import parameters_of
 
 _CONVOLUTIONS = nn.modules.conv._ConvNd
 Rename = Callable[[str], str]  # takes the names of wrappers, such as torch.compile's, out of a dotted name
@@ -31,7 +32,7 @@ def choose_weights(model: nn.Module, settings: MoQSettings, rename: Rename) -> d
     layers = {
         rename(name): module
         for name, module in model.named_modules(remove_duplicate=False)
-        if _is_layer(module) and _is_quantizable(module._parameters.get("weight"))
+        if _is_layer(module) and _is_quantizable(parameters_of(module).get("weight"))
     }
     rules: dict[int, Rule] = {}
     matched: dict[str, tuple[Selection, str]] = {}

@@ -105,4 +105,4 @@ def train_a_step(report: Report) -> dict[str, Any]:
     torch.optim.SGD(plain.parameters(), lr=0.5).step()
     with torch.no_grad():
         equal = torch.allclose(engine(rows.to(engine.device)).cpu(), plain(rows), atol=2e-3)  # a GPU may use TF32
-    return {"transport": mesh.data.name, "equal": all(mesh.share(equal))}
+    return {"transport": mesh.everyone.name, "equal": all(mesh.share(equal))}

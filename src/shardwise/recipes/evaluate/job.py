@@ -40,7 +40,7 @@ class Evaluate:
         report(Progress("Evaluating", 0, self.tokens.targets))
         for start in range(0, len(rows), size):
             batch = rows[start : start + size]
-            own = score(model, reference, batch[mesh.coord.data :: mesh.data_size])
+            own = score(model, reference, batch[mesh.data_rank :: mesh.data_size])
             scores, peaks = zip(*mesh.share([own.tolist(), peak_memory(mesh.device)]), strict=True)
             sums += torch.tensor(scores, dtype=torch.float64).sum(0) * mesh.data_size / mesh.world_size
             tokens, context = tokens + count_targets(batch), context + _count_context(batch)

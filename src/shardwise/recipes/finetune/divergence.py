@@ -52,8 +52,8 @@ class Trial:
     @torch.no_grad()
     def _measure(self) -> float:
         engine, model, turns = self._engine, self._model, self._settings.accumulation_steps
-        mesh = get_mesh(self._settings.tensor_size)
-        own, factor = self._rows[mesh.coord.data :: mesh.data_size], mesh.data_size / count_targets(self._rows)
+        mesh = get_mesh(tensor=self._settings.tensor_size)
+        own, factor = self._rows[mesh.data_rank :: mesh.data_size], mesh.data_size / count_targets(self._rows)
         engine.module.eval()
         with torch.random.fork_rng([engine.device] if engine.device.type == "cuda" else []):
             loss = sum(model.loss(model.batch(own[turn::turns]), factor) for turn in range(turns))

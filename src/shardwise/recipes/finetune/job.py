@@ -117,7 +117,9 @@ class Finetune:
             lr_scheduler=schedule if self.settings.default_schedule else None,
         )
         engine.module.train()
-        torch.manual_seed(self.terms.seed + get_mesh(self.settings.tensor_size).coord.data)  # other rows, other dropout
+        torch.manual_seed(
+            self.terms.seed + get_mesh(tensor=self.settings.tensor_size).data_rank
+        )  # other rows, other dropout
         return engine
 
     def _resume(self, engine: Engine, report: Report) -> Record:
@@ -205,7 +207,7 @@ class Finetune:
             stop = max(mesh.share(stop_request.number))
         if stop:
             stop_request.settled = True
-            mesh.sync("stopping")  # torchrun signals the other ranks as soon as one has left
+            mesh.barrier("stopping")  # torchrun signals the other ranks as soon as one has left
             raise Interrupted(
                 stop,
                 f" after step {record.step:,} of {steps:,}, which is saved in {self.out / 'checkpoints'}. "
@@ -241,7 +243,7 @@ def check_optimizer(settings: Settings) -> None:
 
 def train_step(engine: Engine, model: TrainedModel, rows: Marked, settings: Settings) -> float:
     """One update from the global batch `rows`. The ranks' results average to its mean loss."""
-    mesh, turns = get_mesh(settings.tensor_size), settings.accumulation_steps
+    mesh, turns = get_mesh(tensor=settings.tensor_size), settings.accumulation_steps
     total = torch.zeros((), device=engine.device)
     for loss in model.losses(rows, turns, mesh, lambda: engine._sharpness.is_due):
         total += loss.detach()

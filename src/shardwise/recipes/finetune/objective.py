@@ -54,7 +54,7 @@ class TrainedModel(LanguageModel):
 
         Collective. Take each one's backward pass before asking for the next.
         """
-        own = rows[mesh.coord.data :: mesh.data_size]
+        own = rows[mesh.data_rank :: mesh.data_size]
         every_token = bool(self._z_weight or self._router_weight)
         batches = [self.batch(own[turn::turns], every_token) for turn in range(turns)]
         per_target = mesh.data_size * turns / count_targets(rows)

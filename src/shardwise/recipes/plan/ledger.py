@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import flop_registry
 
 from shardwise.errors import ConfigError
+from shardwise.torch_internals import DataDependentOutputException, TorchDispatchMode, storage_address, tree_leaves
 
 aten = torch.ops.aten
 _MOST_EVENTS = 50_000  # a transformer has a few thousand, at any length
@@ -70,10 +69,12 @@ class Ledger(TorchDispatchMode):
             allocation.is_gradient = True
 
     def _note(self, storage: torch.UntypedStorage, operator: Any) -> None:
-        if storage._cdata not in self._live:
-            allocation = self._live[storage._cdata] = Allocation(storage.nbytes(), operator, self.repeats)
+        if StorageWeakRef(storage).cdata not in self._live:
+            allocation = self._live[StorageWeakRef(storage).cdata] = Allocation(
+                storage.nbytes(), operator, self.repeats
+            )
             self.events.append((allocation, 1))
-            weakref.finalize(storage, self._release, storage._cdata).atexit = False
+            weakref.finalize(storage, self._release, StorageWeakRef(storage).cdata).atexit = False
 
     def _release(self, address: int) -> None:
         allocation = self._live.pop(address)
@@ -82,7 +83,7 @@ class Ledger(TorchDispatchMode):
 
 
 def _address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return storage_address(tensor)
 
 
 def _grouped_product(left: torch.Tensor, right: torch.Tensor, offs: Any = None, *_: Any, **__: Any) -> torch.Tensor:

@@ -20,6 +20,7 @@ from shardwise.nn import packed_base
 from shardwise.recipes.language_model import LanguageModel
 from shardwise.recipes.plan.ledger import Allocation, Ledger
 from shardwise.recipes.plan.share import Share
+from shardwise.torch_internals import in_backward
 
 _MOST_CHUNKS = 32
 
@@ -104,7 +105,7 @@ class _Runner:
 
     def _run(self, forward: Callable[..., Any], repeats: int, *args: Any, **kwargs: Any) -> Any:
         ledger = self._ledger
-        if torch._C._current_graph_task_id() != -1:  # it is being recomputed
+        if in_backward():  # it is being recomputed
             return forward(*args, **kwargs)
         start, ledger.repeats = len(ledger.events), repeats
         output = forward(*args, **kwargs)

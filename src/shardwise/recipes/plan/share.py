@@ -10,19 +10,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
-from shardwise.layout import Coord, Layout, Shape
+from shardwise.layout import Layout, MeshShape, Shape
 from shardwise.materialize.precision import cast_dtypes
 from shardwise.nn.packed_base import install_packed, packing_of
 from shardwise.parallel.agreement import CallCheck
-from shardwise.parallel.tensor_parallel import Split
+from shardwise.parallel.tensor_parallel import TensorParallel
 from shardwise.policy import find_blocks, make_plan
 from shardwise.policy.plan import Plan
 from shardwise.recipes.plan.tensor_ranks import CountingGroup
+from shardwise.torch_internals import FakeTensorMode, buffers_of, parameters_of
 from shardwise.train.zero.params import enclosing_names
-
-_FIRST = Coord(0, 0)
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ class Share:
         self.model, self.dtype, self.group = model, dtype, CountingGroup(tensor_size)
         self.blocks = find_blocks(model)
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
-        split = Split(model, make_plan(model, tensor_size) if tensor_size > 1 else Plan(1), self.group)
+        split = TensorParallel(model, make_plan(model, tensor_size) if tensor_size > 1 else Plan(1), self.group)
         members, weights, dtypes = defaultdict(list), {}, cast_dtypes(model, dtype)
         for name, param in model.named_parameters():
             owners = list(enclosing_names(name))
@@ -97,11 +95,11 @@ class Share:
         size = max(w.elements() * w.dtype.itemsize * w.trained for unit in self.distinct_units for w in unit.weights)
         return size if size > self.largest(blocks_only=True) else 0
 
-    def _weight_of(self, name: str, param: nn.Parameter, dtype: torch.dtype, split: Split) -> Weight:
+    def _weight_of(self, name: str, param: nn.Parameter, dtype: torch.dtype, split: TensorParallel) -> Weight:
         shape, cut = tuple(param.shape), split.cut_of(param)
         if (packing := packing_of(param)) is not None:
             shape, cut, dtype = packing.packed_shape, packing.packed_cut(name, cut), torch.uint8
-        local = Layout(shape, 1, False, self.group.size, cut).local_shape(_FIRST)
+        local = Layout.of(shape, MeshShape.of(tensor=self.group.size), cut).shard_shape(0)
         return Weight(local, dtype, param.requires_grad, param.numel())
 
     def _group_blocks(self) -> list[dict[nn.Module, int]]:
@@ -123,15 +121,15 @@ class Share:
         idle = {part for kind in self.kinds for block, count in kind.items() if not count for part in block.modules()}
         with self.fake_mode:
             for module in (module for module in self.model.modules() if module not in idle):
-                for key, param in module._parameters.items():
+                for key, param in parameters_of(module).items():
                     if param is not None:
                         weight = weights[id(param)]
                         fake = nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype), weight.trained)
                         vars(fake).update(vars(param))
                         self.ties[id(weight)].append(fake)
-                        module._parameters[key] = fake
+                        parameters_of(module)[key] = fake
                 held: Any
-                for held in module._buffers, vars(module):
+                for held in buffers_of(module), vars(module):
                     for key, value in held.items():
                         if isinstance(value, torch.Tensor):
                             dtype = self.dtype if value.is_floating_point() else value.dtype

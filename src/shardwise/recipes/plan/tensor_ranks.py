@@ -12,15 +12,16 @@ from shardwise.recipes.plan.ledger import Ledger
 
 
 class _Counter:
-    """As much of a transport and a lockstep as a group uses. It counts what a ring would send."""
+    """As much of a transport and of `Partners` as a group uses. It counts what a ring would send."""
 
-    rank = 0
+    rank, is_covered = 0, False
 
     def __init__(self, size: int) -> None:
         self.size, self.sent, self.ledger = size, 0, Ledger()
+        self.users = set[Group]()
 
-    def agree(self, *_: object) -> bool:
-        return True
+    def agree(self, value: int) -> list[int]:
+        return [value]
 
     def committed(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -37,4 +38,4 @@ class CountingGroup(Group):
     def __init__(self, size: int) -> None:
         self.counter = _Counter(size)
         stand_in = cast(Any, self.counter)
-        super().__init__(stand_in, stand_in, stand_in)
+        super().__init__(stand_in, stand_in)

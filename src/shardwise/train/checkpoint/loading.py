@@ -83,7 +83,7 @@ def load(parts: Parts, folder: Any, tag: Any, options: LoadOptions) -> Loaded | 
 
 def _agreed_candidates(mesh: Mesh, root: Path, tag: Any, options: LoadOptions) -> Iterator[Candidate]:
     """Rank 0 looks at the folder, so that all ranks try the same."""
-    mesh.sync(f"load_checkpoint with tag={tag}, {options._replace(custom_load_fn=None)}")
+    mesh.barrier(f"load_checkpoint with tag={tag}, {options._replace(custom_load_fn=None)}")
     found = candidates(root, tag)
     while (chosen := mesh.share(next(found, None) if mesh.rank == 0 else None)[0]) is not None:
         yield Candidate(*chosen)
@@ -165,7 +165,7 @@ class _Load:
             counters, batch_size = parts.counters, self._batch_size
             counters.global_steps, counters.global_samples = run.global_steps, run.global_samples
             counters.skipped_steps, counters.micro_steps = run.skipped_steps, run.micro_steps or 0
-        self._mesh.sync("load_checkpoint")
+        self._mesh.barrier("load_checkpoint")
         for note in self._notes if self._mesh.rank == 0 else ():
             logger.warning("%s", note)
         own = self._place.own.client_state
@@ -193,8 +193,8 @@ class _Load:
         with editing(kept, reads=False) as plain:
             if layout.cut is not None and layout.cut.pad_to is not None:
                 plain.zero_()
-            shard = plain.view(layout.shard_shape(sharded.coord))
-            self._checkpoint.read_into(key, layout.pieces(sharded.coord), shard, layout.shape)
+            shard = plain.view(layout.shard_shape(sharded.rank))
+            self._checkpoint.read_into(key, layout.pieces(sharded.rank), shard, layout.shape)
 
     def _read_buffer(self, buffer: torch.Tensor, key: Key) -> torch.Tensor:
         own = self._place.own.buffers.get(key.name)

@@ -27,7 +27,7 @@ class Place:
         if self._saved_data_size != mesh.data_size:
             rank = 0
         else:  # each data rank goes on with its own samples, however many tensor ranks share them
-            rank = mesh.rank if saved_tensor_size == mesh.tensor_size else mesh.coord.data * saved_tensor_size
+            rank = mesh.rank if saved_tensor_size == mesh.partners.size else mesh.data_rank * saved_tensor_size
         self.own = run.ranks[rank] if run.ranks else RankState()
 
     def restore_random(self, undo: ExitStack) -> None:
@@ -40,9 +40,9 @@ class Place:
         elif self._saved_data_size > 1:
             kept = self._run.equal_random
         else:  # one rank cannot tell whether the script seeds its ranks alike, but these can
-            kept = equal_generators(mesh.share(digest_random(present))[:: mesh.tensor_size])
+            kept = equal_generators(mesh.share(digest_random(present))[:: mesh.partners.size])
         undo.callback(restore_random, present, mesh.device)
-        resume_random(saved, kept, mesh.device, mesh.coord.data, self._run.global_steps)
+        resume_random(saved, kept, mesh.device, mesh.data_rank, self._run.global_steps)
 
     def restore_data(self, undo: ExitStack) -> None:
         loader, data = self._parts.loader, self._run.data

@@ -29,6 +29,7 @@ from shardwise.checkpoint.ownership import check_replaceable
 from shardwise.checkpoint.randomness import capture_random, digest_random, equal_generators
 from shardwise.comm import Mesh
 from shardwise.errors import CheckpointError, ConfigError, UsageError
+from shardwise.layout import TENSOR
 from shardwise.train.checkpoint.state import History, Parts, capture, measure_health
 from shardwise.train.offload.tensor import Offloaded
 
@@ -67,7 +68,7 @@ class Checkpointer:
             _check_arguments(parts, client_state, keep_last)
             parts.zero.keep_edits()
             shards, run = capture(parts, exclude_frozen)
-            entries, tensors = entries_of(shards), own_boxes(shards, mesh.coord)
+            entries, tensors = entries_of(shards), own_boxes(shards, mesh.rank)
             own = RankState(capture_random(mesh.device), None if client_state is None else _as_dict(client_state))
             save_id = self._agree(tag, bool(asynchronous), shards, run, own)
             own.buffers, health = self._own_buffers(shards), measure_health(parts.zero, self.history)
@@ -81,7 +82,7 @@ class Checkpointer:
                 self._export_notes.add_to(run, parts.module, shapes)
                 content, attachments = encode_run(run)
                 tensors |= attachments
-                sizes = {"data_size": mesh.data_size, "tensor_size": mesh.tensor_size, "rank_states": mesh.world_size}
+                sizes = {"data_size": mesh.data_size, "tensor_size": mesh.size(TENSOR), "rank_states": mesh.world_size}
                 manifest = draft_manifest(save_id, entries, content, latest=bool(latest), **sizes)
                 if latest and (resumed := self.history.resumed_from) and resumed[0] == root.resolve():
                     manifest.resumed_from = resumed[1]
@@ -173,7 +174,7 @@ class Checkpointer:
                         f"Rank 0 saves with {name}={first[name]!r}, and rank {rank} with {theirs[name]!r}. Give every "
                         "rank the same."
                     )
-        run.equal_random = equal_generators([digests for *_, digests in everyone[:: self._mesh.tensor_size]])
+        run.equal_random = equal_generators([digests for *_, digests in everyone[:: self._mesh.partners.size]])
         if client_digest == first_digest:
             own.client_state = None
         return save_id

@@ -6,7 +6,7 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -21,7 +21,7 @@ from shardwise.checkpoint.native.writer import Shard
 from shardwise.checkpoint.origin import Origin
 from shardwise.config import Config
 from shardwise.errors import CheckpointError, ShardwiseError, UsageError
-from shardwise.layout import Layout
+from shardwise.layout import TENSOR, Layout
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.train.loader import Loader
 from shardwise.train.moq import MoQ
@@ -93,7 +93,7 @@ def held_tensors(parts: Parts) -> list[Held]:
 
 def buffer_layout(parts: Parts, buffer: torch.Tensor) -> Layout:
     mesh = parts.zero.mesh
-    return Layout(tuple(buffer.shape), mesh.data_size, sharded=False, tensor_size=mesh.tensor_size)
+    return Layout(tuple(buffer.shape), mesh.shape)
 
 
 def modules_with_extra_state(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -147,7 +147,7 @@ def capture(parts: Parts, exclude_frozen: bool) -> tuple[dict[Key, Shard], RunSt
         loss_scale=None if parts.scaler is None else parts.scaler.state_dict(),
         data=None if parts.loader is None else _place_in_data(parts.loader),
         data_size=mesh.data_size,
-        tensor_size=mesh.tensor_size,
+        tensor_size=mesh.size(TENSOR),
         stage=zero.stage,
         precision=parts.settings.precision or "fp32",
     )
@@ -227,7 +227,7 @@ def _common_state(zero: Zero, optimizer: torch.optim.Optimizer) -> dict[Any, Any
 
 def _hides_shards(sharded: ShardedParam, value: Any) -> bool:
     """Whether state that only rank 0 would save may differ from rank to rank."""
-    if sharded.layout.cut is None and (not sharded.layout.sharded or sharded.layout.data_size == 1):
+    if sharded.layout.cut is None and (not sharded.layout.sharded or sharded.groups.summed_over == 1):
         return False
     if isinstance(value, list | tuple | dict):
         return any(_hides_shards(sharded, item) for item in (value.values() if isinstance(value, dict) else value))
@@ -238,5 +238,5 @@ def _own_shard(sharded: ShardedParam, kept: torch.Tensor) -> Shard:
     """At stage 0 too each rank writes only its share of the rows."""
     if sharded.layout.sharded and sharded.shape:  # the usual case, which needs no views
         return Shard(sharded.layout, kept.detach())
-    layout = replace(sharded.layout, sharded=True)
-    return Shard(layout, sharded.own_of(kept.detach().reshape(-1)).view(layout.shard_shape(sharded.coord)))
+    layout = sharded.by_rows
+    return Shard(layout, sharded.own_of(kept.detach().reshape(-1)).view(layout.shard_shape(sharded.rank)))

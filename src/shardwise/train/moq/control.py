@@ -90,7 +90,7 @@ class MoQ:
         return self.schedule.state_dict() | {"grids": grids}
 
     def advance(self, updated: Sequence[ShardedParam]) -> list[ShardedParam]:
-        """Before an update that will be applied. Returns the parameters that it changes, with those it leaves off grid."""
+        """Before an update that will be applied. Returns what it changes, and what it leaves off the grid."""
         if dropped := self.schedule.advance():
             widths = Counter(self.schedule.courses[name].bits for name in dropped)
             counts = ", ".join(f"{count} weight(s) to {bits} bits" for bits, count in sorted(widths.items()))
@@ -99,7 +99,7 @@ class MoQ:
         return [sharded for sharded in self._zero.params.values() if sharded in changing]
 
     def refresh(self, params: Sequence[ShardedParam] | None = None) -> None:
-        self._zero.mesh.sync("rounding the weights")  # no rank is still gathering from this one
+        self._zero.mesh.barrier("rounding the weights")  # no rank is still gathering from this one
         with self._zero.changing(list(self.weights) if params is None else params):
             pass
 

@@ -23,7 +23,7 @@ class RoundedWeight:
 
     def __init__(self, name: str, sharded: ShardedParam, groups: Groups) -> None:
         self.name, self.sharded = name, sharded
-        self.share = Share(groups, sharded.layout.pieces(sharded.coord), sharded.layout.shard_shape(sharded.coord))
+        self.share = Share(groups, sharded.layout.pieces(sharded.rank), sharded.layout.shard_shape(sharded.rank))
         self.is_split = False  # whether any rank has only a part of a group
         self.grid: Grid | None = None  # None: the working copy is a plain cast
         self.levels: Levels | None = None  # of the groups in `share.span`

@@ -10,10 +10,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.comm.buffers import Spec
 from shardwise.errors import UsageError
+from shardwise.torch_internals import (
+    forbid_data_ptr,
+    is_composite,
+    make_wrapper,
+    no_torch_function,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
 from shardwise.train.offload.borrowing import Access, Borrowed, Stored, fetched
 from shardwise.train.offload.stores import Region, Store
 
@@ -29,22 +37,20 @@ _NOT_PLAIN_VIEWS = (_aten._conj, _aten._neg_view)
 class Offloaded(Stored):
     """It calls itself not contiguous, which keeps it from native code and makes `contiguous()` fetch a plain copy."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     def __new__(cls, region: Region, outline: torch.Tensor) -> Offloaded:
         geometry = outline.shape, outline.stride(), outline.storage_offset()
         with torch.inference_mode(False):
-            tensor = torch.Tensor._make_wrapper_subclass(
-                cls, *geometry, dtype=outline.dtype, device=region.store.mover.device
-            )
-        torch._C._set_throw_on_mutable_data_ptr(tensor)
+            tensor = make_wrapper(cls, *geometry, dtype=outline.dtype, device=region.store.mover.device)
+        forbid_data_ptr(tensor)
         tensor.region, tensor.outline = region, outline
         return tensor
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, kind = kwargs or {}, func.overloadpacket
-        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        if is_composite(func):
             return func.decompose(*args, **kwargs)  # only inference mode lets these through
         if torch.Tag.inplace_view in func.tags:
             raise UsageError(f"An offloaded tensor cannot change its shape or storage, as {kind} would. Clone it.")
@@ -95,7 +101,7 @@ class Offloaded(Stored):
 
 
 def _compute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    arguments = func._schema.arguments
+    arguments = schema_of(func).arguments
     given = {**{argument.name: value for argument, value in zip(arguments, args, strict=False)}, **kwargs}
     targets = [given.get(each.name) for each in arguments if each.alias_info is not None and each.alias_info.is_write]
     written = set(map(id, tree_leaves(targets)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch
 
@@ -14,7 +14,7 @@ from shardwise.train.offload.borrowing import Access, Borrowed, fetched
 from shardwise.train.offload.offloader import Offloader
 from shardwise.train.offload.stores import Region
 from shardwise.train.offload.tensor import Offloaded
-from shardwise.train.zero.params import ShardedParam, Unit
+from shardwise.train.zero.params import ShardedParam, Unit, by_group
 
 _History = tuple[Unit | None, Unit | None]  # two units tell a forward pass from a backward one
 
@@ -48,43 +48,54 @@ class _ReadAhead:
         self._history, self._started = (None, None), {}
 
 
-def _then(work: Work, finish: Callable[[], None], mesh: Mesh) -> Work:
+def _then(work: Work, finish: Callable[[], None], params: Sequence[ShardedParam]) -> Work:
     def wait() -> None:
         work.wait()
         finish()
 
     whole = Work(wait)
-    if not mesh.data.overlaps:  # it is done, so the write need not wait for the next unit
+    if not any(
+        sharded.groups.shards.overlaps for sharded in params
+    ):  # it is done, so the write need not wait for the next unit
         whole.wait()
     return whole
 
 
-def all_gather(offloader: Offloader, mesh: Mesh, items: Sequence[Gather]) -> Work:
+def _all_gather(params: Sequence[ShardedParam], items: Iterable[Gather]) -> Work:
+    return by_group(params, items, lambda groups, items: groups.shards.all_gather(items))
+
+
+def all_gather(
+    offloader: Offloader, params: Sequence[ShardedParam], item_for: Callable[[ShardedParam], Gather]
+) -> Work:
     """For the gathers outside a pass, in which the shard, or the shard and the whole around it, may be offloaded."""
+    items = {sharded: item_for(sharded) for sharded in params}
     if not offloader.active:
-        return mesh.data.all_gather(items)
-    items = [item for item in items if mesh.data.size > 1 or not isinstance(item.whole, Offloaded)]
-    accesses = [access for shard, whole, _ in items for access in (Access(shard), Access(whole, False, True))]
+        return _all_gather(params, items.values())
+    params = [each for each in params if each.groups.shards.size > 1 or not isinstance(items[each].whole, Offloaded)]
+    accesses = [
+        access for each in params for access in (Access(items[each].shard), Access(items[each].whole, False, True))
+    ]
     borrowed = Borrowed(offloader.mover, accesses)
     lent = iter(borrowed.wait())
-    work = mesh.data.all_gather([Gather(next(lent), next(lent), item.chunk) for item in items])
-    return _then(work, borrowed.loan.give_back, mesh)
+    work = _all_gather(params, [Gather(next(lent), next(lent), each.chunk) for each in params])
+    return _then(work, borrowed.loan.give_back, params)
 
 
 class WeightTraffic:
-    def __init__(self, offloader: Offloader, mesh: Mesh) -> None:
-        self._offloader, self._mesh, self._ahead = offloader, mesh, _ReadAhead()
+    def __init__(self, offloader: Offloader) -> None:
+        self._offloader, self._ahead = offloader, _ReadAhead()
         self.expire = self._ahead.end
 
     def gather(self, unit: Unit, wholes: Sequence[torch.Tensor]) -> Work:
         def start(shards: Sequence[torch.Tensor]) -> Work:
-            return self._mesh.data.all_gather(list(map(ShardedParam.gather_into, unit.params, wholes, shards)))
+            return _all_gather(unit.params, map(ShardedParam.gather_into, unit.params, wholes, shards))
 
         if not self._offloader.active:
             return start([sharded.working for sharded in unit.params])
         borrowed = self._ahead.take(unit) or self._borrow(unit)
         self._ahead.refill(self._borrow)
-        return _then(start(borrowed.wait()), borrowed.loan.give_back, self._mesh)
+        return _then(start(borrowed.wait()), borrowed.loan.give_back, unit.params)
 
     def _borrow(self, unit: Unit) -> Borrowed:
         return Borrowed(self._offloader.mover, [Access(sharded.working) for sharded in unit.params])
@@ -119,7 +130,7 @@ class GradientTraffic:
                 if isinstance(sharded.grad, Offloaded):
                     self._squares[sharded] = _version(sharded.grad), parts
 
-        return _then(start(shards), finish, self._mesh)
+        return _then(start(shards), finish, params)
 
     def sum_squares(self, params: Sequence[ShardedParam]) -> torch.Tensor | float:
         """This rank's share of the squared norm."""

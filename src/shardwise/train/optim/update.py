@@ -16,6 +16,7 @@ from torch import optim
 
 from shardwise.errors import ConfigError, UsageError
 from shardwise.kernels import AdamRule, AdamShard, adam_step
+from shardwise.torch_internals import step_hooks
 from shardwise.train.offload import updating
 from shardwise.train.offload.offloader import Offloader
 from shardwise.train.optim.optimizers import PLAIN_ADAMS
@@ -83,7 +84,7 @@ class Updater:
             sharded.working.copy_(sharded.precise)
 
     def _is_hooked(self) -> bool:
-        return len(self._optimizer._optimizer_step_pre_hooks) > 1 or bool(self._optimizer._optimizer_step_post_hooks)
+        return len(step_hooks(self._optimizer)) > 1
 
     def _is_plain_adam(self) -> bool:
         optimizer = self._optimizer

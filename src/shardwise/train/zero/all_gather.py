@@ -6,14 +6,15 @@ under them. Until then it keeps its unit, which spares the next gather of that u
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
 
 from shardwise.comm import Mesh
 from shardwise.comm.buffers import Buffer, Spec, carve, packed_size
 from shardwise.comm.transports.base import Work
-from shardwise.errors import UsageError
+from shardwise.errors import RankError, UsageError
+from shardwise.torch_internals import version_of
 from shardwise.train.offload.borrowing import Stored
 from shardwise.train.offload.offloader import Offloader
 from shardwise.train.offload.traffic import WeightTraffic
@@ -42,7 +43,7 @@ class UnshardedUnit(Buffer):
     def start(self, unit: Unit, traffic: WeightTraffic) -> None:
         self.unit, self.current, self.outdated = unit, False, set()
         self.wholes = dict(zip(unit.params, carve(self.memory, _specs(unit)), strict=True))
-        self._versions = [whole._version for whole in self.wholes.values()]  # in case the shards cannot be read
+        self._versions = [version_of(whole) for whole in self.wholes.values()]  # in case the shards cannot be read
         self._work = traffic.gather(unit, list(self.wholes.values()))
         self.current = True
 
@@ -50,7 +51,7 @@ class UnshardedUnit(Buffer):
         if self._work is not None:
             self._work.wait()
             self._work = None
-            self._versions = [whole._version for whole in self.wholes.values()]
+            self._versions = [version_of(whole) for whole in self.wholes.values()]
 
     @property
     def lent(self) -> bool:
@@ -60,7 +61,7 @@ class UnshardedUnit(Buffer):
         """The weights that were changed in place since the last call."""
         if self._work is not None:
             return []
-        seen, self._versions = self._versions, [whole._version for whole in self.wholes.values()]
+        seen, self._versions = self._versions, [version_of(whole) for whole in self.wholes.values()]
         changes = zip(self.wholes, seen, self._versions, strict=True)
         edited = [sharded for sharded, old, new in changes if old != new]
         if late := self.outdated.intersection(edited):
@@ -73,7 +74,7 @@ class UnshardedUnit(Buffer):
 
 class AllGatherBuffers:
     def __init__(self, units: Sequence[Unit], mesh: Mesh, offloader: Offloader) -> None:
-        self._mesh, self._traffic = mesh, WeightTraffic(offloader, mesh)
+        self._mesh, self._traffic = mesh, WeightTraffic(offloader)
         self._size_for: dict[Unit, int] = {}
         size = 0
         for needed, unit in sorted(((packed_size(_specs(unit)), unit) for unit in units), key=lambda pair: -pair[0]):
@@ -92,17 +93,35 @@ class AllGatherBuffers:
     def holding(self, storage_address: int) -> UnshardedUnit | None:
         return self._buffers.get(storage_address)
 
-    def get(self, unit: Unit, in_backward: bool, in_pass: bool = True) -> UnshardedUnit:
-        """The unit, gathered. Within a pass, the gather of the unit that followed it last time starts too."""
-        if self._in_use is not None and self._in_use.unit is unit and self._in_use.current:
-            return self._in_use
-        self._in_use = None
-        gathered = self._in_use = self._find(unit) or self._request(unit, in_backward)
-        gathered.wait()
-        self._buffers[gathered.storage._cdata] = self._buffers.pop(gathered.storage._cdata)
-        if in_pass and self._mesh.data.overlaps:
-            self._prefetch_after(unit, in_backward)
-        return gathered
+    def get(self, unit: Unit, backward: bool, in_pass: bool = True) -> UnshardedUnit:
+        """The unit, gathered."""
+        if not self._is_in_use(unit):
+            missing, partners = self.claim(unit, backward, in_pass), self._mesh.partners
+            # In a covered block, a partner that has it at hand must not go on to the next collective.
+            if partners.size > 1 and partners.is_covered and len(set(partners.agree(unit.number, missing))) > 1:
+                raise RankError(f"Only some ranks of a tensor-parallel group read {unit.name} here. Read it on all.")
+            while units := missing():
+                self._mesh.lockstep.gather(units[0], backward, in_pass)
+        assert self._in_use is not None
+        self._in_use.wait()
+        return self._in_use
+
+    def claim(self, unit: Unit, backward: bool, in_pass: bool = True) -> Callable[[], list[int]]:
+        """Makes it the unit in use. Within a pass, the unit that followed it last time is prefetched.
+
+        Returns a function that keeps those of the two that have come, and lists the others.
+        """
+        prefetches = in_pass and any(sharded.groups.shards.overlaps for sharded in unit.params)
+        upcoming = self._predict_after(unit, backward) if prefetches and not self._is_in_use(unit) else None
+
+        def missing() -> list[int]:
+            self._in_use, self._prefetched = self._find(unit), self._find(upcoming)
+            if self._in_use is not None:
+                self._buffers[self._in_use.address] = self._buffers.pop(self._in_use.address)
+            held = {unit: self._in_use, upcoming: self._prefetched}
+            return [each.number for each, buffer in held.items() if each is not None and buffer is None]
+
+        return missing
 
     def serve(self, unit: Unit) -> None:
         """This rank's part in a gather that some rank asked for."""
@@ -112,8 +131,8 @@ class AllGatherBuffers:
                 gathered.wait()
         target = self._idle_for(unit) or UnshardedUnit(self._size_for[unit], self._mesh.device)
         target.start(unit, self._traffic)
-        self._buffers.pop(target.storage._cdata, None)
-        self._buffers[target.storage._cdata] = target
+        self._buffers.pop(target.address, None)
+        self._buffers[target.address] = target
 
     def spare(self, sharded: ShardedParam) -> torch.Tensor:
         """An uninitialized tensor like the parameter's whole weight, in a buffer that has served if there is one."""
@@ -175,7 +194,7 @@ class AllGatherBuffers:
         for gathered in list(self._idle()):
             kept[len(gathered.memory)] -= 1
             if kept[len(gathered.memory)] < 0:
-                del self._buffers[gathered.storage._cdata]
+                del self._buffers[gathered.address]
 
     def _stale_copies(self, sharded: ShardedParam) -> list[UnshardedUnit]:
         """Call this before the parameter's shard is written. Returns the buffers that hold its old value."""
@@ -191,22 +210,16 @@ class AllGatherBuffers:
     def _idle_for(self, unit: Unit) -> UnshardedUnit | None:
         return next((gathered for gathered in self._idle() if len(gathered.memory) == self._size_for[unit]), None)
 
-    def _find(self, unit: Unit) -> UnshardedUnit | None:
+    def _find(self, unit: Unit | None) -> UnshardedUnit | None:
         return next((each for each in reversed(self._buffers.values()) if each.unit is unit and each.current), None)
 
-    def _request(self, unit: Unit, in_backward: bool) -> UnshardedUnit:
-        self._mesh.lockstep.gather(unit.number, in_backward)
-        gathered = self._find(unit)
-        assert gathered is not None
-        return gathered
+    def _is_in_use(self, unit: Unit) -> bool:
+        return self._in_use is not None and self._in_use.unit is unit and self._in_use.current
 
-    def _prefetch_after(self, unit: Unit, in_backward: bool) -> None:
-        if in_backward != self._in_backward:
-            self._history, self._in_backward = (None, None), in_backward
+    def _predict_after(self, unit: Unit, backward: bool) -> Unit | None:
+        if backward != self._in_backward:
+            self._history, self._in_backward = (None, None), backward
         # Two units of history, because a tied weight comes up twice, with different successors.
-        self._successors[in_backward, *self._history] = unit
+        self._successors[backward, *self._history] = unit
         self._history = (self._history[1], unit)
-        upcoming = self._successors.get((in_backward, *self._history))
-        self._prefetched = None
-        if upcoming is not None:
-            self._prefetched = self._find(upcoming) or self._request(upcoming, in_backward)
+        return self._successors.get((backward, *self._history))

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterable
 from types import CodeType
 from typing import Any
 
-from torch import nn
-
-_LIBRARIES = ("torch.", "transformers.", "shardwise.")  # whose hooks edit no weight
+from shardwise.nn.hooks import is_librarys
 
 
 @functools.cache
@@ -27,22 +24,6 @@ def mentions_data(module_class: type) -> bool:
     return any(_mentions_data(method, seen) for method in methods)
 
 
-def has_users_hooks(modules: Iterable[nn.Module]) -> bool:
-    """Or a `forward` that was replaced."""
-    for module in modules:
-        if module._forward_pre_hooks or module._forward_hooks or "forward" in module.__dict__:
-            replaced = [module.__dict__["forward"]] if "forward" in module.__dict__ else []
-            if not all(
-                map(_is_librarys, (*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *replaced))
-            ):
-                return True
-    return not all(map(_is_librarys, nn.modules.module._global_forward_pre_hooks.values()))
-
-
-def _is_librarys(hook: Any) -> bool:
-    return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_LIBRARIES)
-
-
 def _mentions_data(function: Any, seen: set[Any]) -> bool:
     function = inspect.unwrap(function)
     if not inspect.isfunction(function) or function in seen:
@@ -50,7 +31,7 @@ def _mentions_data(function: Any, seen: set[Any]) -> bool:
     seen.add(function)
     names = _names_in(function.__code__)
     called = (function.__globals__.get(name) for name in names)
-    helpers = (each for each in called if inspect.isfunction(each) and not _is_librarys(each))
+    helpers = (each for each in called if inspect.isfunction(each) and not is_librarys(each))
     return "data" in names or any(_mentions_data(helper, seen) for helper in helpers)
 
 

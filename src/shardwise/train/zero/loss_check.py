@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from shardwise.comm import Mesh
 from shardwise.comm.functional import starts_from_whole
 from shardwise.errors import UsageError
+from shardwise.layout import TENSOR
+from shardwise.torch_internals import function_of, tree_leaves
 from shardwise.train.zero.access.standing import StandFor
 from shardwise.train.zero.params import ShardedParam
 
@@ -25,7 +26,7 @@ _THOROUGH_PASSES = 4  # walking the whole graph takes milliseconds, and reading 
 
 class LossCheck:
     def __init__(self, mesh: Mesh) -> None:
-        self._group, self._device, self._passes = mesh.group, mesh.device, 0
+        self._group, self._device, self._passes = mesh.group(TENSOR), mesh.device, 0
         self._last: Callable[[], Tensor | None] = lambda: None
 
     def __call__(self, loss: Tensor) -> None:
@@ -85,7 +86,7 @@ def _cuts_read_as_whole(root: Any, thorough: bool) -> Iterator[ShardedParam]:
         if node is None or place in seen or not (alike or thorough):
             continue
         seen.add(place)
-        if alike and getattr(node, "_forward_cls", None) is StandFor and node.is_cut:
+        if alike and function_of(node) is StandFor and node.is_cut:
             yield node.sharded()
         alike = starts_from_whole(node) or (alike and not _may_add_up(node))
         pending += [(earlier, alike) for earlier, _ in node.next_functions]
@@ -93,7 +94,7 @@ def _cuts_read_as_whole(root: Any, thorough: bool) -> Iterator[ShardedParam]:
 
 def _may_add_up(node: Any) -> bool:
     """Whether the ranks' own work may lie behind this node: it is one of ours, or it hides other nodes."""
-    function = getattr(node, "_forward_cls", None)
+    function = function_of(node)
     if function is None:
         return False
     name = function.__name__.lower()

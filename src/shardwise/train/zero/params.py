@@ -8,22 +8,25 @@ this rank's cut of the *logical* tensor. A rank's *own* rows are its share of th
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
 
 import torch
 from torch import nn
 
 from shardwise.comm import Mesh
-from shardwise.comm.transports.base import Gather
+from shardwise.comm.mesh import ParamGroups
+from shardwise.comm.transports.base import Gather, Work
 from shardwise.errors import UsageError
 from shardwise.kernels import adopt_edits, wide_dtype
-from shardwise.layout import Cut, Layout, Shape
+from shardwise.layout import TENSOR, Cut, Layout, Shape
 from shardwise.materialize.precision import cast_dtypes
 from shardwise.nn.packed_base import packing_of
-from shardwise.parallel.tensor_parallel import Split
+from shardwise.parallel.tensor_parallel import TensorParallel
 from shardwise.train.offload.borrowing import Stored, editing
+
+T = TypeVar("T")
 
 
 def reshaped(name: str) -> UsageError:
@@ -45,24 +48,32 @@ class ShardedParam:
     grad: torch.Tensor  # the kept part of the reduced gradient; only a trained parameter has one
 
     def __init__(
-        self, name: str, param: nn.Parameter, unit: Unit, dtype: torch.dtype, mesh: Mesh, stage: int, cut: Cut | None
+        self,
+        name: str,
+        param: nn.Parameter,
+        unit: Unit,
+        dtype: torch.dtype,
+        mesh: Mesh,
+        groups: ParamGroups,
+        stage: int,
+        cut: Cut | None,
     ) -> None:
         self.name, self.param, self.unit, self.dtype = name, param, unit, dtype
         self.leaf = param  # has the whole value's shape, and gets its gradient; of a cut weight, a tensor of our own
-        self.coord, self.group = mesh.coord, mesh.group
+        self.rank, self.group, self.groups = mesh.rank, mesh.group(TENSOR), groups
         self.plain_shape, self.packing = tuple(param.shape), packing_of(param)
         shape = self.plain_shape
         if self.packing is not None:
             shape, cut, self.dtype = self.packing.packed_shape, self.packing.packed_cut(name, cut), torch.uint8
-        self.layout = Layout(shape, mesh.data_size, stage > 0, mesh.tensor_size, cut, mesh.replicas.size)
-        self.shape = self.layout.local_shape(mesh.coord)
+        self.by_rows = Layout.of(shape, mesh.shape, cut, groups.shard_axes)  # of the own rows
+        self.layout = self.by_rows if stage > 0 else self.by_rows.unsharded  # of the kept part
+        self.shape = self.layout.unsharded.shard_shape(mesh.rank)
         self.numel = math.prod(self.shape)
         # A scalar is kept as one row, which also tells its elementwise optimizer state from a step count.
-        self.kept_shape = self.layout.shard_shape(mesh.coord) or (1,)
-        by_rows, row = replace(self.layout, sharded=True), math.prod(self.shape[1:])
-        self.chunk = by_rows.rows(mesh.coord._replace(data=0))[1] * row
-        self._own = slice(*(bound * row for bound in by_rows.rows(mesh.coord)))
-        self._own_shape, self._own_pieces = by_rows.shard_shape(mesh.coord), by_rows.pieces(mesh.coord)
+        self.kept_shape = self.layout.shard_shape(mesh.rank) or (1,)
+        self.chunk = math.prod(self.by_rows.shard_shape(mesh.shape.member(mesh.rank, 0, *groups.shard_axes)))
+        self._own = slice(groups.shards.rank * self.chunk, (groups.shards.rank + 1) * self.chunk)
+        self._own_shape, self._own_pieces = self.by_rows.shard_shape(mesh.rank), self.by_rows.pieces(mesh.rank)
         self.master: torch.Tensor | None = None  # the kept part in fp32, `working` itself if that is; None if frozen
         self.rounding: Rounding | None = None  # set before placement, for a weight that trains quantized
         self.unrounded: torch.Tensor | None = None  # in place of a master, if such a weight is frozen
@@ -79,7 +90,7 @@ class ShardedParam:
     @property
     def is_partitioned(self) -> bool:
         """Whether the kept part is less than the logical tensor on some rank."""
-        return self.layout.cut is not None or (self.layout.sharded and self.layout.shard_size > 1)
+        return self.layout.cut is not None or self.layout.shard_size > 1
 
     @property
     def precise(self) -> torch.Tensor:
@@ -108,12 +119,12 @@ class ShardedParam:
 
     def whole_of(self, logical: torch.Tensor) -> torch.Tensor:
         cut = self.layout.cut
-        return logical if cut is None else self.group.own(logical.detach(), cut, cut.dim)
+        return logical if cut is None else self.group.local_part(logical.detach(), cut, cut.dim)
 
     def logical_of(self, whole: torch.Tensor) -> torch.Tensor:
         """Collective."""
         cut = self.layout.cut
-        return whole if cut is None else self.group.join(whole, cut, cut.dim)
+        return whole if cut is None else self.group.all_gather(whole, cut, cut.dim)
 
     def gather_into(self, whole: torch.Tensor, kept: torch.Tensor) -> Gather:
         return Gather(self.own_of(kept), whole, self.chunk)
@@ -151,7 +162,12 @@ class Unit:
 
 
 def make_units(
-    model: nn.Module, blocks: Mapping[str, nn.Module], dtype: torch.dtype | None, mesh: Mesh, stage: int, split: Split
+    model: nn.Module,
+    blocks: Mapping[str, nn.Module],
+    dtype: torch.dtype | None,
+    mesh: Mesh,
+    stage: int,
+    split: TensorParallel,
 ) -> list[Unit]:
     """One unit for each block, and one for each other module with parameters. A tied weight is its first owner's."""
     units: dict[str, Unit] = {}
@@ -160,8 +176,17 @@ def make_units(
         owners = list(enclosing_names(name))
         home = next((owner for owner in owners if owner in blocks), owners[-1])
         unit = units.setdefault(home, Unit(home))
-        unit.params.append(ShardedParam(name, param, unit, dtypes[name], mesh, stage, split.cut_of(param)))
+        groups, cut = mesh.param_groups(), split.cut_of(param)
+        unit.params.append(ShardedParam(name, param, unit, dtypes[name], mesh, groups, stage, cut))
     return list(units.values())
+
+
+def by_group(params: Sequence[ShardedParam], items: Iterable[T], start: Callable[[ParamGroups, list[T]], Work]) -> Work:
+    """Starts one collective for the items of each set of ranks."""
+    grouped: dict[ParamGroups, list[T]] = {}
+    for sharded, item in zip(params, items, strict=True):
+        grouped.setdefault(sharded.groups, []).append(item)
+    return Work.of([start(groups, its_items) for groups, its_items in grouped.items()])
 
 
 def enclosing_names(name: str) -> Iterable[str]:

@@ -10,7 +10,7 @@ import torch
 from shardwise.errors import ConfigError, UsageError
 from shardwise.kernels.digest import digest
 from shardwise.train.zero.access.mirrors import Mirror, Mirrors
-from shardwise.train.zero.access.sources import Weight
+from shardwise.train.zero.access.sources import WeightSource
 from shardwise.train.zero.params import ShardedParam
 from shardwise.train.zero.state import Zero
 from shardwise.train.zero.whole import assemble_logical
@@ -70,7 +70,7 @@ def _pinned(zero: Zero, sharded: ShardedParam, nested: bool) -> Iterator[None]:
             mirrors.let_go(mirror)
 
 
-def _mirror(mirrors: Mirrors, source: Weight) -> Mirror:
+def _mirror(mirrors: Mirrors, source: WeightSource) -> Mirror:
     mirror = mirrors.of(source)
     assert mirror is not None
     return mirror
@@ -84,7 +84,7 @@ def _values(zero: Zero, sharded: ShardedParam) -> torch.Tensor:
 
 def _edited_alike(zero: Zero, params: Sequence[ShardedParam], before: Sequence[int]) -> list[ShardedParam]:
     after = [digest(_values(zero, sharded)) for sharded in params]
-    zero.mesh.sync(f"leaving GatheredParameters of {len(params)} weights")
+    zero.mesh.barrier(f"leaving GatheredParameters of {len(params)} weights")
     reports = zero.mesh.lockstep.share(list(zip(before, after, strict=True)))
     edited = []
     for sharded, digests in zip(params, zip(*reports, strict=True), strict=True):

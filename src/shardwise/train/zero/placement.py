@@ -83,8 +83,8 @@ def place_parameters(
             elif sharded.rounding is not None:
                 sharded.unrounded = torch.empty_like(sharded.working)
             if given is None:
-                shard = sharded.precise.view(sharded.layout.shard_shape(sharded.coord))
-                pieces = sharded.layout.pieces(sharded.coord)
+                shard = sharded.precise.view(sharded.layout.shard_shape(sharded.rank))
+                pieces = sharded.layout.pieces(sharded.rank)
                 if sum(piece.local.numel for piece in pieces) < shard.numel():
                     shard.zero_()  # a vocabulary's padding
                 if sharded.packing is None:

@@ -15,12 +15,15 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from shardwise.comm import Mesh
+from shardwise.comm.mesh import ParamGroups
 from shardwise.comm.transports.base import Reduce, Work
+from shardwise.config import Config
 from shardwise.errors import UsageError
 from shardwise.kernels import wide_dtype
+from shardwise.torch_internals import plain_subclasses
 from shardwise.train.offload.offloader import Offloader
 from shardwise.train.offload.traffic import GradientTraffic
-from shardwise.train.zero.params import ShardedParam, Unit
+from shardwise.train.zero.params import ShardedParam, Unit, by_group
 from shardwise.train.zero.replicas import ReplicaSums
 
 _MAX_INCOMPLETE_UNITS = 2  # beyond this, the oldest is taken to have unused parameters and is not waited for
@@ -28,20 +31,18 @@ _MAX_INCOMPLETE_UNITS = 2  # beyond this, the oldest is taken to have unused par
 
 class GradReducer:
     def __init__(
-        self, units: Sequence[Unit], mesh: Mesh, offloader: Offloader, may_round: bool, on_backward: Callable[[], float]
+        self, units: Sequence[Unit], mesh: Mesh, offloader: Offloader, config: Config, on_backward: Callable[[], float]
     ) -> None:
         """`on_backward` is told of each gradient, and answers what share of it counts."""
-        self._units, self._mesh, self._may_round, self._on_backward = units, mesh, may_round, on_backward
-        self.scale = 1.0  # applied to the sum over the ranks
+        self._units, self._mesh, self._on_backward = units, mesh, on_backward
+        self._may_round, self._averages = not config.communicate_in_fp32, not config.sum_gradients
         self.loss_scale = 1.0  # what the gradients are still multiplied by
         self.on_clear: Callable[[], None] = lambda: None
         self.deferred = False  # while true, whole gradients add up on this rank
         self.undivided_share = 1.0  # what counts of a gradient whose loss nobody divided by the accumulation steps
         self._held: dict[ShardedParam, torch.Tensor] = {}
         self._arrived: dict[Unit, set[ShardedParam]] = {}
-        self._reduced: set[ShardedParam] = (
-            set()
-        )  # the parameters whose shard holds a sum; the same throughout `mesh.data`
+        self._reduced: set[ShardedParam] = set()  # those whose shard holds a sum; the same on the ranks that shard them
         self._replicas = ReplicaSums(units, mesh)
         self._contributed: set[ShardedParam] = set()  # those for which this rank had a gradient
         self.fresh = self._committed = False  # whether there are gradients from after, and before, the last `step`
@@ -73,12 +74,16 @@ class GradReducer:
         """Whether a backward pass has run since the last update, even if its gradients were dropped."""
         return self.fresh or self._committed or self._drops > 0
 
+    def scale(self, groups: ParamGroups) -> float:
+        """What the sum over the ranks is multiplied by."""
+        return 1 / groups.divisor if self._averages else 1.0
+
     def has_own(self, sharded: ShardedParam) -> bool:
         return sharded in self._held or sharded in self._contributed
 
     def is_summed(self, sharded: ShardedParam) -> bool:
         """Whether this rank knows of no gradient that the parameter's shards lack."""
-        in_all_groups = self._mesh.replicas.size == 1 or sharded in self._replicas.summed
+        in_all_groups = sharded.groups.replicas.size == 1 or sharded in self._replicas.summed
         return sharded.trained and sharded not in self._held and in_all_groups
 
     def unhook(self) -> None:
@@ -108,7 +113,9 @@ class GradReducer:
             shard, accumulate = sharded.own_of(kept), self._replicas.reopen(sharded) and sharded in self._reduced
             items.append(Reduce(whole, shard, sharded.chunk, sharded.numel, sharded.dtype, accumulate, self._may_round))
         self._reduced.update(unit.trained)
-        return self._mesh.data.reduce_scatter(items, self.scale)
+        return by_group(
+            unit.trained, items, lambda groups, items: groups.shards.reduce_scatter(items, self.scale(groups))
+        )
 
     def flush(self, units: Sequence[Unit] | None = None) -> None:
         """Asks for the reduction of whatever this rank still holds, of these units or of all."""
@@ -123,7 +130,7 @@ class GradReducer:
     def finish(self, label: str, units: Sequence[Unit] | None = None) -> None:
         """Collective. Afterwards their shards hold every gradient that any rank has computed."""
         self.flush(units)
-        self._mesh.sync(label)
+        self._mesh.barrier(label)
         self.wait()
         self._offloader.check()
         self._reduced.update(self._replicas.add_up(self._reduced))
@@ -189,7 +196,7 @@ class GradReducer:
             collection.clear()
         self.fresh, self._committed, self._drops = False, False, 0
         self.on_clear()
-        with torch._C.DisableTorchFunctionSubclass():
+        with plain_subclasses():
             for unit in self._units:
                 for sharded in unit.params:
                     for leaf in sharded.leaves:  # a pass that raised may have left one
@@ -207,7 +214,7 @@ class GradReducer:
     def take(self, sharded: ShardedParam, share: float = 1.0, leaf: torch.Tensor | None = None) -> None:
         """Moves what lies in `p.grad`, or in the `grad` of another of its leaves, to what this rank holds."""
         leaf = sharded.param if leaf is None else leaf
-        with torch._C.DisableTorchFunctionSubclass():
+        with plain_subclasses():
             whole, leaf.grad = leaf.grad, None
         if whole is None:
             return
@@ -228,9 +235,9 @@ class GradReducer:
         arrived = self._arrived.setdefault(sharded.unit, set())
         arrived.add(sharded)
         if len(arrived) == len(sharded.unit.trained):
-            self._mesh.lockstep.reduce(sharded.unit.number)
+            self._mesh.lockstep.reduce(sharded.unit.number, in_pass=True)
         elif len(self._arrived) > _MAX_INCOMPLETE_UNITS:
-            self._mesh.lockstep.reduce(next(iter(self._arrived)).number)
+            self._mesh.lockstep.reduce(next(iter(self._arrived)).number, in_pass=True)
 
 
 class Notifier:

@@ -8,9 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise.errors import UsageError
+from shardwise.torch_internals import (
+    TorchDispatchMode,
+    allows_saved_tensors_hooks,
+    cast_operator,
+    saved_tensors_hooks,
+    storage_address,
+    version_of,
+)
 from shardwise.train.zero.access.tensors import StandIn
 from shardwise.train.zero.all_gather import AllGatherBuffers, UnshardedUnit
 from shardwise.train.zero.params import Unit
@@ -41,10 +48,9 @@ class _Reference(NamedTuple):
 
 def _storage_address(tensor: torch.Tensor) -> int:
     """0 for a tensor that a `_Geometry` cannot describe."""
-    plain = type(tensor) is torch.Tensor and torch._C._has_storage(tensor)
-    if not plain or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
+    if type(tensor) is not torch.Tensor or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
         return 0
-    return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+    return storage_address(tensor)
 
 
 class SavedWeights:
@@ -57,11 +63,10 @@ class SavedWeights:
 
     @contextmanager
     def as_references(self, device_type: str) -> Iterator[None]:
-        autograd: Any = torch._C._autograd
-        outer = autograd._top_saved_tensors_default_hooks(True)
+        outer = saved_tensors_hooks()
         # Checkpointing saves nothing in its first run, and needs the same tensors, for real, in its second.
         checkpointing = outer is not None and getattr(outer[0], "__module__", "") == "torch.utils.checkpoint"
-        if checkpointing or not torch.is_grad_enabled() or not autograd._saved_tensors_hooks_is_enabled():
+        if checkpointing or not torch.is_grad_enabled() or not allows_saved_tensors_hooks():
             yield
             return
         watch = torch.is_autocast_enabled(device_type) and not self._watching_casts
@@ -73,7 +78,7 @@ class SavedWeights:
         address = _storage_address(tensor)
         if (gathered := self._cache.holding(address)) is not None:
             return _Reference(gathered.unit, self.updates, _Geometry.of(tensor))
-        if address in self._casts and tensor._version == 0:
+        if address in self._casts and version_of(tensor) == 0:
             return self._casts[address][1]._replace(view_of_cast=_Geometry.of(tensor))
         return None
 
@@ -92,7 +97,7 @@ class SavedWeights:
         tensor = reference.view.over(self._regather(reference.unit).memory)
         if reference.cast is None or reference.view_of_cast is None:
             return tensor
-        return reference.view_of_cast.over(torch.ops.aten._to_copy(tensor, **reference.cast))
+        return reference.view_of_cast.over(cast_operator()(tensor, **reference.cast))
 
     @contextmanager
     def _casts_noted(self) -> Iterator[None]:
@@ -126,13 +131,13 @@ class _Hooks(torch.autograd.graph.saved_tensors_hooks):
 
 
 def _keep(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-    return tensor.detach(), tensor._version
+    return tensor.detach(), version_of(tensor)
 
 
 def _unchanged(kept: tuple[torch.Tensor, int]) -> torch.Tensor:
     """Autograd leaves this check to the hooks, once there are any."""
     tensor, version = kept
-    if tensor._version != version:
+    if version_of(tensor) != version:
         raise UsageError(
             f"A tensor of shape {tuple(tensor.shape)} that the backward pass needs was modified by an inplace "
             "operation. Use the out-of-place form; torch.autograd.set_detect_anomaly(True) shows where it is needed."
@@ -155,6 +160,6 @@ class _CastWatch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func is torch.ops.aten._to_copy.default:
+        if func is cast_operator():
             self._saved.note_cast(args[0], result, kwargs or {})
         return result

@@ -1,4 +1,4 @@
-"""Stage 3: lends each module its whole weights for the length of its call."""
+"""Stage 3: unshards a module's weights before its call, and reshards them after it."""
 
 from __future__ import annotations
 
@@ -11,22 +11,24 @@ import torch
 from torch import nn
 
 from shardwise.comm import Mesh
-from shardwise.comm.lockstep import Pause
+from shardwise.comm.lockstep import EndOf
 from shardwise.kernels.digest import digest
+from shardwise.nn.hooks import has_forward_hooks
+from shardwise.torch_internals import in_backward, outside_transforms, parameters_of
 from shardwise.train.overrides import Override
-from shardwise.train.zero.access.mirrors import Mirrors, in_backward, outside_transforms
-from shardwise.train.zero.access.sources import Weight
+from shardwise.train.zero.access.mirrors import Mirrors
+from shardwise.train.zero.access.sources import WeightSource
 from shardwise.train.zero.access.standing import stand_for
 from shardwise.train.zero.all_gather import AllGatherBuffers, UnshardedUnit
-from shardwise.train.zero.edits import has_users_hooks, mentions_data
+from shardwise.train.zero.edits import mentions_data
 from shardwise.train.zero.params import ShardedParam, Unit, enclosing_names
 from shardwise.train.zero.saved import SavedWeights
 
-_Binding = tuple[dict[str, Any], str, Weight]  # a module's `_parameters`, a key in it, and what belongs there
+_Binding = tuple[dict[str, Any], str, WeightSource]  # a module's `_parameters`, a key in it, and what belongs there
 
 
-class _Borrower:
-    """The hooks of a module that is lent weights. In a copy or a pickle of the model they do nothing."""
+class _UnshardHooks:
+    """The hooks of one module. In a copy or a pickle of the model they do nothing."""
 
     def __init__(
         self, stage3: Stage3 | None = None, owners: Sequence[nn.Module] = (), bindings: Sequence[_Binding] = ()
@@ -36,7 +38,7 @@ class _Borrower:
         self.is_tried = False  # whether a call has shown if it edits its weights by other means
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Borrower, ()
+        return _UnshardHooks, ()
 
     @torch.compiler.disable
     def enter(self, module: nn.Module, _: Any) -> None:
@@ -54,7 +56,7 @@ class Stage3:
         self,
         model: nn.Module,
         blocks: Mapping[str, nn.Module],
-        weights: Mapping[ShardedParam, Weight],
+        weights: Mapping[ShardedParam, WeightSource],
         cache: AllGatherBuffers,
         mirrors: Mirrors,
         mesh: Mesh,
@@ -66,6 +68,7 @@ class Stage3:
         self._shard_reads = self._reads_at_entry = 0
         self._calls: list[tuple[nn.Module, ExitStack, BaseException | None]] = []
         self._attachments: list[Any] = []
+        self._units = {sharded.unit.name: sharded.unit for sharded in weights}
         self._hook(model, blocks)
 
     @property
@@ -90,20 +93,27 @@ class Stage3:
                 self._calls.pop()[1].close()
 
     def gather(self, unit: Unit) -> UnshardedUnit:
-        backward = in_backward()
-        if backward:
-            self._on_backward()
-        self._shard_reads += 1
+        backward = self._note_read()
         with outside_transforms():
             gathered = self.cache.get(unit, backward, backward or self.in_pass)
         self.keep_in_step()
         return gathered
 
+    def unshard(self, block: str) -> Callable[[], Sequence[int]]:
+        """For the ranks' agreement on entering a block, which gathers what this lists as missing."""
+        if (unit := self._units.get(block)) is None:
+            return tuple
+        backward = self._note_read()
+        for sharded in unit.params:  # only some ranks may have a mirror
+            if (mirror := self._mirrors.of(self._weights[sharded])) is not None:
+                self._mirrors.refresh(mirror)
+        return self.cache.claim(unit, backward)
+
     def keep_in_step(self) -> None:
         """After a read. Another rank may not have had the unit at hand, and no end of a pass will wait for it."""
         if not self._mirrors.in_pass:
             with outside_transforms():
-                self._mesh.lockstep.pause(Pause.AFTER_FORWARD)
+                self._mesh.lockstep.end_of(EndOf.FORWARD)
 
     def end_pass(self) -> None:
         self.cache.end_pass()
@@ -117,24 +127,24 @@ class Stage3:
                 if sharded.layout.cut is None and self._mirrors.of(self._weights[sharded]) is None:
                     self._mirrors.add(self._weights[sharded], whole, exposed=True)
 
-    def enter(self, borrower: _Borrower, module: nn.Module) -> None:
+    def enter(self, hooks: _UnshardHooks, module: nn.Module) -> None:
         undo = ExitStack()
         if not self._calls:
             self._reads_at_entry = self._shard_reads
             self._mirrors.keep_edits(self._weights.values())
         self._calls.append((module, undo, sys.exception()))
         undo.enter_context(self.saving())
-        lent: dict[Weight, tuple[torch.Tensor, torch.Tensor]] = {}
+        unsharded: dict[WeightSource, tuple[torch.Tensor, torch.Tensor]] = {}
         with outside_transforms():
-            for parameters, key, weight in borrower.bindings:
+            for parameters, key, weight in hooks.bindings:
                 if parameters.get(key) is weight.sharded.param:
-                    if weight not in lent:
+                    if weight not in unsharded:
                         whole = self._whole(weight)
-                        lent[weight] = whole, stand_for(weight.sharded, whole)
-                    parameters[key] = lent[weight][1]
+                        unsharded[weight] = whole, stand_for(weight.sharded, whole)
+                    parameters[key] = unsharded[weight][1]
                     undo.callback(parameters.__setitem__, key, weight.sharded.param)
-            before = None if borrower.is_tried else [digest(whole) for whole, _ in lent.values()]
-        undo.callback(self._keep_edits, borrower, lent, before)
+            before = None if hooks.is_tried else [digest(whole) for whole, _ in unsharded.values()]
+        undo.callback(self._keep_edits, hooks, unsharded, before)
 
     def leave(self, module: nn.Module) -> None:
         if not self._calls or self._calls[-1][0] is not module:
@@ -145,9 +155,16 @@ class Stage3:
         finally:
             self._calls.pop()
         if not self._calls and not in_backward() and sys.exception() is exception_at_entry:
-            self._pause(Pause.AFTER_FORWARD, self._reads_at_entry)
+            self._end(EndOf.FORWARD, self._reads_at_entry)
 
-    def _whole(self, weight: Weight) -> torch.Tensor:
+    def _note_read(self) -> bool:
+        """Returns whether it is for a backward pass."""
+        self._shard_reads += 1
+        if backward := in_backward():
+            self._on_backward()
+        return backward
+
+    def _whole(self, weight: WeightSource) -> torch.Tensor:
         if self._mirrors.of(weight) is None:
             return self.gather(weight.sharded.unit).wholes[weight.sharded]
         mirror = self._mirrors.open(weight)
@@ -155,30 +172,33 @@ class Stage3:
         return mirror.tensor
 
     def _keep_edits(
-        self, borrower: _Borrower, lent: Mapping[Weight, tuple[torch.Tensor, torch.Tensor]], before: list[int] | None
+        self,
+        hooks: _UnshardHooks,
+        unsharded: Mapping[WeightSource, tuple[torch.Tensor, torch.Tensor]],
+        before: list[int] | None,
     ) -> None:
         """After a call: what it did through `.data`, which no version counts."""
         with outside_transforms(), torch.no_grad():
             if before is not None:
-                borrower.is_tried = True
-                borrower.edits |= before != [digest(whole) for whole, _ in lent.values()]
-            may_have_edited = borrower.edits or has_users_hooks(borrower.owners)
-            for weight, (whole, given) in lent.items():
+                hooks.is_tried = True
+                hooks.edits |= before != [digest(whole) for whole, _ in unsharded.values()]
+            may_have_edited = hooks.edits or has_forward_hooks(hooks.owners)
+            for weight, (whole, given) in unsharded.items():
                 if replaced := given.data_ptr() != whole.data_ptr():
                     weight.sharded.check_like(given, weight.sharded.shape)
                     whole.data.copy_(given)
                 if (replaced or may_have_edited) and not self._mirrors.is_pinned(weight):
                     weight.adopt(whole)
 
-    def _pause(self, pause: Pause, reads_before: int) -> None:
+    def _end(self, which: EndOf, reads_before: int) -> None:
         with outside_transforms():
             # One rank may run alone on pinned weights.
             if self._shard_reads > reads_before or not any(map(self._mirrors.is_pinned, self._weights.values())):
-                self._mesh.lockstep.pause(pause)
+                self._mesh.lockstep.end_of(which)
             self.end_pass()
 
     def _hook(self, model: nn.Module, blocks: Mapping[str, nn.Module]) -> None:
-        """A block is lent all the weights in it. Any other module is lent its own, and nothing in a block is hooked.
+        """A block gets all the weights in it. Any other module gets its own, and nothing in a block is hooked.
 
         A tensor-parallel layer fetches its cuts itself, and TorchScript gets its weights as any other reader does.
         """
@@ -190,21 +210,21 @@ class Stage3:
             owners = module.modules() if name in blocks else [module]
             owners = [owner for owner in owners if not isinstance(owner, torch.jit.ScriptModule)]
             bindings = [
-                (owner._parameters, key, uncut[id(param)])
+                (parameters_of(owner), key, uncut[id(param)])
                 for owner in owners
-                for key, param in owner._parameters.items()
+                for key, param in parameters_of(owner).items()
                 if id(param) in uncut
             ]
-            borrower = _Borrower(self, owners, bindings)
-            self._attachments.append(module.register_forward_pre_hook(borrower.enter, prepend=True))
-            self._attachments.append(module.register_forward_hook(borrower.leave, always_call=True))
+            hooks = _UnshardHooks(self, owners, bindings)
+            self._attachments.append(module.register_forward_pre_hook(hooks.enter, prepend=True))
+            self._attachments.append(module.register_forward_hook(hooks.leave, always_call=True))
         if hasattr(model, "generate"):
             self._attachments.append(Override(model, "generate", self._generate_in_step))
 
     def _generate_in_step(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A rank whose text ends early must go on lending its shards to the others."""
+        """A rank whose text ends early must go on serving the others' all-gathers."""
         reads_before = self._shard_reads
         with self.running():
             result = generate(*args, **kwargs)
-        self._pause(Pause.AFTER_GENERATE, reads_before)
+        self._end(EndOf.GENERATE, reads_before)
         return result

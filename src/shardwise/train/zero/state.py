@@ -14,15 +14,16 @@ from torch import nn
 
 from shardwise.comm import Mesh
 from shardwise.comm.buffers import Staging, carve
-from shardwise.comm.lockstep import Pause
+from shardwise.comm.lockstep import EndOf
 from shardwise.comm.transports.base import Gather, Work
 from shardwise.config import Config
+from shardwise.torch_internals import after_backward, backward_id
 from shardwise.train.offload.offloader import Offloader
 from shardwise.train.offload.traffic import all_gather
 from shardwise.train.zero.access.gradients import ShownGradients
 from shardwise.train.zero.access.mirrors import Mirrors
 from shardwise.train.zero.access.parameters import shard_parameters
-from shardwise.train.zero.access.sources import Weight
+from shardwise.train.zero.access.sources import WeightSource
 from shardwise.train.zero.access.state import ShownState
 from shardwise.train.zero.all_gather import AllGatherBuffers
 from shardwise.train.zero.loss_check import LossCheck
@@ -67,18 +68,20 @@ class Zero:
         self.round_weights: Callable[[Sequence[ShardedParam]], None] | None = None
         self.mirrors = Mirrors(mesh)
         self.shown = ShownGradients(list(self.params.values()), mesh, self.mirrors, self._share_of_pass)
-        self._first_number = mesh.lockstep.register(self, len(units), mesh.neighbours)
-        for number, unit in enumerate(units, self._first_number):
+        neighbours = max((mesh.shape.span(*each.groups.shard_axes) for each in self.params.values()), default=1)
+        neighbours = max(neighbours, mesh.partners.size)
+        first = mesh.lockstep.register(self._serve_gather, self._serve_reduce, len(units), neighbours)
+        for number, unit in enumerate(units, first):
             unit.number = number
         self._in_engine_backward = False
         self._watched_backwards: set[int] = set()
         self._unchecked = False  # whether the plain backward pass under way has yet to show its graph
         self.check_loss = LossCheck(mesh)
-        self.gradients = GradReducer(units, mesh, offloader, not config.communicate_in_fp32, self._note_gradient)
+        self.gradients = GradReducer(units, mesh, offloader, config, self._note_gradient)
         cache = AllGatherBuffers(units, mesh, offloader) if self.stage == 3 else None
         parted = [sharded for sharded in self.params.values() if cache is not None or sharded.layout.cut is not None]
         self.weights = {
-            sharded: Weight(sharded, mesh, offloader, cache) for sharded in parted
+            sharded: WeightSource(sharded, mesh, offloader, cache) for sharded in parted
         }  # those that have stand-ins
         shard_parameters(model, self.weights, self.mirrors)
         self.stage3 = None
@@ -97,12 +100,12 @@ class Zero:
             self.attachments += hook_tables(model, blocks, units, spare)
         _owners.update(dict.fromkeys(self.params, self))
 
-    def serve_gather(self, unit: int) -> None:
+    def _serve_gather(self, unit: int) -> None:
         assert self.stage3 is not None
-        self.stage3.cache.serve(self.units[unit - self._first_number])
+        self.stage3.cache.serve(self.units[unit])
 
-    def serve_reduce(self, unit: int) -> None:
-        served = self.units[unit - self._first_number]
+    def _serve_reduce(self, unit: int) -> None:
+        served = self.units[unit]
         self.gradients.serve(served)
         self.shown.outdate(served.trained)
 
@@ -151,7 +154,7 @@ class Zero:
             if not (updating and self.offloader.adopts_in_update(sharded)):
                 sharded.keep_edits(sharded.working)  # edits through `.data` leave no other trace
 
-    def sources_of(self, params: Iterable[ShardedParam]) -> Iterator[Weight]:
+    def sources_of(self, params: Iterable[ShardedParam]) -> Iterator[WeightSource]:
         return (self.weights[sharded] for sharded in params if sharded in self.weights)
 
     def _follow_new_storage(self, sharded: ShardedParam) -> None:
@@ -191,17 +194,17 @@ class Zero:
         if self.weights:
             for mirror in self.mirrors.outdate(self.sources_of(params)):
                 self.mirrors.refresh(mirror)
-            self.mesh.sync("changing weights")  # the ranks that hold no view of them help those that do
+            self.mesh.barrier("changing weights")  # the ranks that hold no view of them help those that do
 
     def all_gather(self, params: Sequence[ShardedParam], item_for: Callable[[ShardedParam], Gather]) -> None:
         """Collective. One gather a unit, the next one starting before the last is waited for."""
         if not params:
             return
-        self.mesh.sync(f"gathering {params[0].name} and {len(params) - 1} more")
+        self.mesh.barrier(f"gathering {params[0].name} and {len(params) - 1} more")
         with self.mesh.lockstep.committed():
             previous = Work()
             for _, members in itertools.groupby(params, lambda sharded: sharded.unit):
-                work = all_gather(self.offloader, self.mesh, [item_for(sharded) for sharded in members])
+                work = all_gather(self.offloader, list(members), item_for)
                 previous.wait()
                 previous = work
             previous.wait()
@@ -219,20 +222,20 @@ class Zero:
 
     def _watch_backward(self) -> None:
         """A plain `loss.backward()` has to end as the engine's does."""
-        task = torch._C._current_graph_task_id()
+        task = backward_id()
         if not self._in_engine_backward and task not in self._watched_backwards:
             self._watched_backwards.add(task)
             self._unchecked = True
             self.gradients.hook_last()
             self.shown.make_way()
-            torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
+            after_backward(self._end_backward)
 
     def _end_backward(self) -> None:
-        self._watched_backwards.discard(torch._C._current_graph_task_id())
+        self._watched_backwards.discard(backward_id())
         if not self.gradients.deferred:
             self.gradients.flush()
         self.shown.collect()
-        self.mesh.lockstep.pause(Pause.AFTER_BACKWARD)
+        self.mesh.lockstep.end_of(EndOf.BACKWARD)
         self.gradients.wait()
         if self.stage3 is not None:
             self.stage3.end_pass()

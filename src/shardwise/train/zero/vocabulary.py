@@ -16,11 +16,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd import forward_ad
 from torch.nn.functional import embedding, linear
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
+from shardwise.torch_internals import backward_id, in_forward_ad, is_transformed, parameters_of, will_run
 from shardwise.train.zero.params import ShardedParam, Unit
 
 _EMBEDDING = inspect.signature(embedding)
@@ -44,7 +44,7 @@ def hook_tables(
     tables = {id(sharded.param): Table(sharded, spare) for sharded in large if sharded.dtype.is_floating_point}
     handles = []
     for module in model.modules():
-        if isinstance(module, nn.Embedding | nn.Linear) and id(module._parameters.get("weight")) in tables:
+        if isinstance(module, nn.Embedding | nn.Linear) and id(parameters_of(module).get("weight")) in tables:
             modes: list[_LeanGradients] = []
             enter = _Hook(_enter, tables[id(module.weight)], modes)
             handles.append(module.register_forward_pre_hook(enter))
@@ -67,8 +67,7 @@ class _Hook:
 
 
 def _enter(module: Any, table: Table, modes: list[_LeanGradients]) -> None:
-    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    plain = not transformed and not torch._C._len_torch_dispatch_stack() and not torch.is_autocast_enabled("cpu")
+    plain = not is_transformed() and not in_forward_ad() and not torch.is_autocast_enabled("cpu")
     if plain and torch.is_grad_enabled() and module.weight.requires_grad:
         modes.append(_LeanGradients(module, table).__enter__())
 
@@ -123,8 +122,8 @@ class _Project(torch.autograd.Function):
         if torch.is_grad_enabled():
             return x_grad, rows.T @ inputs, bias_grad, None
         weight_grad = torch.mm(rows.T, inputs, out=ctx.table.spare(ctx.table.sharded))
-        lookup, task = ctx.lookup and ctx.lookup(), torch._C._current_graph_task_id()
-        if lookup is None or lookup.settled_in == task or not torch._C._will_engine_execute_node(lookup):
+        lookup, task = ctx.lookup and ctx.lookup(), backward_id()
+        if lookup is None or lookup.settled_in == task or not will_run(lookup):
             return x_grad, weight_grad, bias_grad, None
         lookup.settled_in, lookup.handed = task, weight_grad
         return x_grad, None, bias_grad, None
@@ -142,7 +141,7 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        sharded, task = ctx.table.sharded, torch._C._current_graph_task_id()
+        sharded, task = ctx.table.sharded, backward_id()
         handed = ctx.handed if ctx.settled_in == task else None
         ctx.settled_in, ctx.handed = task, None
         sparse = not torch.is_grad_enabled()  # a sparse gradient has no derivative

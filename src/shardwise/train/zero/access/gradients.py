@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from shardwise.comm import Mesh
+from shardwise.torch_internals import accumulation_hooks, after_backward, plain_subclasses
 from shardwise.train.offload.offloader import Offloader
 from shardwise.train.zero.access.mirrors import Mirrors
-from shardwise.train.zero.access.sources import Gradient
+from shardwise.train.zero.access.sources import GradientSource
 from shardwise.train.zero.access.tensors import StandIn, Whole, link_of
 from shardwise.train.zero.params import ShardedParam
 from shardwise.train.zero.reduce_scatter import GradReducer, Notifier, has_users
@@ -25,19 +25,19 @@ class ShownGradients:
     ) -> None:
         self._share_of_pass = share_of_pass
         self._params, self._mesh, self._mirrors = params, mesh, mirrors
-        self._number = mesh.lockstep.register(self, 1)
+        self._number = mesh.lockstep.register(reduce=self._take_census)
         self._shown: dict[ShardedParam, StandIn] = {}  # the parameters that have a gradient on any rank
         self._elsewhere: set[ShardedParam] = set()
         self._hidden = False  # during a backward pass, autograd needs `p.grad` for itself
         self._put_back: dict[ShardedParam, float] = {}  # sums that lie whole in `p.grad` for a pass, and its share
-        self._sources: dict[ShardedParam, Gradient] = {}
+        self._sources: dict[ShardedParam, GradientSource] = {}
         self._is_on = False  # an engine with no optimizer leaves each rank's own gradient in `p.grad`
         self._hooks: dict[ShardedParam, list[RemovableHandle]] = {}
 
     def start(self, gradients: GradReducer, offloader: Offloader, train: Callable[[list[ShardedParam]], None]) -> None:
         self._gradients, gradients.on_clear, self._is_on = gradients, self._forget, True
         self._sources = {
-            sharded: Gradient(sharded, self._mesh, offloader, gradients, train) for sharded in self._params
+            sharded: GradientSource(sharded, self._mesh, offloader, gradients, train) for sharded in self._params
         }
         self._mirrors.sources.update((source.key, source) for source in self._sources.values())
         self.show()
@@ -59,7 +59,7 @@ class ShownGradients:
         if self._hidden:
             self._take_untrained()
         gradients = self._gradients
-        with torch._C.DisableTorchFunctionSubclass():
+        with plain_subclasses():
             wanted = [sharded for sharded in self._params if sharded.param.requires_grad]
         if gradients.fresh and not all(sharded in self._shown or gradients.has_own(sharded) for sharded in wanted):
             self._mesh.lockstep.reduce(self._number)
@@ -67,7 +67,7 @@ class ShownGradients:
     def barrier(self) -> None:
         """A rank that has skipped a backward pass takes part in it here, and then sees its gradients too."""
         self.reconcile()
-        self._mesh.sync("barrier")
+        self._mesh.barrier("barrier")
         if self._is_on:
             self._mesh.lockstep.reduce(self._number)
             self.show()
@@ -78,7 +78,7 @@ class ShownGradients:
             return
         while self._put_back:  # those that the pass did not reach
             self._gradients.take(*self._put_back.popitem())
-        with torch._C.DisableTorchFunctionSubclass():
+        with plain_subclasses():
             for sharded in self._params:
                 if sharded not in self._shown and (sharded in self._elsewhere or self._gradients.has_own(sharded)):
                     self._shown[sharded] = StandIn.of(self._sources[sharded], self._mirrors)
@@ -93,13 +93,13 @@ class ShownGradients:
         """Before a backward pass, of whose gradients this share will count."""
         self.reconcile()
         self.outdate(list(self._shown))  # the pass may add to them with no reduction
-        with torch._C.DisableTorchFunctionSubclass():
-            hooked = [sharded for sharded in self._shown if has_users(sharded.param._post_accumulate_grad_hooks)]
+        with plain_subclasses():
+            hooked = [sharded for sharded in self._shown if has_users(accumulation_hooks(sharded.param))]
             for sharded in self._shown:
                 sharded.param.grad = None
         self._hidden = True
         for sharded in sorted(hooked, key=lambda sharded: sharded.name):  # such a hook is to see the sum so far
-            sharded.param.grad = self._shown[sharded] * (self._share_of_a_sum() / share)
+            sharded.param.grad = self._shown[sharded] * (self._share_of_a_sum(sharded) / share)
             self._gradients.discard(sharded)
             self.outdate([sharded])
             self._put_back[sharded] = share
@@ -108,7 +108,7 @@ class ShownGradients:
         """From inside a backward pass that this engine did not start."""
         if self._is_on and not self._hidden:
             self.hide(self._share_of_pass())
-            torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)  # it may be `autograd.grad`'s
+            after_backward(self._end_pass)  # it may be `autograd.grad`'s
 
     def add(self, sharded: ShardedParam) -> None:
         """Its shards were written."""
@@ -126,30 +126,27 @@ class ShownGradients:
         if self._hidden:
             self.show()  # after a pass that raised
         self._mirrors.keep_edits(self._sources[sharded] for sharded in self._shown)
-        with torch._C.DisableTorchFunctionSubclass():
+        with plain_subclasses():
             found = [(sharded, sharded.param.grad) for sharded in self._params]
         changed = [(sharded, grad) for sharded, grad in found if not _is_same(grad, self._shown.get(sharded))]
         # With no backward pass, an assigned gradient stands in for one's: it comes from `autograd.grad`.
-        share = self._share_of_a_sum() if gradients.has_had_a_pass else 1.0
+        is_finished = gradients.has_had_a_pass
         # All are read before any is dropped, since one may be another's old gradient.
         for sharded, grad in [(sharded, None if grad is None else grad.detach().clone()) for sharded, grad in changed]:
             if sharded not in self._shown:
                 sharded.param.grad = grad
-                gradients.take(sharded, share)
+                gradients.take(sharded, self._share_of_a_sum(sharded) if is_finished else 1.0)
             elif grad is not None or not gradients.is_between_micro_batches:
                 self._drop(sharded)
                 gradients.discard(sharded)
                 sharded.param.grad = grad
-                gradients.take(sharded, self._share_of_a_sum())
+                gradients.take(sharded, self._share_of_a_sum(sharded))
         if changed:
             self.show()
 
-    def serve_reduce(self, unit: int) -> None:
+    def _take_census(self, _: int) -> None:
         anywhere = self._mesh.on_any_rank([self._gradients.has_own(sharded) for sharded in self._params])
         self._elsewhere = {sharded for sharded, has_one in zip(self._params, anywhere, strict=True) if has_one}
-
-    def serve_gather(self, unit: int) -> None:
-        raise NotImplementedError  # nobody asks
 
     def _end_pass(self) -> None:
         if self._hidden:
@@ -162,9 +159,9 @@ class ShownGradients:
             if not sharded.trained:
                 self._gradients.take(sharded, self._share_of_pass())
 
-    def _share_of_a_sum(self) -> float:
+    def _share_of_a_sum(self, sharded: ShardedParam) -> float:
         """What each rank adds of a finished gradient, for the reduction to give it back."""
-        return self._gradients.loss_scale / (self._gradients.scale * self._mesh.data_size)
+        return self._gradients.loss_scale / (self._gradients.scale(sharded.groups) * sharded.groups.summed_over)
 
     def _drop(self, sharded: ShardedParam) -> None:
         del self._shown[sharded]
@@ -173,7 +170,7 @@ class ShownGradients:
         self._mirrors.forget(self._sources[sharded])
 
     def _forget(self) -> None:
-        with torch._C.DisableTorchFunctionSubclass():
+        with plain_subclasses():
             for sharded in list(self._shown):
                 self._drop(sharded)
                 sharded.param.grad = None

@@ -5,42 +5,28 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwise.comm import Mesh
 from shardwise.errors import UsageError
 from shardwise.kernels.digest import digest
-from shardwise.train.zero.access.sources import Gradient, Source, Weight
+from shardwise.torch_internals import in_backward, outside_transforms, storage_address, storage_users
+from shardwise.train.zero.access.sources import GradientSource, TensorSource, WeightSource
 from shardwise.train.zero.all_gather import AllGatherBuffers, UnshardedUnit
 from shardwise.train.zero.params import Unit
 
 _RECENT = 4  # mirrors that are looked at when another opens: a loop over the parameters leaves only its last behind
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def outside_transforms() -> AbstractContextManager[Any]:
-    """Gathering is no part of the model, so selective checkpointing and `torch.func` must not see it."""
-    if not torch._C._len_torch_dispatch_stack() and not torch._C._are_functorch_transforms_active():
-        return nullcontext()
-    stack = ExitStack()
-    stack.enter_context(_disable_current_modes())
-    stack.enter_context(temporarily_clear_interpreter_stack())
-    return stack
-
-
 @contextmanager
 def _on_plain_memory() -> Iterator[None]:
+    """Gathering is no part of the model, so selective checkpointing and `torch.func` must not see it."""
     with outside_transforms(), torch.inference_mode(False), torch.no_grad():
         yield
 
@@ -62,7 +48,7 @@ class UnitGatherer(Protocol):
 
 @dataclass(eq=False)
 class Mirror:
-    source: Source
+    source: TensorSource
     tensor: Tensor
     stale: bool = False  # the source has changed since
     pins: int = 0  # open blocks of `GatheredParameters`, in which ranks may act alone
@@ -71,17 +57,17 @@ class Mirror:
 
     @property
     def address(self) -> int:
-        return torch._C._storage_address(self.tensor)  # type: ignore[attr-defined]
+        return storage_address(self.tensor)
 
 
 class Mirrors:
     """Constructing it is collective."""
 
     def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self._number = mesh, mesh.lockstep.register(self, 1)
+        self._mesh, self._number = mesh, mesh.lockstep.register(self._answer_all)
         self.stage3: UnitGatherer | None = None
-        self.sources: weakref.WeakValueDictionary[str, Source] = weakref.WeakValueDictionary()  # by key
-        self._open: dict[Source, Mirror] = {}
+        self.sources: weakref.WeakValueDictionary[str, TensorSource] = weakref.WeakValueDictionary()  # by key
+        self._open: dict[TensorSource, Mirror] = {}
         self._at_address: Counter[int] = Counter()
         self._request: tuple[str, str] | None = None  # the key of a source, and the method that all ranks call on it
         self._answer: Tensor | None = None
@@ -90,19 +76,19 @@ class Mirrors:
     def in_pass(self) -> bool:
         return in_backward() or (self.stage3 is not None and self.stage3.in_pass)
 
-    def of(self, source: Source) -> Mirror | None:
+    def of(self, source: TensorSource) -> Mirror | None:
         return self._open.get(source)
 
-    def is_pinned(self, source: Source) -> bool:
+    def is_pinned(self, source: TensorSource) -> bool:
         return source in self._open and self._open[source].pins > 0
 
     def saving(self) -> AbstractContextManager[None]:
         return nullcontext() if self.stage3 is None else self.stage3.saving()
 
-    def open(self, source: Source) -> Mirror:
+    def open(self, source: TensorSource) -> Mirror:
         """Its mirror, up to date. The other ranks help from any shardwise call."""
         mirror, stage3 = self._open.get(source), self.stage3
-        by_unit = isinstance(source, Weight) and source.sharded.layout.cut is None
+        by_unit = isinstance(source, WeightSource) and source.sharded.layout.cut is None
         if mirror is not None:
             self.refresh(mirror)
             if stage3 is not None and by_unit and not mirror.pins:
@@ -113,7 +99,7 @@ class Mirrors:
             return self.add(source, stage3.gather(source.sharded.unit).wholes[source.sharded])
         return self.add(source, self.ask(source, "gather"))
 
-    def add(self, source: Source, whole: Tensor, exposed: bool = False) -> Mirror:
+    def add(self, source: TensorSource, whole: Tensor, exposed: bool = False) -> Mirror:
         """Makes `whole`, which has the source's values, its mirror."""
         with _on_plain_memory():
             mirror = self._open[source] = Mirror(source, whole.data, exposed=exposed)
@@ -141,9 +127,9 @@ class Mirrors:
         source, together = mirror.source, not self.in_pass
         with _on_plain_memory():
             if together:
-                self._meet_for_edit(mirror)
+                self._agree_on_edit(mirror)
             source.adopt(mirror.tensor)
-            if together and isinstance(source, Weight):  # each rank may have drawn other random values
+            if together and isinstance(source, WeightSource):  # each rank may have drawn other random values
                 mirror.tensor.data.copy_(source.gather())
 
     def discard_edits(self, mirror: Mirror) -> None:
@@ -151,7 +137,7 @@ class Mirrors:
         if self.stage3 is not None:
             self.stage3.cache.give_up(mirror.source.sharded)
 
-    def assign(self, source: Weight, values: Tensor) -> None:
+    def assign(self, source: WeightSource, values: Tensor) -> None:
         """`p.data = values`. They become the weight's memory, and what was read before keeps the old values."""
         old = self._open.get(source)
         with _on_plain_memory():
@@ -168,7 +154,7 @@ class Mirrors:
         finally:
             mirror.operations -= 1
 
-    def keep_edits(self, sources: Iterable[Source] | None = None, pinned: bool = False) -> None:
+    def keep_edits(self, sources: Iterable[TensorSource] | None = None, pinned: bool = False) -> None:
         """Adopts what may have changed unseen in these mirrors, or in all, and closes those that nobody can see."""
         if not self._open:
             return
@@ -178,21 +164,21 @@ class Mirrors:
             if self._open.get(mirror.source) is mirror and not mirror.operations and (pinned or not mirror.pins):
                 self._adopt_unseen(mirror)
 
-    def outdate(self, sources: Iterable[Source]) -> list[Mirror]:
+    def outdate(self, sources: Iterable[TensorSource]) -> list[Mirror]:
         """Their shards have changed. Returns their mirrors, which are brought up to date when they are next used."""
         mirrors = list(filter(None, map(self._open.get, sources))) if self._open else []
         for mirror in mirrors:
             mirror.stale = True
         return mirrors
 
-    def forget(self, source: Source) -> None:
+    def forget(self, source: TensorSource) -> None:
         """Tensors on its mirror's memory are on their own from now on."""
         if (mirror := self._open.pop(source, None)) is not None:
             self._at_address[mirror.address] -= 1
             if not self._at_address[mirror.address]:
                 del self._at_address[mirror.address]
 
-    def ask(self, source: Source, method: str) -> Tensor:
+    def ask(self, source: TensorSource, method: str) -> Tensor:
         """Has all ranks call a collective method of the source. Only a sum that is still open needs them all to ask."""
         with _on_plain_memory():
             if source.is_local:
@@ -205,7 +191,7 @@ class Mirrors:
             raise UsageError(f"Cannot read {source.name}: other ranks no longer have their parts. Keep it on all.")
         return answer
 
-    def serve_gather(self, unit: int) -> None:
+    def _answer_all(self, _: int) -> None:
         share = self._mesh.lockstep.share
         requests = list(dict.fromkeys(tuple(request) for request in share(self._request) if request))
         sources = [self.sources.get(key) for key, _ in requests]
@@ -216,18 +202,15 @@ class Mirrors:
                 if request == self._request:
                     self._answer = answer
 
-    def serve_reduce(self, unit: int) -> None:
-        raise NotImplementedError  # nobody asks
-
-    def _ask(self, source: Source, method: str) -> Tensor | None:
+    def _ask(self, source: TensorSource, method: str) -> Tensor | None:
         self._request = source.key, method
         try:
-            self._mesh.lockstep.gather(self._number, in_backward=False)
+            self._mesh.lockstep.gather(self._number)
             return self._answer
         finally:
             self._request = self._answer = None
 
-    def _meet_for_edit(self, mirror: Mirror) -> None:
+    def _agree_on_edit(self, mirror: Mirror) -> None:
         source = mirror.source
         values = f" to values with the checksum {digest(mirror.tensor) % 2**32:08x}" if source.needs_equal_edits else ""
         try:
@@ -238,7 +221,7 @@ class Mirrors:
 
     def _adopt_unseen(self, mirror: Mirror) -> None:
         source = mirror.source
-        if mirror.exposed and not mirror.stale and (not isinstance(source, Gradient) or source.is_ready()):
+        if mirror.exposed and not mirror.stale and (not isinstance(source, GradientSource) or source.is_ready()):
             with _on_plain_memory():
                 source.adopt(mirror.tensor)
 
@@ -256,15 +239,15 @@ class Mirrors:
             tensors = gathered.borrowers - len(gathered.wholes)
         else:
             storage = mirror.tensor.untyped_storage()  # which is one more user itself
-            tensors = torch._C._storage_Use_Count(storage._cdata) - 1
+            tensors = storage_users(storage) - 1
         return tensors > self._at_address[mirror.address]
 
     def _buffer_at(self, address: int) -> UnshardedUnit | None:
         return None if self.stage3 is None else self.stage3.cache.holding(address)
 
-    def _is_anothers(self, source: Weight, values: Tensor) -> bool:
+    def _is_anothers(self, source: WeightSource, values: Tensor) -> bool:
         """Whether this memory is, or was gathered as, another tensor of the engine."""
-        gathered = self._buffer_at(torch._C._storage_address(values))  # type: ignore[attr-defined]
+        gathered = self._buffer_at(storage_address(values))
         if gathered is not None:
             return (
                 source.sharded not in gathered.wholes or gathered.wholes[source.sharded].data_ptr() != values.data_ptr()

@@ -8,16 +8,17 @@ from torch import nn
 
 from shardwise.nn.parallel_layers import become
 from shardwise.parallel.cuts import UsesCuts
+from shardwise.torch_internals import parameters_of
 from shardwise.train.zero.access.mirrors import Mirrors
-from shardwise.train.zero.access.sources import Weight
+from shardwise.train.zero.access.sources import WeightSource
 from shardwise.train.zero.access.tensors import shard_parameter
 from shardwise.train.zero.params import ShardedParam
 
 
-def shard_parameters(model: nn.Module, weights: Mapping[ShardedParam, Weight], mirrors: Mirrors) -> None:
+def shard_parameters(model: nn.Module, weights: Mapping[ShardedParam, WeightSource], mirrors: Mirrors) -> None:
     params = {id(sharded.param): sharded for sharded in weights}
     holders = [
-        (module, {name: params[id(param)] for name, param in module._parameters.items() if id(param) in params})
+        (module, {name: params[id(param)] for name, param in parameters_of(module).items() if id(param) in params})
         for module in model.modules()
     ]
     for sharded, weight in weights.items():
@@ -27,6 +28,6 @@ def shard_parameters(model: nn.Module, weights: Mapping[ShardedParam, Weight], m
         shard_parameter(weight, mirrors)
     for module, held in holders:
         for name, sharded in held.items():
-            module._parameters[name] = sharded.param  # a script module holds the tensor that the object was before
+            parameters_of(module)[name] = sharded.param  # a script module holds the tensor that the object was before
         if cuts := {name: sharded.layout.cut for name, sharded in held.items() if sharded.layout.cut is not None}:
             become(module, UsesCuts, cuts=cuts, group=next(iter(held.values())).group)

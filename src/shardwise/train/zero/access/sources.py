@@ -20,7 +20,7 @@ from shardwise.train.zero.reduce_scatter import GradReducer
 _LEAST_FP16 = 2.0**-24
 
 
-class Source:
+class TensorSource:
     generation = 0  # grows when the tensor that scripts have seen so far ceases to exist
 
     def __init__(self, sharded: ShardedParam, name: str, dtype: torch.dtype, mesh: Mesh, offloader: Offloader) -> None:
@@ -35,7 +35,7 @@ class Source:
     @property
     def needs_equal_edits(self) -> bool:
         """But for what is whole on each tensor-parallel GPU, since those copies may differ by rounding."""
-        return self._mesh.tensor_size == 1 or self.sharded.layout.cut is not None or self._mesh.device.type == "cpu"
+        return self._mesh.partners.size == 1 or self.sharded.layout.cut is not None or self._mesh.device.type == "cpu"
 
     def is_ready(self) -> bool:
         """Whether this rank's part can be gathered as it is."""
@@ -43,7 +43,7 @@ class Source:
 
     def make_ready(self, label: str) -> None:
         """Collective."""
-        self._mesh.sync(label)
+        self._mesh.barrier(label)
 
     def gather(self) -> Tensor:
         """A new whole tensor. All ranks take part, and have settled that."""
@@ -55,11 +55,13 @@ class Source:
 
     def _assemble(self, kept: Tensor) -> Tensor:
         whole = kept.new_empty(self.sharded.shape)
-        all_gather(self._offloader, self._mesh, [self.sharded.gather_into(whole, kept.contiguous())]).wait()
+        all_gather(
+            self._offloader, [self.sharded], lambda sharded: sharded.gather_into(whole, kept.contiguous())
+        ).wait()
         return self.sharded.logical_of(whole)
 
 
-class Weight(Source):
+class WeightSource(TensorSource):
     def __init__(self, sharded: ShardedParam, mesh: Mesh, offloader: Offloader, cache: AllGatherBuffers | None) -> None:
         """`cache` is that of stage 3. Below it, only a tensor-parallel weight needs a source."""
         super().__init__(sharded, sharded.name, sharded.dtype, mesh, offloader)
@@ -69,7 +71,7 @@ class Weight(Source):
     @property
     def needs_equal_edits(self) -> bool:
         """Where each row has one owner, each may draw its rows from a random stream of its own."""
-        return super().needs_equal_edits and self._mesh.shard_size < self._mesh.world_size
+        return super().needs_equal_edits and self.sharded.groups.shards.size < self._mesh.world_size
 
     def gather(self) -> Tensor:
         if self._cache is None:
@@ -85,7 +87,7 @@ class Weight(Source):
             self._cache.adopt(self.sharded, whole)
 
 
-class Gradient(Source):
+class GradientSource(TensorSource):
     """Summed over the micro-batches so far, averaged over the ranks, and without the loss scale."""
 
     def __init__(
@@ -136,7 +138,7 @@ class Gradient(Source):
         return values.to(self.dtype)
 
 
-class State(Source):
+class StateSource(TensorSource):
     """An entry of the optimizer's state with one element for each of the weight's."""
 
     def __init__(

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.comm.functional import join, own
+from shardwise.comm.functional import all_gather, scatter
+from shardwise.torch_internals import accumulation_hooks, grad_hooks, plain_subclasses, will_run
 from shardwise.train.zero.params import ShardedParam
 from shardwise.train.zero.reduce_scatter import has_users
 
@@ -36,17 +37,19 @@ class StandFor(torch.autograd.Function):
         cut = sharded.layout.cut
         (leaf_node, _), (param_node, _) = ctx.next_functions
         if _is_wanted_whole(sharded, leaf_node, param_node):
-            whole = join(grad.movedim(cut.dim, -1), cut, sharded.group).movedim(-1, cut.dim) if ctx.is_cut else grad
+            whole = (
+                all_gather(grad.movedim(cut.dim, -1), cut, sharded.group).movedim(-1, cut.dim) if ctx.is_cut else grad
+            )
             return None, None, whole, None, None
         if not ctx.is_cut:
-            grad = own(grad.movedim(cut.dim, -1), cut, sharded.group)
+            grad = scatter(grad.movedim(cut.dim, -1), cut, sharded.group)
             grad = nn.functional.pad(grad, (0, sharded.shape[cut.dim] - grad.shape[-1])).movedim(-1, cut.dim)
         return grad, None, None, None, None
 
 
 def stand_for(sharded: ShardedParam, values: Tensor, is_cut: bool = False) -> Tensor:
     """`values` are the logical tensor, or with `is_cut` this rank's cut. They get the parameter's attributes."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with plain_subclasses():
         if not torch.is_grad_enabled() or not sharded.param.requires_grad:
             weight = values.detach()
         elif sharded.layout.cut is None:
@@ -62,14 +65,14 @@ def stand_for(sharded: ShardedParam, values: Tensor, is_cut: bool = False) -> Te
 def _is_wanted_whole(sharded: ShardedParam, leaf_node: Any, param_node: Any) -> bool:
     if not _will_get_gradient(param_node):
         return False
-    with torch._C.DisableTorchFunctionSubclass():
-        is_hooked = has_users(sharded.param._backward_hooks) or has_users(sharded.param._post_accumulate_grad_hooks)
-        is_taken = sharded.leaf._post_accumulate_grad_hooks and sharded.param.requires_grad
+    with plain_subclasses():
+        is_hooked = has_users(grad_hooks(sharded.param)) or has_users(accumulation_hooks(sharded.param))
+        is_taken = accumulation_hooks(sharded.leaf) and sharded.param.requires_grad
     return is_hooked or not is_taken or not _will_get_gradient(leaf_node)
 
 
 def _will_get_gradient(node: Any) -> bool:
     try:
-        return torch._C._will_engine_execute_node(node)
+        return will_run(node)
     except RuntimeError:  # torch will not answer for an input of `autograd.grad`
         return True

@@ -18,7 +18,7 @@ from shardwise.train.offload.updating import offload_state
 from shardwise.train.optim.elementwise import is_known
 from shardwise.train.optim.update import _SCALAR_STATE, optimized_params
 from shardwise.train.zero.access.mirrors import Mirrors
-from shardwise.train.zero.access.sources import State
+from shardwise.train.zero.access.sources import StateSource
 from shardwise.train.zero.access.tensors import StandIn, Whole, link_of
 from shardwise.train.zero.params import ShardedParam
 
@@ -34,7 +34,7 @@ class ShownState:
     ) -> None:
         self._optimizer, self._params = optimizer, params
         self._mesh, self._offloader, self._mirrors = mesh, offloader, mirrors
-        self._shown: dict[tuple[ShardedParam, str], tuple[StandIn, State]] = {}
+        self._shown: dict[tuple[ShardedParam, str], tuple[StandIn, StateSource]] = {}
         self._numbers: Counter[tuple[ShardedParam, str]] = Counter()
         self._as_shards = False
         self._loading: dict[Tensor, dict[str, Any]] = {}
@@ -72,7 +72,7 @@ class ShownState:
 
     def _put_shards(self, copying: bool) -> None:
         """Changes nothing if it raises."""
-        kept: dict[tuple[ShardedParam, str], tuple[StandIn, State]] = {}
+        kept: dict[tuple[ShardedParam, str], tuple[StandIn, StateSource]] = {}
         new: list[tuple[ShardedParam, dict[str, Any], str, Tensor]] = []
         for sharded, state in self._entries():
             for key, value in state.items():
@@ -105,7 +105,7 @@ class ShownState:
                 shown = earlier.get((sharded, key))
                 if shown is None or shown[1].dtype != value.dtype:
                     self._numbers[sharded, key] += 1
-                    source = State(sharded, key, self._numbers[sharded, key], value, self._mesh, self._offloader)
+                    source = StateSource(sharded, key, self._numbers[sharded, key], value, self._mesh, self._offloader)
                     self._mirrors.sources[source.key] = source
                     shown = StandIn.of(source, self._mirrors), source
                 state[key], shown[1].kept, self._shown[sharded, key] = shown[0], value, shown
@@ -145,8 +145,9 @@ def _is_whole(optimizer: optim.Optimizer, sharded: ShardedParam, key: str, value
     looks_cut = isinstance(value, Tensor) and value.dim() == len(shape) > 0 and key not in _SCALAR_STATE
     if looks_cut and (is_known(optimizer) or value.shape == sharded.kept_shape):
         raise ConfigError(
-            f"The optimizer's {key!r} for {sharded.name} has the shape {tuple(value.shape)}, but the weight has {shape}. "
-            "State must be whole, not one rank's rows. To resume, use engine.save_checkpoint and load_checkpoint."
+            f"The optimizer's {key!r} for {sharded.name} has the shape {tuple(value.shape)}, but the weight has "
+            f"{shape}. State must be whole, not one rank's rows. To resume, use engine.save_checkpoint and "
+            "load_checkpoint."
         )
     return False
 
@@ -164,5 +165,5 @@ def _is_as_kept(sharded: ShardedParam, value: Tensor) -> bool:
     return is_wide and value.device == sharded.working.device
 
 
-def _stands_for(value: Any, source: State) -> bool:
+def _stands_for(value: Any, source: StateSource) -> bool:
     return isinstance(value, StandIn) and link_of(value).find()[0] is source

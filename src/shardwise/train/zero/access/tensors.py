@@ -10,14 +10,25 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.errors import UsageError
 from shardwise.layout import Cut
 from shardwise.nn.placeholder import accessed_property, attributes, is_listing_state, needs_no_values, poison
 from shardwise.parallel.cuts import HasCut
-from shardwise.train.zero.access.mirrors import Mirror, Mirrors, outside_transforms
-from shardwise.train.zero.access.sources import Gradient, Source, State, Weight
+from shardwise.torch_internals import (
+    make_subclass,
+    outside_transforms,
+    plain_subclasses,
+    refill,
+    schema_of,
+    storage_address,
+    torch_dispatch_off,
+    tree_leaves,
+    tree_map_only,
+    version_of,
+)
+from shardwise.train.zero.access.mirrors import Mirror, Mirrors
+from shardwise.train.zero.access.sources import GradientSource, StateSource, TensorSource, WeightSource
 from shardwise.train.zero.access.standing import LINK, stand_for
 
 _aten: Any = torch.ops.aten
@@ -33,13 +44,13 @@ _NORMS = {torch.linalg.vector_norm, torch.norm, Tensor.norm}
 class Link(NamedTuple):
     """What a stand-in stands for. That of a gradient is weak: the garbage collector cannot see through `p.grad`."""
 
-    find: Callable[[], tuple[Source, Mirrors] | tuple[None, None]]
+    find: Callable[[], tuple[TensorSource, Mirrors] | tuple[None, None]]
     generation: int
     name: str
 
     @classmethod
-    def to(cls, source: Source, mirrors: Mirrors) -> Link:
-        if not isinstance(source, Gradient):
+    def to(cls, source: TensorSource, mirrors: Mirrors) -> Link:
+        if not isinstance(source, GradientSource):
             return cls(lambda: (source, mirrors), source.generation, source.name)
         references: Any = weakref.ref(source), weakref.ref(mirrors)
         return cls(lambda: (references[0](), references[1]()), source.generation, source.name)
@@ -63,7 +74,7 @@ class Whole(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _ABOUT_GRADIENTS or needs_no_values(func):
-            with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
+            with plain_subclasses(), torch_dispatch_off():
                 return func(*args, **kwargs)
         if func in _DIFFERENTIATE:
             return _differentiate(func, args, kwargs)
@@ -102,10 +113,10 @@ class StandIn(Whole):
     """Its own storage is one NaN, expanded to the whole shape."""
 
     @classmethod
-    def of(cls, source: Source, mirrors: Mirrors) -> StandIn:
+    def of(cls, source: TensorSource, mirrors: Mirrors) -> StandIn:
         values = _placeholder(source.sharded.layout.shape, source.dtype, source.sharded.working.device)
         with torch.inference_mode(False):
-            stand_in = Tensor._make_subclass(cls, values.data, False)
+            stand_in = make_subclass(cls, values.data, False)
         stand_in.__dict__[LINK] = Link.to(source, mirrors)
         return stand_in
 
@@ -118,25 +129,25 @@ class StandIn(Whole):
         ):
             return StandIn.of(*link_of(args[0]).follow())
         result = _call(func, args, kwargs or {}, below_autograd=True)
-        return first if func._schema.is_mutable and isinstance(first, StandIn) else result
+        return first if schema_of(func).is_mutable and isinstance(first, StandIn) else result
 
     def _shortcut(self, func: Any, rest: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         source, mirrors = link_of(self).follow()
         is_data = accessed_property(func) == "data"
-        if func in _NEED_AN_ADDRESS and isinstance(source, Gradient) and torch.compiler.is_compiling():
-            with torch._C.DisableTorchFunctionSubclass():  # the compiler describes a weight's gradient too
+        if func in _NEED_AN_ADDRESS and isinstance(source, GradientSource) and torch.compiler.is_compiling():
+            with plain_subclasses():  # the compiler describes a weight's gradient too
                 return func(self, *rest, **kwargs)
         if func in _NEED_AN_ADDRESS and not mirrors.is_pinned(source):
             raise _cannot_save(source)
         if is_data and rest:
             return _assign(self, source, mirrors, rest[0])
         if is_data or func is Tensor.detach:
-            if not isinstance(source, Weight):
+            if not isinstance(source, WeightSource):
                 return StandIn.of(source, mirrors)
             if is_listing_state() and not mirrors.is_pinned(source):
                 entry = StandIn.of(source, mirrors)
                 return source.entries.setdefault(id(entry), entry)
-        if isinstance(source, Gradient) and func in _SCALINGS and not kwargs and all(map(_is_number, rest)):
+        if isinstance(source, GradientSource) and func in _SCALINGS and not kwargs and all(map(_is_number, rest)):
             with outside_transforms(), torch.no_grad():
                 mirrors.keep_edits([source])
                 numbers = "".join(
@@ -146,7 +157,7 @@ class StandIn(Whole):
                 source.scale(lambda kept: func(kept, *rest))
             mirrors.outdate([source])
             return self
-        if isinstance(source, Gradient) and func in _NORMS and _asks_for_length(rest, kwargs):
+        if isinstance(source, GradientSource) and func in _NORMS and _asks_for_length(rest, kwargs):
             mirrors.keep_edits([source])
             return mirrors.ask(source, "norm") if source.dtype.is_floating_point else _NONE
         return _NONE
@@ -170,7 +181,7 @@ class StandIn(Whole):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A file is usually written by one rank, while the others wait where they cannot help."""
         source, mirrors = link_of(self).follow()
-        if not (isinstance(source, Gradient) or source.is_local or mirrors.is_pinned(source)):
+        if not (isinstance(source, GradientSource) or source.is_local or mirrors.is_pinned(source)):
             raise _cannot_save(source)
         values = _call(Tensor.detach, (self,), {}) if mirrors.is_pinned(source) else self.clone()
         plain = nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
@@ -194,7 +205,7 @@ class ParameterStandIn(StandIn, HasCut, nn.Parameter):
         return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
 
 
-def shard_parameter(source: Weight, mirrors: Mirrors) -> None:
+def shard_parameter(source: WeightSource, mirrors: Mirrors) -> None:
     """Turns the very object into the stand-in of its weight."""
     param = source.sharded.param
     _refill(
@@ -213,12 +224,8 @@ def make_plain(stand_in: Any, values: Tensor) -> None:
 
 def _refill(param: nn.Parameter, kind: type, values: Tensor) -> None:
     """Whether torch calls `__torch_dispatch__` is fixed when a tensor is made, so `param.data = values` will not do."""
-    with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
-        hooks = {name: getattr(param, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
-        torch._C._swap_tensor_impl(param, Tensor._make_subclass(kind, values.data, param.requires_grad))
-        for name, registered in hooks.items():
-            if registered is not None:  # autograd learns of them only when they are assigned
-                setattr(param, name, registered)
+    with plain_subclasses(), torch.inference_mode(False):
+        refill(param, make_subclass(kind, values.data, param.requires_grad))
 
 
 @functools.cache
@@ -245,7 +252,7 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any], below_autograd: bool = F
     kind = StandIn if below_autograd else Whole
     wholes = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, kind)}
     if not wholes:  # they are in a container that we cannot see into, and `__torch_dispatch__` will find them
-        with torch._C.DisableTorchFunctionSubclass():
+        with plain_subclasses():
             return func(*args, **kwargs)
     mirrors_used: list[tuple[Mirror, Mirrors]] = []
     try:
@@ -282,14 +289,18 @@ def _open(whole: Tensor, below_autograd: bool, stack: ExitStack, used: list[tupl
             plain = stand_for(source.sharded, mirror.tensor)
         else:
             plain = mirror.tensor.detach() if isinstance(whole, StandIn) else whole
-    return _Operand(whole, plain, _version(plain), mirror, mirrors, link)
+    return _Operand(whole, plain, version_of(plain), mirror, mirrors, link)
 
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any], operands: dict[int, _Operand], below_autograd: bool) -> Any:
     def plain(stand_in: Tensor) -> Tensor:
         operand = operands[id(stand_in)]
         source = operand.mirror.source
-        if isinstance(source, State) and operand.given is not target and _dtype_of(target) == source.sharded.dtype:
+        if (
+            isinstance(source, StateSource)
+            and operand.given is not target
+            and _dtype_of(target) == source.sharded.dtype
+        ):
             return operand.plain.to(source.sharded.dtype)  # beside a 16-bit weight, PyTorch's state has 16 bits
         return operand.plain
 
@@ -299,10 +310,10 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any], operands: dict[int, _Oper
         for mirrors in {operand.mirrors for operand in operands.values()}:
             stack.enter_context(mirrors.saving())
         result = func(*args, **kwargs)
-    unseen = func._schema.is_mutable if below_autograd else _counts_no_edits(func)
+    unseen = schema_of(func).is_mutable if below_autograd else _counts_no_edits(func)
     for operand in operands.values():
         operand.mirror.exposed |= unseen
-        edited = _version(operand.plain) != operand.version
+        edited = version_of(operand.plain) != operand.version
         if (edited or unseen) and isinstance(operand.given, StandIn) and _has_left_its_mirror(operand):
             _rebind(operand)
         elif edited:
@@ -335,30 +346,30 @@ def _rebind(operand: _Operand) -> None:
 
 
 def _mark_view(tensor: Any, operands: dict[int, _Operand]) -> None:
-    if type(tensor) is not Tensor or id(tensor) in operands or not torch._C._has_storage(tensor) or not tensor.numel():
+    if type(tensor) is not Tensor or id(tensor) in operands or not storage_address(tensor) or not tensor.numel():
         return
     for _, _, _, mirror, mirrors, link in operands.values():
-        if torch._C._storage_address(tensor) != mirror.address or mirror.pins or mirrors.in_pass:  # type: ignore[attr-defined]
+        if storage_address(tensor) != mirror.address or mirror.pins or mirrors.in_pass:
             continue
         if 0 <= tensor.data_ptr() - mirror.tensor.data_ptr() < mirror.tensor.nbytes:
             tensor.__class__, tensor.__dict__[LINK] = View, (link, mirror)
             return
 
 
-def _assign(stand_in: Tensor, source: Source, mirrors: Mirrors, values: Tensor) -> None:
+def _assign(stand_in: Tensor, source: TensorSource, mirrors: Mirrors, values: Tensor) -> None:
     """`stand_in.data = values`."""
     if isinstance(values, StandIn):
         if link_of(values).follow()[0] is source:
             return
         values = values.clone()
-    with torch._C.DisableTorchFunctionSubclass():
+    with plain_subclasses():
         if isinstance(values, View) and (viewed := values.__dict__[LINK][1]).stale:
             values.__dict__[LINK][0].follow()[1].refresh(viewed)
         values = values.data
     mirror = mirrors.of(source)
     if mirror is not None and values.data_ptr() == mirror.tensor.data_ptr() and values.is_contiguous():
         return  # as after `model.to` its own device
-    if isinstance(source, Weight) and isinstance(stand_in, ParameterStandIn):
+    if isinstance(source, WeightSource) and isinstance(stand_in, ParameterStandIn):
         source.sharded.check_like(values, source.sharded.layout.shape)
         while source.entries:  # a state dict keeps the old values
             make_plain(source.entries.popitem()[1], mirrors.open(source).tensor)
@@ -374,7 +385,7 @@ def _differentiate(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) 
     def plain(whole: Whole) -> Any:
         if not whole.requires_grad and not isinstance(whole, ParameterStandIn):
             return whole.clone()
-        with torch._C.DisableTorchFunctionSubclass():
+        with plain_subclasses():
             return torch.autograd.graph.get_gradient_edge(whole)
 
     with_edges, options = tree_map_only(Whole, plain, (args, kwargs))
@@ -382,10 +393,6 @@ def _differentiate(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) 
         return func(*with_edges, **options)
     grads = func(*with_edges, **{**options, "allow_unused": True})
     return tuple(torch.zeros_like(like) if grad is None else grad for grad, like in zip(grads, args[1], strict=True))
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _dtype_of(value: Any) -> torch.dtype | None:
@@ -410,12 +417,12 @@ def _gone(name: str) -> UsageError:
     )
 
 
-def _cannot_save(source: Source) -> UsageError:
-    if isinstance(source, Weight):
+def _cannot_save(source: TensorSource) -> UsageError:
+    if isinstance(source, WeightSource):
         remedy = (
             "Call engine.export(folder) on every rank, or work inside `with shardwise.zero.GatheredParameters(...)`."
         )
-    elif isinstance(source, State):
+    elif isinstance(source, StateSource):
         remedy = (
             "Call engine.save_checkpoint, or save the result of copy.deepcopy(optimizer.state_dict()), on every rank."
         )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardwise.errors import ModelError
 from shardwise.materialize.model_tensors import model_tensors
+from shardwise.torch_internals import plain_subclasses, storage_address, swap_contents
 
 
 class KeptView(NamedTuple):
@@ -24,16 +25,16 @@ class KeptView(NamedTuple):
         with torch.enable_grad():
             whole = self.param.view_as(self.param) if self.differentiable else self.param.detach()
             view = whole.as_strided(self.shape, self.strides, int(whole.storage_offset()) + self.offset)
-        torch._C._swap_tensor_impl(self.tensor, view)
+        swap_contents(self.tensor, view)
 
 
 def find_views(model: nn.Module) -> list[KeptView]:
     places = [place for place in model_tensors(model) if place.tensor.layout == torch.strided]
     views = []
-    with torch._C.DisableTorchFunctionSubclass():
+    with plain_subclasses():
         weights: dict[int, list[tuple[str, Tensor]]] = {}
-        for place in (place for place in places if place.tensor.numel() and torch._C._has_storage(place.tensor)):
-            tensor, address = place.tensor, torch._C._storage_address(place.tensor)  # type: ignore[attr-defined]
+        for place in (place for place in places if place.tensor.numel() and storage_address(place.tensor)):
+            tensor, address = place.tensor, storage_address(place.tensor)
             if place.is_parameter:  # these come first
                 weights.setdefault(address, []).append((place.names[0], tensor))
             elif overlapped := [each for each in weights.get(address, ()) if _overlap(tensor, each[1])]:
