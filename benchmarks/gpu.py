@@ -1,6 +1,6 @@
 """Training and decoding in bf16 on this machine's GPUs, beside FSDP2, transformers and, if it is given, DeepSpeed.
 
-    python benchmarks/gpu.py [--peer-python peers/bin/python]
+    python -m benchmarks.gpu [--peer-python peers/bin/python]
 
 Each round starts every contender anew, in turn. Without a GPU the same code runs on CPU ranks, as a rehearsal.
 """
@@ -11,7 +11,8 @@ import sys
 from pathlib import Path
 
 import torch
-from harness import describe_machine, print_table, run_job, spread
+
+from benchmarks.harness import describe_machine, print_table, run_job, spread
 
 RANK_SCRIPT = str(Path(__file__).with_name("gpu_rank.py"))
 OFFLOAD = {"stage": 3, "offload_optimizer": {"device": "cpu", "pin_memory": torch.cuda.is_available()}}

@@ -9,9 +9,10 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
-from harness import report
-from train_rank import ADAMW, engine_config, engine_step, fsdp2_step, loss_of, whole_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.harness import report
+from benchmarks.training.train_rank import ADAMW, engine_config, engine_step, fsdp2_step, loss_of, whole_model
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if ON_GPU else torch.device("cpu")

@@ -10,6 +10,10 @@ import tempfile
 import time
 from pathlib import Path
 
+ROOT = Path(__file__).resolve().parents[1]
+# Workers are started as files, some by a peer's interpreter, and import from this package.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+
 
 def report(**facts):
     """Called by a rank, to tell the process that started it."""

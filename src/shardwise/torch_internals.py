@@ -127,7 +127,7 @@ def make_subclass(kind: Any, data: Tensor, requires_grad: bool = False) -> Any:
     return Tensor._make_subclass(kind, data, requires_grad)
 
 
-def make_wrapper(kind: Any, shape: Any, strides: Any = None, offset: int | None = None, **options: Any) -> Any:
+def make_wrapper(kind: Any, shape: Any, strides: Any = None, offset: Any = None, **options: Any) -> Any:
     """A tensor with no data, whose class answers every operator."""
     return Tensor._make_wrapper_subclass(kind, shape, strides, offset, **options)
 

@@ -1,6 +1,6 @@
 """Perplexity and KL at equal or smaller size: against llama.cpp's Q4_K_M and llm-compressor's GPTQ.
 
-    python benchmarks/quantized_peers.py --calibration wikitext-2-valid.txt --data wikitext-2-test.txt --folder arms \\
+    python -m benchmarks.quantization.quantized_peers --calibration wikitext-2-valid.txt --data wikitext-2-test.txt --folder arms \\
         --llama-bin llama.cpp/bin --peer-python peers/bin/python --compressor-python compressor/bin/python
 
 Every arm that calibrates gets the same rows, and every arm has its embeddings at 8 bits in groups of 32. The second
@@ -14,12 +14,12 @@ from functools import cache
 from pathlib import Path
 
 import gguf
-from harness import describe_machine, made
-from llama_cpp_files import write_floats
-from quantized_quality import ask_llama_cpp
-from quantized_scoring import Bench, add_options, run
 from safetensors.torch import load_file
 
+from benchmarks.harness import describe_machine, made
+from benchmarks.inference.llama_cpp_files import write_floats
+from benchmarks.quantization.quantized_quality import ask_llama_cpp
+from benchmarks.quantization.quantized_scoring import Bench, add_options, run
 from shardwise.formats import Format
 
 ARMS = {

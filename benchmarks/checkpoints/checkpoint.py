@@ -1,6 +1,6 @@
 """Saving on 2 ranks and loading on 3, beside DeepSpeed and torch.distributed.checkpoint, at ZeRO stage 3.
 
-    python benchmarks/checkpoint.py --peer-python peers/bin/python --folder /fast/disk
+    python -m benchmarks.checkpoints.checkpoint --peer-python peers/bin/python --folder /fast/disk
 
 Each round starts every contender anew, in turn. Every save is synced to disk. Every load, and DeepSpeed's converter,
 starts with the page cache in the same state. Times are compared only if each contender loads bit for bit what it saved,
@@ -18,9 +18,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import checkpoint_plan
-from checkpoint_rank import TAG, prepare_cache
-from harness import describe_machine, print_table, run_job, spread
+from benchmarks.checkpoints import checkpoint_plan
+from benchmarks.checkpoints.checkpoint_rank import TAG, prepare_cache
+from benchmarks.harness import describe_machine, print_table, run_job, spread
 
 RANK_SCRIPT = str(Path(__file__).with_name("checkpoint_rank.py"))
 SAVING_RANKS, LOADING_RANKS = 2, 3

@@ -1,6 +1,6 @@
 """Runs one user's script, with several configs, under DeepSpeed and under shardwise, and compares the curves.
 
-python benchmarks/migration.py --peer-python peers/bin/python
+python -m benchmarks.training.migration --peer-python peers/bin/python
 """
 
 import argparse
@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import run_job
+from benchmarks.harness import run_job
 
 SCRIPT = str(Path(__file__).with_name("migration_script.py"))
 

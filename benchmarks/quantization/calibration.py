@@ -1,6 +1,6 @@
 """What each step of `shardwise quantize` buys at 4.5 bits a weight, and what the command takes.
 
-    python benchmarks/calibration.py --calibration wikitext-2-valid.txt --data wikitext-2-test.txt --folder arms
+    python -m benchmarks.quantization.calibration --calibration wikitext-2-valid.txt --data wikitext-2-test.txt --folder arms
 
 Every arm has the same calibration rows and its embeddings at 8 bits, and is scored through the fused decoder. The
 second text is the Python reference. The last arm is the command itself, which is timed.
@@ -15,9 +15,9 @@ from functools import cached_property
 from unittest import mock
 
 import torch
-from harness import describe_machine, made, remembered
-from quantized_scoring import Bench, add_options
 
+from benchmarks.harness import describe_machine, made, remembered
+from benchmarks.quantization.quantized_scoring import Bench, add_options
 from shardwise.models import companions_of
 from shardwise.quant.calibrated import Settings, check, dataflow, fitting, pipeline
 from shardwise.quant.calibrated.batches import read_batches

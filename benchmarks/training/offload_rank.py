@@ -11,9 +11,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from harness import report
-from train_rank import ADAMW, CLIPPING, engine_step, whole_model
 from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks.harness import report
+from benchmarks.training.train_rank import ADAMW, CLIPPING, engine_step, whole_model
 
 
 def config_of(job):

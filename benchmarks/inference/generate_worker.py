@@ -29,9 +29,9 @@ class Shardwise:
 
     def __init__(self, job):
         import torch
-        from infer_rank import resident_bytes
         from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401
 
+        from benchmarks.inference.infer_rank import resident_bytes
         from shardwise import init_inference
         from shardwise.infer.generate import PrefixCache
 

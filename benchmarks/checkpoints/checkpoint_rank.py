@@ -10,8 +10,18 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from harness import report
-from train_rank import ADAMW, build_fsdp2, build_shardwise, engine_config, engine_step, fsdp2_step, loss_of, whole_model
+
+from benchmarks.harness import report
+from benchmarks.training.train_rank import (
+    ADAMW,
+    build_fsdp2,
+    build_shardwise,
+    engine_config,
+    engine_step,
+    fsdp2_step,
+    loss_of,
+    whole_model,
+)
 
 TAG = "saved"
 KINDS = ("weight", "exp_avg", "exp_avg_sq")

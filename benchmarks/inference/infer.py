@@ -1,7 +1,7 @@
 """Tensor-parallel inference: a rank's memory while it loads, and a forward pass beside transformers and DeepSpeed.
 
-    python benchmarks/infer.py memory
-    python benchmarks/infer.py speed --peer-python peers/bin/python
+    python -m benchmarks.inference.infer memory
+    python -m benchmarks.inference.infer speed --peer-python peers/bin/python
 
 The peers cannot split SmolLM2-360M's 15 heads, so `speed` writes a Llama of that size with 16 heads and seeded weights.
 Each round starts every contender anew, in turn. A ratio takes the faster peer of each round.
@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import describe_machine, print_table, run_job, spread
+from benchmarks.harness import describe_machine, print_table, run_job, spread
 
 RANK_SCRIPT = str(Path(__file__).with_name("infer_rank.py"))
 PEERS = ("transformers", "DeepSpeed")

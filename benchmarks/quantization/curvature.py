@@ -1,6 +1,6 @@
 """Lanczos against power iteration, the time to rank all blocks, and how well each measure foretells real damage.
 
-    python benchmarks/curvature.py --calibration wikitext-2-valid.txt --data wikitext-2-test.txt --folder curvature
+    python -m benchmarks.quantization.curvature --calibration wikitext-2-valid.txt --data wikitext-2-test.txt --folder curvature
 
 All measures are of one row's loss, and both iterations have the same operator and start vector. The parts are kept in
 --folder, so a second run does only what is missing. Only the part `timed` needs a quiet machine.
@@ -15,10 +15,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import describe_machine, print_table, remembered
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardwise as sw
+from benchmarks.harness import describe_machine, print_table, remembered
 from shardwise.data.excerpts import sample_rows
 from shardwise.formats import Format, dequantize, quantize
 from shardwise.policy import find_blocks

@@ -1,8 +1,8 @@
 """Offload: the memory of a 1B model on disk, a step against the disk's own speed, and the host beside DeepSpeed.
 
-    python benchmarks/offload.py memory --folder /mnt/nvme
-    python benchmarks/offload.py disk --folder /mnt/nvme
-    python benchmarks/offload.py host --peer-python peers/bin/python
+    python -m benchmarks.training.offload memory --folder /mnt/nvme
+    python -m benchmarks.training.offload disk --folder /mnt/nvme
+    python -m benchmarks.training.offload host --peer-python peers/bin/python
 
 All train every weight with AdamW and clipping, on random tokens.
 """
@@ -18,8 +18,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import describe_machine, print_table, run_job, spread
-from train import BUCKETS, STAGE_3
+from benchmarks.harness import describe_machine, print_table, run_job, spread
+from benchmarks.training.train import BUCKETS, STAGE_3
 
 RANK_SCRIPT = str(Path(__file__).with_name("offload_rank.py"))
 # TinyLlama's widths, with two layers fewer.

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 import transformers
-from harness import print_table, spread
 
+from benchmarks.harness import print_table, spread
 from shardwise.checkpoint.contents import Group, Key, RunState, Stored
 from shardwise.checkpoint.huggingface import describe_model, export_steps
 from shardwise.checkpoint.native.manifest import MANIFEST, Entry, rank_file_name, read_manifest

@@ -1,6 +1,6 @@
 """The bytes that one update of stage 3 sends between two hosts of two ranks, with and without hybrid sharding.
 
-    sudo python benchmarks/link.py
+    sudo python -m benchmarks.training.link
 
 The hosts are network namespaces, which need root and iproute2. The bytes are the kernel's count on the cable between
 them, both ways and with the headers. FSDP2 runs over gloo in the same processes, and the arms' losses must agree.
@@ -12,9 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import print_table
+from benchmarks.harness import ROOT, print_table
 
-ROOT = Path(__file__).resolve().parents[1]
 RANKS_A_HOST, ACCUMULATIONS, UPDATES = 2, (1, 4), 3
 SIZES = {"vocab_size": 512, "hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 6}
 

@@ -1,6 +1,6 @@
 """Perplexity, and KL from the fp32 model: our fused decoder, our GGUF in llama.cpp, and llama.cpp's own quantization.
 
-    python benchmarks/quantized_quality.py --data wikitext-2-test.txt --peer-python peers/bin/python --folder gguf-files
+    python -m benchmarks.quantization.quantized_quality --data wikitext-2-test.txt --peer-python peers/bin/python --folder gguf-files
 
 It fails unless llama.cpp tokenizes as transformers does, runs our GGUF within 1% of our perplexity, and has no lower KL
 than we have at 8 bits.
@@ -71,9 +71,9 @@ def in_fused_decoder(folder):
 
 def measure(options, scratch):
     import torch
-    from llama_cpp_files import llama_cpp_files
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    from benchmarks.inference.llama_cpp_files import llama_cpp_files
     from shardwise.launch.events import ignore
     from shardwise.recipes.quantize.request import QuantizeRequest
 
@@ -104,7 +104,7 @@ def measure(options, scratch):
 
 
 def main():
-    from harness import print_table
+    from benchmarks.harness import print_table
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")

@@ -1,6 +1,6 @@
 """Kills `shardwise train` at random moments, starts it again on another number of ranks, and compares the loss curves.
 
-    python benchmarks/kills.py --data wikitext-2-valid.txt
+    python -m benchmarks.training.kills --data wikitext-2-valid.txt
 
 Each kill is a SIGKILL, for one rank, the command's own process or all of them. Some fall within a save.
 Memory is the largest rank's resident set less its mapped files, which other programs on the machine do not move.
@@ -19,7 +19,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from harness import describe_machine, print_table
+
+from benchmarks.harness import describe_machine, print_table
 
 VOCABULARY, SAVE_EVERY, SETTLED = 1024, 3, 7  # the steps after which an attempt has saved twice
 VICTIMS = ("a rank", "the command", "all")

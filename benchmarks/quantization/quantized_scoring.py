@@ -9,10 +9,10 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import torch
-from harness import made, print_table, remembered
-from quantized_quality import in_fused_decoder, log_softmax, score
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.harness import made, print_table, remembered
+from benchmarks.quantization.quantized_quality import in_fused_decoder, log_softmax, score
 from shardwise.data.excerpts import hold_out, sample_rows
 from shardwise.formats import Format, dequantize, quantize
 from shardwise.quant.folder import QuantizedFolder

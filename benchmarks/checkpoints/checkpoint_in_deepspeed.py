@@ -1,6 +1,6 @@
 """Checks that real DeepSpeed goes on from what `shardwise checkpoint convert` writes.
 
-    python benchmarks/checkpoint_in_deepspeed.py --peer-python peers/bin/python
+    python -m benchmarks.checkpoints.checkpoint_in_deepspeed --peer-python peers/bin/python
 
 Shardwise trains a small Llama on 2 ranks, saves, and goes on. DeepSpeed loads the converted checkpoint on 3 ranks, at
 stages 2 and 3. It must hold the saved weights and moments bit for bit, and then follow the same curve.
@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import print_table, report, run_job
+from benchmarks.harness import print_table, report, run_job
 
 SAVED_STEP, STEPS, ROWS = 3, 6, 6
 CASES = {

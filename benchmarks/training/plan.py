@@ -1,6 +1,6 @@
 """What `shardwise plan` predicts, beside the peak that `shardwise train` then reports; and its time for a 70B model.
 
-    python benchmarks/plan.py --data wikitext-2-valid.txt
+    python -m benchmarks.training.plan --data wikitext-2-valid.txt
 
 Each run takes the config that its plan wrote. The peak is the largest rank's, from its start to the exported model.
 """
@@ -13,9 +13,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import describe_machine, print_table, spread
 from typer.testing import CliRunner
 
+from benchmarks.harness import describe_machine, print_table, spread
 from shardwise.cli.app import app
 
 SMALL, OTHER = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"

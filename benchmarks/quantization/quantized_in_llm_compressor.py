@@ -1,6 +1,6 @@
 """llm-compressor's GPTQ at 4 bits in symmetric groups of 32. Runs in the peer's Python, for quantized_peers.py.
 
-    python benchmarks/quantized_in_llm_compressor.py MODEL ROWS.json OUT.safetensors
+    python -m benchmarks.quantization.quantized_in_llm_compressor MODEL ROWS.json OUT.safetensors
 
 It writes the values of the blocks' matrices, in float32 and shaped as the model has them.
 """

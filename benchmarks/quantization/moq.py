@@ -1,6 +1,6 @@
 """What MoQ buys at 3 and 4 bits, with and without eigenvalues, against rounding after training on the same grid.
 
-    python benchmarks/moq.py --train wikitext-2-valid.txt --test wikitext-2-test.txt --work moq-runs
+    python -m benchmarks.quantization.moq --train wikitext-2-valid.txt --test wikitext-2-test.txt --work moq-runs
 
 A small Llama learns bytes in floats. Every arm then goes on from that checkpoint, on the same batches with the same
 learning rates, is exported, and is scored through `init_inference`. Arms that are in --work are not run again.
@@ -15,10 +15,10 @@ import time
 from pathlib import Path
 
 import torch
-from harness import describe_machine, print_table
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import shardwise as sw
+from benchmarks.harness import describe_machine, print_table
 
 ROWS, LENGTH = 8, 64
 DROPS = 3

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from harness import report
+
+from benchmarks.harness import report
 
 
 def with_shardwise(folder, dtype):

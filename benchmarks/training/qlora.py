@@ -1,6 +1,6 @@
 """A rank's peak memory in `shardwise train --lora-rank`, with the base in floats and packed.
 
-python benchmarks/qlora.py --data wikitext-2-valid.txt
+python -m benchmarks.training.qlora --data wikitext-2-valid.txt
 """
 
 import argparse
@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 
-from harness import describe_machine, print_table
+from benchmarks.harness import describe_machine, print_table
 
 BASES = {"fp32": [], "4 bits": ["--base-bits", "4"]}
 RUN = ["--lora-rank", "8", "--ranks", "2", "--stage", "3", "--steps", "3", "--seq-len", "64", "--batch-size", "2"]

@@ -8,8 +8,9 @@ import time
 
 import torch
 import torch.distributed as dist
-from harness import report
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.harness import report
 
 ADAMW = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 CLIPPING = 1.0

@@ -1,6 +1,6 @@
 """Quantized generation beside llama.cpp: our 8 and 4 bits against its Q8_0 and Q4_0, with the same threads.
 
-    python benchmarks/generate.py --peer-python peers/bin/python --folder gguf-files
+    python -m benchmarks.inference.generate --peer-python peers/bin/python --folder gguf-files
 
 Each contender loads a model once, and then they take turns. llama.cpp runs each case with flash attention on and off,
 and a batch with one cache and with one for each sequence; the setting with the best median counts. Decoding is timed
@@ -19,9 +19,10 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-from harness import describe_machine, print_table, spread
-from llama_cpp_files import llama_cpp_files
 from tokenizers import Tokenizer
+
+from benchmarks.harness import describe_machine, print_table, spread
+from benchmarks.inference.llama_cpp_files import llama_cpp_files
 
 WORKER = str(Path(__file__).with_name("generate_worker.py"))
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]

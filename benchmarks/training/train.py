@@ -1,6 +1,6 @@
 """A training step of shardwise beside DeepSpeed and FSDP2: time, peak memory, and the ratios between them.
 
-    python benchmarks/train.py --data wikitext-2-valid.txt --peer-python peers/bin/python
+    python -m benchmarks.training.train --data wikitext-2-valid.txt --peer-python peers/bin/python
 
 Each round starts every contender anew, in turn. A ratio takes, in each round, the fastest of the peers for time,
 and the leanest for memory.
@@ -12,7 +12,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from harness import describe_machine, print_table, run_job, spread
+from benchmarks.harness import ROOT, describe_machine, print_table, run_job, spread
 
 RANK_SCRIPT = str(Path(__file__).with_name("train_rank.py"))
 # The best that a search found for DeepSpeed on a CPU. Its defaults are slower, and need more memory.
@@ -74,7 +74,7 @@ def check_agreement(results):
 def compare(options):
     names = [name for name in CONTENDERS if not options.only or any(re.search(part, name) for part in options.only)]
     if options.baseline:
-        CONTENDERS["baseline 3"]["environment"] = {"PYTHONPATH": str(Path(options.baseline, "src").resolve(True))}
+        CONTENDERS["baseline 3"]["environment"] = {"PYTHONPATH": f"{Path(options.baseline).resolve(True)}/src:{ROOT}"}
     elif "baseline 3" in names:
         names.remove("baseline 3")
     rounds, worst = [], 0.0

@@ -6,8 +6,9 @@ import sys
 
 import deepspeed
 import torch
-from harness import report
 from torch import nn
+
+from benchmarks.harness import report
 
 
 class Block(nn.Module):
