@@ -24,10 +24,10 @@ def config_of(job):
 
 def build_shardwise(job):
     import shardwise as sw
-    from shardwise.train.offload import mover
+    from shardwise.train.offload import swapper
 
     if job.get("copies"):  # those between a GPU and its host, which a CPU rank leaves out
-        mover.is_apart = lambda device: True
+        swapper.is_apart = lambda device: True
     with sw.OnDevice(dtype=torch.float32):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(job["model"]))
     config = config_of(job) | {"optimizer": {"type": "AdamW", "params": ADAMW}}

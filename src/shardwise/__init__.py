@@ -9,8 +9,8 @@ from shardwise.errors import CheckpointError, ConfigError, DataError, ModelError
 if TYPE_CHECKING:
     from shardwise import nn, policy, utils, zero
     from shardwise.comm import init_distributed
-    from shardwise.compat.accelerator import get_accelerator
-    from shardwise.compat.arguments import add_config_arguments
+    from shardwise.compat.api.accelerator import get_accelerator
+    from shardwise.compat.api.arguments import add_config_arguments
     from shardwise.compat.engine import DeepSpeedEngine
     from shardwise.compat.setup import tp_model_init
     from shardwise.infer import InferenceEngine, init_inference
@@ -72,8 +72,8 @@ _HOMES = {
     "QuantizationReport": "quant.report",
     "DeepSpeedEngine": "compat.engine",
     "tp_model_init": "compat.setup",
-    "get_accelerator": "compat.accelerator",
-    "add_config_arguments": "compat.arguments",
+    "get_accelerator": "compat.api.accelerator",
+    "add_config_arguments": "compat.api.arguments",
 }
 _names.serve_under_shardwise()
 

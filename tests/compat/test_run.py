@@ -16,7 +16,7 @@ def facts():
 if __name__ == "__main__":
     for method in ("spawn", "forkserver"):
         with multiprocessing.get_context(method).Pool(1) as pool:
-            assert pool.apply(facts) == facts() == ("0.20.3", "0.20.3", "shardwise.compat.arguments")
+            assert pool.apply(facts) == facts() == ("0.20.3", "0.20.3", "shardwise.compat.api.arguments")
     assert "torch" not in sys.modules
     for statement in ("import deepspeed.moe", "from deepspeed.runtime import theirs", "import deepspeed.theirs"):
         try:

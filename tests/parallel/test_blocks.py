@@ -11,10 +11,10 @@ import transformers
 import shardwise as sw
 from shardwise.comm import partners
 from shardwise.comm.lockstep import Lockstep
+from tests.parallel.test_tensor_parallel import BATCHES, run
 from tests.support import models
 from tests.support.ranks import join_world, run_ranks, started
 from tests.support.transports import use_transport
-from tests.train.test_tensor_parallel import BATCHES, run
 
 
 def llama(layers):

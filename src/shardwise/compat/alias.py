@@ -12,15 +12,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from shardwise.compat import accelerate_engine, accelerate_state, loading, trainer
+from shardwise.compat.huggingface import accelerate, from_pretrained, trainer
 from shardwise.compat.names import DEEPSPEED_VERSION, Finder
 from shardwise.errors import UsageError
 
 # The modules of other libraries that are changed as they are imported.
 _ADJUSTMENTS = {
-    "accelerate.state": accelerate_state.adjust,
-    "accelerate.accelerator": accelerate_engine.adjust,
-    "transformers.modeling_utils": loading.adjust,
+    "accelerate.state": accelerate.adjust_state,
+    "accelerate.accelerator": accelerate.adjust_accelerator,
+    "transformers.modeling_utils": from_pretrained.adjust,
     "transformers.trainer": trainer.adjust,
 }
 

@@ -15,10 +15,12 @@ from shardwise.errors import ConfigError
 DEEPSPEED_VERSION = "0.20.3"  # the release whose behaviour is followed
 
 _ZERO = {"shardwise.zero": "*"}
-_ACCELERATOR = {"shardwise.compat.accelerator": "get_accelerator"}
+_ACCELERATOR = {"shardwise.compat.api.accelerator": "get_accelerator"}
 _ENGINE = {"shardwise.compat.engine": "DeepSpeedEngine"}
-_CHECKPOINTING = {"shardwise.compat.activations": "checkpoint non_reentrant_checkpoint configure is_configured reset"}
-_HELPERS = "shardwise.compat.helpers"
+_CHECKPOINTING = {
+    "shardwise.compat.api.activations": "checkpoint non_reentrant_checkpoint configure is_configured reset"
+}
+_HELPERS = "shardwise.compat.api.helpers"
 _OPTIMIZERS = "shardwise.train.optim.optimizers"
 
 # For each module of DeepSpeed's, the names that it takes from ours. `theirs=ours` renames, and `*` is all public names.
@@ -28,18 +30,18 @@ _MODULES: dict[str, dict[str, str]] = {
         **_ENGINE,
         "shardwise": "OnDevice InferenceEngine init_distributed init_inference",
         "shardwise.compat.setup": "initialize tp_model_init",
-        "shardwise.compat.arguments": "add_config_arguments",
+        "shardwise.compat.api.arguments": "add_config_arguments",
         _HELPERS: "logger log_dist",
     },
     "accelerator": _ACCELERATOR,
     "checkpoint": {},
     "checkpoint.utils": {_HELPERS: "clone_tensors_for_torch_save"},
     "checkpointing": _CHECKPOINTING,
-    "comm": {"shardwise.compat.collectives": "*"},
+    "comm": {"shardwise.compat.api.collectives": "*"},
     "inference": {},
     "inference.engine": {"shardwise": "InferenceEngine"},
     "launcher": {},
-    "launcher.runner": {"shardwise.compat.arguments": "DEEPSPEED_ENVIRONMENT_NAME"},
+    "launcher.runner": {"shardwise.compat.api.arguments": "DEEPSPEED_ENVIRONMENT_NAME"},
     "ops": {},
     "ops.adagrad": {"torch.optim": "DeepSpeedCPUAdagrad=Adagrad"},
     "ops.adam": {_OPTIMIZERS: "FusedAdam DeepSpeedCPUAdam"},
@@ -65,7 +67,7 @@ _MODULES: dict[str, dict[str, str]] = {
         _HELPERS: "logger log_dist set_z3_leaf_modules RepeatingLoader",
     },
     "utils.logging": {_HELPERS: "logger log_dist"},
-    "utils.zero_to_fp32": {"shardwise.compat.zero_to_fp32": "*"},
+    "utils.zero_to_fp32": {"shardwise.compat.api.zero_to_fp32": "*"},
     "zero": _ZERO,
 }
 
@@ -108,7 +110,7 @@ def look_up(root: str, module: str, name: str) -> Any:
         for home, names in _MODULES[module].items():
             if (ours := _spellings(home, names).get(name)) is not None:
                 adapted = root == "deepspeed" and name in _ADAPTED_FOR_LIBRARIES
-                return getattr(import_module("shardwise.compat.hugging_face" if adapted else home), ours)
+                return getattr(import_module("shardwise.compat.huggingface.setup" if adapted else home), ours)
         if path in _MODULES:
             return import_module(f"{root}.{path}")
     raise MissingName(_refusal(root, path))

@@ -44,7 +44,7 @@ def main(arguments: list[str]) -> int:
         if not (succeeded := ending.code in (None, 0)):
             raise
     finally:
-        if (collectives := sys.modules.get("shardwise.compat.collectives")) is not None:
+        if (collectives := sys.modules.get("shardwise.compat.api.collectives")) is not None:
             collectives.finish(succeeded)
     return 0
 

@@ -16,7 +16,7 @@ from shardwise.train.engine_files import EngineFiles
 from shardwise.train.hessian import ShardedWeights
 from shardwise.train.loader import Loader
 from shardwise.train.memory_errors import pointing_to_plan
-from shardwise.train.offload import parking
+from shardwise.train.offload import on_demand
 from shardwise.train.optim.update import optimized_params
 from shardwise.train.zero.params import ShardedParam
 
@@ -128,11 +128,11 @@ class Engine(EngineFiles):
         non_blocking: bool = False,
     ) -> None:
         """Moves these kinds of shards, or all, to the host until `reload_states`. It always waits for the copies."""
-        parking.offload_states(self._zero, include, device, pin_memory)
+        on_demand.offload_states(self._zero, include, device, pin_memory)
 
     def reload_states(self, non_blocking: bool = False) -> None:
         """Brings back what `offload_states` moved."""
-        parking.reload_states(self._zero)
+        on_demand.reload_states(self._zero)
 
     def destroy(self) -> None:
         """Stops training. The model keeps its weights, and from now on its gradients stay in `p.grad`."""

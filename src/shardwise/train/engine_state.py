@@ -11,13 +11,13 @@ from torch import nn
 from shardwise.config import Config
 from shardwise.errors import ConfigError, UsageError
 from shardwise.layout import TENSOR
-from shardwise.train.buffers import SharedBuffers
 from shardwise.train.checkpoint.saving import Checkpointer
 from shardwise.train.loader import Loader
 from shardwise.train.moq import MoQ, Sharpness
 from shardwise.train.optim.loss_scale import LossScaler
 from shardwise.train.optim.update import Updater
 from shardwise.train.overrides import Override
+from shardwise.train.zero.buffers import SharedBuffers
 from shardwise.train.zero.state import Zero
 
 

@@ -8,7 +8,7 @@ import torch
 
 import shardwise as sw
 from shardwise.policy import find_blocks
-from shardwise.train.curvature import LossRecorder
+from shardwise.train.moq.curvature import LossRecorder
 from tests.quant.curvature.support import POINTS, TOKENS, Chain, assert_same, on
 from tests.support import models
 from tests.support.models import seeded

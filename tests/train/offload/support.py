@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import torch
 
-from shardwise.train.offload import host, loans, mover
+from shardwise.train.offload import host, swap, swapper
 from shardwise.train.offload.tensor import Offloaded
 from tests.support.training import describe_engine
 
@@ -45,7 +45,7 @@ def engine_in(place, run, stage, folder, model=None, **options):
 @contextmanager
 def streaming(place, batch_bytes=64 << 10):
     """Buffers come poisoned and transfers late, so that a missing read or wait shows."""
-    borrow, move = host.Pool.borrow, loans._move
+    take, move = host.SwapBuffers.take, swap._move
 
     def late(*args):
         time.sleep(0.0005)
@@ -53,12 +53,12 @@ def streaming(place, batch_bytes=64 << 10):
 
     with ExitStack() as stack:
         stack.enter_context(
-            patch.multiple(mover, BATCH_BYTES=batch_bytes, AHEAD_BYTES=2 * batch_bytes, BEHIND_BYTES=2 * batch_bytes)
+            patch.multiple(swapper, BATCH_BYTES=batch_bytes, AHEAD_BYTES=2 * batch_bytes, BEHIND_BYTES=2 * batch_bytes)
         )
-        stack.enter_context(patch.object(host.Pool, "borrow", lambda pool, size: borrow(pool, size).fill_(255)))
-        stack.enter_context(patch.object(loans, "_move", late))
+        stack.enter_context(patch.object(host.SwapBuffers, "take", lambda pool, size: take(pool, size).fill_(255)))
+        stack.enter_context(patch.object(swap, "_move", late))
         if place.startswith("gpu"):
-            stack.enter_context(patch.object(mover, "is_apart", lambda device: True))
+            stack.enter_context(patch.object(swapper, "is_apart", lambda device: True))
         yield
 
 

@@ -24,7 +24,7 @@ import shardwise as sw
 from shardwise.errors import CheckpointError, ConfigError, ShardwiseError
 from shardwise.storage import scratch
 from shardwise.storage.scratch import BLOCK, ScratchFile
-from shardwise.train.offload import mover
+from shardwise.train.offload import swapper
 from tests.support.models import seeded
 from tests.support.ranks import RankFailure, context, run_ranks
 from tests.support.training import ADAMW, SGD, describe_engine
@@ -277,7 +277,7 @@ def whole_life(width, optimizer, folder):
 
 
 def growth_of_memory(optimizer, folder):
-    with patch.multiple(mover, BATCH_BYTES=1 << 20, AHEAD_BYTES=1 << 20, BEHIND_BYTES=1 << 20):
+    with patch.multiple(swapper, BATCH_BYTES=1 << 20, AHEAD_BYTES=1 << 20, BEHIND_BYTES=1 << 20):
         whole_life(2, optimizer, folder)  # which loads the code
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)

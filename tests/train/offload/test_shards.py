@@ -166,7 +166,7 @@ def stay_on_the_host(folder):
     run.step(engine, 0)
     engine.offload_states()
     assert not isinstance(engine._zero.params[id(engine.gain)].grad, Offloaded)
-    assert "mover" not in vars(engine._zero.offloader)
+    assert "swapper" not in vars(engine._zero.offloader)
     assert not (folder / "unused").exists()
     with pytest.raises(ConfigError, match="optim_states"):
         engine.offload_states(include=["optim_state"])

@@ -8,9 +8,9 @@ import torch
 
 from shardwise.errors import UsageError
 from shardwise.storage.scratch import ScratchFile
-from shardwise.train.offload.borrowing import Access, Borrowed
-from shardwise.train.offload.mover import Mover
 from shardwise.train.offload.stores import Store
+from shardwise.train.offload.swap import Access, Swap
+from shardwise.train.offload.swapper import AsyncSwapper
 from shardwise.train.offload.tensor import Offloaded, zeros_in
 from tests.train.offload.support import assert_same, streaming
 
@@ -20,7 +20,9 @@ SHAPE = (67, 53)
 @pytest.fixture(params=["disk", "gpu, disk", "gpu, host"])
 def store(request, tmp_path):
     with streaming(request.param):
-        yield Store(Mover(torch.device("cpu"), pin=True), ScratchFile(tmp_path) if "disk" in request.param else None)
+        yield Store(
+            AsyncSwapper(torch.device("cpu"), pin=True), ScratchFile(tmp_path) if "disk" in request.param else None
+        )
 
 
 def random_view(dice):
@@ -61,9 +63,9 @@ def test_random_edits_of_random_views(store):
 def test_a_read_waits_for_the_write_before_it(store):
     (stored,) = zeros_in(store, [(SHAPE, torch.float32)])
     for _ in range(10):
-        borrowed = Borrowed(store.mover, [Access(stored, writes=True)])
-        borrowed.wait()[0].add_(1)
-        borrowed.loan.give_back()
+        swap = Swap(store.swapper, [Access(stored, writes=True)])
+        swap.wait()[0].add_(1)
+        swap.swap_out()
     assert_same(stored.clone(), torch.full(SHAPE, 10.0))
 
 

@@ -11,7 +11,7 @@ from shardwise.recipes.plan.choices import Choice, Place
 from shardwise.recipes.plan.hardware import Hardware
 from shardwise.recipes.plan.share import Share
 from shardwise.recipes.plan.transient import Transient
-from shardwise.train.offload import mover
+from shardwise.train.offload import swapper
 
 # Resident in a rank of `shardwise train` before any model: Python, the CPU build of torch, transformers, a tokenizer.
 _PROCESS = 490_000_000
@@ -77,7 +77,7 @@ def memory_of(share: Share, transient: Transient, choice: Choice, hardware: Hard
 
 def _offload_buffers(share: Share, choice: Choice) -> int:
     """The stream of the update, and room for the largest unit's gradients and weights, which move in one piece."""
-    stream = mover.AHEAD_BYTES + mover.BEHIND_BYTES + 2 * mover.BATCH_BYTES
+    stream = swapper.AHEAD_BYTES + swapper.BEHIND_BYTES + 2 * swapper.BATCH_BYTES
     gradients = 4 * max(unit.trained_elements(choice.state_ranks) for unit in share.distinct_units)
     weights = max(unit.size(choice.shard_size) for unit in share.distinct_units)
     return stream + gradients * (choice.offload_optimizer != "none") + weights * (choice.offload_param != "none")

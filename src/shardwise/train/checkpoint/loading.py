@@ -25,7 +25,7 @@ from shardwise.train.checkpoint.optimizer import OptimizerLoad
 from shardwise.train.checkpoint.progress import Place
 from shardwise.train.checkpoint.state import Held, Parts, held_tensors, modules_with_extra_state
 from shardwise.train.moq import resume_moq
-from shardwise.train.offload.borrowing import editing
+from shardwise.train.offload.swap import editing
 from shardwise.train.zero.params import ShardedParam
 from shardwise.train.zero.pinning import gathered
 

@@ -25,7 +25,7 @@ from shardwise.layout import TENSOR, Layout
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.train.loader import Loader
 from shardwise.train.moq import MoQ
-from shardwise.train.offload.borrowing import fetched
+from shardwise.train.offload.swap import fetched
 from shardwise.train.offload.tensor import Offloaded
 from shardwise.train.optim.loss_scale import LossScaler
 from shardwise.train.optim.update import _SCALAR_STATE, optimized_params

@@ -28,7 +28,7 @@ from shardwise.storage.destination import Destination
 from shardwise.storage.safetensors import writing
 from shardwise.train.moq.control import MoQ
 from shardwise.train.moq.weights import RoundedWeight
-from shardwise.train.offload.borrowing import fetched
+from shardwise.train.offload.swap import fetched
 from shardwise.train.zero.params import ShardedParam
 from shardwise.train.zero.state import Zero
 from shardwise.train.zero.whole import assemble_logical

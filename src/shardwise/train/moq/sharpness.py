@@ -9,8 +9,8 @@ from torch import nn
 
 from shardwise.errors import UsageError
 from shardwise.quant.eigenvalue import relative
-from shardwise.train.curvature import LossRecorder
 from shardwise.train.moq.control import MoQ, logger
+from shardwise.train.moq.curvature import LossRecorder
 from shardwise.train.zero.state import Zero
 
 _THROUGH_THE_ENGINE = "call engine(...), not the model: for MoQ's eigenvalues, that selects plain attention."

@@ -12,7 +12,7 @@ from shardwise.comm import Mesh
 from shardwise.comm.transports.base import as_bytes
 from shardwise.quant.moq.grid import Grid, Levels, Reduction
 from shardwise.quant.moq.groups import Groups, Patch, Share
-from shardwise.train.offload.borrowing import editing, fetched
+from shardwise.train.offload.swap import editing, fetched
 from shardwise.train.zero.params import ShardedParam
 
 _BATCH = 1 << 26  # values whose statistics travel together; their masters are read again right afterwards

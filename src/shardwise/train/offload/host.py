@@ -11,9 +11,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import psutil
 import torch
 
 from shardwise.errors import ShardwiseError
+from shardwise.kernels.heap import trim_heap
 
 _HUGE_PAGE = 2 << 20
 _LOOSEST_FIT = 8  # a buffer serves requests down to this fraction of its size
@@ -67,15 +69,15 @@ def host_zeros(size: int, pin_for: torch.device | None) -> torch.Tensor:
     return _bytes_over(_map(size, pin_for))[:size]
 
 
-class Pool:
-    """Buffers for transfers. One returns by itself when its last tensor is dropped, on whatever thread."""
+class SwapBuffers:
+    """One returns by itself when its last tensor is dropped, on whatever thread."""
 
     def __init__(self, pin_for: torch.device | None) -> None:
         self._pin_for, self._lock = pin_for, threading.Lock()
         self._returned: deque[_Pages] = deque()  # takes no lock, since a collection can strike while that is held
         self._idle: list[_Pages] = []
 
-    def borrow(self, size: int) -> torch.Tensor:
+    def take(self, size: int) -> torch.Tensor:
         if not size:
             return torch.empty(0, dtype=torch.uint8, device="cpu")
         with self._lock:
@@ -90,6 +92,23 @@ class Pool:
         view = memoryview(pages)[:size]
         weakref.finalize(view, self._returned.append, pages).atexit = False
         return _bytes_over(view)
+
+
+class Heap:
+    """Keeps the C library's heap from holding on to the tensors that have passed through it.
+
+    Torch aligns its blocks, and glibc often cannot use a freed one for the next of the same size. So a model that
+    streams through the heap, a weight or a gradient at a time, would end up resident all the same.
+    """
+
+    def __init__(self, slack: int) -> None:
+        self._slack, self._most_in_use, self._process = slack, 0, psutil.Process()
+
+    def limit(self) -> None:
+        """Trims only where the process would grow, since pages that are given back are slow to touch again."""
+        if self._process.memory_info().rss > self._most_in_use + self._slack:
+            trim_heap()
+            self._most_in_use = max(self._most_in_use, self._process.memory_info().rss)
 
 
 class SideStream:

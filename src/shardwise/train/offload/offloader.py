@@ -16,10 +16,10 @@ from shardwise.comm.buffers import Spec, zeros_back_to_back
 from shardwise.config import Config, Offload
 from shardwise.kernels import wide_dtype
 from shardwise.storage.scratch import ScratchFile, whole_blocks
-from shardwise.train.offload import mover
-from shardwise.train.offload.borrowing import Access, Borrowed
-from shardwise.train.offload.mover import Mover
+from shardwise.train.offload import swapper as swapping
 from shardwise.train.offload.stores import Store
+from shardwise.train.offload.swap import Access, Swap
+from shardwise.train.offload.swapper import AsyncSwapper
 from shardwise.train.offload.tensor import Offloaded, zeros_in
 from shardwise.train.zero.params import ShardedParam, Unit
 
@@ -35,16 +35,20 @@ class Offloader:
         self.weights = self._store(config.offload_param)
         self.state = self._store(config.offload_optimizer)  # the optimizer's, and the master weights
         self.gradients = self._store(config.offload_optimizer)  # apart, since no save reads them
-        self.parking: Store | None = None  # between `offload_states` and `reload_states`
+        self.on_demand: Store | None = None  # between `offload_states` and `reload_states`
         self.configured = self.weights is not None or self.state is not None
 
     @functools.cached_property
-    def mover(self) -> Mover:
-        return Mover(self._mesh.device, self._pin)
+    def swapper(self) -> AsyncSwapper:
+        return AsyncSwapper(self._mesh.device, self._pin)
+
+    @property
+    def is_apart(self) -> bool:
+        return swapping.is_apart(self._mesh.device)
 
     @property
     def active(self) -> bool:
-        return self.configured or self.parking is not None
+        return self.configured or self.on_demand is not None
 
     @contextmanager
     def reserving(
@@ -83,10 +87,10 @@ class Offloader:
         if store is None:
             return list(tensors)
         copies = zeros_in(store, [(tensor.shape, tensor.dtype) for tensor in tensors])
-        borrowed = Borrowed(self.mover, [Access(copy, reads=False, writes=True) for copy in copies])
-        for room, tensor in zip(borrowed.wait(), tensors, strict=True):
+        swap = Swap(self.swapper, [Access(copy, reads=False, writes=True) for copy in copies])
+        for room, tensor in zip(swap.wait(), tensors, strict=True):
             room.copy_(tensor)
-        borrowed.loan.give_back()
+        swap.swap_out()
         return copies
 
     def move_weights(self, unit: Unit, weights: Store | None, masters: Store | None) -> None:
@@ -111,27 +115,27 @@ class Offloader:
             yield
         except BaseException as error:
             if self.configured:
-                self.mover.failure = self.mover.failure or (
+                self.swapper.failure = self.swapper.failure or (
                     f"An update stopped halfway ({type(error).__name__}), so the offloaded state is a mix of two "
                     "steps. Initialize a new engine, and load the last checkpoint."
                 )
             raise
 
     def limit_heap(self) -> None:
-        """For a loop that passes shards through memory without borrowing them."""
+        """For a loop that passes shards through memory without swapping them in."""
         if self.configured:
-            self.mover.heap.limit()
+            self.swapper.heap.limit()
 
     def hold_until(self, saved: threading.Event) -> None:
         """What a save reads stays as it is until then."""
-        for store in self.weights, self.state, self.parking:
+        for store in self.weights, self.state, self.on_demand:
             if store is not None:
                 store.saved = saved
 
     def drain(self) -> None:
         """Waits for the writes under way, and raises if any transfer has ever failed."""
         if self.active:
-            self.mover.drain()
+            self.swapper.drain()
 
     def check(self) -> None:
         """Collective. The same, and a failure is raised on all ranks."""
@@ -140,10 +144,8 @@ class Offloader:
 
     def _store(self, block: Offload) -> Store | None:
         if block.device == "nvme":
-            return Store(self.mover, ScratchFile(block.nvme_path or ""))
-        return (
-            Store(self.mover, None, self._pin) if block.device == "cpu" and mover.is_apart(self._mesh.device) else None
-        )
+            return Store(self.swapper, ScratchFile(block.nvme_path or ""))
+        return Store(self.swapper, None, self._pin) if block.device == "cpu" and self.is_apart else None
 
 
 def is_on_device(tensor: torch.Tensor | None) -> bool:

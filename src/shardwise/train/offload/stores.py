@@ -17,9 +17,9 @@ from shardwise.comm.world import timeout_seconds
 from shardwise.errors import CheckpointError
 from shardwise.storage.scratch import ScratchFile, whole_blocks
 from shardwise.storage.tensorfile import bytes_of
-from shardwise.train.offload import mover
+from shardwise.train.offload import swapper as swapping
 from shardwise.train.offload.host import host_zeros
-from shardwise.train.offload.mover import Mover
+from shardwise.train.offload.swapper import AsyncSwapper
 
 
 class Transfer(NamedTuple):
@@ -44,8 +44,8 @@ class Region:
 class Store:
     """In `file`, or with None in the host's memory."""
 
-    def __init__(self, mover: Mover, file: ScratchFile | None, pin: bool = False) -> None:
-        self.mover, self.file, self._pin_for = mover, file, mover.gpu_if(pin)
+    def __init__(self, swapper: AsyncSwapper, file: ScratchFile | None, pin: bool = False) -> None:
+        self.swapper, self.file, self._pin_for = swapper, file, swapper.gpu_if(pin)
         self.failure: str | None = None
         self.saved: threading.Event | None = None  # set once a save in the background has read all that it needs
         self._end = 0
@@ -69,7 +69,7 @@ class Store:
     def _in_file(self, file: ScratchFile, size: int) -> Region:
         if self._free[size]:
             offset = self._free[size].pop()
-            zeros = bytes_of(self.mover.pool.borrow(min(size, mover.BATCH_BYTES)).zero_())
+            zeros = bytes_of(self.swapper.buffers.take(min(size, swapping.BATCH_BYTES)).zero_())
             file.write((offset + done, zeros[: size - done]) for done in range(0, size, len(zeros)))
         else:
             file.reserve(self._end + size)

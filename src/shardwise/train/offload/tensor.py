@@ -1,6 +1,6 @@
 """A tensor whose values are in a store. It passes for a plain one on the device: each operator fetches what it needs.
 
-That serves all code that seldom runs. The paths that run in every step borrow many tensors at once, in the background.
+That serves all code that seldom runs. The paths that run in every step swap in many tensors at once, in the background.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ from shardwise.torch_internals import (
     tree_leaves,
     tree_map_only,
 )
-from shardwise.train.offload.borrowing import Access, Borrowed, Stored, fetched
 from shardwise.train.offload.stores import Region, Store
+from shardwise.train.offload.swap import Access, Stored, Swap, fetched
 
 _aten: Any = torch.ops.aten
 _OVERWRITE = (_aten.copy_, _aten.zero_, _aten.fill_)
@@ -42,7 +42,7 @@ class Offloaded(Stored):
     def __new__(cls, region: Region, outline: torch.Tensor) -> Offloaded:
         geometry = outline.shape, outline.stride(), outline.storage_offset()
         with torch.inference_mode(False):
-            tensor = make_wrapper(cls, *geometry, dtype=outline.dtype, device=region.store.mover.device)
+            tensor = make_wrapper(cls, *geometry, dtype=outline.dtype, device=region.store.swapper.device)
         forbid_data_ptr(tensor)
         tensor.region, tensor.outline = region, outline
         return tensor
@@ -108,11 +108,11 @@ def _compute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     overwritten = args[0] if func.overloadpacket in _OVERWRITE else None
     stored = list({id(leaf): leaf for leaf in tree_leaves(given) if isinstance(leaf, Offloaded)}.values())
     accesses = [Access(tensor, tensor is not overwritten, id(tensor) in written) for tensor in stored]
-    borrowed = Borrowed(stored[0].region.store.mover, accesses, background=False)
-    plain = dict(zip(map(id, stored), borrowed.wait(), strict=True))
+    swap = Swap(stored[0].region.store.swapper, accesses, background=False)
+    plain = dict(zip(map(id, stored), swap.wait(), strict=True))
     args, kwargs = tree_map_only(Offloaded, lambda tensor: plain[id(tensor)], (args, kwargs))
     result = func(*args, **kwargs)
-    borrowed.loan.give_back()
+    swap.swap_out()
     originals = {id(plain[id(tensor)]): tensor for tensor in stored}
     return tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
@@ -124,6 +124,6 @@ def zeros_in(store: Store, specs: Sequence[Spec]) -> list[torch.Tensor]:
         return [
             Offloaded(next(regions), torch.empty(tuple(shape), dtype=dtype, device="meta"))
             if size
-            else torch.empty(tuple(shape), dtype=dtype, device=store.mover.device)
+            else torch.empty(tuple(shape), dtype=dtype, device=store.swapper.device)
             for (shape, dtype), size in zip(specs, sizes, strict=True)
         ]

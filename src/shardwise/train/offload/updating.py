@@ -13,10 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise.kernels import AdamRule, AdamShard, adam_step, adopt_edits
 from shardwise.storage.scratch import BLOCK
-from shardwise.train.offload import mover
-from shardwise.train.offload.borrowing import Access, Borrowed
+from shardwise.train.offload import swapper
 from shardwise.train.offload.offloader import Offloader
 from shardwise.train.offload.stores import Store
+from shardwise.train.offload.swap import Access, Swap
 from shardwise.train.offload.tensor import Offloaded, zeros_in
 from shardwise.train.zero.params import ShardedParam
 
@@ -32,7 +32,7 @@ class AdamJob(NamedTuple):
 
 def stream_adam(offloader: Offloader, jobs: Iterable[AdamJob], grad_scale: float) -> None:
     """Where the state is offloaded the update runs on the host, so that only gradients and weights cross over."""
-    length = max(1, mover.BATCH_BYTES // _ADAM_BYTES // BLOCK) * BLOCK
+    length = max(1, swapper.BATCH_BYTES // _ADAM_BYTES // BLOCK) * BLOCK
 
     def pieces() -> Iterator[tuple[tuple[AdamRule, bool], list[Access]]]:
         for sharded, rule, shard in jobs:
@@ -95,8 +95,8 @@ def stream_steps(
             master.grad = None
             for working in rest[len(keys) :]:
                 working.copy_(master)
-            for key, lent in zip(keys, rest, strict=False):
-                lent.copy_(optimizer.state[master].pop(key))
+            for key, plain in zip(keys, rest, strict=False):
+                plain.copy_(optimizer.state[master].pop(key))
             if rest_of_state := optimizer.state.pop(master):
                 states[sharded.param].update(rest_of_state)
                 offload_state(offloader, offloader.state, sharded, states[sharded.param])
@@ -143,19 +143,17 @@ def _stream(
     work: Callable[[list[tuple[Job, list[torch.Tensor]]]], None],
     on_host: bool,
 ) -> None:
-    waiting: deque[tuple[Borrowed, list[tuple[Job, list[Access]]]]] = deque()
+    waiting: deque[tuple[Swap, list[tuple[Job, list[Access]]]]] = deque()
 
     def work_on_oldest() -> None:
-        borrowed, batch = waiting.popleft()
-        lent = iter(borrowed.wait())
-        work([(job, [next(lent) for _ in accesses]) for job, accesses in batch])
-        borrowed.loan.give_back()
+        swap, batch = waiting.popleft()
+        plain = iter(swap.wait())
+        work([(job, [next(plain) for _ in accesses]) for job, accesses in batch])
+        swap.swap_out()
 
     for batch in _batches(jobs):
-        waiting.append(
-            (Borrowed(offloader.mover, [each for _, accesses in batch for each in accesses], on_host), batch)
-        )
-        while sum(borrowed.loan.size for borrowed, _ in waiting) - waiting[0][0].loan.size >= mover.AHEAD_BYTES:
+        waiting.append((Swap(offloader.swapper, [each for _, accesses in batch for each in accesses], on_host), batch))
+        while sum(swap.size for swap, _ in waiting) - waiting[0][0].size >= swapper.AHEAD_BYTES:
             work_on_oldest()
     while waiting:
         work_on_oldest()
@@ -167,7 +165,7 @@ def _batches(jobs: Iterable[tuple[Job, list[Access]]]) -> Iterator[list[tuple[Jo
     size = 0
     for job, accesses in jobs:
         more = sum(access.tensor.nbytes for access in accesses)
-        if batch and size + more > mover.BATCH_BYTES:
+        if batch and size + more > swapper.BATCH_BYTES:
             yield batch
             batch, size = [], 0
         batch.append((job, accesses))

@@ -15,9 +15,9 @@ from shardwise.comm.buffers import Buffer, Spec, carve, packed_size
 from shardwise.comm.transports.base import Work
 from shardwise.errors import RankError, UsageError
 from shardwise.torch_internals import version_of
-from shardwise.train.offload.borrowing import Stored
 from shardwise.train.offload.offloader import Offloader
-from shardwise.train.offload.traffic import WeightTraffic
+from shardwise.train.offload.prefetch import ParamSwapper
+from shardwise.train.offload.swap import Stored
 from shardwise.train.zero.params import ShardedParam, Unit
 
 _SPARES = 3  # of one size: the unit in use, the next one, and one that autograd has yet to let go
@@ -40,11 +40,11 @@ class UnshardedUnit(Buffer):
         self._versions: list[int] = []
         self._work: Work | None = None
 
-    def start(self, unit: Unit, traffic: WeightTraffic) -> None:
+    def start(self, unit: Unit, swapper: ParamSwapper) -> None:
         self.unit, self.current, self.outdated = unit, False, set()
         self.wholes = dict(zip(unit.params, carve(self.memory, _specs(unit)), strict=True))
         self._versions = [version_of(whole) for whole in self.wholes.values()]  # in case the shards cannot be read
-        self._work = traffic.gather(unit, list(self.wholes.values()))
+        self._work = swapper.gather(unit, list(self.wholes.values()))
         self.current = True
 
     def wait(self) -> None:
@@ -74,7 +74,7 @@ class UnshardedUnit(Buffer):
 
 class AllGatherBuffers:
     def __init__(self, units: Sequence[Unit], mesh: Mesh, offloader: Offloader) -> None:
-        self._mesh, self._traffic = mesh, WeightTraffic(offloader)
+        self._mesh, self._swapper = mesh, ParamSwapper(offloader)
         self._size_for: dict[Unit, int] = {}
         size = 0
         for needed, unit in sorted(((packed_size(_specs(unit)), unit) for unit in units), key=lambda pair: -pair[0]):
@@ -130,7 +130,7 @@ class AllGatherBuffers:
             if gathered is not self._prefetched:
                 gathered.wait()
         target = self._idle_for(unit) or UnshardedUnit(self._size_for[unit], self._mesh.device)
-        target.start(unit, self._traffic)
+        target.start(unit, self._swapper)
         self._buffers.pop(target.address, None)
         self._buffers[target.address] = target
 
@@ -186,7 +186,7 @@ class AllGatherBuffers:
     def expire(self, params: Collection[ShardedParam] = (), spares: int = _SPARES) -> None:
         """Call this before the shards of `params` change."""
         self.end_pass()
-        self._traffic.expire()
+        self._swapper.expire()
         kept, changing = dict.fromkeys(self._size_for.values(), spares), set(params)
         for gathered in self:
             gathered.current = False

@@ -24,7 +24,7 @@ from shardwise.layout import TENSOR, Cut, Layout, Shape
 from shardwise.materialize.precision import cast_dtypes
 from shardwise.nn.packed_base import packing_of
 from shardwise.parallel.tensor_parallel import TensorParallel
-from shardwise.train.offload.borrowing import Stored, editing
+from shardwise.train.offload.swap import Stored, editing
 
 T = TypeVar("T")
 

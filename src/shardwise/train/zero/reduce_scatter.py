@@ -22,7 +22,7 @@ from shardwise.errors import UsageError
 from shardwise.kernels import wide_dtype
 from shardwise.torch_internals import plain_subclasses
 from shardwise.train.offload.offloader import Offloader
-from shardwise.train.offload.traffic import GradientTraffic
+from shardwise.train.offload.prefetch import GradSwapper
 from shardwise.train.zero.params import ShardedParam, Unit, by_group
 from shardwise.train.zero.replicas import ReplicaSums
 
@@ -48,7 +48,7 @@ class GradReducer:
         self.fresh = self._committed = False  # whether there are gradients from after, and before, the last `step`
         self._drops = 0  # how often the user discarded gradients since the last update
         self._in_flight = Work()
-        self._offloader, self._traffic = offloader, GradientTraffic(offloader, mesh, self._reduced)
+        self._offloader, self._swapper = offloader, GradSwapper(offloader, mesh, self._reduced)
         self._hooks: dict[ShardedParam, list[RemovableHandle]] = {}
 
     def track(self, unit: Unit, params: Sequence[ShardedParam]) -> None:
@@ -102,7 +102,7 @@ class GradReducer:
         """This rank's part in a reduction that some rank asked for."""
         self._in_flight.wait()
         self._arrived.pop(unit, None)
-        self._in_flight = self._traffic.reduce(unit, functools.partial(self._reduce_into, unit))
+        self._in_flight = self._swapper.reduce(unit, functools.partial(self._reduce_into, unit))
 
     def _reduce_into(self, unit: Unit, shards: Sequence[torch.Tensor]) -> Work:
         items = []
@@ -125,7 +125,7 @@ class GradReducer:
 
     def wait(self) -> None:
         self._in_flight.wait()
-        self._traffic.end_pass()
+        self._swapper.end_pass()
 
     def finish(self, label: str, units: Sequence[Unit] | None = None) -> None:
         """Collective. Afterwards their shards hold every gradient that any rank has computed."""
@@ -139,7 +139,7 @@ class GradReducer:
         """Collective, after `finish`. The norm of these gradients, and the parameters that have one on any rank."""
         counts = [0, self._drops, self._drops**2, *(sharded in self._contributed for sharded in params)]
         report = torch.tensor(counts, dtype=torch.float64, device="cpu").to(self._mesh.device, non_blocking=True)
-        report[0] = self._traffic.sum_squares([sharded for sharded in params if sharded in self._reduced])
+        report[0] = self._swapper.sum_squares([sharded for sharded in params if sharded in self._reduced])
         # A step's one wait for the device.
         squares, drops, squared_drops, *contributors = self._mesh.all_reduce(report).tolist()
         if drops**2 != self._mesh.world_size * squared_drops:  # which holds only if all counts are equal
@@ -153,7 +153,7 @@ class GradReducer:
     def norm(self, sharded: ShardedParam) -> torch.Tensor:
         """Collective, once the parameter `is_summed` on all ranks."""
         self.wait()
-        squares = torch.as_tensor(self._traffic.sum_squares([sharded]), dtype=torch.float64, device=self._mesh.device)
+        squares = torch.as_tensor(self._swapper.sum_squares([sharded]), dtype=torch.float64, device=self._mesh.device)
         return self._mesh.all_reduce(squares).sqrt()
 
     def overwrite(self, sharded: ShardedParam, whole: torch.Tensor) -> None:

@@ -19,7 +19,7 @@ from shardwise.comm.transports.base import Gather, Work
 from shardwise.config import Config
 from shardwise.torch_internals import after_backward, backward_id
 from shardwise.train.offload.offloader import Offloader
-from shardwise.train.offload.traffic import all_gather
+from shardwise.train.offload.prefetch import all_gather
 from shardwise.train.zero.access.gradients import ShownGradients
 from shardwise.train.zero.access.mirrors import Mirrors
 from shardwise.train.zero.access.parameters import shard_parameters

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from shardwise.comm import Mesh
-from shardwise.train.offload.borrowing import editing
 from shardwise.train.offload.offloader import Offloader
-from shardwise.train.offload.traffic import all_gather
+from shardwise.train.offload.prefetch import all_gather
+from shardwise.train.offload.swap import editing
 from shardwise.train.zero.all_gather import AllGatherBuffers
 from shardwise.train.zero.params import ShardedParam
 from shardwise.train.zero.reduce_scatter import GradReducer

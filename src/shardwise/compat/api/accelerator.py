@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import resource
 import sys
-from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from shardwise.comm.world import choose_device
@@ -70,12 +69,10 @@ class _Cpu(_Accelerator):
         """There is none."""
 
     def total_memory(self, device_index: int | None = None) -> int:
-        return os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
+        return psutil.virtual_memory().total
 
     def memory_allocated(self, device_index: int | None = None) -> int:
-        if sys.platform != "linux":
-            return self.max_memory_allocated()
-        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+        return psutil.Process().memory_info().rss
 
     def max_memory_allocated(self, device_index: int | None = None) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

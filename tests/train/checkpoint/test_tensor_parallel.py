@@ -14,10 +14,10 @@ import shardwise as sw
 from shardwise.checkpoint import offline
 from tests.checkpoint.deepspeed.synthetic import Trained, batch, two_groups
 from tests.checkpoint.support import LLAMA, state_of
-from tests.checkpoint.test_loading import LORA
 from tests.support import models
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_equal, assert_identical, describe
+from tests.train.checkpoint.test_loading import LORA
 
 ONE_BLOCK = partial(models.llama, num_hidden_layers=1)
 UNEVEN = partial(ONE_BLOCK, hidden_size=24, num_attention_heads=6, num_key_value_heads=3)

@@ -9,7 +9,6 @@ import torch
 
 from shardwise.config import did_you_mean
 from shardwise.errors import ConfigError
-from shardwise.train.offload import mover
 from shardwise.train.offload.offloader import is_on_device, rebind
 from shardwise.train.offload.stores import Store
 from shardwise.train.offload.tensor import Offloaded
@@ -29,11 +28,11 @@ def offload_states(zero: Zero, include: Iterable[Any] | None, device: Any, pin_m
             f"offload_states moves state to the 'cpu', not to {_name(device)!r}. For a disk, set offload_optimizer "
             "and offload_param in the config."
         )
-    if _name(device) == "none" or not mover.is_apart(zero.mesh.device):
+    if _name(device) == "none" or not zero.offloader.is_apart:
         return
     offloader, states = zero.offloader, {} if zero.optimizer is None else zero.optimizer.state
     _settle(zero)
-    store = offloader.parking = offloader.parking or Store(offloader.mover, None, pin_memory)
+    store = offloader.on_demand = offloader.on_demand or Store(offloader.swapper, None, pin_memory)
     weights = store if "lp_params" in kinds and zero.stage3 is not None else None
     with zero.state_as_shards():
         for unit in zero.units:
@@ -51,21 +50,21 @@ def offload_states(zero: Zero, include: Iterable[Any] | None, device: Any, pin_m
 def reload_states(zero: Zero) -> None:
     offloader, states = zero.offloader, {} if zero.optimizer is None else zero.optimizer.state
 
-    def is_parked(value: Any) -> bool:
-        return isinstance(value, Offloaded) and value.region.store is offloader.parking
+    def was_offloaded(value: Any) -> bool:
+        return isinstance(value, Offloaded) and value.region.store is offloader.on_demand
 
-    if offloader.parking is None:
+    if offloader.on_demand is None:
         return
     _settle(zero)
     with torch.inference_mode(False), zero.state_as_shards():
         for sharded in zero.params.values():
             for name in ("working", "master", "unrounded", "grad"):
-                if is_parked(tensor := getattr(sharded, name, None)):
+                if was_offloaded(tensor := getattr(sharded, name, None)):
                     rebind(sharded, name, tensor.clone())  # type: ignore[union-attr]
             state = states.get(sharded.param, {})
-            state.update({key: value.clone() for key, value in state.items() if is_parked(value)})
+            state.update({key: value.clone() for key, value in state.items() if was_offloaded(value)})
     offloader.drain()
-    offloader.parking = None
+    offloader.on_demand = None
 
 
 def _settle(zero: Zero) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise.compat.accelerator import get_accelerator
-from shardwise.compat.collectives import get_rank
+from shardwise.compat.api.accelerator import get_accelerator
+from shardwise.compat.api.collectives import get_rank
 from shardwise.errors import ConfigError, DataError
 from shardwise.torch_internals import tree_map_only
 

@@ -1,4 +1,4 @@
-"""The two threads that read ahead and write behind, and the bounds on how far they go."""
+"""The two threads that swap in and swap out, and the bounds on how far they go."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from shardwise.errors import ShardwiseError
-from shardwise.train.offload.heap import Heap
-from shardwise.train.offload.host import Pool, SideStream
+from shardwise.train.offload.host import Heap, SideStream, SwapBuffers
 
 BATCH_BYTES = 32 << 20  # what an update works on at a time
 AHEAD_BYTES = 64 << 20  # no further read starts once so much waits to be used
@@ -22,10 +21,10 @@ def is_apart(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-class Mover:
+class AsyncSwapper:
     def __init__(self, device: torch.device, pin: bool) -> None:
         self.device, self.apart = device, is_apart(device)
-        self.pool, self.heap = Pool(self.gpu_if(pin)), Heap(slack=BEHIND_BYTES)
+        self.buffers, self.heap = SwapBuffers(self.gpu_if(pin)), Heap(slack=BEHIND_BYTES)
         self.reading_stream, self.writing_stream = SideStream(device), SideStream(device)
         self.failure: str | None = None  # the first. It stays: some state is lost, or half updated
         self._reader = ThreadPoolExecutor(1, "shardwise-read")
@@ -36,10 +35,10 @@ class Mover:
         """What host memory is to be pinned for."""
         return self.device if pin and self.device.type == "cuda" else None
 
-    def read_ahead(self, job: Callable[[], None]) -> Future[None]:
+    def prefetch(self, job: Callable[[], None]) -> Future[None]:
         return _submit(self._reader, job)
 
-    def write_behind(self, job: Callable[[], None], size: int) -> Future[None]:
+    def swap_out(self, job: Callable[[], None], size: int) -> Future[None]:
         future = _submit(self._writer, job)
         while sum(size for _, size in self._behind) > BEHIND_BYTES:
             self._behind[0][0].result()

@@ -162,7 +162,7 @@ def test_streams_that_the_ranks_share_stay_shared(world, tmp_path):
 
 
 def test_the_loop_in_the_manual_stops_at_its_limit_and_resumes(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs" / "checkpoints.md").read_text(encoding="utf-8")
     code = page.partition("```python\n")[2].partition("```")[0].replace("% 500", "% 2")
     monkeypatch.chdir(tmp_path)
     dataset = [{"input_ids": row, "labels": row} for row in LLAMA.batches[0]["input_ids"]]

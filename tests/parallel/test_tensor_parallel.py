@@ -14,7 +14,7 @@ from tests.support.models import loss_of, seeded
 from tests.support.ranks import TRANSPORTS, run_ranks
 from tests.support.training import Run, assert_equal, assert_identical, describe_engine, rows_of
 from tests.support.turns import in_turns
-from tests.train.test_memory import language_loss, plain_product, sharded_product
+from tests.train.zero.test_memory import language_loss, plain_product, sharded_product
 
 BATCHES = models.batches(models.token_batch)
 three_heads = partial(models.llama, hidden_size=48, num_attention_heads=3, num_key_value_heads=3)

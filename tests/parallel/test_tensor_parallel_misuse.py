@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import shardwise as sw
+from tests.parallel.test_tensor_parallel import BATCHES, run
 from tests.support import models
 from tests.support.models import seeded
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_identical, rows_of
-from tests.train.test_tensor_parallel import BATCHES, run
 
 BATCH = BATCHES[0]
 

@@ -1,4 +1,4 @@
-"""`deepspeed.comm`: `torch.distributed`, in which a rank that waits goes on lending its shards to the others.
+"""`deepspeed.comm`: `torch.distributed`, in which a rank that waits still serves the others' all-gathers.
 
 Torch's own calls do not, so a barrier there hangs while another rank reads a stage-3 weight.
 """
@@ -55,7 +55,7 @@ def get_world_group() -> Any:
     return dist.group.WORLD
 
 
-def lend_in_torchs_calls() -> None:
+def serve_in_torchs_calls() -> None:
     """For a process whose libraries call `torch.distributed` themselves. All ranks call it at the same point."""
     _state.in_torchs_calls = True
     for name in (*_OF_ALL_RANKS, "destroy_process_group"):
@@ -63,11 +63,11 @@ def lend_in_torchs_calls() -> None:
 
 
 def finish(succeeded: bool) -> None:
-    """A rank whose script has ended lends its shards to one that still saves or evaluates. One that failed must go."""
+    """A rank whose script has ended serves the all-gathers of one that still saves or evaluates. One that failed must go."""
     waits, _state.in_torchs_calls = succeeded and getattr(_state, "in_torchs_calls", False), False
     if waits and dist.is_initialized():
         with suppress(RankError):  # the rank that is not done reports its own trouble, or just takes long
-            _meet("the end of its script")
+            _barrier("the end of its script")
 
 
 def destroy_process_group(group: Any = None) -> None:
@@ -76,17 +76,17 @@ def destroy_process_group(group: Any = None) -> None:
     dist.distributed_c10d.destroy_process_group(group)
 
 
-def _meet(label: str) -> None:
-    """Lends this rank's shards until all ranks are here. Raises on all if one is at another call."""
-    if threading.current_thread() is threading.main_thread() and not getattr(_state, "meeting", False):
-        _state.meeting = True  # connecting the ranks may come back here
+def _barrier(label: str) -> None:
+    """Serves all-gathers until all ranks are here. Raises on all if one is at another call."""
+    if threading.current_thread() is threading.main_thread() and not getattr(_state, "in_barrier", False):
+        _state.in_barrier = True  # connecting the ranks may come back here
         try:
             get_mesh().barrier(label)
         finally:
-            _state.meeting = False
+            _state.in_barrier = False
 
 
-def _after_meeting(name: str) -> Callable[..., Any]:
+def _after_barrier(name: str) -> Callable[..., Any]:
     call = getattr(dist, name)
     place = list(inspect.signature(call).parameters).index("group")
 
@@ -95,7 +95,7 @@ def _after_meeting(name: str) -> Callable[..., Any]:
         if not torch.compiler.is_compiling():
             group = args[place] if len(args) > place else kwargs.get("group")
             if dist.is_initialized() and (group is None or group is dist.group.WORLD):
-                _meet(f"torch.distributed.{name}")
+                _barrier(f"torch.distributed.{name}")
             elif not dist.is_initialized() and name in _IDLE_ALONE and launcher_number("WORLD_SIZE", 1) == 1:
                 return None
         return call(*args, **kwargs)
@@ -103,7 +103,7 @@ def _after_meeting(name: str) -> Callable[..., Any]:
     return collective
 
 
-globals().update({name: _after_meeting(name) for name in _OF_ALL_RANKS})
+globals().update({name: _after_barrier(name) for name in _OF_ALL_RANKS})
 globals().update({name: getattr(dist, name) for name in _AS_THEY_ARE})
 __all__ = ["ReduceOp", "get_local_rank", "get_rank", "get_world_group", "get_world_size", "init_distributed"]
 __all__ += ["destroy_process_group", "is_initialized", *_OF_ALL_RANKS, *_AS_THEY_ARE]

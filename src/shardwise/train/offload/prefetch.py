@@ -1,4 +1,4 @@
-"""Gathers and reductions of offloaded shards. What came next last time is read while the model computes."""
+"""Gathers and reductions of offloaded shards. What came next last time is prefetched while the model computes."""
 
 from __future__ import annotations
 
@@ -9,37 +9,37 @@ import torch
 from shardwise.comm import Mesh
 from shardwise.comm.transports.base import Gather, Work
 from shardwise.kernels import sum_squares
-from shardwise.train.offload import mover
-from shardwise.train.offload.borrowing import Access, Borrowed, fetched
+from shardwise.train.offload import swapper
 from shardwise.train.offload.offloader import Offloader
 from shardwise.train.offload.stores import Region
+from shardwise.train.offload.swap import Access, Swap, fetched
 from shardwise.train.offload.tensor import Offloaded
 from shardwise.train.zero.params import ShardedParam, Unit, by_group
 
 _History = tuple[Unit | None, Unit | None]  # two units tell a forward pass from a backward one
 
 
-class _ReadAhead:
+class _Prefetcher:
     def __init__(self) -> None:
         self._history: _History = (None, None)
         self._successors: dict[_History, Unit | None] = {}
-        self._started: dict[Unit, Borrowed] = {}
+        self._started: dict[Unit, Swap] = {}
 
-    def take(self, unit: Unit) -> Borrowed | None:
+    def take(self, unit: Unit) -> Swap | None:
         self._successors[self._history], self._history = unit, (self._history[1], unit)
-        borrowed = self._started.pop(unit, None)
-        return None if borrowed is None or borrowed.loan.outdated else borrowed
+        swap = self._started.pop(unit, None)
+        return None if swap is None or swap.outdated else swap
 
-    def refill(self, start: Callable[[Unit], Borrowed | None]) -> None:
+    def refill(self, start: Callable[[Unit], Swap | None]) -> None:
         history, size, earlier, self._started = self._history, 0, self._started, {}
-        while size < mover.AHEAD_BYTES:
+        while size < swapper.AHEAD_BYTES:
             unit = self._successors.get(history)
             if unit is None or unit in self._started or unit is self._history[1]:
                 return
-            if (borrowed := earlier.pop(unit, None) or start(unit)) is None:
+            if (swap := earlier.pop(unit, None) or start(unit)) is None:
                 return
-            self._started[unit], history = borrowed, (history[1], unit)
-            size += borrowed.loan.size
+            self._started[unit], history = swap, (history[1], unit)
+            size += swap.size
 
     def end(self) -> None:
         """Nothing that follows this point is worth reading before it."""
@@ -54,10 +54,8 @@ def _then(work: Work, finish: Callable[[], None], params: Sequence[ShardedParam]
         finish()
 
     whole = Work(wait)
-    if not any(
-        sharded.groups.shards.overlaps for sharded in params
-    ):  # it is done, so the write need not wait for the next unit
-        whole.wait()
+    if not any(sharded.groups.shards.overlaps for sharded in params):
+        whole.wait()  # it is done, so the write need not wait for the next unit
     return whole
 
 
@@ -76,16 +74,16 @@ def all_gather(
     accesses = [
         access for each in params for access in (Access(items[each].shard), Access(items[each].whole, False, True))
     ]
-    borrowed = Borrowed(offloader.mover, accesses)
-    lent = iter(borrowed.wait())
-    work = _all_gather(params, [Gather(next(lent), next(lent), each.chunk) for each in params])
-    return _then(work, borrowed.loan.give_back, params)
+    swap = Swap(offloader.swapper, accesses)
+    plain = iter(swap.wait())
+    work = _all_gather(params, [Gather(next(plain), next(plain), each.chunk) for each in params])
+    return _then(work, swap.swap_out, params)
 
 
-class WeightTraffic:
+class ParamSwapper:
     def __init__(self, offloader: Offloader) -> None:
-        self._offloader, self._ahead = offloader, _ReadAhead()
-        self.expire = self._ahead.end
+        self._offloader, self._prefetcher = offloader, _Prefetcher()
+        self.expire = self._prefetcher.end
 
     def gather(self, unit: Unit, wholes: Sequence[torch.Tensor]) -> Work:
         def start(shards: Sequence[torch.Tensor]) -> Work:
@@ -93,20 +91,20 @@ class WeightTraffic:
 
         if not self._offloader.active:
             return start([sharded.working for sharded in unit.params])
-        borrowed = self._ahead.take(unit) or self._borrow(unit)
-        self._ahead.refill(self._borrow)
-        return _then(start(borrowed.wait()), borrowed.loan.give_back, unit.params)
+        swap = self._prefetcher.take(unit) or self._swap_in(unit)
+        self._prefetcher.refill(self._swap_in)
+        return _then(start(swap.wait()), swap.swap_out, unit.params)
 
-    def _borrow(self, unit: Unit) -> Borrowed:
-        return Borrowed(self._offloader.mover, [Access(sharded.working) for sharded in unit.params])
+    def _swap_in(self, unit: Unit) -> Swap:
+        return Swap(self._offloader.swapper, [Access(sharded.working) for sharded in unit.params])
 
 
-class GradientTraffic:
+class GradSwapper:
     """A failure here is kept for the step, which raises it on all ranks."""
 
     def __init__(self, offloader: Offloader, mesh: Mesh, reduced: Collection[ShardedParam]) -> None:
-        self._offloader, self._mesh, self._reduced, self._ahead = offloader, mesh, reduced, _ReadAhead()
-        self.end_pass = self._ahead.end
+        self._offloader, self._mesh, self._reduced, self._prefetcher = offloader, mesh, reduced, _Prefetcher()
+        self.end_pass = self._prefetcher.end
         # The squares of each shard, summed on its way out, and the version of it that they are of.
         self._squares: dict[ShardedParam, tuple[tuple[Region, int], list[torch.Tensor]]] = {}
 
@@ -115,17 +113,17 @@ class GradientTraffic:
         params = list(unit.trained)
         if not self._offloader.active:
             return start([sharded.grad for sharded in params])
-        borrowed = self._ahead.take(unit)
-        if borrowed is None or len(borrowed) != len(params):
-            borrowed = self._borrow(unit)
-        self._ahead.refill(
-            lambda unit: self._borrow(unit) if all(map(self._reduced.__contains__, unit.trained)) else None
+        swap = self._prefetcher.take(unit)
+        if swap is None or len(swap.accesses) != len(params):
+            swap = self._swap_in(unit)
+        self._prefetcher.refill(
+            lambda unit: self._swap_in(unit) if all(map(self._reduced.__contains__, unit.trained)) else None
         )
-        shards, loan = borrowed.wait(check=False), borrowed.loan
+        shards = swap.wait(check=False)
 
         def finish() -> None:
             squares = list(map(self._sum_squares, params, shards))
-            loan.give_back()
+            swap.swap_out()
             for sharded, parts in zip(params, squares, strict=True):
                 if isinstance(sharded.grad, Offloaded):
                     self._squares[sharded] = _version(sharded.grad), parts
@@ -148,9 +146,9 @@ class GradientTraffic:
     def _sum_squares(self, sharded: ShardedParam, shard: torch.Tensor) -> list[torch.Tensor]:
         return [sum_squares([part], self._mesh.device) for part in sharded.counted_of(shard)]
 
-    def _borrow(self, unit: Unit) -> Borrowed:
-        return Borrowed(
-            self._offloader.mover, [Access(sharded.grad, sharded in self._reduced, True) for sharded in unit.trained]
+    def _swap_in(self, unit: Unit) -> Swap:
+        return Swap(
+            self._offloader.swapper, [Access(sharded.grad, sharded in self._reduced, True) for sharded in unit.trained]
         )
 
 

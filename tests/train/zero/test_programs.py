@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_equal
 from tests.support.turns import extra
-from tests.train.programs import Alone, Script, on_an_engine, programs
+from tests.train.zero.programs import Alone, Script, on_an_engine, programs
 
 MESHES = [(1, 1), (2, 1), (3, 1), (2, 2), (3, 3), (4, 2)]  # ranks, and the tensor-parallel size
 SETUPS = list(itertools.product(MESHES, range(4)))
