@@ -16,7 +16,7 @@ from benchmarks.quantization.quantized_quality import in_fused_decoder, log_soft
 from shardwise.data.excerpts import hold_out, sample_rows
 from shardwise.formats import Format, dequantize, quantize
 from shardwise.quant.folder import QuantizedFolder
-from shardwise.recipes.quantize.request import SEQ_LEN, TOKENS
+from shardwise.recipes.quantize.flags import SEQ_LEN, TOKENS
 
 ROW = 512  # tokens, where a model is scored
 

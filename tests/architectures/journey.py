@@ -15,10 +15,11 @@ from shardwise.checkpoint import offline
 from shardwise.data.batches import batch_rows
 from shardwise.launch.events import Note, ignore
 from shardwise.quant.report import QuantizationReport
-from shardwise.recipes.finetune.lora import LoraFlags
+from shardwise.recipes.evaluate.request import EvalRequest
+from shardwise.recipes.finetune.request import TrainRequest
 from shardwise.recipes.finetune.settings import Flags, Saving
+from shardwise.recipes.lora import LoraFlags
 from shardwise.recipes.quantize.request import QuantizeRequest
-from shardwise.recipes.requests import EvalRequest, TrainRequest
 from tests.recipes.tiny import documents, prose, row_documents, tiny_tokenizer, write_records
 from tests.support.ranks import run_ranks
 

@@ -11,7 +11,7 @@ from shardwise.kernels import native
 from shardwise.launch import local as launcher
 from shardwise.launch.events import ignore
 from shardwise.launch.failure import JobFailed
-from shardwise.recipes.doctor import job as doctor
+from shardwise.recipes import doctor
 from shardwise.train.optim.update import Updater
 from tests.support.ranks import run_ranks
 

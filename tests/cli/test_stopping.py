@@ -13,8 +13,8 @@ import pytest
 
 from shardwise.launch import signals
 from shardwise.launch.events import ignore
+from shardwise.recipes.finetune.request import TrainRequest
 from shardwise.recipes.finetune.settings import Flags
-from shardwise.recipes.requests import TrainRequest
 from tests.cli.test_launcher import is_gone, wait_until
 from tests.recipes.runs import DROPOUT, board_steps, logged, saved_steps, weights
 from tests.recipes.tiny import documents, save_tiny_model, write_records

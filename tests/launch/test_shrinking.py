@@ -9,7 +9,7 @@ import pytest
 import shardwise as sw
 from shardwise import ConfigError
 from shardwise.config import load_config
-from tests.recipes.test_resume import make_request, run
+from tests.recipes.finetune.test_resume import make_request, run
 from tests.support import models
 from tests.support.ranks import run_ranks
 

@@ -10,10 +10,11 @@ from transformers import AutoModelForCausalLM
 import shardwise as sw
 from shardwise.launch.events import ignore
 from shardwise.quant.report import QuantizationReport
+from shardwise.recipes.evaluate.request import EvalRequest
+from shardwise.recipes.finetune.request import TrainRequest
 from shardwise.recipes.finetune.settings import Flags
 from shardwise.recipes.generate.request import GenerateRequest
 from shardwise.recipes.quantize.request import QuantizeRequest
-from shardwise.recipes.requests import EvalRequest, TrainRequest
 from tests.recipes.tiny import documents, plain_loss, tiny_tokenizer, write_records
 from tests.support.adapters import adapted
 

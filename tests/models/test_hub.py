@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import shardwise as sw
-from shardwise.recipes.finetune.lora import LoraFlags
+from shardwise.recipes.lora import LoraFlags
 from tests.models.support import (
     assert_same_logits,
     assert_serves,

@@ -10,11 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import shardwise as sw
-from shardwise.recipes.finetune.lora import LoraFlags
+from shardwise.recipes.lora import LoraFlags
 from tests.models.support import assert_serves, evaluated, generated, loss_of, quantized, text_of, trained
+from tests.recipes.finetune.test_qlora import rounded
 from tests.recipes.plan.support import plan
 from tests.recipes.runs import make_request, run
-from tests.recipes.test_qlora import rounded
 from tests.recipes.tiny import save_tiny_model, tiny_tokenizer
 from tests.support.turns import extra
 

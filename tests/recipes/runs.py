@@ -9,8 +9,8 @@ from shardwise.cli.notes import warnings_as_notes
 from shardwise.comm import get_mesh
 from shardwise.launch.events import Note, ignore
 from shardwise.launch.stopping import Interrupted, stop_request
+from shardwise.recipes.finetune.request import TrainRequest
 from shardwise.recipes.finetune.settings import Flags
-from shardwise.recipes.requests import TrainRequest
 from tests.recipes.tiny import documents, save_tiny_model, write_records
 from tests.support.ranks import run_ranks
 

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaF
 import shardwise as sw
 from shardwise.checkpoint import offline
 from shardwise.checkpoint.native.manifest import read_manifest
-from shardwise.recipes.finetune.lora import LoraFlags
+from shardwise.recipes.lora import LoraFlags
 from tests.cli.test_commands import invoke
 from tests.recipes.runs import make_request, run
 from tests.recipes.tiny import save_tiny_model

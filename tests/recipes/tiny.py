@@ -9,10 +9,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from shardwise.data.documents import check_data
 from shardwise.data.encoding import ID_MASK, START, TARGET
-from shardwise.data.packing import write_token_file
 from shardwise.launch.events import ignore
+from shardwise.recipes.tokenizing import DataFile
 
 VOCABULARY = 320
 CHAT_TEMPLATE = (
@@ -96,9 +95,8 @@ def save_tiny_model(folder, architecture="llama", seed=0, **changes):
 
 
 def pack(path, seq_len, tokenizer=None, report=ignore, max_targets=None):
-    tokenizer = tokenizer or tiny_tokenizer()
-    out = path.with_name(f"{path.name}.tokens")
-    return write_token_file(path, check_data(path), tokenizer, seq_len, out, report, max_targets)
+    (scratch := path.with_name(f"{path.name}.scratch")).mkdir(exist_ok=True)
+    return DataFile.checked(path, report).tokenize(tokenizer or tiny_tokenizer(), seq_len, scratch, report, max_targets)
 
 
 def row_documents(rows):

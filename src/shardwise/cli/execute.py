@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import shardwise as sw
 from shardwise.cli.display import Display
@@ -15,13 +15,17 @@ from shardwise.cli.notes import warnings_as_notes
 from shardwise.cli.text import json_line, write
 from shardwise.config.launchers import adopt_launcher_variables
 from shardwise.errors import CheckpointError, ConfigError, ShardwiseError
-from shardwise.launch.events import Note, Report, ignore
+from shardwise.launch.events import Job, Note, Report, ignore
 from shardwise.launch.failure import MISTAKE, JobFailed
 from shardwise.launch.mailbox import Mailbox
 from shardwise.launch.scratch import scratch_folder
 from shardwise.launch.signals import before_abrupt_exit, watching_signals
 from shardwise.launch.stopping import Interrupted
-from shardwise.recipes.requests import Request
+
+
+class Request(Protocol):
+    def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
+        """Runs once on each host. The job may read what this leaves in `scratch`."""
 
 
 def execute(

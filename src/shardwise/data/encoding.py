@@ -24,7 +24,7 @@ class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
-        self._opening = [bos] if tokenizer.encode("a")[:1] == [bos] != self._ids("a")[:1] else []
+        self.opening = [bos] if tokenizer.encode("a")[:1] == [bos] != self._ids("a")[:1] else []
         self._closing = [] if eos is None else [eos]
 
     def encode(self, documents: Iterable[Text | Chat], advance: Callable[[int], None]) -> Iterator[Marked]:
@@ -42,7 +42,7 @@ class Encoder:
     def _encode_text(self, document: Text, advance: Callable[[int], None]) -> Iterator[Marked]:
         opened = False
         for ids in self._pieces(document.fragments, advance):
-            marked = np.array(ids if opened else self._opening + ids, np.uint32) | TARGET
+            marked = np.array(ids if opened else self.opening + ids, np.uint32) | TARGET
             if len(marked):
                 yield marked if opened else as_start(marked)
                 opened = True

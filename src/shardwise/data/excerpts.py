@@ -10,10 +10,10 @@ import numpy as np
 
 from shardwise.data.documents import Chat, Text, read_documents
 from shardwise.data.encoding import ID_MASK, START, TARGET, Encoder, Marked
-from shardwise.recipes.quantize.request import SCORED_TOKENS
 
 Rows = list[list[int]]
 
+SCORED_TOKENS = 4096  # the most that are held out, and what is scored of a file unless more is asked for
 _HELD_OUT = 8  # one token in so many
 _CHARS_A_TOKEN = 8  # about twice what text takes, so that an excerpt fills a row
 
@@ -42,9 +42,7 @@ def sample_marked(path: Path, tokenizer: Any, tokens: int, seq_len: int) -> Rows
         for start in range(0, len(ids), seq_len):
             (whole if start + seq_len <= len(ids) else rests).append(ids[start : start + seq_len])
     rows = [whole[index * len(whole) // count] for index in range(count)] if len(whole) >= count else whole + rests
-    bos = tokenizer.bos_token_id
-    opening = [bos] if tokenizer.encode("a")[:1] == [bos] != tokenizer.encode("a", add_special_tokens=False)[:1] else []
-    kept = []
+    kept, opening = [], encoder.opening
     for row in rows:
         if len(row := (row if ids_of([row[:1]]) == [opening] else opening + row)[: min(seq_len, tokens)]) > 1:
             kept.append(row)

@@ -1,6 +1,6 @@
 """Marked tokens into a file of rows of one length."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ import xxhash
 from shardwise.data.documents import read_documents
 from shardwise.data.encoding import ID_MASK, START, TARGET, Encoder, Marked, as_start
 from shardwise.errors import DataError
-from shardwise.launch.events import Note, Report, Stage
 
 _OPEN_ROWS = 32
 
@@ -26,17 +25,22 @@ class TokenFile:
     targets: int
     largest_id: int
     digest: str
+    cut_chats: int  # conversations that no row could hold
 
     def open(self) -> Marked:
         return np.memmap(self.path, np.uint32, "r", shape=(self.rows, self.seq_len + 1))
 
 
 def write_token_file(
-    data: Path, size: int, tokenizer: Any, seq_len: int, path: Path, report: Report, max_targets: int | None = None
+    data: Path,
+    tokenizer: Any,
+    seq_len: int,
+    path: Path,
+    advance: Callable[[int], None],
+    max_targets: int | None = None,
 ) -> TokenFile:
-    """Tokenize and pack `data`, whose `size` is what `check_data` returned."""
-    stage = Stage("Tokenizing", size, report)
-    runs = Encoder(tokenizer).encode(read_documents(data), stage.advance)
+    """Tokenize and pack `data`. `advance` is told of the progress, in the units of `check_data`."""
+    runs = Encoder(tokenizer).encode(read_documents(data), advance)
     windows = _Windows(seq_len + 1)
     rows = targets = largest_id = 0
     digest = xxhash.xxh3_128()
@@ -53,14 +57,7 @@ def write_token_file(
         ) from error
     if not targets:
         raise DataError(f"{data} is too short: it gives no token to predict. Give a file with more text.")
-    if windows.cut_from_prompt:
-        report(
-            Note(
-                f"{windows.cut_from_prompt:,} conversations are longer than {seq_len:,} tokens and were cut, so their "
-                "later replies do not see the start. A larger --seq-len keeps them whole."
-            )
-        )
-    return TokenFile(path, seq_len, rows, targets, largest_id, digest.hexdigest())
+    return TokenFile(path, seq_len, rows, targets, largest_id, digest.hexdigest(), windows.cut_chats)
 
 
 def count_targets(marked: Marked) -> int:
@@ -83,7 +80,7 @@ class _Windows:
 
     def __init__(self, width: int) -> None:
         self._width = width
-        self.cut_from_prompt = 0
+        self.cut_chats = 0
 
     def cut(self, runs: Iterable[Marked]) -> Iterator[Marked]:
         rest = np.empty(0, np.uint32)
@@ -91,7 +88,7 @@ class _Windows:
             if len(run) and run[0] & START:
                 yield rest
                 rest = run
-                self.cut_from_prompt += len(run) > self._width and count_targets(run) < len(run) - 1
+                self.cut_chats += len(run) > self._width and count_targets(run) < len(run) - 1
             else:
                 rest = np.concatenate([rest, run])
             while len(rest) > self._width:

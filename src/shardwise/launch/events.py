@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Output:
 
 Event = Progress | Note | Output
 Report = Callable[[Event], None]
+Job = Callable[[Report], dict[str, Any]]  # what every rank runs; it returns the result
+Launch = Callable[[Job, int, Path, Report], dict[str, Any]]  # runs a job on so many new ranks, with a scratch folder
 
 
 class Stage:

@@ -14,12 +14,11 @@ from torch.distributed import TCPStore
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext
 
 from shardwise.errors import ConfigError
-from shardwise.launch.events import Progress, Report
+from shardwise.launch.events import Job, Progress, Report
 from shardwise.launch.failure import JobFailed
 from shardwise.launch.mailbox import Mailbox
 from shardwise.launch.signals import before_abrupt_exit
 from shardwise.launch.stopping import Interrupted, stop_request
-from shardwise.recipes.requests import Job
 
 _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.05

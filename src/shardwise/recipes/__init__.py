@@ -1,1 +1,1 @@
-"""Ready-made jobs for causal language models: fine-tune and evaluate."""
+"""Each command's job. A request checks what the user asked for, and makes the job that every rank runs."""

@@ -2,30 +2,28 @@
 
 import gc
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from shardwise.errors import ConfigError, DataError
-from shardwise.launch.events import Note, Report
+from shardwise.launch.events import Job, Launch, Note, Report
 from shardwise.launch.stopping import Interrupted
+from shardwise.recipes.finetune.request import TrainRequest
 from shardwise.recipes.finetune.settings import Flags, Saving
-from shardwise.recipes.generate.request import GenerateRequest, Sampling
+from shardwise.recipes.generate.flags import Sampling
+from shardwise.recipes.generate.request import GenerateRequest
 from shardwise.recipes.quantize.request import QuantizeRequest
-from shardwise.recipes.requests import Job, TrainRequest
 
 # Few enough that a short run reads them several times, so that the sample shows what it has learnt.
 _TOPICS = ("if", "while", "for", "try", "with", "break", "continue", "pass", "return")
 _UNSEEN_TOPICS = ("assignment", "calls", "function", "class", "import", "comparisons", "naming", "specialnames")
 _PROMPT = 'The "while" statement'
 
-Launch = Callable[[Job, int, Path, Report], dict[str, Any]]
-
 
 @dataclass(frozen=True)
 class DemoRequest:
-    launch: Launch  # runs a job on new ranks
+    launch: Launch
     ranks: int = 2
     out: Path | None = None  # None: nothing is kept
     model: str = "HuggingFaceTB/SmolLM2-135M"

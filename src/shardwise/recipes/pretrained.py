@@ -18,7 +18,7 @@ from shardwise.loading.stored import open_stored
 from shardwise.materialize import OnDevice
 from shardwise.models import ModelSource, build_language_model, language_model_class
 from shardwise.models.adapters import record_base_bits
-from shardwise.recipes.finetune.lora import Lora
+from shardwise.recipes.lora import Lora
 from shardwise.train import Engine, initialize
 
 

@@ -16,9 +16,9 @@ from shardwise.comm import get_mesh
 from shardwise.data.encoding import START, TARGET
 from shardwise.layout import SHARD, TENSOR
 from shardwise.recipes.finetune.job import train_step
-from shardwise.recipes.finetune.lora import LoraFlags
 from shardwise.recipes.finetune.objective import TrainedModel
 from shardwise.recipes.finetune.settings import Flags, resolve_settings
+from shardwise.recipes.lora import LoraFlags
 from shardwise.recipes.pretrained import Pretrained
 from tests.recipes.plan.support import plan
 from tests.recipes.tiny import tiny_model

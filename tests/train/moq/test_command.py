@@ -12,8 +12,8 @@ from shardwise.nn.fused_loss import LogitRule, plain_head_cross_entropy
 from shardwise.nn.parallel_layers import LayerSplit
 from shardwise.quant.folder import MANIFEST
 from tests.cli.test_commands import result_of
-from tests.recipes.test_loss import WORDS, head, plain
-from tests.recipes.test_resume import make_request, run
+from tests.nn.test_fused_loss import WORDS, head, plain
+from tests.recipes.finetune.test_resume import make_request, run
 from tests.recipes.tiny import documents, encode_all, plain_loss, tiny_model, tiny_tokenizer
 from tests.support.ranks import run_ranks
 from tests.train.moq.support import first, group, second

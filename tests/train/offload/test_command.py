@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from shardwise.recipes.finetune.lora import LoraFlags
 from shardwise.recipes.finetune.settings import Saving
-from tests.recipes.test_resume import make_request, run, with_flags
+from shardwise.recipes.lora import LoraFlags
+from tests.recipes.finetune.test_resume import make_request, run, with_flags
 from tests.train.offload.support import zero_block
 from tests.train.offload.test_results import exhaustive
 

@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from shardwise.data.textfile import read_piped_lines
 from shardwise.errors import ConfigError
-from shardwise.launch.events import Output, Report
+from shardwise.launch.events import Job, Output, Report
 from shardwise.recipes.generate.request import GenerateRequest
-from shardwise.recipes.requests import Job
 
 if TYPE_CHECKING:
     from shardwise.recipes.generate.job import Generate

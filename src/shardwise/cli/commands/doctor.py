@@ -17,7 +17,7 @@ def doctor(as_json: Json = False) -> None:
       shardwise doctor
     """
     from shardwise.cli.execute import execute
-    from shardwise.recipes.doctor.job import DoctorRequest
+    from shardwise.recipes.doctor import DoctorRequest
 
     if not execute(DoctorRequest(_launch), None, as_json, _summarize, alone=True)["ok"]:
         raise typer.Exit(1)

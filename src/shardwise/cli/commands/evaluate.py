@@ -28,7 +28,7 @@ def evaluate(
       shardwise eval run/model --data held-out.txt --against HuggingFaceTB/SmolLM2-135M --max-tokens 4096
     """
     from shardwise.cli.execute import execute
-    from shardwise.recipes.requests import EvalRequest
+    from shardwise.recipes.evaluate.request import EvalRequest
 
     execute(EvalRequest(model, data, against, max_tokens, seq_len, precision.value), ranks, as_json, _summarize)
 

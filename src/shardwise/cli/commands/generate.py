@@ -5,7 +5,8 @@ from typing import Annotated, Any
 import typer
 
 from shardwise.cli.options import Json
-from shardwise.recipes.generate.request import MAX_NEW_TOKENS, GenerateRequest, Sampling
+from shardwise.recipes.generate.flags import MAX_NEW_TOKENS, Sampling
+from shardwise.recipes.generate.request import GenerateRequest
 
 _MODEL = "A hub id, a Hugging Face or quantized folder, an adapter, a checkpoint, or the --out of shardwise train."
 _DTYPE = "int8, int4 (or int2 to int7), bf16, fp16 or fp32. Default: as the model is stored."

@@ -67,8 +67,8 @@ def plan(
     """
     from shardwise.cli.commands.plan_table import summarize
     from shardwise.cli.execute import execute
-    from shardwise.recipes.finetune.lora import LoraFlags
     from shardwise.recipes.finetune.settings import Flags
+    from shardwise.recipes.lora import LoraFlags
     from shardwise.recipes.plan.request import PlanRequest
 
     lora = LoraFlags(lora_rank, targets=lora_targets, base_bits=base_bits)

@@ -9,9 +9,9 @@ import typer
 
 from shardwise.cli.options import Json
 from shardwise.errors import CheckpointError
-from shardwise.launch.events import Report
-from shardwise.recipes.quantize.request import SEQ_LEN, TOKENS, QuantizeRequest
-from shardwise.recipes.requests import Job
+from shardwise.launch.events import Job, Report
+from shardwise.recipes.quantize.flags import SEQ_LEN, TOKENS
+from shardwise.recipes.quantize.request import QuantizeRequest
 
 _DATA = 'Text to calibrate on, plain or JSON Lines with "text" or "messages". With rtn it is only scored.'
 

@@ -81,9 +81,9 @@ def train(
       shardwise train HuggingFaceTB/SmolLM2-135M --data notes.txt --out run --ranks 2 --stage 3 --steps 20
     """
     from shardwise.cli.execute import execute
-    from shardwise.recipes.finetune.lora import LoraFlags
+    from shardwise.recipes.finetune.request import TrainRequest
     from shardwise.recipes.finetune.settings import DEFAULT_KEEP, Flags, Saving
-    from shardwise.recipes.requests import TrainRequest
+    from shardwise.recipes.lora import LoraFlags
 
     lora = LoraFlags(lora_rank, lora_alpha, lora_dropout, lora_targets, merge, base_bits)
     flags = Flags(config, stage, batch_size, micro_batch_size, lr, precision.value if precision else None, tp, lora)

@@ -1,0 +1,1 @@
+"""`shardwise eval`: a model's perplexity, and its KL divergence from another."""

@@ -21,12 +21,12 @@ from shardwise.recipes.finetune.checkpoints import SaveSchedule, restore
 from shardwise.recipes.finetune.continuity import Record, Terms, check_continuation
 from shardwise.recipes.finetune.divergence import DivergenceError, Trial
 from shardwise.recipes.finetune.lock import Hold, holding
-from shardwise.recipes.finetune.lora import Lora
 from shardwise.recipes.finetune.metrics import MetricsLog, peak_memory
 from shardwise.recipes.finetune.model_folder import ModelFolder
 from shardwise.recipes.finetune.objective import TrainedModel
 from shardwise.recipes.finetune.run_folder import Found, RunFolder, empty
 from shardwise.recipes.finetune.settings import Saving, Settings, default_schedule
+from shardwise.recipes.lora import Lora
 from shardwise.recipes.pretrained import Pretrained
 from shardwise.train import Engine
 from shardwise.train.optim.optimizers import build_optimizer

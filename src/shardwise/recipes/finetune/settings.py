@@ -9,12 +9,13 @@ from shardwise.config import load_config, read_config
 from shardwise.config.environment import is_elastic
 from shardwise.config.placement import divisor_from
 from shardwise.errors import ConfigError
-from shardwise.recipes.finetune.lora import LoraFlags
+from shardwise.recipes.lora import LoraFlags
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
 DEFAULT_STAGE = 3
 DEFAULT_BATCH_SIZE = 8
+DEFAULT_SEQ_LEN = 256
 DEFAULT_LR = 1e-4
 DEFAULT_LORA_LR = 1e-3
 DEFAULT_KEEP = 2

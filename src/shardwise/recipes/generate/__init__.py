@@ -1,0 +1,1 @@
+"""`shardwise generate`: text from a model."""

@@ -12,8 +12,8 @@ from shardwise.infer import init_inference
 from shardwise.infer.generate import PrefixCache, context_of
 from shardwise.launch.events import Note, Output, Progress, Report
 from shardwise.models import ModelSource
+from shardwise.recipes.generate.flags import GenerateFlags
 from shardwise.recipes.generate.replies import Replies
-from shardwise.recipes.generate.request import GenerateRequest
 
 # The command gives one reply to a prompt, of its own length, whatever the model's generation_config says.
 _UNSET = ("max_length", "num_beams", "num_return_sequences", "early_stopping", "length_penalty")
@@ -28,7 +28,7 @@ class ContextFull(ConfigError):
 class Generate:
     """A checked request, ready for every rank to run."""
 
-    request: GenerateRequest
+    request: GenerateFlags
     source: ModelSource
     tokenizer: Any
 

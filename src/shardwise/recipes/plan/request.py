@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.errors import ConfigError, ModelError
-from shardwise.launch.events import Progress, Report
-from shardwise.recipes.finetune.settings import DEFAULT_BATCH_SIZE, Flags
+from shardwise.launch.events import Job, Progress, Report
+from shardwise.recipes.finetune.settings import DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN, Flags
 from shardwise.recipes.plan.choices import batching, tensor_sizes
 from shardwise.recipes.plan.hardware import Device, Hardware, parse_size, ranks_per_host
-from shardwise.recipes.requests import TRAIN_SEQ_LEN, Job
 
 _MOST_BLOCKS = 1024
 
@@ -77,7 +76,7 @@ class PlanRequest:
             raise ModelError(
                 f"{self.model} has {blocks:,} layers, and a plan takes {_MOST_BLOCKS:,}. Check its config."
             )
-        return config, row_length(config, self.model, self.seq_len, TRAIN_SEQ_LEN)
+        return config, row_length(config, self.model, self.seq_len, DEFAULT_SEQ_LEN)
 
 
 def _check_out(out: Path) -> None:

@@ -13,7 +13,7 @@ import torch
 from shardwise.errors import ConfigError, ModelError, ShardwiseError
 from shardwise.launch.events import Progress, Report
 from shardwise.models import build_language_model
-from shardwise.recipes.finetune.lora import Lora
+from shardwise.recipes.lora import Lora
 from shardwise.recipes.plan.choices import Batching, Choice, batching, choices
 from shardwise.recipes.plan.hardware import Hardware
 from shardwise.recipes.plan.memory import Memory, memory_of

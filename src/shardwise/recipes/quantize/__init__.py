@@ -1,0 +1,1 @@
+"""`shardwise quantize`: a model within a budget of bits."""

@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 from shardwise.comm.world import choose_device
 from shardwise.data.documents import check_data
 from shardwise.data.encoding import ID_MASK, TARGET, Marked
-from shardwise.data.excerpts import Rows, documents_in, hold_out, ids_of, sample_marked
-from shardwise.data.packing import count_targets, write_token_file
+from shardwise.data.excerpts import SCORED_TOKENS, Rows, documents_in, hold_out, ids_of, sample_marked
+from shardwise.data.packing import count_targets
 from shardwise.errors import DataError, ModelError
 from shardwise.launch.events import Note, Progress, Report, Stage
 from shardwise.layout import Box, Piece
@@ -28,13 +28,14 @@ from shardwise.quant.calibrated.settings import check_amount
 from shardwise.quant.report import QuantizationReport
 from shardwise.quant.saving import Output
 from shardwise.quant.targets import with_fixed_weights
+from shardwise.recipes.evaluate.request import EVAL_SEQ_LEN
 from shardwise.recipes.pretrained import row_length
-from shardwise.recipes.quantize.request import SCORED_TOKENS, SEQ_LEN, TOKENS, QuantizeRequest
-from shardwise.recipes.requests import EVAL_SEQ_LEN
+from shardwise.recipes.quantize.flags import SEQ_LEN, TOKENS, QuantizeFlags
+from shardwise.recipes.tokenizing import DataFile
 
 
 def quantize_in_memory(
-    request: QuantizeRequest,
+    request: QuantizeFlags,
     source: ModelSource,
     blank: Any,
     weights: Weights,
@@ -74,7 +75,7 @@ def quantize_in_memory(
 
 
 def _rows(
-    request: QuantizeRequest, model: Any, tokenizer: Any, scratch: Path, report: Report
+    request: QuantizeFlags, model: Any, tokenizer: Any, scratch: Path, report: Report
 ) -> tuple[Rows, list[Marked]]:
     """The rows to calibrate on, and the documents to score."""
     calibration, scored = Rows(), list[Marked]()
@@ -91,7 +92,7 @@ def _rows(
             report(Note("The held-out tokens hold no reply, so the file's first are scored. --held-out avoids that."))
         seq_len = row_length(model.config, request.model, request.seq_len, EVAL_SEQ_LEN)
         count = SCORED_TOKENS if request.calibrates else request.tokens or SCORED_TOKENS
-        file = write_token_file(path, check_data(path), tokenizer, seq_len, scratch / "tokens", report, count)
+        file = DataFile(path, check_data(path)).tokenize(tokenizer, seq_len, scratch, report, count)
         scored = documents_in(np.array(file.open()))
     calibration, size = ids_of(calibration), model.config.get_text_config().vocab_size
     if (largest := max([*map(max, calibration), *(int((each & ID_MASK).max()) for each in scored)], default=0)) >= size:

@@ -21,13 +21,13 @@ from shardwise.quant.report import QuantizationReport
 from shardwise.quant.restrictions import Restrictions, restrictions_for
 from shardwise.quant.saving import Output
 from shardwise.quant.targets import Target, formats_for, usual_targets, warn_of_floats, with_fixed_weights
-from shardwise.recipes.quantize.request import QuantizeRequest
+from shardwise.recipes.quantize.flags import QuantizeFlags
 from shardwise.storage.safetensors import writing
 
 
 @dataclass(frozen=True)
 class Quantize:
-    request: QuantizeRequest
+    request: QuantizeFlags
     scratch: Path
 
     def __call__(self, report: Report) -> dict[str, Any]:

@@ -1,60 +1,18 @@
 """What `shardwise quantize` is asked for. The quick checks come first, and torch is imported only once they pass."""
 
-import math
-from dataclasses import dataclass
 from pathlib import Path
 
-from shardwise.data.documents import check_data
-from shardwise.errors import ConfigError
-from shardwise.launch.events import Note, Progress, Report
-from shardwise.recipes.requests import Job
-
-TOKENS, SEQ_LEN = 8192, 512
-SCORED_TOKENS = 4096  # of a file that is only scored
+from shardwise.launch.events import Job, Progress, Report
+from shardwise.recipes.quantize.flags import QuantizeFlags
+from shardwise.recipes.tokenizing import DataFile
 
 
-@dataclass(frozen=True)
-class QuantizeRequest:
-    model: str
-    bits: float
-    out: Path
-    data: Path | None = None
-    method: str = "curvature"
-    format: str = "shardwise"
-    embedding_bits: int | None = None  # of the matrices outside the blocks
-    tokenizer: str | None = None
-    tokens: int | None = None
-    seq_len: int | None = None
-    held_out: Path | None = None
-    overwrite: bool = False
-
-    @property
-    def calibrates(self) -> bool:
-        return self.method != "rtn"
-
+class QuantizeRequest(QuantizeFlags):
     def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
-        self._check_flags(report)
+        self.check(report)
         for path in filter(None, (self.data, self.held_out)):
-            report(Progress("Checking the data"))
-            check_data(path)
+            DataFile.checked(path, report)
         report(Progress("Finding the model"))
         from shardwise.recipes.quantize.job import Quantize
 
         return Quantize(self, scratch)
-
-    def _check_flags(self, report: Report) -> None:
-        if not 0 < self.bits < math.inf:
-            raise ConfigError(f"--bits is {self.bits:g}. Give a number from 2.5 to 8.5.")
-        if self.calibrates and self.data is None:
-            raise ConfigError(
-                "Choosing the widths takes some text like that which the model will see. Give --data FILE, or round "
-                "plainly with --method rtn."
-            )
-        if not self.calibrates and self.data and self.held_out:
-            raise ConfigError("--method rtn learns nothing from text, and scores one file. Drop --data or --held-out.")
-        if self.format == "compressed-tensors" and self.embedding_bits is not None:
-            raise ConfigError("With --format compressed-tensors the embeddings stay in floats. Drop --embedding-bits.")
-        if self.format == "gguf" and self.embedding_bits not in (None, 4, 5, 8):
-            raise ConfigError(f"--embedding-bits is {self.embedding_bits}, and GGUF takes 4, 5 or 8 bits. Give one.")
-        if not (self.data or self.held_out) and (self.tokens or self.seq_len):
-            report(Note("--tokens and --seq-len change nothing, as there is no --data."))

@@ -13,11 +13,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from shardwise.checkpoint import offline
 from shardwise.errors import ConfigError, ModelError
 from shardwise.launch.events import ignore
-from shardwise.recipes.finetune.lora import LoraFlags
-from shardwise.recipes.requests import EvalRequest
+from shardwise.recipes.evaluate.request import EvalRequest
+from shardwise.recipes.lora import LoraFlags
+from tests.recipes.finetune.test_job import SGD, prepare, train_plainly
+from tests.recipes.finetune.test_resume import make_request, run, unbroken, with_flags
 from tests.recipes.runs import logged
-from tests.recipes.test_finetune import SGD, prepare, train_plainly
-from tests.recipes.test_resume import make_request, run, unbroken, with_flags
 from tests.recipes.tiny import documents, encode_all, plain_loss, save_tiny_model, tiny_model, write_records
 from tests.support.adapters import adapted
 from tests.support.ranks import run_ranks

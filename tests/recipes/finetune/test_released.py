@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from shardwise.recipes.finetune.lora import LoraFlags
+from shardwise.recipes.finetune.request import TrainRequest
 from shardwise.recipes.finetune.settings import Flags
-from shardwise.recipes.requests import TrainRequest
+from shardwise.recipes.lora import LoraFlags
 from tests.recipes.runs import run, saved_steps
 
 

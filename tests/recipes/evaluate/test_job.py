@@ -4,7 +4,7 @@ import torch
 from shardwise.errors import ModelError
 from shardwise.launch.events import ignore
 from shardwise.nn import fused_loss as loss
-from shardwise.recipes.requests import EvalRequest
+from shardwise.recipes.evaluate.request import EvalRequest
 from tests.recipes.tiny import (
     documents,
     encode_all,

@@ -1,29 +1,14 @@
-"""What a user asks for, checked and turned into a job before any rank starts.
-
-The quick checks come first, and torch is imported only once they pass.
-"""
+"""What `shardwise train` is asked for. The quick checks come first, and torch is imported only once they pass."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
 
-from shardwise.data.documents import check_data
-from shardwise.errors import ConfigError, ModelError
-from shardwise.launch.events import Note, Progress, Report
+from shardwise.errors import ConfigError
+from shardwise.launch.events import Job, Note, Progress, Report
 from shardwise.recipes.finetune.lock import check_free
-from shardwise.recipes.finetune.settings import Flags, Precision, Saving, Settings, resolve_settings
-
-TRAIN_SEQ_LEN = 256
-EVAL_SEQ_LEN = 1024
-
-Job = Callable[[Report], dict[str, Any]]
-
-
-class Request(Protocol):
-    def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
-        """Runs once on each host. The job may read what this leaves in `scratch`."""
+from shardwise.recipes.finetune.settings import DEFAULT_SEQ_LEN, Flags, Saving, Settings, resolve_settings
+from shardwise.recipes.tokenizing import DataFile
 
 
 @dataclass(frozen=True)
@@ -40,12 +25,10 @@ class TrainRequest:
 
     def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
         lora = self.flags.lora.checked()
-        settings = resolve_settings(self.flags, ranks, self.seq_len or TRAIN_SEQ_LEN, self.steps, saved_batch=None)
+        settings = resolve_settings(self.flags, ranks, self.seq_len or DEFAULT_SEQ_LEN, self.steps, saved_batch=None)
         _check_out(self.out)
-        report(Progress("Checking the data"))
-        size = check_data(self.data)
+        data = DataFile.checked(self.data, report)
         report(Progress("Finding the model"))
-        from shardwise.data.packing import write_token_file
         from shardwise.materialize.report import listing
         from shardwise.recipes.finetune.continuity import Terms, config_terms
         from shardwise.recipes.finetune.job import Finetune, check_optimizer
@@ -59,8 +42,8 @@ class TrainRequest:
         saved = folder.survey().record
         model = Pretrained.find(self.model, merged=True)
         lora = lora and model.check_lora(lora)
-        seq_len = model.seq_len(self.seq_len, TRAIN_SEQ_LEN)
-        tokens = write_token_file(self.data, size, model.tokenizer(), seq_len, scratch / "tokens", report)
+        seq_len = model.seq_len(self.seq_len, DEFAULT_SEQ_LEN)
+        tokens = data.tokenize(model.tokenizer(), seq_len, scratch, report)
         model.check_tokens(tokens)
         folder, digest = replace(folder, inputs=(*inputs, *model.source.folders)), model.digest()
 
@@ -106,38 +89,6 @@ class TrainRequest:
         return Finetune(model, tokens, settings, folder, terms, *options)
 
 
-@dataclass(frozen=True)
-class EvalRequest:
-    model: str
-    data: Path
-    against: str | None = None
-    max_tokens: int | None = None
-    seq_len: int | None = None
-    precision: Precision = "fp32"
-
-    def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
-        report(Progress("Checking the data"))
-        size = check_data(self.data)
-        report(Progress("Finding the model"))
-        from shardwise.data.packing import write_token_file
-        from shardwise.recipes.evaluate.job import Evaluate
-        from shardwise.recipes.pretrained import Pretrained
-
-        model = Pretrained.find(self.model)
-        against = None if self.against is None else Pretrained.find(self.against)
-        models, tokenizer = [model, against] if against else [model], model.tokenizer()
-        if against and not _same_ids(tokenizer, against.tokenizer()):
-            raise ModelError(
-                f"{self.model} and {self.against} have different vocabularies, so KL between them means nothing. "
-                "Compare two models that share a tokenizer."
-            )
-        seq_len = min(each.seq_len(self.seq_len, EVAL_SEQ_LEN) for each in models)
-        tokens = write_token_file(self.data, size, tokenizer, seq_len, scratch / "tokens", report, self.max_tokens)
-        for each in models:
-            each.check_tokens(tokens)
-        return Evaluate(model, against, tokens, self.precision)
-
-
 def _check_out(out: Path) -> None:
     model = out / "model"
     nearest = next(path for path in (model.absolute(), *model.absolute().parents) if os.path.lexists(path))
@@ -146,10 +97,3 @@ def _check_out(out: Path) -> None:
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise ConfigError(f"cannot write to {out}: no permission for {nearest}. Choose another --out.")
     check_free(out)
-
-
-def _same_ids(first: Any, second: Any) -> bool:
-    """Whether the ordinary tokens agree. A chat model often adds or renames special ones."""
-    special = {*first.added_tokens_decoder, *second.added_tokens_decoder}
-    ours, theirs = ({k: i for k, i in each.get_vocab().items() if i not in special} for each in (first, second))
-    return ours == theirs

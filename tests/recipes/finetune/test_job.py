@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shardwise.data.batches import batch_rows
 from shardwise.launch.events import ignore
+from shardwise.recipes.finetune.request import TrainRequest
 from shardwise.recipes.finetune.settings import Flags, default_schedule
-from shardwise.recipes.requests import TrainRequest
 from tests.recipes.tiny import documents, plain_loss, row_documents, save_tiny_model, write_records
 from tests.support.ranks import run_ranks
 from tests.support.turns import extra

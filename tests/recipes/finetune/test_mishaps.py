@@ -18,8 +18,8 @@ from shardwise.cli.notes import warnings_as_notes
 from shardwise.errors import CheckpointError, ConfigError, ShardwiseError
 from shardwise.launch.events import Progress, ignore
 from shardwise.recipes.finetune import job as finetune
-from shardwise.recipes.finetune.lora import LoraFlags
 from shardwise.recipes.finetune.settings import Saving
+from shardwise.recipes.lora import LoraFlags
 from tests.recipes.plan.support import plan
 from tests.recipes.runs import (
     STEPS,

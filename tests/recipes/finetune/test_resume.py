@@ -18,11 +18,11 @@ from shardwise.cli.notes import warnings_as_notes
 from shardwise.errors import CheckpointError, ConfigError
 from shardwise.launch.events import Progress, ignore
 from shardwise.materialize.pretrained import Pretrained as StoredWeights
+from shardwise.recipes.evaluate.request import EvalRequest
 from shardwise.recipes.finetune import checkpoints
 from shardwise.recipes.finetune.lock import holding
 from shardwise.recipes.finetune.metrics import MetricsLog
 from shardwise.recipes.finetune.settings import Saving, default_schedule
-from shardwise.recipes.requests import EvalRequest
 from tests.recipes.runs import (
     DROPOUT,
     STEPS,

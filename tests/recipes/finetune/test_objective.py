@@ -9,8 +9,9 @@ from transformers import AutoModelForCausalLM
 from shardwise.data.batches import batch_rows
 from shardwise.errors import ModelError
 from shardwise.launch.events import ignore
+from shardwise.recipes.evaluate.request import EvalRequest
+from shardwise.recipes.finetune.request import TrainRequest
 from shardwise.recipes.finetune.settings import Flags
-from shardwise.recipes.requests import EvalRequest, TrainRequest
 from tests.architectures.journey import own_loss
 from tests.architectures.shrinking import tiny_model
 from tests.recipes.tiny import documents, row_documents, tiny_tokenizer, write_records

@@ -13,10 +13,10 @@ from shardwise.errors import ConfigError
 from shardwise.formats import Format, dequantize, quantize
 from shardwise.launch.events import ignore
 from shardwise.policy import find_blocks
-from shardwise.recipes.finetune.lora import LoraFlags
+from shardwise.recipes.lora import LoraFlags
+from tests.recipes.finetune.test_job import SGD, train_plainly
+from tests.recipes.finetune.test_resume import make_request, run, unbroken, with_flags
 from tests.recipes.runs import logged
-from tests.recipes.test_finetune import SGD, train_plainly
-from tests.recipes.test_resume import make_request, run, unbroken, with_flags
 from tests.support.adapters import adapted
 from tests.support.ranks import run_ranks
 from tests.support.turns import extra
