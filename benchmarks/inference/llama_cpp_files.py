@@ -1,6 +1,7 @@
 """llama.cpp's own Q8_0 and Q4_0 of a model: shardwise writes it as GGUF in floats, and llama.cpp quantizes that.
 
-python -m benchmarks.inference.llama_cpp_files HuggingFaceTB/SmolLM2-135M --peer-python peers/bin/python --folder gguf-files
+python -m benchmarks.inference.llama_cpp_files HuggingFaceTB/SmolLM2-135M --peer-python peers/bin/python \\
+        --folder gguf-files
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """What each step of `shardwise quantize` buys at 4.5 bits a weight, and what the command takes.
 
-    python -m benchmarks.quantization.calibration --calibration wikitext-2-valid.txt --data wikitext-2-test.txt --folder arms
+    python -m benchmarks.quantization.calibration --calibration wikitext-2-valid.txt --data wikitext-2-test.txt \\
+        --folder arms
 
 Every arm has the same calibration rows and its embeddings at 8 bits, and is scored through the fused decoder. The
 second text is the Python reference. The last arm is the command itself, which is timed.

@@ -1,6 +1,7 @@
 """Lanczos against power iteration, the time to rank all blocks, and how well each measure foretells real damage.
 
-    python -m benchmarks.quantization.curvature --calibration wikitext-2-valid.txt --data wikitext-2-test.txt --folder curvature
+    python -m benchmarks.quantization.curvature --calibration wikitext-2-valid.txt --data wikitext-2-test.txt \\
+        --folder curvature
 
 All measures are of one row's loss, and both iterations have the same operator and start vector. The parts are kept in
 --folder, so a second run does only what is missing. Only the part `timed` needs a quiet machine.

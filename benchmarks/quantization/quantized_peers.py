@@ -1,7 +1,7 @@
 """Perplexity and KL at equal or smaller size: against llama.cpp's Q4_K_M and llm-compressor's GPTQ.
 
-    python -m benchmarks.quantization.quantized_peers --calibration wikitext-2-valid.txt --data wikitext-2-test.txt --folder arms \\
-        --llama-bin llama.cpp/bin --peer-python peers/bin/python --compressor-python compressor/bin/python
+    python -m benchmarks.quantization.quantized_peers --calibration wikitext-2-valid.txt --data wikitext-2-test.txt \\
+        --folder arms --llama-bin llama.cpp/bin --peer-python peers/bin/python --compressor-python compressor/bin/python
 
 Every arm that calibrates gets the same rows, and every arm has its embeddings at 8 bits in groups of 32. The second
 text is the Python reference. Files and scores are kept in --folder, so a second run does only what is missing.

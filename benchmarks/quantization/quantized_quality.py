@@ -1,6 +1,7 @@
 """Perplexity, and KL from the fp32 model: our fused decoder, our GGUF in llama.cpp, and llama.cpp's own quantization.
 
-    python -m benchmarks.quantization.quantized_quality --data wikitext-2-test.txt --peer-python peers/bin/python --folder gguf-files
+    python -m benchmarks.quantization.quantized_quality --data wikitext-2-test.txt --peer-python peers/bin/python \\
+        --folder gguf-files
 
 It fails unless llama.cpp tokenizes as transformers does, runs our GGUF within 1% of our perplexity, and has no lower KL
 than we have at 8 bits.

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import ROOT, print_table
+from benchmarks.harness import print_table
 
 RANKS_A_HOST, ACCUMULATIONS, UPDATES = 2, (1, 4), 3
 SIZES = {"vocab_size": 512, "hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 6}
@@ -113,7 +113,6 @@ def be_rank():
 
 
 def main():
-    sys.path.insert(0, str(ROOT))
     from tests.launch.namespaces import NoNamespaces, two_hosts
 
     try:

@@ -1,4 +1,4 @@
-"""The `gguf` package reads what was written. benchmarks/quantization/quantized_quality.py runs it in llama.cpp itself."""
+"""The `gguf` package reads what was written. A benchmark, `quantized_quality`, runs it in llama.cpp itself."""
 
 import json
 from contextlib import closing
