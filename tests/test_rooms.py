@@ -40,7 +40,7 @@ def is_private(name):
 
 
 def private_names_of_torch(tree):
-    """Imports and attributes. A name that the module sets or defines itself is its own."""
+    """Imports and attributes. A name that the module sets or defines itself is its own, and operators are public."""
     weight = torch.nn.Parameter(torch.ones(1))
     samples = (
         torch,
@@ -54,11 +54,12 @@ def private_names_of_torch(tree):
     nodes = list(ast.walk(tree))
     own = {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
     own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     for node in nodes:
         if isinstance(node, ast.Import | ast.ImportFrom):
             paths = [f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names]
             yield from (path for path in paths if path.startswith("torch.") and any(map(is_private, path.split("."))))
-        elif isinstance(node, ast.Attribute) and is_private(node.attr):
+        elif isinstance(node, ast.Attribute) and is_private(node.attr) and "aten." not in ast.unparse(node):
             from_torch = ast.unparse(node).startswith(("torch.", "nn.", "dist.", "Tensor."))
             if from_torch or (node.attr in torchs and node.attr not in own):
                 yield ast.unparse(node)

@@ -75,8 +75,18 @@ def test_fake_tensors_have_shapes_and_no_values():
 
 
 def test_the_mode_of_a_device():
-    with it.DeviceContext("meta") as mode:
-        assert torch.empty(1).device == mode.device == torch.device("meta")
+    with torch.device("cpu"), torch.device("meta"):
+        assert it.default_device() == torch.device("meta")
+    assert it.default_device() is None
+
+
+def test_the_functions_behind_public_ones(monkeypatch):
+    seen = []
+    monkeypatch.setattr(nn.init, it.trunc_normal_.__name__, lambda tensor, *_, **__: seen.append(tensor))
+    monkeypatch.setattr(nn.Module, it.SAVING_METHOD, lambda module, *_: seen.append(module))
+    nn.init.trunc_normal_(tensor := torch.ones(1))
+    (module := nn.ReLU()).state_dict()
+    assert seen == [tensor, module]
 
 
 def test_operators_on_lists():
@@ -229,7 +239,7 @@ def test_autocast_goes_off():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_tracing_is_seen():
-    traced = torch.jit.trace(lambda x: x + it.is_tracing(), torch.zeros(1), check_trace=False)
+    traced = torch.jit.trace(lambda x: x + int(it.is_tracing()), torch.zeros(1), check_trace=False)
     assert (traced(torch.zeros(1)).item(), it.is_tracing()) == (1, False)
 
 

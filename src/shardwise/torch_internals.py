@@ -21,11 +21,12 @@ _C: Any = torch._C
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 FakeTensorMode, DataDependentOutputException = fake_tensor.FakeTensorMode, fake_tensor.DataDependentOutputException
-DeviceContext = _device.DeviceContext
 foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
 fused_adam_, fused_adamw_ = torch._fused_adam_, torch._fused_adamw_
 assert_async = torch._assert_async
 NATIVE_LIBRARY: str = _C.__file__
+SAVING_METHOD = "_save_to_state_dict"  # of a module: it lists its own tensors
+trunc_normal_ = nn.init._no_grad_trunc_normal_  # behind the public function, which a tensor subclass never sees
 
 
 # Modules
@@ -147,6 +148,12 @@ autocast_off: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
 dispatch_modes_off = _python_dispatch._disable_current_modes
 dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 is_tracing: Callable[[], bool] = _C._is_tracing
+
+
+def default_device() -> torch.device | None:
+    """That of the innermost `with torch.device(...)`, or of `torch.set_default_device`."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return next((mode.device for mode in reversed(modes) if isinstance(mode, _device.DeviceContext)), None)
 
 
 def is_transformed() -> bool:

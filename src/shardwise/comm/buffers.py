@@ -63,21 +63,21 @@ class Buffer:
         self._own_references = storage_users(self.storage)
 
     @property
-    def borrowers(self) -> int:
+    def users(self) -> int:
         return storage_users(self.storage) - self._own_references
 
 
 class Staging:
-    """Scratch memory for collectives in flight. What is lent returns by itself when its last tensor is dropped."""
+    """Scratch memory for collectives in flight. A piece is free again when its last tensor is dropped."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._buffers: list[Buffer] = []
 
-    def borrow(self, size: int) -> torch.Tensor:
-        fitting = [buffer for buffer in self._buffers if not buffer.borrowers and len(buffer.memory) >= size]
+    def acquire(self, size: int) -> torch.Tensor:
+        fitting = [buffer for buffer in self._buffers if not buffer.users and len(buffer.memory) >= size]
         if not fitting:
-            self._buffers = [buffer for buffer in self._buffers if buffer.borrowers]
+            self._buffers = [buffer for buffer in self._buffers if buffer.users]
             self._buffers.append(Buffer(size, self._device))
             fitting = self._buffers[-1:]
         return carve(min(fitting, key=lambda buffer: len(buffer.memory)).memory, [((size,), torch.uint8)])[0]

@@ -35,7 +35,7 @@ class Replicas:
     def _add_bucket(self, blocks: list[torch.Tensor], size: int) -> None:
         if not size:
             return
-        flat = self._staging.borrow(size).view(blocks[0].dtype)
+        flat = self._staging.acquire(size).view(blocks[0].dtype)
         places = list(zip(blocks, flat.split([len(block) for block in blocks]), strict=True))
         for block, place in places:
             place.copy_(block)

@@ -14,14 +14,14 @@ from weakref import WeakSet
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
 from shardwise.errors import ConfigError
 from shardwise.materialize.history import is_dense_meta, is_recorded
 from shardwise.materialize.recorder import Recorder, call_recorded, callers, values_of
 from shardwise.materialize.replay import default_dtype
 from shardwise.materialize.watch import watch_modules
-from shardwise.torch_internals import DeviceContext, schema_of, tree_leaves, tree_map_only
+from shardwise.torch_internals import default_device, schema_of, tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 _FLOATING = {
@@ -232,8 +232,7 @@ class _Operators(Recorder):
         if self.build.dtype is not None and dtype in (None, torch.get_default_dtype()):
             dtype = self.build.dtype
         if device is None or device.type == "cpu":
-            contexts = [mode for mode in _get_current_function_mode_stack() if isinstance(mode, DeviceContext)]
-            device = contexts[-1].device if contexts else device
+            device = default_device() or device
         return {"dtype": dtype, "device": device}
 
 

@@ -22,6 +22,7 @@ from shardwise.torch_internals import (
     tree_leaves,
     tree_map,
     tree_map_only,
+    trunc_normal_,
 )
 
 aten = torch.ops.aten
@@ -43,7 +44,7 @@ _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 # These ask `tensor.is_meta` and return at once, so that question is the only trace they leave.
 _SILENT_INITIALIZERS = {
     inspect.unwrap(function).__code__: function
-    for function in (nn.init._no_grad_trunc_normal_, nn.init.orthogonal_, nn.init.sparse_, nn.init.dirac_)
+    for function in (trunc_normal_, nn.init.orthogonal_, nn.init.sparse_, nn.init.dirac_)
 }
 _GET_IS_META = torch.Tensor.is_meta.__get__  # type: ignore[attr-defined]
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from shardwise.materialize.model_tensors import ModelTensor
-from shardwise.torch_internals import state_dict_hooks
+from shardwise.torch_internals import SAVING_METHOD, state_dict_hooks
 
 EXTRA_STATE = "_extra_state"
 
@@ -34,5 +34,5 @@ def hooked_keys(model: nn.Module, slots: Iterable[ModelTensor]) -> tuple[dict[st
 
 
 def _overrides_saving(module: nn.Module) -> bool:
-    methods = ("state_dict", "_save_to_state_dict")
+    methods = ("state_dict", SAVING_METHOD)
     return any(getattr(type(module), name) is not getattr(nn.Module, name) for name in methods)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwise.torch_internals import SAVING_METHOD
+
 
 def attributes(owner: Any, names: str) -> list[Any]:
     return [getattr(owner, name) for name in names.split()]
@@ -46,6 +48,6 @@ def is_listing_state() -> bool:
     frame = inspect.currentframe()
     for _ in range(7):
         frame = frame and frame.f_back
-        if frame is not None and frame.f_code is nn.Module._save_to_state_dict.__code__:
+        if frame is not None and frame.f_code is getattr(nn.Module, SAVING_METHOD).__code__:
             return True
     return False

@@ -86,7 +86,7 @@ def install(target: Target, matrix: PackedMatrix, dtype: torch.dtype) -> None:
     trade_places(target.param, QuantizedWeight(matrix, target.transposed, dtype))
     for layer in target.layers:
         if floats_in_state_dict not in state_dict_hooks(layer):
-            layer._register_state_dict_hook(floats_in_state_dict)
+            layer.register_state_dict_post_hook(floats_in_state_dict)
 
 
 def choose_formats(

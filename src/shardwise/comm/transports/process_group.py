@@ -64,7 +64,7 @@ class PointToPoint(_OnProcessGroup):
         specs: list[Spec] = [((self.size - 1, item.shard.numel()), item.dtype) for item in items]
         zero_bytes = max((item.numel * item.dtype.itemsize for item in items if item.whole is None), default=0)
         specs.append(((zero_bytes,), torch.uint8))
-        *inboxes, zeros = carve(self._staging.borrow(packed_size(specs)), specs)
+        *inboxes, zeros = carve(self._staging.acquire(packed_size(specs)), specs)
         zeros.zero_()
         sends, receives, sums = [], [], []
         for item, inbox in zip(items, inboxes, strict=True):
@@ -156,7 +156,7 @@ class Bucketed(_OnProcessGroup):
     def _table(self, widths: Sequence[int], dtype: torch.dtype, height: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """Scratch rows, one for each rank, and the columns of them that belong to each item."""
         padded = [aligned(max(1, width)) for width in widths]
-        rows = self._staging.borrow(height * sum(padded) * dtype.itemsize).view(dtype).view(height, -1)
+        rows = self._staging.acquire(height * sum(padded) * dtype.itemsize).view(dtype).view(height, -1)
         return rows, [column[:, :width] for column, width in zip(rows.split(padded, 1), widths, strict=True)]
 
 

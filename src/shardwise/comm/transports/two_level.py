@@ -115,7 +115,7 @@ class TwoLevel(Transport):
             sent = item.dtype if item.may_round else wide
             specs += [((item.chunk * (sent != wide),), wide), ((len(self._bands), item.chunk), sent)]
             specs.append(((len(self._agents), item.shard.numel()), sent))
-        tensors = carve(self._staging.borrow(packed_size(specs)), specs)
+        tensors = carve(self._staging.acquire(packed_size(specs)), specs)
         return [tensors[first : first + 3] for first in range(0, len(tensors), 3)]
 
 

@@ -12,6 +12,7 @@ from shardwise.infer.cpu_decoder.decoder import FusedDecoder
 from shardwise.infer.cpu_decoder.layers import state_of
 from shardwise.infer.group import ServingGroup
 from shardwise.policy import Policy
+from shardwise.torch_internals import forward_hooks
 
 
 class CurrentDecoder:
@@ -42,7 +43,7 @@ class CurrentDecoder:
             return built[1]
 
     def _state(self) -> Iterator[Any]:
-        yield tuple(nn.modules.module._global_forward_hooks), tuple(nn.modules.module._global_forward_pre_hooks)
+        yield forward_hooks(None)
         settings = getattr(getattr(self._model, "config", None), "__dict__", {})
         yield {name: value for name, value in settings.items() if isinstance(value, int | float | str)}
         yield from map(state_of, self._model.modules())

@@ -22,7 +22,7 @@ from shardwise.policy import Policy, Rotary
 from shardwise.policy.backbones import Backbone, find_backbones
 from shardwise.policy.tree import Tree, unwrapped
 from shardwise.policy.vocabulary import output_layers
-from shardwise.torch_internals import parameters_of
+from shardwise.torch_internals import forward_hooks, parameters_of
 
 T = TypeVar("T")
 # A few tokens would not show what these settings do, and no policy has words for them.
@@ -43,7 +43,7 @@ def read_model(model: nn.Module, policy: Policy | None, group: Group | None) -> 
         raise Declined("the native kernels are not in use")
     if not all(tensor.is_cpu for tensor in (*model.parameters(), *model.buffers())):
         raise Declined("the model is not on the CPU")
-    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+    if forward_hooks(None):
         raise Declined("there is a forward hook on all modules")
     try:
         backbones = find_backbones(model, policy)

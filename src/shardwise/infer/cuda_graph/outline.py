@@ -12,6 +12,7 @@ from shardwise.infer.cpu_decoder.layers import Declined, check_plain_call
 from shardwise.policy import Policy, Rotary
 from shardwise.policy.backbones import find_backbones
 from shardwise.policy.tree import Tree
+from shardwise.torch_internals import forward_hooks
 
 _FIXED_ROTARY = ("default", "linear", "llama3", "yarn")  # the others change their frequencies with the length
 
@@ -60,7 +61,7 @@ def read_outline(model: Any, policy: Policy | None) -> Outline:
 
 def _check_calls(model: nn.Module) -> None:
     """A replay runs no Python."""
-    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+    if forward_hooks(None):
         raise Declined("there is a forward hook on all modules")
     for name, module in model.named_modules():
         check_plain_call(name or "the model", module)

@@ -17,7 +17,7 @@ from shardwise.nn.frozen import conv1d_class
 from shardwise.quant.moq.groups import Groups
 from shardwise.torch_internals import parameters_of
 
-_CONVOLUTIONS = nn.modules.conv._ConvNd
+_CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 Rename = Callable[[str], str]  # takes the names of wrappers, such as torch.compile's, out of a dotted name
 
 

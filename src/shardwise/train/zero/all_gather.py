@@ -54,8 +54,8 @@ class UnshardedUnit(Buffer):
             self._versions = [version_of(whole) for whole in self.wholes.values()]
 
     @property
-    def lent(self) -> bool:
-        return self._work is not None or self.borrowers > len(self.wholes)
+    def is_held(self) -> bool:
+        return self._work is not None or self.users > len(self.wholes)
 
     def take_edits(self) -> list[tuple[ShardedParam, torch.Tensor]]:
         """The weights that were changed in place since the last call."""
@@ -142,7 +142,7 @@ class AllGatherBuffers:
         if gathered is None:
             return sharded.working.new_empty(sharded.shape)
         gathered.current = False
-        # With a storage of its own it cannot be taken for a weight, and it still counts as a borrower.
+        # With a storage of its own it cannot be taken for a weight, and it still counts as a user of the buffer.
         return torch.from_dlpack(carve(gathered.memory, [(sharded.shape, sharded.dtype)])[0])
 
     def end_pass(self) -> None:
@@ -181,7 +181,7 @@ class AllGatherBuffers:
 
     def leaked(self) -> list[UnshardedUnit]:
         """Between passes: the current buffers on which a tensor still lies."""
-        return [gathered for gathered in self if gathered.current and gathered.lent]
+        return [gathered for gathered in self if gathered.current and gathered.is_held]
 
     def expire(self, params: Collection[ShardedParam] = (), spares: int = _SPARES) -> None:
         """Call this before the shards of `params` change."""
@@ -205,7 +205,7 @@ class AllGatherBuffers:
         return copies
 
     def _idle(self) -> Iterator[UnshardedUnit]:
-        return (each for each in self if each is not self._in_use and each is not self._prefetched and not each.lent)
+        return (each for each in self if each is not self._in_use and each is not self._prefetched and not each.is_held)
 
     def _idle_for(self, unit: Unit) -> UnshardedUnit | None:
         return next((gathered for gathered in self._idle() if len(gathered.memory) == self._size_for[unit]), None)

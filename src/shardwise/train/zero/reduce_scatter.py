@@ -168,7 +168,7 @@ class GradReducer:
         self._committed, self.fresh = self._committed or self.fresh, False
 
     def drop(self) -> None:
-        """At the user's wish, and on every rank."""
+        """When the user asks, and on every rank."""
         drops = self._drops + self.pending
         self.clear()
         self._drops = drops

@@ -40,8 +40,8 @@ def owner_of(param: torch.Tensor) -> Zero | None:
     return _owners.get(id(param))
 
 
-def _borrow_whole(staging: Staging, sharded: ShardedParam) -> torch.Tensor:
-    return carve(staging.borrow(sharded.numel * sharded.dtype.itemsize), [(sharded.shape, sharded.dtype)])[0]
+def _acquire_whole(staging: Staging, sharded: ShardedParam) -> torch.Tensor:
+    return carve(staging.acquire(sharded.numel * sharded.dtype.itemsize), [(sharded.shape, sharded.dtype)])[0]
 
 
 class Zero:
@@ -96,7 +96,7 @@ class Zero:
         for unit in units:
             self.gradients.track(unit, [sharded for sharded in unit.params if sharded.trained])
         if mesh.device.type == "cpu":
-            spare = self.stage3.cache.spare if self.stage3 else functools.partial(_borrow_whole, Staging(mesh.device))
+            spare = self.stage3.cache.spare if self.stage3 else functools.partial(_acquire_whole, Staging(mesh.device))
             self.attachments += hook_tables(model, blocks, units, spare)
         _owners.update(dict.fromkeys(self.params, self))
 

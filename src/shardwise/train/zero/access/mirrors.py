@@ -236,7 +236,7 @@ class Mirrors:
         """Whether any tensor but the engine's own lies on its memory."""
         gathered = self._buffer_at(mirror.address)
         if gathered is not None:
-            tensors = gathered.borrowers - len(gathered.wholes)
+            tensors = gathered.users - len(gathered.wholes)
         else:
             storage = mirror.tensor.untyped_storage()  # which is one more user itself
             tensors = storage_users(storage) - 1
