@@ -53,7 +53,7 @@ def bytes_between_the_passes(stage, layer, autocast, frozen):
     if stage == 3:  # whatever the reusable buffers still hold, the backward pass must not depend on it
         engine._zero.stage3.cache.expire()
         for buffer in engine._zero.stage3.cache:
-            assert not buffer.lent
+            assert not buffer.is_held
             buffer.memory.fill_(255)
     engine.backward(loss)
     return sum(sizes), x.grad
