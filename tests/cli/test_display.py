@@ -9,9 +9,10 @@ from rich.console import Console
 
 from shardwise.cli import display
 from shardwise.cli.display import Display
-from shardwise.cli.notes import warnings_as_notes
-from shardwise.cli.text import json_line, printable
+from shardwise.cli.text import json_line
 from shardwise.launch.events import Note, Progress
+from shardwise.launch.notes import warnings_as_notes
+from shardwise.launch.terminal import printable
 from shardwise.models import resolve
 
 

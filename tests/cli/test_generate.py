@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from shardwise.cli.app import app
 from shardwise.cli.commands.chat import _piped_lines
-from shardwise.cli.text import printable
+from shardwise.launch.terminal import printable
 from shardwise.recipes.generate.replies import Replies
 from tests.cli.test_commands import invoke, python, result_of
 from tests.recipes.tiny import documents, save_tiny_model, tiny_model, tiny_tokenizer, write_records

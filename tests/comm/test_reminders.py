@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise.cli.notes import warnings_as_notes
 from shardwise.comm import get_mesh, reminder
 from shardwise.launch.events import ignore
+from shardwise.launch.notes import warnings_as_notes
 from shardwise.layout import SHARD
 from tests.launch.running import free_port
 from tests.support.ranks import context, started

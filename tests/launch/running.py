@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.cli.test_launcher import is_gone
+from tests.launch.test_local import is_gone
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from shardwise.cli.notes import warnings_as_notes
 from shardwise.comm import get_mesh
 from shardwise.launch.events import Note, ignore
+from shardwise.launch.notes import warnings_as_notes
 from shardwise.launch.stopping import Interrupted, stop_request
 from shardwise.recipes.finetune.request import TrainRequest
 from shardwise.recipes.finetune.settings import Flags

@@ -12,7 +12,7 @@ for name in ("pytest", "torch._dynamo", "transformers.modeling_utils", "transfor
     importlib.import_module(name)
 for name in ("torch._dynamo.backends.debugging", "torch._functorch.aot_autograd", "tests.support.training"):
     importlib.import_module(name)
-for name in ("cli.app", "cli.launcher", "compat.setup", "compat.engine", "utils", "zero"):
+for name in ("cli.app", "launch.local", "compat.setup", "compat.engine", "utils", "zero"):
     importlib.import_module(f"shardwise.{name}")
 for name in ("checkpoint", "infer", "loading", "quant", "recipes", "train"):
     for module in pkgutil.walk_packages(importlib.import_module(f"shardwise.{name}").__path__, f"shardwise.{name}."):

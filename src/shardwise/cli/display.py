@@ -13,9 +13,10 @@ from rich.console import Console
 from rich.table import Column
 from rich.text import Text
 
-from shardwise.cli.text import gigabytes, printable, write
+from shardwise.cli.text import gigabytes
 from shardwise.launch.events import Event, Note, Output, Progress
 from shardwise.launch.stopping import Interrupted
+from shardwise.launch.terminal import printable, write
 
 _LINES_IN_A_STAGE = 20
 _SECONDS_BETWEEN_LINES = 60

@@ -11,16 +11,17 @@ from typing import Any, Protocol
 
 import shardwise as sw
 from shardwise.cli.display import Display
-from shardwise.cli.notes import warnings_as_notes
-from shardwise.cli.text import json_line, write
+from shardwise.cli.text import json_line
 from shardwise.config.launchers import adopt_launcher_variables
 from shardwise.errors import CheckpointError, ConfigError, ShardwiseError
 from shardwise.launch.events import Job, Note, Report, ignore
 from shardwise.launch.failure import MISTAKE, JobFailed
 from shardwise.launch.mailbox import Mailbox
+from shardwise.launch.notes import warnings_as_notes
 from shardwise.launch.scratch import scratch_folder
 from shardwise.launch.signals import before_abrupt_exit, watching_signals
 from shardwise.launch.stopping import Interrupted
+from shardwise.launch.terminal import write
 
 
 class Request(Protocol):

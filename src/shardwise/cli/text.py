@@ -1,22 +1,8 @@
-"""Values as text that is safe to print."""
+"""Results as text."""
 
 import json
 import math
-import re
-from typing import Any, TextIO
-
-# Control characters drive the terminal, direction overrides reorder a line, and lone surrogates cannot be encoded.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """File names, data and model output may hold anything: show escapes instead of obeying them."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def write(text: str, stream: TextIO, end: str = "\n") -> None:
-    encoding = stream.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, end=end, flush=True)
+from typing import Any
 
 
 def gigabytes(count: int) -> str:

@@ -1,10 +1,10 @@
-"""What a job tells its caller while it runs."""
+"""A job, and what it tells its caller while it runs."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,14 @@ class Output:
 
 Event = Progress | Note | Output
 Report = Callable[[Event], None]
+Job = Callable[[Report], dict[str, Any]]  # each rank calls it, and rank 0's result counts
+
+
+class Request(Protocol):
+    def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
+        """Runs once on each host. The job may read what this leaves in `scratch`."""
+
+
 Job = Callable[[Report], dict[str, Any]]  # what every rank runs; it returns the result
 Launch = Callable[[Job, int, Path, Report], dict[str, Any]]  # runs a job on so many new ranks, with a scratch folder
 

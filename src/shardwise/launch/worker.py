@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import NoReturn
 
 import shardwise as sw
-from shardwise.cli.notes import warnings_as_notes
 from shardwise.launch.events import ignore
 from shardwise.launch.failure import JobFailed
 from shardwise.launch.mailbox import Mailbox
+from shardwise.launch.notes import warnings_as_notes
 from shardwise.launch.signals import watching_signals
 from shardwise.launch.stopping import Interrupted
 

@@ -14,9 +14,9 @@ import torch
 
 import shardwise as sw
 from shardwise.checkpoint.native.publication import Publication
-from shardwise.cli.notes import warnings_as_notes
 from shardwise.errors import CheckpointError, ConfigError, ShardwiseError
 from shardwise.launch.events import Progress, ignore
+from shardwise.launch.notes import warnings_as_notes
 from shardwise.recipes.finetune import job as finetune
 from shardwise.recipes.finetune.settings import Saving
 from shardwise.recipes.lora import LoraFlags

@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 
 import shardwise as sw
 from shardwise.checkpoint.native import saving
-from shardwise.cli.notes import warnings_as_notes
 from shardwise.errors import CheckpointError, ConfigError
 from shardwise.launch.events import Progress, ignore
+from shardwise.launch.notes import warnings_as_notes
 from shardwise.materialize.pretrained import Pretrained as StoredWeights
 from shardwise.recipes.evaluate.request import EvalRequest
 from shardwise.recipes.finetune import checkpoints

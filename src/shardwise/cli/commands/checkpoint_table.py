@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from shardwise.cli.text import printable
+from shardwise.launch.terminal import printable
 
 _NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 _SHOWN_OPTIONS = ("lr", "betas", "momentum", "eps", "weight_decay")

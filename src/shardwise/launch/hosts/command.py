@@ -5,16 +5,17 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from shardwise.cli.text import json_line, write
+from shardwise.cli.text import json_line
 from shardwise.errors import ConfigError
+from shardwise.launch.agent.orders import Outcome
 from shardwise.launch.events import Note
 from shardwise.launch.failure import MISTAKE
 from shardwise.launch.hosts.flags import Flags
-from shardwise.launch.hosts.job import make_job
-from shardwise.launch.hosts.messages import Outcome
+from shardwise.launch.hosts.plan import make_job
 from shardwise.launch.hosts.supervisor import Supervisor
 from shardwise.launch.signals import watching_signals
 from shardwise.launch.stopping import Interrupted, stop_request
+from shardwise.launch.terminal import write
 
 _STOPPING = "Stopping the ranks. A second signal kills them at once."
 

@@ -14,12 +14,12 @@ from dataclasses import asdict
 from typing import Any
 
 from shardwise.errors import ConfigError
+from shardwise.launch.agent.orders import Orders, split_reports
 from shardwise.launch.hosts.flags import Flags
-from shardwise.launch.hosts.messages import Orders, split_reports
 
 Reports = queue.SimpleQueue[tuple[str, str, Any]]  # host, kind, content; a link's last is "closed"
 
-_AGENT = [sys.executable, "-P", "-m", "shardwise.launch.hosts.agent"]
+_AGENT = [sys.executable, "-P", "-m", "shardwise.launch.hosts.control"]
 # Python needs these to start. The others travel with the orders, where no list of processes shows them.
 _AT_START = ("PYTHONPATH", "LD_LIBRARY_PATH")
 

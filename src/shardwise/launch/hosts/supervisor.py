@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from shardwise.launch.agent.orders import Outcome
 from shardwise.launch.events import Note, Report
-from shardwise.launch.hosts.job import Job
 from shardwise.launch.hosts.link import Link, Reports, ssh_command
-from shardwise.launch.hosts.messages import Outcome
+from shardwise.launch.hosts.plan import Job
 from shardwise.launch.signals import before_abrupt_exit
 from shardwise.launch.stopping import stop_request
 

@@ -1,4 +1,4 @@
-"""One host's agent: python -m shardwise.launch.hosts.agent ORDERS_FD REPORTS_FD"""
+"""One host's agent: python -m shardwise.launch.hosts.control ORDERS_FD REPORTS_FD"""
 
 import json
 import os
@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from typing import Any, NoReturn
 
-from shardwise.launch.hosts.messages import Orders, Outcome, send_report
+from shardwise.launch.agent.orders import Orders, Outcome, send_report
 from shardwise.launch.scratch import scratch_folder
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -84,8 +84,8 @@ def main(control: Control) -> NoReturn:
     os.environ.update(orders.variables)
     level = os.environ.get("TORCH_CPP_LOG_LEVEL")
     os.environ["TORCH_CPP_LOG_LEVEL"] = level or "FATAL"  # torch reads it once; the ranks keep their warnings
-    from shardwise.launch.hosts.ranks import HostAgent
-    from shardwise.launch.hosts.rendezvous import Refusal, open_rendezvous
+    from shardwise.launch.agent.agent import HostAgent
+    from shardwise.launch.agent.rendezvous import Refusal, open_rendezvous
 
     if level is None:
         del os.environ["TORCH_CPP_LOG_LEVEL"]

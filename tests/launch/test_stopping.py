@@ -15,7 +15,7 @@ from shardwise.launch import signals
 from shardwise.launch.events import ignore
 from shardwise.recipes.finetune.request import TrainRequest
 from shardwise.recipes.finetune.settings import Flags
-from tests.cli.test_launcher import is_gone, wait_until
+from tests.launch.test_local import is_gone, wait_until
 from tests.recipes.runs import DROPOUT, board_steps, logged, saved_steps, weights
 from tests.recipes.tiny import documents, save_tiny_model, write_records
 from tests.support.forks import fork_python
@@ -147,7 +147,7 @@ def test_sigterm_to_torchrun_saves(run):
 
 
 def stuck_job(run, action, **environment):
-    run.start_python("-m", "tests.cli.jobs", run.folder, action, ranks=0 if "alone" in action else 2, **environment)
+    run.start_python("-m", "tests.launch.jobs", run.folder, action, ranks=0 if "alone" in action else 2, **environment)
     run.wait_for((run.folder / "pids").exists)
     run.process.terminate()
 
@@ -172,7 +172,7 @@ def test_a_stop_that_hangs_ends_when_its_time_is_up(run):
 
 
 def test_a_signal_while_the_ranks_start_is_no_failure(run):
-    run.start_python("-m", "tests.cli.jobs", run.folder, "wait")  # its ranks are new interpreters
+    run.start_python("-m", "tests.launch.jobs", run.folder, "wait")  # its ranks are new interpreters
     wait_until(lambda: len(run.command.children()) == 2, 300)
     run.started += run.command.children()
     run.process.send_signal(signal.SIGINT)

@@ -5,7 +5,7 @@ import time
 from dataclasses import asdict, replace
 from typing import Any
 
-from shardwise.launch.hosts.messages import Outcome
+from shardwise.launch.agent.orders import Outcome
 
 
 class Pulse:

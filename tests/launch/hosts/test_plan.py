@@ -15,10 +15,10 @@ from typer.testing import CliRunner
 from shardwise import ConfigError
 from shardwise.cli.app import app
 from shardwise.config.slurm import expand_nodes
+from shardwise.launch.agent.orders import split_reports
 from shardwise.launch.hosts.flags import Flags
-from shardwise.launch.hosts.job import make_job
 from shardwise.launch.hosts.link import ssh_command
-from shardwise.launch.hosts.messages import split_reports
+from shardwise.launch.hosts.plan import make_job
 
 HOSTFILE = "# the cluster\n\na slots=2\n  b\tslots=3  # new\nc slots=1\n"
 SRUN = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1", "SLURM_LOCALID": "0", "SLURM_NODEID": "1"}
@@ -28,7 +28,7 @@ SRUN |= {"SLURM_STEP_NODELIST": "gpu[09-10]", "SLURM_JOB_ID": "7", "SLURM_STEP_I
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("shardwise.launch.hosts.job.is_this_host", lambda name: name == "localhost")
+    monkeypatch.setattr("shardwise.launch.hosts.plan.is_this_host", lambda name: name == "localhost")
     monkeypatch.setattr("shardwise.launch.hosts.supervisor.Link", None)
     for name, text in {"train.py": "", "hosts": HOSTFILE, "home/keep": ""}.items():
         Path(name).parent.mkdir(exist_ok=True)

@@ -11,6 +11,7 @@ from shardwise.comm.transports.base import Gather, Reduce, chunk_of
 from shardwise.comm.transports.process_group import PointToPoint
 from shardwise.kernels import native
 from shardwise.layout import SHARD
+from tests.comm.simulated import run_on_hosts
 from tests.comm.test_collectives import (
     check_all_gather,
     check_all_to_all,
@@ -18,7 +19,6 @@ from tests.comm.test_collectives import (
     check_reduce_scatter,
     transport_name,
 )
-from tests.launch.simulated import run_on_hosts
 from tests.support.training import Run, assert_equal
 from tests.train.test_failure_cases import VECTORS, Routed, follow
 

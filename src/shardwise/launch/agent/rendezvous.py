@@ -13,8 +13,8 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRende
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
 from shardwise.comm.network import address_towards, interface_with, is_loopback, noticing_silence
+from shardwise.launch.agent.orders import Orders, Outcome
 from shardwise.launch.failure import MISTAKE
-from shardwise.launch.hosts.messages import Orders, Outcome
 
 _ARRIVAL_TIMEOUTS = 10  # hosts that are started one by one, or import torch from a busy disk, come far apart
 

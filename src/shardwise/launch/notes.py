@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from shardwise.cli.text import printable, write
 from shardwise.launch.events import Note, Report
+from shardwise.launch.terminal import printable, write
 
 
 class _Forward(logging.Handler):

@@ -17,7 +17,7 @@ from shardwise import ConfigError
 from shardwise.comm.attempts import fresh_store
 from shardwise.comm.network import Lifeline
 from shardwise.recipes.finetune import lock
-from tests.launch import script
+from tests.launch.hosts import script
 from tests.launch.running import LAUNCH, free_port, kill
 from tests.recipes.runs import logged
 from tests.recipes.tiny import documents, save_tiny_model, write_records

@@ -6,8 +6,8 @@ import os
 import warnings
 
 from shardwise.cli.app import app
-from shardwise.cli.notes import warnings_as_notes
 from shardwise.launch.events import ignore
+from shardwise.launch.notes import warnings_as_notes
 from tests.recipes.tiny import save_tiny_model
 from tests.support.ranks import started
 

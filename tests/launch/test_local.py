@@ -34,7 +34,7 @@ class Job:
         self.temporary = folder / "tmp"
         self.temporary.mkdir()
         variables = {"TMPDIR": str(self.temporary), "CUDA_VISIBLE_DEVICES": ""}
-        self.launcher = fork_python("-m", "tests.cli.jobs", folder, action, ranks=2, **variables)
+        self.launcher = fork_python("-m", "tests.launch.jobs", folder, action, ranks=2, **variables)
         self.ranks = []
 
     def finish(self):

@@ -13,7 +13,7 @@ from shardwise.checkpoint.native.reader import NativeCheckpoint
 from shardwise.comm import get_mesh, replicas
 from shardwise.layout import REPLICA, SHARD, Cut, Part
 from shardwise.train.zero.params import ShardedParam
-from tests.launch.simulated import run_on_hosts
+from tests.comm.simulated import run_on_hosts
 from tests.support import models
 from tests.support.layouts import layout_of
 from tests.support.ranks import run_ranks

@@ -1,4 +1,4 @@
-"""A command whose ranks meet and then do as they are told: python -m tests.cli.jobs FOLDER ACTION"""
+"""A command whose ranks meet and then do as they are told: python -m tests.launch.jobs FOLDER ACTION"""
 
 import os
 import sys
@@ -40,6 +40,6 @@ class Meet:
 
 if __name__ == "__main__":
     from shardwise.cli.execute import execute
-    from tests.cli import jobs
+    from tests.launch import jobs
 
     execute(jobs.Meet(Path(sys.argv[1]), sys.argv[2]), 1 if sys.argv[2].endswith("alone") else 2, False, str)

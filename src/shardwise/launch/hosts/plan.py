@@ -12,10 +12,10 @@ from shardwise.config.environment import host_timeout_seconds, seconds_from
 from shardwise.config.launchers import USUAL_PORT, mpi_processes, started_by_mpi
 from shardwise.config.slurm import slurm_nodes, slurm_number, slurm_port, slurm_tasks
 from shardwise.errors import ConfigError
+from shardwise.launch.agent.orders import Orders
 from shardwise.launch.hosts.flags import Flags
 from shardwise.launch.hosts.hostfile import MAX_SLOTS, Slots, check_host, check_slot_count, choose, read_hostfile
 from shardwise.launch.hosts.link import is_this_host
-from shardwise.launch.hosts.messages import Orders
 from shardwise.launch.hosts.variables import job_variables
 
 _USUAL_HOSTFILE = Path("/job/hostfile")

@@ -19,9 +19,9 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousHandler, RendezvousTimeoutError
 
+from shardwise.launch.agent.orders import Orders, Outcome
+from shardwise.launch.agent.pulse import Pulse
 from shardwise.launch.failure import MISTAKE
-from shardwise.launch.hosts.messages import Orders, Outcome
-from shardwise.launch.hosts.pulse import Pulse
 
 _BEAT_SECONDS = 0.5
 _SECONDS_TO_STOP = 3  # after a failure there is nothing to save
