@@ -9,11 +9,11 @@ import transformers
 
 from benchmarks.harness import print_table, spread
 from shardwise.checkpoint.contents import Group, Key, RunState, Stored
-from shardwise.checkpoint.huggingface import describe_model, export_steps
 from shardwise.checkpoint.native.manifest import MANIFEST, Entry, rank_file_name, read_manifest
 from shardwise.checkpoint.native.planning import locate, plan_load
 from shardwise.checkpoint.native.rankfile import FileRecord
 from shardwise.checkpoint.native.writer import draft_manifest, encode_run
+from shardwise.export.sources.steps import describe_model, export_steps
 from shardwise.layout import SHARD, Cut, Layout, MeshShape, Part
 
 SIZES = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}

@@ -21,7 +21,7 @@ sys.exit(llama_cpp.llama_model_quantize(sys.argv[1].encode(), sys.argv[2].encode
 def write_floats(name, path):
     from transformers import AutoTokenizer
 
-    from shardwise.export.gguf import write_gguf
+    from shardwise.export.writers.gguf import write_gguf
     from shardwise.loading import build_model, open_weights
     from shardwise.quant.contents import contents_of
 
@@ -37,7 +37,7 @@ def write_gpt2(name, path):
     import gguf
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from shardwise.export.gguf.vocabulary import describe_tokenizer
+    from shardwise.export.writers.gguf.vocabulary import describe_tokenizer
 
     model, writer = AutoModelForCausalLM.from_pretrained(name).float(), gguf.GGUFWriter(path, "gpt2")
     config = model.config

@@ -19,12 +19,12 @@ import torch
 
 from benchmarks.harness import describe_machine, made, remembered
 from benchmarks.quantization.quantized_scoring import Bench, add_options
+from shardwise.export.output import Output
 from shardwise.models import companions_of
 from shardwise.quant.calibrated import Settings, check, dataflow, fitting, pipeline
 from shardwise.quant.calibrated.batches import read_batches
 from shardwise.quant.calibrated.borrowing import undisturbed
 from shardwise.quant.calibrated.stream import Route
-from shardwise.quant.saving import Output
 from shardwise.quant.targets import install
 
 BITS, CPU = 4.5, torch.device("cpu")

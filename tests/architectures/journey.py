@@ -11,10 +11,10 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 import shardwise as sw
-from shardwise.checkpoint import offline
 from shardwise.data.batches import batch_rows
 from shardwise.launch.events import Note, ignore
 from shardwise.quant.report import QuantizationReport
+from shardwise.recipes import checkpoint as offline
 from shardwise.recipes.evaluate.request import EvalRequest
 from shardwise.recipes.finetune.request import TrainRequest
 from shardwise.recipes.finetune.settings import Flags, Saving

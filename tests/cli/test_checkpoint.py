@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file
 
 from tests.checkpoint.deepspeed.synthetic import MODEL_FILE, TAG, Trained, editing
-from tests.checkpoint.test_offline import save_ours
 from tests.cli.test_commands import invoke, python, result_of
+from tests.export.test_offline import save_ours
 from tests.support.models import llama
 
 

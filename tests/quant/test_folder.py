@@ -14,12 +14,12 @@ from safetensors.torch import load_file
 
 import shardwise as sw
 from shardwise.config.quantization import Quantization
+from shardwise.export.output import Output
 from shardwise.formats import unpack
 from shardwise.loading import build_model, open_weights
 from shardwise.models import Companions
 from shardwise.quant.contents import contents_of
 from shardwise.quant.folder import MANIFEST, WEIGHTS
-from shardwise.quant.saving import Output
 from shardwise.quant.targets import choose_formats, find_targets
 from shardwise.storage.destination import staged
 from tests.infer.serving import logits, serve

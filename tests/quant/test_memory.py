@@ -14,10 +14,10 @@ from torch import nn
 
 import shardwise as sw
 from shardwise.config.quantization import Quantization
+from shardwise.export.writers.quantized import write_weights
 from shardwise.loading import open_weights
 from shardwise.quant.contents import contents_of
 from shardwise.quant.targets import choose_formats, find_targets
-from shardwise.quant.writing import write_weights
 from tests.loading.support import on_meta
 
 pytestmark = pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "malloc_trim"), reason="needs glibc")

@@ -7,7 +7,7 @@ import torch
 
 import shardwise as sw
 from tests.cli.test_commands import invoke, result_of
-from tests.quant.test_other_programs import folder  # noqa: F401
+from tests.export.test_other_programs import folder  # noqa: F401
 from tests.recipes.tiny import prose, save_tiny_model, tiny_model, tiny_tokenizer, write_records
 
 SIZES = {"intermediate_size": 64}

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardwise as sw
 from tests.cli.test_commands import invoke, result_of
+from tests.export.test_other_programs import folder  # noqa: F401
 from tests.quant.support import assert_same_values, dequantized, packed_weights
-from tests.quant.test_other_programs import folder  # noqa: F401
 from tests.recipes.finetune.test_qlora import rounded
 from tests.recipes.tiny import (
     CHAT_TEMPLATE,

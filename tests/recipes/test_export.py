@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
 
 import shardwise as sw
-from shardwise.checkpoint import offline
 from shardwise.checkpoint.native.manifest import read_manifest
+from shardwise.recipes import checkpoint as offline
 from shardwise.recipes.lora import LoraFlags
 from tests.cli.test_commands import invoke
 from tests.recipes.runs import make_request, run

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise.checkpoint.adapters import adapter_tensors
-from shardwise.checkpoint.merging import Merged
-from shardwise.checkpoint.outline import Outline
 from shardwise.errors import ModelError
+from shardwise.export.sources.adapters import adapter_tensors
 from shardwise.formats import Format, Packed
 from shardwise.layout import Box
 from shardwise.loading.adapters import PREFIX, open_adapter
+from shardwise.loading.merging import Merged
+from shardwise.loading.outline import Outline
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.materialize.pretrained import Pretrained
 from shardwise.materialize.report import listing

@@ -11,7 +11,7 @@ from shardwise.checkpoint.matching import logical_name
 from shardwise.checkpoint.opening import candidates
 from shardwise.errors import ConfigError, ModelError
 from shardwise.loading.digest import digest_of
-from shardwise.loading.megatron import saved_by_megatron
+from shardwise.loading.megatron.files import saved_by_megatron
 from shardwise.loading.trained import TrainedWeights
 from shardwise.models.resolving import Name, Resolver, SavedRun
 from shardwise.models.source import AdapterFiles, ModelSource

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from shardwise.checkpoint.matching import logical_name, match_tensors
-from shardwise.checkpoint.offline_export import warn_of_unrounded
 from shardwise.checkpoint.opening import open_checkpoint
 from shardwise.errors import ModelError
+from shardwise.export.sources.checkpoint import warn_of_unrounded
 from shardwise.layout import Box, Piece
 from shardwise.loading.moq import as_computed
 from shardwise.materialize.adapters import without_adapters

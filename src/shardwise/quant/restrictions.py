@@ -9,7 +9,7 @@ from torch import nn
 
 from shardwise.config import did_you_mean
 from shardwise.errors import ConfigError
-from shardwise.export import compressed_tensors
+from shardwise.export.writers import compressed_tensors
 from shardwise.formats import Format
 from shardwise.quant.targets import Target
 
@@ -37,7 +37,7 @@ def restrictions_for(format: str, model: nn.Module, targets: Sequence[Target]) -
     """Raises for a model that the format cannot hold. The model may be on meta."""
     check_format(format)
     if format == "gguf":
-        from shardwise.export.gguf import WIDTHS, check_model
+        from shardwise.export.writers.gguf import WIDTHS, check_model
 
         check_model(model, targets)
         return Restrictions(dict.fromkeys(targets, tuple(map(Format, WIDTHS))))

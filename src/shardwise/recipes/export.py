@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from shardwise.checkpoint import offline
 from shardwise.checkpoint.folder import as_folder
-from shardwise.checkpoint.offline_export import is_of_peft
-from shardwise.checkpoint.offline_merge import merge_checkpoint
 from shardwise.checkpoint.opening import candidates, checkpoints_in, open_checkpoint
-from shardwise.checkpoint.origin import Origin
 from shardwise.errors import ConfigError, ModelError
-from shardwise.export.huggingface import export_model
+from shardwise.export.origin import Origin
+from shardwise.export.sources.checkpoint import is_of_peft
+from shardwise.export.sources.merged import merge_checkpoint
+from shardwise.export.writers.huggingface import export_model
 from shardwise.layout import Box, Piece
 from shardwise.loading import build_model, find_adapter, find_model, open_weights
 from shardwise.loading.moq import as_computed
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.models.adapters import ADAPTER_CONFIG
+from shardwise.recipes import checkpoint as offline
 from shardwise.storage import WeightFiles
 from shardwise.storage.destination import Destination
 

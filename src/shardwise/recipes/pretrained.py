@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from shardwise.checkpoint.origin import Origin
 from shardwise.data.packing import TokenFile
 from shardwise.errors import ConfigError, ModelError
+from shardwise.export.origin import Origin
 from shardwise.loading import find_model, open_source
 from shardwise.loading.adapters import check_adapter, with_layers_of
 from shardwise.loading.digest import digest_of

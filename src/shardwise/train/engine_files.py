@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from shardwise.checkpoint.origin import Origin
+from shardwise.export.origin import Origin
 from shardwise.train.checkpoint.config import configured
 from shardwise.train.checkpoint.loading import LoadOptions, load
 from shardwise.train.checkpoint.state import Parts

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardwise.checkpoint.exporting import export_folder
+from shardwise.export.sources.module import export_folder
 from shardwise.materialize import Source
 from shardwise.storage.destination import Destination
 from shardwise.train.checkpoint.state import History, Parts, measure_health

@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shardwise.checkpoint import offline
 from shardwise.errors import ConfigError, ModelError
 from shardwise.launch.events import ignore
+from shardwise.recipes import checkpoint as offline
 from shardwise.recipes.evaluate.request import EvalRequest
 from shardwise.recipes.lora import LoraFlags
 from tests.recipes.finetune.test_job import SGD, prepare, train_plainly

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 import shardwise as sw
-from shardwise.checkpoint import offline
 from shardwise.checkpoint.native.manifest import read_manifest
+from shardwise.recipes import checkpoint as offline
 from tests.checkpoint.support import LLAMA, MLP, damage_tensor, logged, rank_file, state_of, trained
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_identical

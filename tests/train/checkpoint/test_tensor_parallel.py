@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import shardwise as sw
-from shardwise.checkpoint import offline
+from shardwise.recipes import checkpoint as offline
 from tests.checkpoint.deepspeed.synthetic import Trained, batch, two_groups
 from tests.checkpoint.support import LLAMA, state_of
 from tests.support import models

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from shardwise.export.writers.quantized import write_weights
 from shardwise.layout import Box, Cut, Part
 from shardwise.quant.folder import Entry, QuantizedFolder
 from shardwise.quant.moq.grid import Grid
 from shardwise.quant.moq.groups import Groups
 from shardwise.quant.moq.packing import item_for
-from shardwise.quant.writing import write_weights
 from shardwise.train.moq.weights import RoundedWeight
 from tests.support.layouts import layout_of
 from tests.train.moq.support import rounded

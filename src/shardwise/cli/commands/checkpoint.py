@@ -156,9 +156,9 @@ class _Request:
         return self
 
     def __call__(self, report: Report) -> dict[str, Any]:
-        from shardwise.checkpoint import offline
         from shardwise.errors import CheckpointError
         from shardwise.launch.failure import MISTAKE, JobFailed
+        from shardwise.recipes import checkpoint as offline
         from shardwise.recipes.export import export
 
         arguments = dict(self.arguments)

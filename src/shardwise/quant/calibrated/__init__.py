@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from shardwise.export.output import Output
 from shardwise.models import companions_of
 from shardwise.quant.calibrated.pipeline import run
 from shardwise.quant.calibrated.settings import Settings, check, check_values
 from shardwise.quant.report import QuantizationReport
-from shardwise.quant.saving import Output
 
 __all__ = ["Settings", "check", "quantize", "run"]
 

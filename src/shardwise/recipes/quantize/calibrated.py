@@ -17,6 +17,7 @@ from shardwise.data.encoding import ID_MASK, TARGET, Marked
 from shardwise.data.excerpts import SCORED_TOKENS, Rows, documents_in, hold_out, ids_of, sample_marked
 from shardwise.data.packing import count_targets
 from shardwise.errors import DataError, ModelError
+from shardwise.export.output import Output
 from shardwise.launch.events import Note, Progress, Report, Stage
 from shardwise.layout import Box, Piece
 from shardwise.loading import Weights, activation_dtype, build_model, open_weights
@@ -26,7 +27,6 @@ from shardwise.quant.calibrated import Settings, check, run
 from shardwise.quant.calibrated.predictions import is_causal
 from shardwise.quant.calibrated.settings import check_amount
 from shardwise.quant.report import QuantizationReport
-from shardwise.quant.saving import Output
 from shardwise.quant.targets import with_fixed_weights
 from shardwise.recipes.evaluate.request import EVAL_SEQ_LEN
 from shardwise.recipes.pretrained import row_length

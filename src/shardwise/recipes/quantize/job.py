@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.errors import ConfigError, ModelError
+from shardwise.export.output import Output
 from shardwise.formats import Format
 from shardwise.launch.events import Note, Progress, Report, Stage
 from shardwise.loading import Weights, build_model, find_model, open_weights
@@ -19,7 +20,6 @@ from shardwise.quant.accounting import account
 from shardwise.quant.contents import Item, contents_of, costs_within, in_blocks, is_plain_format
 from shardwise.quant.report import QuantizationReport
 from shardwise.quant.restrictions import Restrictions, restrictions_for
-from shardwise.quant.saving import Output
 from shardwise.quant.targets import Target, formats_for, usual_targets, warn_of_floats, with_fixed_weights
 from shardwise.recipes.quantize.flags import QuantizeFlags
 from shardwise.storage.safetensors import writing

@@ -15,10 +15,10 @@ from shardwise.checkpoint.folder import as_folder
 from shardwise.checkpoint.health import Health
 from shardwise.checkpoint.matching import match_tensors
 from shardwise.checkpoint.opening import Candidate, candidates, nothing_to_resume, open_tag
-from shardwise.checkpoint.origin import Origin
 from shardwise.checkpoint.ownership import run_of
 from shardwise.comm import Mesh
 from shardwise.errors import CheckpointError, ConfigError
+from shardwise.export.origin import Origin
 from shardwise.materialize.report import listing
 from shardwise.storage import TensorSpec
 from shardwise.train.checkpoint.optimizer import OptimizerLoad

@@ -12,7 +12,6 @@ import torch
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from shardwise.checkpoint.contents import Key, RankState, RunState
-from shardwise.checkpoint.export_notes import ExportNotes
 from shardwise.checkpoint.folder import as_folder, as_tag, new_save_id
 from shardwise.checkpoint.native.publication import Publication
 from shardwise.checkpoint.native.saving import Save, Snapshot
@@ -29,6 +28,7 @@ from shardwise.checkpoint.ownership import check_replaceable
 from shardwise.checkpoint.randomness import capture_random, digest_random, equal_generators
 from shardwise.comm import Mesh
 from shardwise.errors import CheckpointError, ConfigError, UsageError
+from shardwise.export.notes import ExportNotes
 from shardwise.layout import TENSOR
 from shardwise.train.checkpoint.state import History, Parts, capture, measure_health
 from shardwise.train.offload.tensor import Offloaded

@@ -18,9 +18,9 @@ from shardwise.checkpoint.folder import new_save_id
 from shardwise.checkpoint.health import NOT_FINITE, Health
 from shardwise.checkpoint.matching import logical_name
 from shardwise.checkpoint.native.writer import Shard
-from shardwise.checkpoint.origin import Origin
 from shardwise.config import Config
 from shardwise.errors import CheckpointError, ShardwiseError, UsageError
+from shardwise.export.origin import Origin
 from shardwise.layout import TENSOR, Layout
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.train.loader import Loader

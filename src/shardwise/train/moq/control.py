@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 from shardwise.checkpoint.matching import logical_name
-from shardwise.checkpoint.merging import has_adapter_layers
 from shardwise.config import Config
 from shardwise.config.moq import MoQSettings
 from shardwise.errors import ConfigError
+from shardwise.loading.merging import has_adapter_layers
 from shardwise.quant.moq.grid import Grid
 from shardwise.quant.moq.schedule import Schedule
 from shardwise.quant.moq.selection import choose_blocks, choose_weights

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.checkpoint.matching import logical_name
-from shardwise.checkpoint.origin import Origin
-from shardwise.checkpoint.publishing import publishing
-from shardwise.checkpoint.staging import FetchQueue
 from shardwise.checkpoint.state_dict import as_stored, read_state_dict
 from shardwise.errors import ConfigError, ModelError
-from shardwise.export.huggingface import check_dtype, write_configs
+from shardwise.export.model import FetchQueue
+from shardwise.export.origin import Origin
+from shardwise.export.publishing import publishing
+from shardwise.export.writers.huggingface import check_dtype, write_configs
+from shardwise.export.writers.quantized import write_weights
 from shardwise.materialize.precision import kept_in_float32
 from shardwise.materialize.report import listing
 from shardwise.policy.tree import unwrapped
 from shardwise.quant.contents import Item
 from shardwise.quant.moq.packing import item_for
 from shardwise.quant.moq.runs import RunsItem
-from shardwise.quant.writing import write_weights
 from shardwise.storage import TensorSpec
 from shardwise.storage.destination import Destination
 from shardwise.storage.safetensors import writing

@@ -1,6 +1,0 @@
-"""Folders in the `pack-quantized` format of compressed-tensors, which vLLM serves. That package is not needed."""
-
-from shardwise.export.compressed_tensors.folder import write_compressed
-from shardwise.export.compressed_tensors.serving import formats_of, fused, warn_if_unloadable
-
-__all__ = ["formats_of", "fused", "warn_if_unloadable", "write_compressed"]

@@ -1,0 +1,6 @@
+"""GGUF files for llama.cpp."""
+
+from shardwise.export.writers.gguf.blocks import WIDTHS
+from shardwise.export.writers.gguf.file import check_model, check_tokenizer, write_gguf
+
+__all__ = ["WIDTHS", "check_model", "check_tokenizer", "write_gguf"]
