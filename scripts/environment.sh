@@ -60,8 +60,8 @@ install_torch() {
 
 # Changes when an install is due: the checkout moved, or the dependencies or the native sources changed.
 fingerprint() {
-    { echo "$root"; cat "$root"/pyproject.toml "$root"/setup.py "$root"/src/shardwise/kernels/csrc/* || true; } \
-        2>/dev/null | cksum
+    local sources=("$root"/pyproject.toml "$root"/setup.py "$root"/src/shardwise/kernels/csrc/{,*/}*.[ch])
+    { echo "$root"; cat "${sources[@]}" || true; } 2>/dev/null | cksum
 }
 
 # set_up [EXTRA]: installs the project, editable, with that set of optional dependencies, and puts it on PATH.

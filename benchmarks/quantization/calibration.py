@@ -21,9 +21,9 @@ from benchmarks.harness import describe_machine, made, remembered
 from benchmarks.quantization.quantized_scoring import Bench, add_options
 from shardwise.export.output import Output
 from shardwise.models import companions_of
-from shardwise.quant.calibrated import Settings, check, dataflow, fitting, pipeline
+from shardwise.quant.calibrated import QuantizeSettings, check, dataflow, fitting, pipeline
 from shardwise.quant.calibrated.batches import read_batches
-from shardwise.quant.calibrated.borrowing import undisturbed
+from shardwise.quant.calibrated.patching import undisturbed
 from shardwise.quant.calibrated.stream import Route
 from shardwise.quant.targets import install
 
@@ -47,7 +47,7 @@ def without_aiming(stream, targets):
 
 class Ablation(Bench):
     def prepare(self):
-        budget = check(model := self.load(), Settings(BITS))
+        budget = check(model := self.load(), QuantizeSettings(BITS))
         batches = read_batches(model, [torch.tensor([row]) for row in self.calibration], "calibration", CPU)
         return model, budget, pipeline.blocks_of(model, budget), batches
 

@@ -12,8 +12,7 @@ import shardwise as sw
 from shardwise.export.output import Output
 from shardwise.formats import Format, dequantize, quantize
 from shardwise.models import Companions
-from shardwise.nn.quantized import PackedMatrix
-from shardwise.nn.quantized_weight import QuantizedWeight, trade_places
+from shardwise.nn.quantized_weight import PackedMatrix, QuantizedWeight, trade_places
 from shardwise.quant.restrictions import restrictions_for
 from shardwise.quant.targets import find_targets
 from tests.recipes.tiny import tiny_model

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from shardwise import UsageError
-from shardwise.kernels.decoder import ACTIVATIONS, CHUNK, Linear, Program, Run, Workspace
+from shardwise.kernels.decoder.program import CHUNK, Program, TokenRun, Workspace
+from shardwise.kernels.decoder.specs import ACTIVATIONS, LinearSpec
 from tests.infer.cpu_decoder.support import assert_decodes_like, built, inject, make
 
 
@@ -37,7 +38,7 @@ def test_sizes_are_checked_before_pointers_are_passed():
     block = network.blocks[0]
     for wrong in [
         replace(network, blocks=(replace(block, qkv=block.qkv[:2]),)),
-        replace(network, blocks=(replace(block, down=Linear(block.down.weight[:, 1:])),)),
+        replace(network, blocks=(replace(block, down=LinearSpec(block.down.weight[:, 1:])),)),
         replace(network, blocks=(replace(block, mlp_norm=block.mlp_norm._replace(weight=torch.ones(3))),)),
         replace(network, logits=network.logits + 1),
     ]:
@@ -46,11 +47,11 @@ def test_sizes_are_checked_before_pointers_are_passed():
     program, one = Program(network), array("q", [1])
     pages, logits = torch.zeros(1, 2, program.page_size), torch.zeros(1, network.logits)
     for arguments in [
-        (pages, [Run(1, 0, one, 1)], logits, 0),
-        (pages, [Run(0, 256, one, 1)], logits, 0),
-        (pages, [Run(0, 0, one * (CHUNK + 1), 1)], logits, 0),
-        (pages, [Run(0, 0, one, 1)], logits, 1),
-        (pages.bfloat16(), [Run(0, 0, one, 1)], logits, 0),
+        (pages, [TokenRun(1, 0, one, 1)], logits, 0),
+        (pages, [TokenRun(0, 256, one, 1)], logits, 0),
+        (pages, [TokenRun(0, 0, one * (CHUNK + 1), 1)], logits, 0),
+        (pages, [TokenRun(0, 0, one, 1)], logits, 1),
+        (pages.bfloat16(), [TokenRun(0, 0, one, 1)], logits, 0),
     ]:
         with pytest.raises(UsageError):
             program.run(Workspace(), *arguments)

@@ -35,7 +35,7 @@ def objects(tmp_path_factory):
     probe = [*COMPILE, folder / "empty.c", "-o", folder / "empty"]
     if not shutil.which(COMPILE[0]) or subprocess.run(probe, capture_output=True).returncode:
         pytest.skip("there is no C compiler with sanitizers")
-    built = {source: folder / f"{source.stem}.o" for source in sorted(SOURCES.glob("*.c"))}
+    built = {source: folder / f"{source.stem}.o" for source in sorted(SOURCES.rglob("*.c"))}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda source: run(*COMPILE, "-c", source, "-o", built[source]), built))
     return list(built.values())

@@ -9,8 +9,8 @@ from torch import nn
 
 import shardwise as sw
 from shardwise.policy import find_blocks, make_plan, policy_for, registry
-from shardwise.policy.backbones import describe
-from shardwise.policy.reading import reads_weight
+from shardwise.policy.blocks import describe
+from shardwise.policy.bytecode import reads_weight
 from shardwise.policy.tree import Tree
 from tests.policy.reference import ReferenceBlock
 from tests.policy.support import INPUTS, OWN_POLICY, OwnModel, assert_split_matches

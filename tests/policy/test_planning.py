@@ -10,8 +10,8 @@ from torch.nn.utils import parametrizations
 
 import shardwise as sw
 from shardwise.policy import Policy, make_plan, policy_for, registry
-from shardwise.policy.cuts import width_part
 from shardwise.policy.plan import Plan
+from shardwise.policy.splitting.cuts import width_part
 from tests.policy.support import INPUTS, OWN_POLICY, OwnModel, assert_split_matches, with_attention
 from tests.support.architectures import ARCHITECTURES, scrambled
 

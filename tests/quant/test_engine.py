@@ -10,7 +10,7 @@ import shardwise as sw
 from shardwise import formats
 from shardwise.formats import Format
 from shardwise.infer.cpu_decoder import CurrentDecoder, FusedDecoder
-from shardwise.nn import quantized
+from shardwise.nn import quantized_weight
 from shardwise.quant import window
 from tests.infer.serving import assert_unchanged, logits, recorded, snapshot
 from tests.quant.support import (
@@ -32,7 +32,7 @@ def test_both_paths_compute_with_the_rounded_weights(name, bits):
     engine = sw.init_inference(model, dtype=torch.int8 if bits == 8 else f"int{bits}")
     assert_same_values(model, reference)
     assert packed_weights(model).keys() == {name for name, param in reference.named_parameters() if param.dim() == 2}
-    with recorded((quantized, "dequantize")) as calls:
+    with recorded((quantized_weight, "dequantize")) as calls:
         assert_computes_like(engine, reference, bits)
     assert not calls
     assert_steps_like(engine, reference, bits)

@@ -4,7 +4,7 @@ import torch.distributed as dist
 
 from shardwise.formats import Format, Packed, dequantize, quantize
 from shardwise.layout import Cut, Part
-from shardwise.nn.quantized import PackedMatrix
+from shardwise.nn.quantized_weight import PackedMatrix
 from shardwise.quant.targets import find_targets
 from shardwise.quant.window import Window
 from tests.infer.serving import serve

@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 import shardwise as sw
-from shardwise.quant.picture import draw
-from shardwise.quant.report import MatrixReport, QuantizationReport
+from shardwise.quant.report import QuantizationReport
+from shardwise.quant.report.entries import MatrixReport
+from shardwise.quant.report.picture import draw
 
 KINDS = ("self_attn.q_proj", "self_attn.o_proj", "mlp.down_proj")
 

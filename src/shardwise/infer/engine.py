@@ -11,8 +11,7 @@ from shardwise.comm import Mesh
 from shardwise.errors import UsageError
 from shardwise.infer.adapters import Adapters
 from shardwise.infer.generate import Generation, GenerationPath
-from shardwise.infer.generate.streams import ending_on_error
-from shardwise.infer.group import ServingGroup
+from shardwise.infer.group import ServingGroup, ending_on_error
 from shardwise.layout import TENSOR
 from shardwise.models.source import AdapterFiles
 from shardwise.parallel.tensor_parallel import TensorParallel

@@ -68,3 +68,16 @@ class ServingGroup(Group):
                 self.same(_FAILED)
         finally:
             self._failure = None
+
+
+@contextmanager
+def ending_on_error(streamer: Any) -> Iterator[None]:
+    """If these are nested, only the innermost ends the stream."""
+    try:
+        yield
+    except Exception as error:
+        if streamer is not None and not getattr(error, "has_ended_stream", False):
+            error.has_ended_stream = True  # type: ignore[attr-defined]
+            with suppress(Exception):  # the streamer may be what failed
+                streamer.end()
+        raise

@@ -12,15 +12,23 @@ from shardwise.comm import Mesh
 from shardwise.errors import UsageError
 from shardwise.formats import Format
 from shardwise.infer.group import ServingGroup
-from shardwise.infer.packing import Packing
-from shardwise.infer.placement import Matrix, Placement
+from shardwise.infer.packing import PackedStorage
+from shardwise.infer.placement import FusedStorage, Placement
 from shardwise.loading import Weights
 from shardwise.materialize.buffers import place_buffers
-from shardwise.nn.frozen import INJECTED, Frozen, FrozenWhole, Fused, conv1d_class, is_injected, only_multiplies
-from shardwise.nn.low_rank import AdaptableEmbedding, OneTotal
-from shardwise.nn.ownership import is_in_training_engine
+from shardwise.nn.frozen import (
+    INJECTED,
+    Frozen,
+    FrozenWhole,
+    Fused,
+    Multiplier,
+    conv1d_class,
+    is_in_training_engine,
+    is_injected,
+    only_multiplies,
+)
+from shardwise.nn.low_rank import AdaptableEmbedding, SharedAllReduce
 from shardwise.nn.parallel_layers import become
-from shardwise.nn.product import Multiplier
 from shardwise.nn.wrapped import base_layer
 from shardwise.parallel.tensor_parallel import TensorParallel, check_not_split
 from shardwise.policy.plan import Plan
@@ -48,7 +56,7 @@ class Injection:
         self._model, self._plan, self._dtype, self._mesh = model, plan, dtype, mesh
         self.group = ServingGroup(mesh)
         self.split = TensorParallel(model, plan, self.group)
-        self._packing = Packing(formats, self.split, mesh)
+        self._packing = PackedStorage(formats, self.split, mesh)
         self.placement = Placement(model, self.split, dtype, self._packing, mesh)
         self._layers = dict(self._linear_layers())  # with whether each stores its weight transposed
         self._matrices = list(self._fusions())
@@ -89,7 +97,7 @@ class Injection:
             elif only_multiplies(layer) and id(layer.weight) in self.placement.targets:
                 yield layer, conv1d_class(layer) is not None
 
-    def _fusions(self) -> Iterator[Matrix]:
+    def _fusions(self) -> Iterator[FusedStorage]:
         holders = Counter(id(param) for module in self._model.modules() for param in parameters_of(module).values())
         fused: set[nn.Module] = set()
         for region in self._plan.regions:
@@ -115,7 +123,7 @@ class Injection:
         for row in (*(region.row for region in self._plan.regions), *self._plan.scattering):
             wrapper = self._model.get_submodule(row.name)
             if base_layer(wrapper) is not wrapper:
-                become(wrapper, OneTotal)
+                become(wrapper, SharedAllReduce)
 
     def _keep_generation_in_step(self) -> None:
         for module in self._model.modules():

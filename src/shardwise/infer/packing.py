@@ -13,13 +13,13 @@ from shardwise.comm.buffers import allocate, carve, packed_size
 from shardwise.formats import LARGEST_SCALE, Format, Packed
 from shardwise.layout import TENSOR
 from shardwise.loading import Weights
-from shardwise.nn.quantized import PackedMatrix
+from shardwise.nn.quantized_weight import PackedMatrix
 from shardwise.parallel.tensor_parallel import TensorParallel
 from shardwise.quant.targets import Target, install
 from shardwise.quant.window import Window
 
 
-class Packing:
+class PackedStorage:
     """Constructing it and `read_ahead` leave the model as it is."""
 
     def __init__(self, formats: dict[Target, Format], split: TensorParallel, mesh: Mesh) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from shardwise.comm import Mesh
 from shardwise.comm.buffers import allocate
 from shardwise.errors import ModelError
-from shardwise.infer.packing import Packing
+from shardwise.infer.packing import PackedStorage
 from shardwise.kernels.heap import trim_heap
 from shardwise.layout import Layout, Piece, Shape
 from shardwise.loading import Weights
@@ -25,7 +25,7 @@ from shardwise.parallel.tensor_parallel import TensorParallel
 
 
 @dataclass(eq=False)
-class Target:
+class LocalParam:
     """What a parameter is to become."""
 
     name: str
@@ -36,7 +36,7 @@ class Target:
     is_cut: bool
 
 
-class Matrix:
+class FusedStorage:
     """The storage of layers that are fused, [outputs, inputs]. It is allocated when its first stretch is filled."""
 
     def __init__(self, layers: Sequence[tuple[Any, bool]], placement: Placement) -> None:
@@ -69,11 +69,11 @@ class Placement:
     """Constructing it and `read_ahead` leave the model as it is. After `commit` has begun there is no way back."""
 
     def __init__(
-        self, model: nn.Module, split: TensorParallel, dtype: torch.dtype | None, packing: Packing, mesh: Mesh
+        self, model: nn.Module, split: TensorParallel, dtype: torch.dtype | None, packing: PackedStorage, mesh: Mesh
     ) -> None:
         self.device, self._packing, self._mesh = mesh.device, packing, mesh
-        self.targets: dict[int, Target] = {}
-        self._matrices: dict[int, Matrix] = {}
+        self.targets: dict[int, LocalParam] = {}
+        self._matrices: dict[int, FusedStorage] = {}
         self._read: dict[int, Tensor] = {}
         dtypes = cast_dtypes(model, dtype)
         for name, param in model.named_parameters():
@@ -81,7 +81,7 @@ class Placement:
             if _is_dense(param) or (isinstance(param, QuantizedWeight) and id(param) in packing.windows):
                 layout = Layout.of(param.shape, mesh.shape, cut := split.cut_of(param))
                 shape, pieces = layout.shard_shape(mesh.rank), layout.pieces(mesh.rank)
-                self.targets[id(param)] = Target(name, param, wanted, shape, pieces, cut is not None)
+                self.targets[id(param)] = LocalParam(name, param, wanted, shape, pieces, cut is not None)
             elif (
                 mesh.world_size > 1
                 or id(param) in packing.windows
@@ -92,9 +92,9 @@ class Placement:
                     "quantized, moved or sent to other ranks. Give the model's plain floating-point weights."
                 )
 
-    def fuse(self, layers: Sequence[tuple[nn.Module, bool]]) -> Matrix:
+    def fuse(self, layers: Sequence[tuple[nn.Module, bool]]) -> FusedStorage:
         """Each layer comes with whether it stores its weight transposed."""
-        matrix = Matrix(layers, self)
+        matrix = FusedStorage(layers, self)
         self._matrices |= {id(param): matrix for layer, _ in layers for param in layer.parameters(recurse=False)}
         return matrix
 
@@ -122,14 +122,14 @@ class Placement:
             replace_data(target.param.requires_grad_(False), data, reshape=True)
         trim_heap()
 
-    def _whole_from_first_rank(self, target: Target) -> Tensor:
+    def _whole_from_first_rank(self, target: LocalParam) -> Tensor:
         whole = target.param.detach().to(self.device)
         if self._mesh.world_size > 1:
             whole = whole.clone() if whole.is_inference() else whole
             self._mesh.broadcast(whole := whole.contiguous(), 0, f"init_inference of {target.name}")
         return whole
 
-    def _from_first_rank(self, target: Target) -> Tensor:
+    def _from_first_rank(self, target: LocalParam) -> Tensor:
         whole = self._whole_from_first_rank(target)
         if not target.is_cut and id(target.param) not in self._matrices:
             return whole.to(target.dtype)
@@ -138,7 +138,7 @@ class Placement:
             room[piece.local.slices].copy_(whole[piece.logical.slices])
         return room
 
-    def _room_for(self, target: Target) -> Tensor:
+    def _room_for(self, target: LocalParam) -> Tensor:
         matrix = self._matrices.get(id(target.param))
         room = empty(target.shape, target.dtype, self.device) if matrix is None else matrix.room_for(target.param)
         if sum(piece.local.numel for piece in target.pieces) < room.numel():

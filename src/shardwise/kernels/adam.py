@@ -12,6 +12,8 @@ import torch
 from shardwise.kernels import native
 from shardwise.torch_internals import foreach_mul_, fused_adam_, fused_adamw_
 
+_BLOCK = 1 << 22  # bounds the twin's temporaries
+
 
 class AdamRule(NamedTuple):
     lr: float
@@ -100,3 +102,17 @@ def _is_plain(shard: AdamShard) -> bool:
     if working is not None and not native.is_plain_half(working, numel):
         return False
     return all(native.is_plain(tensor, torch.float32, numel) for tensor in shard[:4] if tensor is not None)
+
+
+def adopt_edits(master: torch.Tensor, edited: torch.Tensor) -> None:
+    """Where `edited` is not `master` rounded, `master` becomes it. Elsewhere it keeps its precision."""
+    library, numel = native.library(), master.numel()
+    if library is None or not native.is_plain(master, torch.float32, numel) or not native.is_plain_half(edited, numel):
+        adopt_edits_twin(master, edited)
+    else:
+        library.sw_adopt_edits(master.data_ptr(), edited.data_ptr(), native.DTYPE_CODES[edited.dtype], numel)
+
+
+def adopt_edits_twin(master: torch.Tensor, edited: torch.Tensor) -> None:
+    for wide, narrow in zip(master.view(-1).split(_BLOCK), edited.reshape(-1).split(_BLOCK), strict=True):
+        torch.where(wide.to(narrow.dtype) == narrow, wide, narrow, out=wide)

@@ -15,7 +15,7 @@ from shardwise.loading.adapters import PREFIX, open_adapter
 from shardwise.loading.merging import Merged
 from shardwise.loading.outline import Outline
 from shardwise.materialize.model_tensors import model_tensors
-from shardwise.materialize.pretrained import Pretrained
+from shardwise.materialize.pretrained import PretrainedTensors
 from shardwise.materialize.report import listing
 from shardwise.models.source import Adapter
 from shardwise.nn.packed_base import mark_packed, packing_of
@@ -45,7 +45,7 @@ class RoundedWeights(_Derived):
 
     def __init__(self, model: nn.Module, files: Tensors, bits: int) -> None:
         super().__init__(files)
-        self._stored = stored = Pretrained(model, files, None, inference=True)
+        self._stored = stored = PretrainedTensors(model, files, None, inference=True)
         outline = Outline(model)
         outline.model.requires_grad_(False)
         mark_packed(outline.model, find_blocks(outline.model).values(), Format(bits))
@@ -70,7 +70,7 @@ class AdaptedWeights(_Derived):
 
     def __init__(self, model: Any, files: Tensors, adapter: Adapter) -> None:
         super().__init__(files)
-        self._base = base = Pretrained(model, files, None, inference=True)
+        self._base = base = PretrainedTensors(model, files, None, inference=True)
         base.adopt_generation_config()
         options, self._own = open_adapter(adapter, model)
         try:

@@ -14,7 +14,7 @@ from shardwise.loading.finding import find_model
 from shardwise.loading.opening import Name, open_weights
 from shardwise.loading.stored import open_stored
 from shardwise.loading.trained import TrainedWeights
-from shardwise.materialize.generation_config import adopt_generation_config
+from shardwise.materialize.conversion import adopt_generation_config
 from shardwise.models import ModelSource
 from shardwise.models.classes import build_on_meta, model_classes
 from shardwise.storage import Tensors

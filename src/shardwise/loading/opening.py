@@ -24,8 +24,8 @@ from shardwise.loading.trained import TrainedWeights
 from shardwise.materialize.adapters import unwrapped
 from shardwise.materialize.conversion import is_transformers_model
 from shardwise.materialize.mismatch import refuse_foreign_quantization
-from shardwise.materialize.pretrained import Pretrained
-from shardwise.materialize.replay import unobserved
+from shardwise.materialize.pretrained import PretrainedTensors
+from shardwise.materialize.recording.replay import unobserved
 from shardwise.materialize.source import Source, source_of
 from shardwise.models.classes import build_on_meta
 from shardwise.models.source import Adapter, ModelSource
@@ -120,7 +120,9 @@ def _open_merged(model: nn.Module, adapter: Adapter, policy: Policy | None) -> T
             "into. Give the model PEFT's layers; or give the base's weights, and then call load_adapter."
         )
     own = build_on_meta(type(plain), adapter.base.config(), torch.float32, adapter.base.name)
-    Pretrained(own, _open_base(own, adapter, policy), policy, inference=True).close()  # PEFT must see the true ties
+    PretrainedTensors(
+        own, _open_base(own, adapter, policy), policy, inference=True
+    ).close()  # PEFT must see the true ties
     own = with_layers_of(adapter, own)
     return MergedWeights(own, AdaptedWeights(own, _open_base(own, adapter, policy), adapter))
 

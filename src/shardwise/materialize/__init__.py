@@ -1,6 +1,6 @@
 """`OnDevice`, and meta tensors into shards."""
 
-from shardwise.materialize.on_device import OnDevice
+from shardwise.materialize.recording.on_device import OnDevice
 from shardwise.materialize.replace import materialize_buffers, replace_data
 from shardwise.materialize.source import Source
 

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise.storage import TensorSpec
+from shardwise.errors import ModelError
+from shardwise.storage import Tensors, TensorSpec
 
 
 def is_transformers_model(module: nn.Module) -> bool:
@@ -117,3 +118,23 @@ def _converter_for(name: str, renamings: list[Any], converters: list[Any]) -> An
 
     name = apply_renamings(name, renamings)
     return next(converter for converter in converters if converter.rename_source_key(name)[1] is not None)
+
+
+def adopt_generation_config(model: Any, files: Tensors) -> None:
+    """Take the stop tokens and sampling settings that come with the weights, unless the user has set others."""
+    if not (is_transformers_model(model) and model.can_generate()):
+        return
+    kind = type(model.generation_config)
+    try:
+        default = kind.from_model_config(model.config)
+    except NotImplementedError:  # a diffusion model's takes nothing from the model's config
+        default = kind()
+    if model.generation_config != default:
+        return
+    if (content := files.companion("generation_config.json")) is not None:
+        try:
+            model.generation_config = kind.from_dict(content)
+        except (TypeError, ValueError) as error:
+            raise ModelError(
+                f"The generation_config.json of {files.path} is not valid: {error}. Fix or delete it."
+            ) from error

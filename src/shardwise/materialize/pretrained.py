@@ -3,29 +3,36 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 from shardwise.errors import ModelError
 from shardwise.formats import Packed
-from shardwise.layout import Box
-from shardwise.materialize.adapters import Base, as_it_is, refuse_starts_from_other_weights, without_adapters
-from shardwise.materialize.conversion import Conversion, loading_conversions
-from shardwise.materialize.generation_config import adopt_generation_config
+from shardwise.layout import Box, Shape
+from shardwise.materialize.adapters import Base, as_it_is, refuse_starts_from_other_weights, unwrapped, without_adapters
+from shardwise.materialize.conversion import (
+    Conversion,
+    adopt_generation_config,
+    is_transformers_model,
+    loading_conversions,
+)
 from shardwise.materialize.mismatch import Tolerance, is_unbuilt
 from shardwise.materialize.model_tensors import ModelTensor, model_tensors
 from shardwise.materialize.mosaic import Mosaic
 from shardwise.materialize.report import listing
-from shardwise.materialize.state_hooks import hooked_keys, takers_of_extra_state
-from shardwise.materialize.ties import differ, untie
+from shardwise.materialize.spread import spread_of
 from shardwise.policy import Policy, policy_for
 from shardwise.storage import Tensors, TensorSpec
-from shardwise.torch_internals import torch_function_on
+from shardwise.torch_internals import SAVING_METHOD, state_dict_hooks, torch_function_on
+
+_CHUNK = 1 << 20  # elements
+EXTRA_STATE = "_extra_state"
 
 
-class Pretrained:
+class PretrainedTensors:
     """Opening matches the files to the model and raises on any difference that matters. It takes the files over."""
 
     def __init__(self, model: nn.Module, files: Tensors, policy: Policy | None, inference: bool) -> None:
@@ -192,3 +199,59 @@ def name_in_model(key: str, names: Container[str], model: nn.Module, policy: Pol
 
 def _sentences(groups: dict[str, list[str]]) -> str:
     return " ".join(f"{label}: {listing(names)}." for label, names in groups.items() if names)
+
+
+def differ(first: str, second: str, shape: Shape, read_into: Callable[[str, Box, torch.Tensor], None]) -> bool:
+    """Reads both whole, a few rows at a time: a fine-tune may have changed only the rows of some tokens."""
+    whole = Box.whole(shape)
+    rows = max(1, _CHUNK * shape[0] // max(whole.numel, 1)) if shape else 1
+    boxes = [whole.along(0, at, min(at + rows, shape[0])) for at in range(0, shape[0], rows)] if shape else [whole]
+    for box in boxes:
+        ours, theirs = torch.empty(2, *box.shape, dtype=torch.float64, device="cpu")
+        read_into(first, box, ours)
+        read_into(second, box, theirs)
+        if not ((ours == theirs) | (ours.isnan() & theirs.isnan())).all():
+            return True
+    return False
+
+
+def untie(model: Any, slot: ModelTensor, name: str) -> nn.Parameter | None:
+    """Gives `name` a parameter of its own. None where the tie is not one that transformers made from a config."""
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True) if is_transformers_model(model) else {}
+    if name not in ties or not slot.is_parameter or spread_of(slot.tensor) is not None:
+        return None
+    owner, _, leaf = name.rpartition(".")
+    own = nn.Parameter(torch.empty_like(slot.tensor), slot.tensor.requires_grad)
+    setattr(unwrapped(model.get_submodule(owner)), leaf, own)
+    parts = list(filter(is_transformers_model, model.modules()))
+    if len(ties) == 1:  # other programs go by the config that we write, and would drop the head
+        for part in parts:
+            part.config.tie_word_embeddings = False
+            part.all_tied_weights_keys = {}
+    return own
+
+
+def takers_of_extra_state(model: nn.Module) -> dict[str, nn.Module]:
+    """By the key of their state."""
+    return {
+        f"{name}.{EXTRA_STATE}".lstrip("."): module
+        for name, module in model.named_modules(remove_duplicate=False)
+        if type(module).set_extra_state is not nn.Module.set_extra_state
+    }
+
+
+def hooked_keys(model: nn.Module, slots: Iterable[ModelTensor]) -> tuple[dict[str, str], set[ModelTensor]]:
+    """The keys that hooks give to tensors in place of their names, and the tensors that they leave out."""
+    if not any(state_dict_hooks(module) or _overrides_saving(module) for module in model.modules()):
+        return {}, set()
+    saved = {id(slot.tensor): slot for slot in slots if slot.saved_names}
+    state = model.state_dict(keep_vars=True)
+    held = {key: saved[id(value)] for key, value in state.items() if id(value) in saved}
+    renamed = {key: slot.saved_names[0] for key, slot in held.items() if key not in slot.saved_names}
+    absent = set(saved.values()) - set(held.values())
+    return renamed, {slot for slot in absent if state.keys().isdisjoint(slot.saved_names)}
+
+
+def _overrides_saving(module: nn.Module) -> bool:
+    methods = ("state_dict", SAVING_METHOD)
+    return any(getattr(type(module), name) is not getattr(nn.Module, name) for name in methods)

@@ -11,9 +11,9 @@ from torch import nn
 from shardwise.errors import UsageError
 from shardwise.layout import Box, Piece
 from shardwise.materialize.model_tensors import model_tensors
-from shardwise.materialize.replay import unobserved
+from shardwise.materialize.recording.replay import unobserved
+from shardwise.materialize.recording.watch import unwatch
 from shardwise.materialize.spread import spread_of
-from shardwise.materialize.watch import unwatch
 from shardwise.torch_internals import can_assign_data, make_subclass, swap_contents
 
 if TYPE_CHECKING:

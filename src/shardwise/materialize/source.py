@@ -11,11 +11,10 @@ from torch import nn
 from shardwise.errors import ModelError, UsageError
 from shardwise.formats import Packed
 from shardwise.layout import Piece
-from shardwise.materialize.history import is_dense_meta
-from shardwise.materialize.initial import InitialValues
 from shardwise.materialize.model_tensors import ModelTensor, model_tensors
-from shardwise.materialize.pretrained import Pretrained
-from shardwise.materialize.replay import unobserved
+from shardwise.materialize.pretrained import PretrainedTensors
+from shardwise.materialize.recording.initial import InitialValues
+from shardwise.materialize.recording.replay import is_dense_meta, unobserved
 from shardwise.materialize.report import listing
 from shardwise.materialize.spread import Spread, spread_of
 from shardwise.policy import Policy
@@ -30,7 +29,7 @@ class Source:
     """
 
     def __init__(
-        self, stored: Pretrained | None, initial: InitialValues, provided: set[str], spread: dict[str, Spread]
+        self, stored: PretrainedTensors | None, initial: InitialValues, provided: set[str], spread: dict[str, Spread]
     ) -> None:
         self._stored, self._provided = stored, provided | spread.keys()
         self._spread, self._taken = spread, dict[str, torch.Tensor]()
@@ -103,7 +102,7 @@ def source_of(
     try:
         with unobserved():
             _check_structure(model_tensors(model))
-            stored = None if files is None else Pretrained(model, files, policy, inference)
+            stored = None if files is None else PretrainedTensors(model, files, policy, inference)
             slots = model_tensors(model)
             loaded = {slot.names[0] for slot in slots if stored is not None and slot.names[0] in stored}
             needed = [slot for slot in slots if slot.tensor.is_meta and slot.names[0] not in loaded]
@@ -126,7 +125,7 @@ def source_of(
     return Source(stored, initial, loaded | {slot.names[0] for slot in needed}, unloaded)
 
 
-def _refuse_empty(needed: Sequence[ModelTensor], stored: Pretrained | None) -> None:
+def _refuse_empty(needed: Sequence[ModelTensor], stored: PretrainedTensors | None) -> None:
     if stored is None:
         if empty := [slot.names[0] for slot in needed if slot.is_parameter]:
             raise ModelError(f"{listing(empty)} are on the meta device and have no values. Give checkpoint=.")
@@ -137,7 +136,7 @@ def _refuse_empty(needed: Sequence[ModelTensor], stored: Pretrained | None) -> N
         )
 
 
-def _refuse_derived(initial: InitialValues, stored: Pretrained, needed: Sequence[ModelTensor]) -> None:
+def _refuse_derived(initial: InitialValues, stored: PretrainedTensors, needed: Sequence[ModelTensor]) -> None:
     added, loaded = set(stored.base.added), [name for name in stored.base.slots if name in stored]
     if derived := initial.made_from([slot.names[0] for slot in needed if slot.names[0] in added], loaded):
         raise ModelError(

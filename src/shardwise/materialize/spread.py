@@ -18,7 +18,7 @@ from torch import nn
 from shardwise.comm import Mesh
 from shardwise.comm.transports.base import Gather, chunk_of
 from shardwise.errors import ConfigError, UsageError
-from shardwise.materialize.replay import unobserved
+from shardwise.materialize.recording.replay import unobserved
 from shardwise.torch_internals import storage_users, tensor_users
 
 LINK = "_shardwise_spread"

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from shardwise.materialize.conversion import is_transformers_model
-from shardwise.materialize.replay import default_dtype
+from shardwise.materialize.recording.replay import default_dtype
 
 _WRAPPERS = re.compile(r"\b(base_layer|original_module|modules_to_save\.[^.]+|_orig_mod|_checkpoint_wrapped_module)\.")
 

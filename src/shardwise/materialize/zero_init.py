@@ -14,7 +14,7 @@ from shardwise.comm import Mesh
 from shardwise.comm.transports.base import chunk_of
 from shardwise.materialize.marks import MarkedAsSharded
 from shardwise.materialize.precision import kept_in_float32
-from shardwise.materialize.recorder import callers
+from shardwise.materialize.recording.recorder import callers
 from shardwise.materialize.spread import LINK, Spread, placeholder, settle, spread_of
 from shardwise.nn.placeholder import attributes, is_listing_state, needs_no_values
 from shardwise.torch_internals import make_subclass, plain_subclasses, tree_leaves, tree_map_only

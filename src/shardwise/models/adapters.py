@@ -1,18 +1,24 @@
-"""A PEFT adapter's folder."""
+"""A PEFT adapter's folder, and the model that may lie beside it."""
 
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 
+import torch
+
 from shardwise.errors import ModelError
+from shardwise.models.hub import cached_commits
 from shardwise.models.source import AdapterFiles
-from shardwise.storage import read_json
+from shardwise.storage import WeightFiles, read_json
+from shardwise.storage.folder import find_weights
 from shardwise.storage.safetensors import writing
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # best first
 BASE_FORMAT = "base_quantization.json"  # a file of its own, as PEFT warns of any key in its config that it lacks
+_ALIGNED = 0.3  # a cosine: rounding to 16 bits blurs a merged update, and any other change is all but orthogonal to it
 
 
 def find_adapter_weights(folder: Path) -> Path | None:
@@ -34,3 +40,28 @@ def read_adapter_folder(folder: Path, name: str, weights: bool) -> AdapterFiles:
 def record_base_bits(folder: Path, bits: int) -> None:
     with writing(folder):
         (folder / BASE_FORMAT).write_text(json.dumps({"bits": bits}) + "\n", encoding="utf-8")
+
+
+def is_merged_into(weights: Path, adapter: AdapterFiles) -> bool | None:
+    """None if the named base is not on this machine, or calls its layers otherwise. Downloads nothing."""
+    if not isinstance(base := adapter.options.get("base_model_name_or_path"), str) or not base:
+        return False
+    local = Path(os.path.expanduser(base))
+    folders = [local] if os.path.isdir(local) else cached_commits(base).values()
+    verdicts = [_differs_by(weights, found, adapter.path) for found in map(find_weights, folders) if found]
+    return any(verdicts) or (False if False in verdicts else None)
+
+
+def _differs_by(weights: Path, base: Path, adapter: Path) -> bool | None:
+    try:
+        with WeightFiles(weights) as ours, WeightFiles(base) as theirs, WeightFiles(adapter) as factors:
+            for key in (key for key in factors.specs if key.endswith(".lora_A.weight")):
+                name = key.removeprefix("base_model.model.").replace(".lora_A", "")
+                if name in ours.specs and name in theirs.specs:
+                    update = factors.read(key.replace(".lora_A.", ".lora_B.")).float() @ factors.read(key).float()
+                    change = (ours.read(name).float() - theirs.read(name).float()).flatten()
+                    # A Conv1D stores the transpose.
+                    return any(torch.cosine_similarity(change, u.flatten(), 0) > _ALIGNED for u in (update, update.T))
+    except (ModelError, KeyError, RuntimeError):  # what does not fit is told when the model is loaded
+        pass
+    return None

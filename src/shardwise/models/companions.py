@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import json
+import logging
+import os
 import shutil
-from collections.abc import Iterable
-from contextlib import suppress
+import sys
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,7 +18,6 @@ from typing import Any
 
 from shardwise.errors import ModelError
 from shardwise.models.configs import CONFIG, first_line, parse_config
-from shardwise.models.native_output import printing_as_warnings
 from shardwise.storage import read_json
 from shardwise.storage.safetensors import writing
 
@@ -38,6 +42,8 @@ _PROCESSOR = (
 _LEGACY = {"special_tokens_map.json", "added_tokens.json"}
 GENERATION_CONFIG = "generation_config.json"
 COMPANION_FILES = (*_TOKENIZER, *_PROCESSOR, GENERATION_CONFIG)
+_STDOUT = 1
+_lock = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -143,3 +149,23 @@ def displaced_by(names: Iterable[str]) -> set[str]:
 
 def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+
+@contextmanager
+def printing_as_warnings() -> Iterator[None]:
+    """tokenizers repeats a file's unknown keys on standard output, into a command's result and with their escapes."""
+    if sys.__stdout__ is None:  # the descriptor is closed, or belongs to some file
+        yield
+        return
+    with _lock, tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace", newline="\n") as printed:
+        sys.__stdout__.flush()
+        usual = os.dup(_STDOUT)
+        try:
+            os.dup2(printed.fileno(), _STDOUT)
+            yield
+        finally:
+            os.dup2(usual, _STDOUT)
+            os.close(usual)
+            printed.seek(0)
+            for line in dict.fromkeys(printed):
+                logging.getLogger("shardwise").warning("While a tokenizer was read: %r", line.rstrip("\n"))

@@ -19,7 +19,7 @@ def may_be_hub_id(name: str) -> bool:
     return bool(repo) and not repo.startswith((".", "/", "~")) and repo.count("/") <= 1
 
 
-class Snapshot:
+class HubSnapshot:
     """Every file comes from the commit that the revision meant at first. `name` is "owner/name[@revision]"."""
 
     def __init__(self, name: str, patterns: Iterable[str]) -> None:

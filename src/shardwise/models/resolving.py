@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardwise.errors import ConfigError, ModelError, ShardwiseError
-from shardwise.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FORMAT, read_adapter_folder
-from shardwise.models.beside import is_merged_into
+from shardwise.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FORMAT, is_merged_into, read_adapter_folder
 from shardwise.models.companions import COMPANION_FILES, GENERATION_CONFIG, Companions
 from shardwise.models.configs import CONFIG
-from shardwise.models.hub import Snapshot, may_be_hub_id
+from shardwise.models.hub import HubSnapshot, may_be_hub_id
 from shardwise.models.source import Adapter, AdapterFiles, Kind, ModelSource
 from shardwise.storage import read_json
 from shardwise.storage.folder import QUANTIZED_FILES, find_weights
@@ -121,7 +120,7 @@ class Resolver:
 
     def _on_hub(self, name: str, adapters: bool = True) -> _Found:
         configs = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, BASE_FORMAT, QUANTIZED_FILES[0])
-        snapshot = Snapshot(name, configs + (COMPANION_FILES if self.companions else ()))
+        snapshot = HubSnapshot(name, configs + (COMPANION_FILES if self.companions else ()))
         folder = snapshot.folder
         if adapters and (folder / ADAPTER_CONFIG).is_file():
             for file in ADAPTER_WEIGHTS if self.weights else ():

@@ -80,7 +80,7 @@ class AdaptableEmbedding(nn.Module):
         return output
 
 
-class OneTotal(nn.Module):
+class SharedAllReduce(nn.Module):
     """Goes over PEFT's wrapper of a row layer, whose adapters then share that layer's all-reduce."""
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

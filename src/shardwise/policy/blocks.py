@@ -1,14 +1,15 @@
-"""Finds a model's blocks: by a given policy, by a registered one, or by the model's structure."""
+"""Finds a model's blocks and the backbones that hold them: by a given policy, a registered one, or its structure."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from torch import nn
 
 from shardwise.errors import ConfigError
 from shardwise.policy.declaration import Policy, require_policy
 from shardwise.policy.registry import policy_for
-from shardwise.policy.tree import has_forward, unwrapped
+from shardwise.policy.tree import Tree, has_forward, unwrapped
 from shardwise.torch_internals import children_of
 
 _LISTS = (nn.ModuleList, nn.Sequential)
@@ -112,3 +113,41 @@ def _list_item(module: nn.Module, model_size: int) -> Iterator[nn.Module]:
         yield from list(_discover(module, model_size)) or [module]
     else:
         yield module
+
+
+class Backbone(NamedTuple):
+    root: nn.Module  # where the policy's patterns start
+    blocks: list[nn.Module]
+    policy: Policy
+
+
+def find_backbones(model: nn.Module, policy: Policy | None = None) -> list[Backbone]:
+    """By `policy` if it says more than where the blocks are, and otherwise by the registered ones."""
+    if policy is not None:
+        find_blocks(model, policy)  # words the errors
+    if policy is None or not policy.splits:
+        return list({backbone.root: backbone for backbone in _registered(model)}.values())
+    roots: dict[nn.Module, list[nn.Module]] = {}
+    for pattern in policy.patterns:
+        for root, blocks in search(model, pattern):
+            roots.setdefault(root, []).extend(blocks)
+    return [Backbone(root, list(dict.fromkeys(blocks)), policy) for root, blocks in roots.items()]
+
+
+def describe(model: nn.Module, policy: Policy | None = None) -> dict[str, Policy]:
+    """Each covered block's name, and its policy with every fact resolved."""
+    tree = Tree(model)
+    return {
+        tree.name(unwrapped(block)): backbone.policy.resolve(tree.config(block), layer)
+        for backbone in find_backbones(model, policy)
+        for layer, block in enumerate(backbone.blocks)
+    }
+
+
+def _registered(module: nn.Module) -> Iterator[Backbone]:
+    policy = policy_for(module)
+    if policy is not None and policy.splits and (blocks := registered_blocks(module)):
+        yield Backbone(module, blocks, policy)
+        return
+    for child in module.children():
+        yield from _registered(child)

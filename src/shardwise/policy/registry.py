@@ -1,7 +1,7 @@
 """Policies by transformers' `model_type`, or by class."""
 
 from importlib import import_module
-from pkgutil import iter_modules
+from pkgutil import walk_packages
 
 from torch import nn
 
@@ -9,7 +9,8 @@ from shardwise.errors import ConfigError
 from shardwise.policy import architectures
 from shardwise.policy.declaration import Policy, require_policy
 
-_FILES = [import_module(f"{architectures.__name__}.{file.name}") for file in iter_modules(architectures.__path__)]
+_FOUND = walk_packages(architectures.__path__, f"{architectures.__name__}.")
+_FILES = [import_module(name) for _, name, is_folder in _FOUND if not is_folder]
 _POLICIES: dict[str | type, Policy] = {model_type: file.POLICY for file in _FILES for model_type in file.MODEL_TYPES}
 
 

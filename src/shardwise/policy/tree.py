@@ -14,7 +14,7 @@ from shardwise.torch_internals import children_of
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
-class Matrix(NamedTuple):
+class LinearShape(NamedTuple):
     inputs: int
     outputs: int
     transposed: bool
@@ -69,14 +69,14 @@ def base_layer(module: nn.Module) -> nn.Module:
     return inner if inner is not None and type(module).__module__ == "peft.tuners.lora.layer" else module
 
 
-def matrix_of(module: nn.Module) -> Matrix | None:
+def matrix_of(module: nn.Module) -> LinearShape | None:
     """The sizes of a plain nn.Linear or Conv1D, with or without LoRA."""
     layer = base_layer(module)
     transposed = _computes_like(layer, "transformers", "Conv1D") and _holds_only_its_weights(layer)
     if not (transposed or is_linear(layer)):
         return None
     rows, columns = weight_of(layer).shape
-    return Matrix(rows, columns, True) if transposed else Matrix(columns, rows, False)
+    return LinearShape(rows, columns, True) if transposed else LinearShape(columns, rows, False)
 
 
 class Tree:
@@ -130,7 +130,7 @@ class Tree:
             module = unwrapped(found)
         return module
 
-    def matrix(self, module: nn.Module) -> Matrix:
+    def matrix(self, module: nn.Module) -> LinearShape:
         if (matrix := matrix_of(module)) is None:
             raise ModelError(
                 f"Cannot split {self.label(module)}: only a plain nn.Linear or Conv1D can be split, with or without "

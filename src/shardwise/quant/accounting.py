@@ -11,7 +11,8 @@ from torch import nn
 from shardwise.formats import Format, Packed
 from shardwise.policy import find_blocks
 from shardwise.quant.contents import bits_per_weight, in_blocks
-from shardwise.quant.report import FloatReport, MatrixReport, QuantizationReport
+from shardwise.quant.report import QuantizationReport
+from shardwise.quant.report.entries import FloatReport, MatrixReport
 from shardwise.quant.targets import Target
 
 

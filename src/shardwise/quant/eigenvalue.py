@@ -15,7 +15,7 @@ from shardwise.errors import ConfigError, UsageError
 from shardwise.quant.curvature.graph import ONCE_DIFFERENTIABLE, lacks_derivative, walk
 from shardwise.quant.curvature.hessian import Operator
 from shardwise.quant.curvature.lanczos import top_eigenvalue
-from shardwise.quant.curvature.measure import Engine, check_amount, check_count, default_blocks, module_named
+from shardwise.quant.curvature.measure import WeightOwner, check_amount, check_count, default_blocks, module_named
 from shardwise.quant.curvature.modes import without_hooks
 from shardwise.quant.curvature.weights import Holder, refuse_sharded
 from shardwise.torch_internals import accumulation_hooks
@@ -144,5 +144,5 @@ def _refuse_engines(module: nn.Module) -> None:
     refuse_sharded(module, _USE_CURVATURE)
     hooks = (hook for param in module.parameters() for hook in accumulation_hooks(param).values())
     homes = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)
-    if isinstance(module, Engine) or any(home.startswith("shardwise.") for home in homes):
+    if isinstance(module, WeightOwner) or any(home.startswith("shardwise.") for home in homes):
         raise UsageError(f"An engine moves each gradient into its shards, so Eigenvalue finds none. {_USE_CURVATURE}")

@@ -15,7 +15,7 @@ from shardwise.kernels.matrices import FLOATS
 from shardwise.kernels.rounding import quantize
 from shardwise.layout import Box, Cut, Piece
 from shardwise.materialize import Source
-from shardwise.nn.quantized import Span
+from shardwise.nn.quantized_weight import Span
 from shardwise.quant.targets import Target
 
 _BLOCK = 1 << 19  # values that are in floats at a time

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardwise.errors import UsageError
 from shardwise.layout import DATA, REPLICA, SHARD
-from shardwise.quant.curvature.weights import Holder, Weight
+from shardwise.quant.curvature.weights import Holder, LogicalParam
 from shardwise.train.zero.state import Zero
 
 
@@ -21,14 +21,14 @@ class ShardedWeights(Holder):
         self._zero, self._mesh = zero, zero.mesh
         self._weights = {}
 
-    def _describe(self, param: Tensor) -> Weight:
+    def _describe(self, param: Tensor) -> LogicalParam:
         sharded = self._zero.params.get(id(param))
         if sharded is None:
             raise UsageError("A parameter was added to this model after initialize. Freeze it, or initialize again.")
         local = sharded.layout.unsharded
         # Each data rank has all of it, and counts it.
         pieces = local.pieces(self._mesh.shape.member(sharded.rank, 0, *DATA))
-        return Weight(sharded.name, sharded.leaf, local.shape, pieces)
+        return LogicalParam(sharded.name, sharded.leaf, local.shape, pieces)
 
     def together(self, label: str) -> AbstractContextManager[None]:
         return self._mesh.together(label)

@@ -5,9 +5,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from shardwise.infer.cuda_graph import buffers, capture
+from shardwise.infer.cuda_graph import cache, capture
 from shardwise.kernels.gpu import gpu_product
-from shardwise.nn import product, quantized
+from shardwise.nn import frozen
+from shardwise.nn.quantized_weight import PackedMatrix
 
 
 class Tape(TorchDispatchMode):
@@ -40,8 +41,8 @@ def tapes(monkeypatch):
         return lambda: tape.replay() or output
 
     monkeypatch.setattr(capture, "record", record)
-    monkeypatch.setattr(buffers, "SMALLEST_BUCKET", 8)
+    monkeypatch.setattr(cache, "SMALLEST_BUCKET", 8)
     # A tape does not see the CPU's native kernels.
-    monkeypatch.setattr(product, "_suits_kernel", lambda *_: False)
-    monkeypatch.setattr(quantized.PackedMatrix, "multiply", lambda self, x, bias: gpu_product(x, self.packed, bias))
+    monkeypatch.setattr(frozen, "_suits_kernel", lambda *_: False)
+    monkeypatch.setattr(PackedMatrix, "multiply", lambda self, x, bias: gpu_product(x, self.packed, bias))
     return made

@@ -162,7 +162,7 @@ def test_graphs_follow_the_model(tapes):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gpt_neox", "mistral"])
 def test_real_graphs_give_transformers_logits(name, monkeypatch):
-    monkeypatch.setattr("shardwise.infer.cuda_graph.buffers.SMALLEST_BUCKET", 8)
+    monkeypatch.setattr("shardwise.infer.cuda_graph.cache.SMALLEST_BUCKET", 8)
     decoder = GraphedDecoder.build(build(name).cuda())
     assert isinstance(decoder, GraphedDecoder), decoder
     assert_decodes_like(decoder, build(name))

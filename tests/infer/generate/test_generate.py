@@ -12,7 +12,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 import shardwise as sw
 from shardwise.infer.cpu_decoder import FusedDecoder
 from shardwise.infer.generate import PrefixCache, context_of, loop
-from shardwise.kernels.decoder import is_available
+from shardwise.kernels.decoder.program import is_available
 from tests.infer.serving import build, prompts, recorded, serve
 from tests.support.architectures import scrambled
 from tests.support.ranks import run_ranks

@@ -1,7 +1,7 @@
 // Decoder steps on buffers that end where their contents do. However tokens are grouped, the logits have the same bits.
 #include <math.h>
 
-#include "decoder.h"
+#include "decoder/decoder.h"
 #include "driver.h"
 
 int64_t sw_decoder_floats(const struct network *, int64_t threads);

@@ -3,7 +3,7 @@
 
 #include "driver.h"
 #include "halves.h"
-#include "product.h"
+#include "products/product.h"
 
 int sw_quantize(const struct matrix *source, const struct matrix *target, const float *spans, int threads);
 

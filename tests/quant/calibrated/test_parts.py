@@ -7,8 +7,8 @@ from torch import nn
 
 from shardwise.formats import Format, dequantize, quantize, unpack
 from shardwise.policy import find_blocks
-from shardwise.quant.calibrated.allocation import allocate
 from shardwise.quant.calibrated.batches import read_batches
+from shardwise.quant.calibrated.budget import allocate
 from shardwise.quant.calibrated.coupling import band_moments, couple
 from shardwise.quant.calibrated.dataflow import walk
 from shardwise.quant.calibrated.fitting import as_weight, round_blocks

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import shardwise as sw
 from shardwise.formats import Format
 from shardwise.nn.quantized_weight import QuantizedWeight
-from shardwise.quant.calibrated import Settings, batches, run
+from shardwise.quant.calibrated import QuantizeSettings, batches, run
 from shardwise.quant.targets import find_targets
 from tests.infer.serving import serve
 from tests.quant.calibrated import support
@@ -203,7 +203,7 @@ def test_progress_counts_each_stage_and_an_interruption_changes_nothing():
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        run(model, Settings(), correlated(128).chunk(2), progress)
+        run(model, QuantizeSettings(), correlated(128).chunk(2), progress)
     stages = {"Measuring gradients": 2, "Measuring curvature": 3, "Choosing widths": 6, "Rounding": 3}
     assert seen == [(stage, done, total) for stage, total in stages.items() for done in range(total + 1)]
     assert not packed_of(model)

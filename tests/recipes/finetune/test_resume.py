@@ -17,7 +17,7 @@ from shardwise.checkpoint.native import saving
 from shardwise.errors import CheckpointError, ConfigError
 from shardwise.launch.events import Progress, ignore
 from shardwise.launch.notes import warnings_as_notes
-from shardwise.materialize.pretrained import Pretrained as StoredWeights
+from shardwise.materialize.pretrained import PretrainedTensors as StoredWeights
 from shardwise.recipes.evaluate.request import EvalRequest
 from shardwise.recipes.finetune import checkpoints
 from shardwise.recipes.finetune.lock import holding

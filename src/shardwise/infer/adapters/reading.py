@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from shardwise.comm import Group
 from shardwise.errors import ModelError
-from shardwise.infer.adapters.adapter import Adapter, Replacement, Update
-from shardwise.infer.adapters.brought import tied_parameters
+from shardwise.infer.adapters.adapter import LayerUpdate, LoadedAdapter, Replacement, tied_parameters
 from shardwise.infer.adapters.config import MERGE_FIRST, AdapterConfig, parse_adapter_config
 from shardwise.kernels import wide_dtype
 from shardwise.layout import Cut, Layout, MeshShape, Shape
@@ -33,12 +32,14 @@ _FACTORS = {False: ("lora_A.weight", "lora_B.weight"), True: ("lora_embedding_A"
 _FACTOR = re.compile(r"(?P<layer>.+)\.lora_([AB]\.weight|embedding_[AB])")
 
 
-def read_adapter(source: AdapterFiles, model: nn.Module, split: TensorParallel, group: Group) -> tuple[Adapter, int]:
+def read_adapter(
+    source: AdapterFiles, model: nn.Module, split: TensorParallel, group: Group
+) -> tuple[LoadedAdapter, int]:
     """The adapter, not yet active, and a digest of all that the ranks have in common. It changes nothing."""
     path, (options, files) = source.path, open_adapter(source, model)
     with files:
         reading = _Reading(files, parse_adapter_config(options, source.config_file), model, split, group)
-        adapter = Adapter(list(reading.updates()), list(reading.replacements()))
+        adapter = LoadedAdapter(list(reading.updates()), list(reading.replacements()))
         reading.raise_faults(path)
     if not adapter.updates and not adapter.replacements:
         raise ModelError(f"{path} holds no tensors. Save or download the adapter again.")
@@ -56,7 +57,7 @@ class _Reading:
         self._misshapen: list[str] = []
         self.digest = xxhash.xxh3_64(repr(sorted(files.specs.items())).encode())
 
-    def updates(self) -> Iterator[Update]:
+    def updates(self) -> Iterator[LayerUpdate]:
         stored = {found["layer"] for name in self._unread if (found := _FACTOR.fullmatch(name))}
         for name, layer in self._modules.items():
             targeted = self._config.targets(name)
@@ -101,7 +102,7 @@ class _Reading:
             remedy = f"It was made for {base}." if base else "Load it onto the model that it was made for."
             raise ModelError(f"The adapter {path} does not fit {type(self._modules['']).__name__}. {found} {remedy}")
 
-    def _update(self, name: str, layer: Any) -> Update | None:
+    def _update(self, name: str, layer: Any) -> LayerUpdate | None:
         weight, is_embedding = layer.weight, isinstance(layer, nn.Embedding)
         transposed = layer.transposed if isinstance(layer, Frozen) else is_embedding or conv1d_class(layer) is not None
         outputs, inputs = self._logical_shape(weight)[:: -1 if transposed else 1]
@@ -118,7 +119,7 @@ class _Reading:
         if down is None or up is None:
             return None
         is_own = id(weight) not in self._tied and parameters_of(layer).get("weight") is weight
-        return Update(layer, LowRank(down, up, scale), transposed, is_own and weight.is_floating_point())
+        return LayerUpdate(layer, LowRank(down, up, scale), transposed, is_own and weight.is_floating_point())
 
     def _logical_shape(self, tensor: Tensor) -> Shape:
         cut = self._split.cut_of(tensor)

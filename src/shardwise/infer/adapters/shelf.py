@@ -10,8 +10,7 @@ from torch import nn
 
 from shardwise.config import did_you_mean
 from shardwise.errors import ConfigError, UsageError
-from shardwise.infer.adapters.adapter import Adapter
-from shardwise.infer.adapters.brought import BroughtAdapter, brought_adapters
+from shardwise.infer.adapters.adapter import BroughtAdapter, LoadedAdapter, brought_adapters
 from shardwise.infer.adapters.reading import read_adapter
 from shardwise.infer.group import ServingGroup
 from shardwise.loading import find_adapter
@@ -24,7 +23,7 @@ class Adapters:
     def __init__(self, model: nn.Module, split: TensorParallel, group: ServingGroup) -> None:
         self._model, self._split, self._group = model, split, group
         brought, self.active = brought_adapters(model)
-        self._by_name: dict[str, Adapter | BroughtAdapter] = dict(brought)
+        self._by_name: dict[str, LoadedAdapter | BroughtAdapter] = dict(brought)
 
     def load(self, source: str | os.PathLike[str] | AdapterFiles, name: str) -> None:
         with self._group.together(f"load_adapter(name={name!r})"), torch.inference_mode(False):
@@ -70,7 +69,7 @@ class Adapters:
                 self._switch(self.active, self._by_name.get(self.active or ""))  # PEFT picks another one by itself
             del self._by_name[name]
 
-    def _named(self, name: Any) -> Adapter | BroughtAdapter:
+    def _named(self, name: Any) -> LoadedAdapter | BroughtAdapter:
         if not isinstance(name, str):
             raise ConfigError(f"One adapter is active at a time: give its name, not {name!r}.")
         if name not in self._by_name:
@@ -78,7 +77,7 @@ class Adapters:
             raise ConfigError(f"There is no adapter {name!r}. {remedy}")
         return self._by_name[name]
 
-    def _switch(self, name: str | None, adapter: Adapter | BroughtAdapter | None) -> None:
+    def _switch(self, name: str | None, adapter: LoadedAdapter | BroughtAdapter | None) -> None:
         if self.active is not None:
             self._by_name[self.active].deactivate()
             self.active = None

@@ -9,7 +9,7 @@ import torch
 
 from shardwise.comm.buffers import allocate
 from shardwise.errors import ConfigError, UsageError
-from shardwise.kernels.decoder import PAGE, Program, Workspace
+from shardwise.kernels.decoder.program import PAGE, Program, Workspace
 
 
 class Cache:

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import threading
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardwise.errors import ConfigError, UsageError
+from shardwise.formats import Format
 from shardwise.infer.cpu_decoder.cache import Cache
-from shardwise.infer.cpu_decoder.comparison import compare, reference_logits
 from shardwise.infer.cpu_decoder.layers import Declined
 from shardwise.infer.cpu_decoder.reading import Reading, read_model
 from shardwise.infer.group import ServingGroup
-from shardwise.kernels.decoder import CHUNK, Program, Run
+from shardwise.kernels.decoder.program import CHUNK, Program, TokenRun
 from shardwise.policy import Policy
+
+_PLACES = (0.011, 0.23, 0.007, 0.41, 0.09, 0.019)  # of the tokens, as shares of the vocabulary
+# How far the logits may differ, as a share of their spread. Both sides round, and many layers amplify that.
+_IN_FP32, _WITH_FP16_CACHE, _WITH_COARSE_ACTIVATIONS = 2e-3, 0.02, 0.15
+_COARSE_BITS = 4  # up to here, products round their activations to 8 bits
 
 
 class FusedDecoder:
@@ -87,7 +94,7 @@ class FusedDecoder:
             cache.lengths = tuple(lengths)
             return logits
 
-    def _run(self, cache: Cache, runs: list[Run], logits: Tensor) -> bool:
+    def _run(self, cache: Cache, runs: list[TokenRun], logits: Tensor) -> bool:
         """False if a key, a value or a score was too large for an fp16 cache, on any rank."""
         row, group = 0, self._group
         for chunk in _chunks(runs):
@@ -102,7 +109,9 @@ class FusedDecoder:
             row += sum(run.wanted for run in chunk)
         return True
 
-    def _checked_runs(self, cache: Cache, slots: Sequence[int], tokens: Sequence[Any], all_logits: bool) -> list[Run]:
+    def _checked_runs(
+        self, cache: Cache, slots: Sequence[int], tokens: Sequence[Any], all_logits: bool
+    ) -> list[TokenRun]:
         if len(slots) != len(tokens) or len(set(slots)) != len(slots):
             raise ConfigError(f"A step takes one sequence for each slot, not {len(tokens)} for the slots {slots}.")
         runs = []
@@ -119,7 +128,7 @@ class FusedDecoder:
                     f"A sequence of {start + len(own)} tokens is beyond the cache's capacity of {cache.capacity}. "
                     "Grow the cache first."
                 )
-            runs.append(Run(slot, start, own, len(own) if all_logits else 1))
+            runs.append(TokenRun(slot, start, own, len(own) if all_logits else 1))
         return runs
 
     def _checked_tokens(self, given: Any) -> array[int]:
@@ -155,19 +164,68 @@ def _agreed(decoder: FusedDecoder | str, group: ServingGroup | None) -> FusedDec
     return next(filter(None, group.share(decoder if isinstance(decoder, str) else None)), decoder)
 
 
-def _chunks(runs: list[Run]) -> Iterator[list[Run]]:
+def _chunks(runs: list[TokenRun]) -> Iterator[list[TokenRun]]:
     """Cuts a step into native calls of at most `CHUNK` tokens."""
-    chunk: list[Run] = []
+    chunk: list[TokenRun] = []
     room = CHUNK
     for slot, start, tokens, wanted in runs:
         done = 0
         while done < len(tokens):
             count = min(room, len(tokens) - done)
             later = len(tokens) - done - count
-            chunk.append(Run(slot, start + done, tokens[done : done + count], min(count, max(0, wanted - later))))
+            chunk.append(TokenRun(slot, start + done, tokens[done : done + count], min(count, max(0, wanted - later))))
             done, room = done + count, room - count
             if not room:
                 yield chunk
                 chunk, room = [], CHUNK
     if chunk:
         yield chunk
+
+
+def reference_logits(model: nn.Module, reading: Reading, group: ServingGroup | None) -> tuple[list[int], Tensor]:
+    """A few tokens and the model's logits for them, which must be exactly what its output layer gave."""
+    tokens = [(int(place * reading.vocabulary) + index) % reading.vocabulary for index, place in enumerate(_PLACES)]
+    tokens, thread = tokens[: reading.context], threading.get_ident()
+    products: list[Tensor] = []
+
+    def keep(_: nn.Module, __: Any, output: Tensor) -> None:
+        if threading.get_ident() == thread:
+            products.append(output.clone())
+
+    together = nullcontext() if group is None else group.together("trying the model")
+    try:
+        with together, reading.head.register_forward_hook(keep), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            output = model(torch.tensor([tokens], device="cpu"))
+    except Exception as error:
+        if group is not None:
+            raise
+        raise Declined(f"a call with token ids alone raises {type(error).__name__}: {error}") from None
+    logits = output[0] if isinstance(output, tuple) and not hasattr(output, "logits") else output
+    logits = getattr(logits, "logits", logits)
+    if not isinstance(logits, Tensor) or len(products) != 1 or logits.shape[:-1] != (1, len(tokens)):
+        raise Declined("it does not return logits for each token")
+    if not logits.isfinite().all():
+        raise Declined("its logits are not finite")
+    if not torch.equal(logits, products[0].to(logits.dtype)):
+        raise Declined("it changes its logits after the output layer")
+    return tokens, logits[0]
+
+
+def compare(ours: Tensor, expected: Tensor, reading: Reading) -> None:
+    limit = _IN_FP32 if reading.formats == {torch.float32} else _WITH_FP16_CACHE
+    if expected.dtype != torch.float32 or any(map(_is_coarse, reading.formats)):
+        limit = _WITH_COARSE_ACTIVATIONS
+    error = float(torch.stack([_error(*rows) for rows in zip(ours, expected, strict=True)]).quantile(0.5))
+    if not error <= limit:
+        raise Declined(f"it computes something that its policy does not describe (logits differ by {error:.1%})")
+
+
+def _is_coarse(format: Format | torch.dtype) -> bool:
+    return format.bits <= _COARSE_BITS if isinstance(format, Format) else format != torch.float32
+
+
+def _error(ours: Tensor, expected: Tensor) -> Tensor:
+    """Leaves out what rounding the logits themselves explains: some models add a thousand to all of them."""
+    rounding = torch.finfo(expected.dtype).eps / 2 * expected.float().abs().mean()
+    expected = expected.float()
+    return ((ours - expected).std(correction=0) - rounding).clamp(min=0) / expected.std(correction=0).clamp(min=1e-30)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.kernels.decoder import Linear, Update
+from shardwise.kernels.decoder.specs import HeadOffsets, LinearSpec, RotarySpec, UpdateSpec
 from shardwise.kernels.matrices import is_native
 from shardwise.nn.frozen import Frozen, conv1d_class, only_multiplies
 from shardwise.nn.low_rank import LowRank
@@ -19,27 +19,29 @@ from shardwise.torch_internals import buffers_of, children_of, forward_hooks, pa
 
 _OBSERVING_HOOKS = ("shardwise.nn.", "transformers.utils.output_capturing")
 _SWITCHES = ("training", "forward", "updates", "_disable_adapters")
+_CODEGEN_BLOCKS = 4
+_STATIC_VARIANTS = ("default", "linear", "llama3", "yarn")
 
 
 class Declined(Exception):
     """The decoder cannot compute what the model does. The text is a clause that says why."""
 
 
-def read_linear(name: str, module: nn.Module) -> Linear:
+def read_linear(name: str, module: nn.Module) -> LinearSpec:
     layer = base_layer(module)
     if not (isinstance(layer, Frozen) or only_multiplies(layer)):
         raise Declined(f"{name} is a {type(layer).__name__}, and no plain linear layer")
     return _read(name, module, getattr(layer, "transposed", conv1d_class(layer) is not None))
 
 
-def read_embedding(name: str, module: nn.Module) -> Linear:
+def read_embedding(name: str, module: nn.Module) -> LinearSpec:
     layer = base_layer(module)
     if not isinstance(layer, nn.Embedding) or layer.max_norm is not None:
         raise Declined(f"{name} is a {type(layer).__name__}, and no plain embedding")
     return _read(name, module, False)
 
 
-def _read(name: str, module: nn.Module, transposed: bool) -> Linear:
+def _read(name: str, module: nn.Module, transposed: bool) -> LinearSpec:
     held, own = parameters_of(base_layer(module)), None
     weight: Any = held.get("weight")
     if isinstance(weight, QuantizedWeight) and weight.transposed == transposed:
@@ -48,7 +50,7 @@ def _read(name: str, module: nn.Module, transposed: bool) -> Linear:
         weight = _stored_by_output(weight) if transposed else weight.detach()
     if weight is None or not is_native(weight):
         raise Declined(f"the weight of {name} is no packed, fp32, bf16 or fp16 matrix in the CPU's memory")
-    return Linear(weight, held.get("bias"), _update(name, module), own)
+    return LinearSpec(weight, held.get("bias"), _update(name, module), own)
 
 
 def _stored_by_output(weight: Tensor) -> Tensor:
@@ -59,12 +61,12 @@ def _stored_by_output(weight: Tensor) -> Tensor:
     return weight.detach().T
 
 
-def _update(name: str, module: nn.Module) -> Update | None:
-    updates = [Update(down.detach(), up.detach(), scale) for down, up, scale in _low_ranks(name, module)]
+def _update(name: str, module: nn.Module) -> UpdateSpec | None:
+    updates = [UpdateSpec(down.detach(), up.detach(), scale) for down, up, scale in _low_ranks(name, module)]
     if len(updates) < 2:
         return next(iter(updates), None)
     down = torch.cat([update.down.float() * update.scale for update in updates])
-    return Update(down, torch.cat([update.up.float() for update in updates], 1), 1.0)
+    return UpdateSpec(down, torch.cat([update.up.float() for update in updates], 1), 1.0)
 
 
 def _low_ranks(name: str, module: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
@@ -140,3 +142,48 @@ def _is_copied(tensor: Tensor) -> bool:
     """The decoder reads biases, norms and frequencies as contiguous fp32."""
     is_vector = tensor.dim() == 1 and tensor.is_cpu and tensor.is_floating_point()
     return is_vector and (tensor.dtype != torch.float32 or not tensor.is_contiguous())
+
+
+def local_heads(attention: Any, outputs: int, width: int, first_head: int) -> HeadOffsets:
+    """`outputs` is what the QKV layers give on this rank, and `width` what its output layer takes."""
+    size = attention.head_size
+    queries, keys = width // size, (outputs - width) // (2 * size)
+    if (queries + 2 * keys) * size != outputs or width % size or (queries and (keys < 1 or queries % keys)):
+        raise Declined("its attention's layers do not have the sizes that its policy gives")
+    if not queries:
+        return HeadOffsets(size, (), (), ())
+    if attention.layout == "interleaved":
+        order = ("q" * (queries // keys) + "kv") * keys
+    elif attention.layout == "codegen":
+        order = "".join(kind * (queries // _CODEGEN_BLOCKS) for kind in "qvk") * _CODEGEN_BLOCKS
+    else:
+        order = "q" * queries + "k" * keys + "v" * keys
+    q, k, v = (tuple(index * size for index, found in enumerate(order) if found == kind) for kind in "qkv")
+    slopes = _alibi_slopes(attention.heads)[first_head : first_head + queries] if attention.positions == "alibi" else ()
+    return HeadOffsets(size, q, k, v, slopes)
+
+
+def _alibi_slopes(heads: int) -> tuple[float, ...]:
+    """A geometric series for a power of two of heads. Further heads fall between its terms."""
+    whole = 1 << heads.bit_length() - 1
+    steps = [*range(1, whole + 1), *(index + 0.5 for index in range(heads - whole))]
+    return tuple(2 ** (-8 * step / whole) for step in steps)
+
+
+def read_rotary(declared: Any, backbone: nn.Module) -> RotarySpec:
+    """The frequencies are those of the model's own buffer, where it has one."""
+    tables: list[Any] = [module for module in backbone.modules() if buffers_of(module).get("inv_freq") is not None]
+    for variant in (declared.variant, *(getattr(table, "rope_type", "default") for table in tables)):
+        if variant not in _STATIC_VARIANTS:
+            raise Declined(f"its rotary positions are of the kind {variant!r}")
+    if not tables:
+        if declared.variant != "default":
+            raise Declined(f"it has no buffer with the frequencies of its {declared.variant!r} rotary positions")
+        steps = torch.arange(0, declared.size, 2, dtype=torch.float32, device="cpu")
+        return RotarySpec(1.0 / declared.base ** (steps / declared.size), 1.0, declared.pairs == "neighbours")
+    first, *others = tables
+    if not all(torch.equal(first.inv_freq, other.inv_freq) for other in others):
+        raise Declined("its layers have different rotary frequencies")
+    if first.inv_freq.shape != (declared.size / 2,):
+        raise Declined("its rotary frequencies are not as many as its policy says")
+    return RotarySpec(first.inv_freq, float(getattr(first, "attention_scaling", 1.0)), declared.pairs == "neighbours")

@@ -12,16 +12,23 @@ from shardwise.comm import Group
 from shardwise.errors import ConfigError, ModelError
 from shardwise.formats import Format
 from shardwise.infer.cpu_decoder import layers
-from shardwise.infer.cpu_decoder.heads import local_heads, read_rotary
-from shardwise.infer.cpu_decoder.layers import Declined
-from shardwise.kernels import decoder as native
-from shardwise.kernels.decoder import Block, Heads, Linear, Network, Norm
+from shardwise.infer.cpu_decoder.layers import Declined, local_heads, read_rotary
+from shardwise.kernels.decoder.program import is_available
+from shardwise.kernels.decoder.specs import (
+    ACTIVATIONS,
+    BlockSpec,
+    HeadOffsets,
+    LinearSpec,
+    NetworkSpec,
+    NormSpec,
+    misfit,
+)
 from shardwise.layout import Cut
 from shardwise.nn.wrapped import base_layer
 from shardwise.policy import Policy, Rotary
-from shardwise.policy.backbones import Backbone, find_backbones
+from shardwise.policy.blocks import Backbone, find_backbones
+from shardwise.policy.splitting.vocabulary import output_layers
 from shardwise.policy.tree import Tree, unwrapped
-from shardwise.policy.vocabulary import output_layers
 from shardwise.torch_internals import forward_hooks, parameters_of
 
 T = TypeVar("T")
@@ -30,7 +37,7 @@ _UNDESCRIBED = ("attn_logit_softcapping", "attention_chunk_size", "clip_qkv")
 
 
 class Reading(NamedTuple):
-    network: Network
+    network: NetworkSpec
     vocabulary: int
     context: int | None
     formats: set[Format | torch.dtype]  # of its matrices
@@ -39,7 +46,7 @@ class Reading(NamedTuple):
 
 
 def read_model(model: nn.Module, policy: Policy | None, group: Group | None) -> Reading:
-    if not native.is_available():
+    if not is_available():
         raise Declined("the native kernels are not in use")
     if not all(tensor.is_cpu for tensor in (*model.parameters(), *model.buffers())):
         raise Declined("the model is not on the CPU")
@@ -81,7 +88,7 @@ class _Reader:
         if stray := self._unread(tree.model):
             raise Declined(f"its policy does not describe {tree.name(stray[0])}")
         rows, columns = _share(embedding_module), _share(head_module)
-        network = Network(
+        network = NetworkSpec(
             embedding=embedding,
             embedding_scale=_embedding_scale(embedding_module),
             own_tokens=rows and range(*rows.span),
@@ -96,8 +103,8 @@ class _Reader:
             logits=len(range(*columns.span)) if columns else head.outputs,
             leads=self._group is None or self._group.rank == 0,
         )
-        if misfit := native.misfit(network):
-            raise Declined(misfit)
+        if reason := misfit(network):
+            raise Declined(reason)
         vocabulary, context = rows.cut.size if rows else embedding.outputs, positions and positions.outputs
         context = context and context - first_position
         return Reading(network, vocabulary, context, self._formats, head_module, columns and columns.cut)
@@ -111,7 +118,7 @@ class _Reader:
         if window and all(policy.attention.window != window for policy in self._policies):
             raise Declined("its config has a sliding window that its policy does not describe")
 
-    def _block(self, block: nn.Module, policy: Any) -> Block:
+    def _block(self, block: nn.Module, policy: Any) -> BlockSpec:
         attention, mlp = policy.attention, policy.mlp
         names = (*attention.qkv, attention.output, mlp.gate, mlp.up, mlp.down)
         modules = {name: self._tree.child(block, name) for name in names if name is not None}
@@ -119,7 +126,7 @@ class _Reader:
             raise Declined("its blocks are not split over the ranks of this group")
         linears = {name: self._linear(module) for name, module in modules.items()}
         norms = [self._norm(self._tree.child(block, name), policy) for name in attention.head_norms]
-        return Block(
+        return BlockSpec(
             attention_norm=self._norm(self._tree.child(block, attention.norm), policy),
             qkv=tuple(linears[name] for name in attention.qkv),
             query_norm=norms[0] if norms else None,
@@ -136,7 +143,7 @@ class _Reader:
             parallel=bool(policy.parallel_residual),
         )
 
-    def _heads(self, module: nn.Module, policy: Any, block: Block) -> Heads:
+    def _heads(self, module: nn.Module, policy: Any, block: BlockSpec) -> HeadOffsets:
         share, first = _share(self._tree.child(module, policy.attention.output)), 0
         if share is not None:
             first = share.span[0] // policy.attention.head_size
@@ -151,13 +158,13 @@ class _Reader:
             raise Declined("it has no output layer over a vocabulary")
         return unwrapped(rest[0] if found is None else found)
 
-    def _learned_positions(self) -> tuple[Linear, int]:
+    def _learned_positions(self) -> tuple[LinearSpec, int]:
         tables = [module for module in self._unread(self._root) if isinstance(module, nn.Embedding)]
         if len(tables) != 1 or (positions := self._embedding(tables[0])).update is not None:
             raise Declined("its learned positions are not one plain embedding")
         return positions, getattr(tables[0], "offset", 0)
 
-    def _outer_norms(self, policy: Policy) -> tuple[Norm | None, Norm | None]:
+    def _outer_norms(self, policy: Policy) -> tuple[NormSpec | None, NormSpec | None]:
         """One norm outside the blocks comes after them. Of two, the first follows the embedding."""
         inside = {module for block in self._blocks for module in block.modules()}
         outside = [module for module in self._unread(self._root) if module not in inside]
@@ -165,23 +172,23 @@ class _Reader:
         *_, first, last = None, None, *(self._norm(module, policy) for module in vectors[:2])
         return first, last
 
-    def _linear(self, module: nn.Module) -> Linear:
+    def _linear(self, module: nn.Module) -> LinearSpec:
         return self._noted(module, layers.read_linear(self._tree.name(module), module))
 
-    def _embedding(self, module: nn.Module) -> Linear:
+    def _embedding(self, module: nn.Module) -> LinearSpec:
         return self._noted(module, layers.read_embedding(self._tree.name(module), module))
 
-    def _noted(self, module: nn.Module, linear: Linear) -> Linear:
+    def _noted(self, module: nn.Module, linear: LinearSpec) -> LinearSpec:
         self._read.update(module.modules())
         self._formats.add(linear.weight.dtype if isinstance(linear.weight, Tensor) else linear.weight.format)
         return linear
 
-    def _norm(self, module: nn.Module, policy: Any) -> Norm:
+    def _norm(self, module: nn.Module, policy: Any) -> NormSpec:
         held, norm = parameters_of(module), policy.norm
         if not held.keys() <= {"weight", "bias"}:
             raise Declined(f"{self._tree.name(module)} is no plain norm")
         self._read.add(module)
-        return Norm(held.get("weight"), held.get("bias"), norm.eps, norm.offset, norm.kind == "layer")
+        return NormSpec(held.get("weight"), held.get("bias"), norm.eps, norm.offset, norm.kind == "layer")
 
     def _unread(self, root: nn.Module) -> list[nn.Module]:
         unread = (module for module in root.modules() if module not in self._read)
@@ -202,7 +209,7 @@ def _check_policy(policy: Any) -> None:
         raise Declined("its norms lie in the path of the residual")
     if attention.positions == "relative" or attention.head_parameters or len(attention.head_norms) not in (0, 2):
         raise Declined("its heads have parameters of their own")
-    if not isinstance(mlp.activation, str) or mlp.activation not in native.ACTIVATIONS:
+    if not isinstance(mlp.activation, str) or mlp.activation not in ACTIVATIONS:
         raise Declined(f"its activation is {mlp.activation!r}")
 
 

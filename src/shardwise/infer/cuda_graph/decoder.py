@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from shardwise.errors import UsageError
 from shardwise.infer.cpu_decoder import FusedDecoder
 from shardwise.infer.cpu_decoder.layers import Declined
-from shardwise.infer.cuda_graph.buffers import Buffers, bucket, plain_mode
-from shardwise.infer.cuda_graph.cache import GraphCache, Lender
+from shardwise.infer.cuda_graph.cache import BufferPool, Buffers, GraphCache, bucket, plain_mode
 from shardwise.infer.cuda_graph.capture import capture
-from shardwise.infer.cuda_graph.outline import Outline, read_outline
+from shardwise.infer.cuda_graph.outline import StepShapes, read_shapes
 from shardwise.infer.group import ServingGroup
-from shardwise.kernels.decoder import Run
+from shardwise.kernels.decoder.program import TokenRun
 from shardwise.policy import Policy
 
 CHUNK = 1024  # tokens of a prompt at a time, which bounds the size of their mask
@@ -31,10 +30,10 @@ class GraphedDecoder:
     _checked_runs: Any = FusedDecoder._checked_runs
     _checked_tokens: Any = FusedDecoder._checked_tokens
 
-    def __init__(self, model: nn.Module, outline: Outline) -> None:
-        self.vocabulary, self.context = outline.vocabulary, outline.context
+    def __init__(self, model: nn.Module, shapes: StepShapes) -> None:
+        self.vocabulary, self.context = shapes.vocabulary, shapes.context
         self.fault: str | None = None  # why a capture was refused; all steps are eager from then on
-        self._outline, self._lender = outline, Lender(model, outline)
+        self._shapes, self._pool = shapes, BufferPool(model, shapes)
         # A graph must not read freed memory if the model lets go of a weight or an adapter during a generation.
         self._held: list[Any] = [tensor.detach() for tensor in (*model.parameters(), *model.buffers())]
         self._held += [vars(module).get("updates") for module in model.modules()]
@@ -47,14 +46,14 @@ class GraphedDecoder:
         if group is not None and group.size > 1:
             return "CUDA graphs do not cover tensor parallelism"
         try:
-            decoder = cls(model, read_outline(model, policy))
+            decoder = cls(model, read_shapes(model, policy))
             decoder._compare_with(model)
         except Exception as error:
             return _reason(error)
         return decoder
 
     def new_cache(self, slots: int, capacity: int) -> GraphCache:
-        return GraphCache(self._lender, slots, capacity)
+        return GraphCache(self._pool, slots, capacity)
 
     def step(
         self,
@@ -64,9 +63,9 @@ class GraphedDecoder:
         all_logits: bool = False,
     ) -> Tensor:
         """As `FusedDecoder.step`. The logits are on the CPU."""
-        if not isinstance(cache, GraphCache) or cache.lender is not self._lender:
+        if not isinstance(cache, GraphCache) or cache.pool is not self._pool:
             raise UsageError("This cache belongs to another decoder, as after a change of adapter. Make a new one.")
-        with cache.lock, plain_mode(self._outline.device):
+        with cache.lock, plain_mode(self._shapes.device):
             runs = self._checked_runs(cache, slots, tokens, all_logits)
             try:
                 logits = self._run(cache.buffers, runs).to("cpu", torch.float32)
@@ -78,7 +77,7 @@ class GraphedDecoder:
             cache.lengths = tuple(ends.get(slot, length) for slot, length in enumerate(cache.lengths))
             return logits
 
-    def _run(self, buffers: Buffers, runs: list[Run]) -> Tensor:
+    def _run(self, buffers: Buffers, runs: list[TokenRun]) -> Tensor:
         if not runs:
             return torch.empty(0, self.vocabulary)
         if all(len(run.tokens) == 1 for run in runs):
@@ -92,7 +91,7 @@ class GraphedDecoder:
                     rows.append(logits)
         return torch.cat(rows)
 
-    def _decode(self, buffers: Buffers, runs: list[Run]) -> Tensor:
+    def _decode(self, buffers: Buffers, runs: list[TokenRun]) -> Tensor:
         width = bucket(max(run.start for run in runs) + 1)
         inputs = {run.slot: (run.tokens[0], run.start) for run in runs}
         if self.fault is None and width not in buffers.graphs:
@@ -107,13 +106,13 @@ class GraphedDecoder:
     def _capture(self, buffers: Buffers, width: int, inputs: dict[int, tuple[int, int]]) -> Tensor:
         """Captures with all slots idle and checks on the real inputs, so a value that was baked in shows."""
         buffers.load({})
-        replay = capture(partial(buffers.decode, width), self._outline.device)
+        replay = capture(partial(buffers.decode, width), self._shapes.device)
         buffers.load(inputs)
         replayed = replay()[list(inputs)].double()
         logits = buffers.decode(width)
         expected = logits[list(inputs)].double()
         # Both run the same kernels. Only a library's choice of algorithm, which may go by the stream, can differ.
-        limit = max(1e-4, 4 * torch.finfo(self._outline.dtype).eps) * expected.std(-1, correction=0, keepdim=True)
+        limit = max(1e-4, 4 * torch.finfo(self._shapes.dtype).eps) * expected.std(-1, correction=0, keepdim=True)
         if not ((replayed - expected).abs() <= limit).all():
             raise Declined("a replay of its CUDA graph differs from the eager step")
         buffers.graphs[width] = replay
@@ -122,15 +121,15 @@ class GraphedDecoder:
     def _compare_with(self, model: nn.Module) -> None:
         """Unequal prompts and then replays, against the model's plain call."""
         texts = [[(977 * place + 131 * row + 5) % self.vocabulary for place in range(7 - row)] for row in (0, 1)]
-        cache, outline = self.new_cache(2, 7), self._outline
+        cache, shapes = self.new_cache(2, 7), self._shapes
         self.step(cache, [0, 1], [text[:-3] for text in texts])
         steps = [self.step(cache, [0, 1], [[text[place]] for text in texts]) for place in (-3, -2, -1)]
         if self.fault is not None:
             raise Declined(self.fault)
         for text, ours in zip(texts, torch.stack(steps, 1), strict=True):
-            with plain_mode(outline.device):
-                expected = model(input_ids=torch.tensor([text], device=outline.device), return_dict=True).logits
-            expected, precision = expected[0, -3:].to("cpu", torch.float32), torch.finfo(outline.dtype)
+            with plain_mode(shapes.device):
+                expected = model(input_ids=torch.tensor([text], device=shapes.device), return_dict=True).logits
+            expected, precision = expected[0, -3:].to("cpu", torch.float32), torch.finfo(shapes.dtype)
             allowed = expected.std(-1) * (_IN_FP32 if precision.bits >= 32 else _IN_16_BITS)
             if not ((ours - expected).std(-1) <= allowed + precision.eps * expected.abs().mean(-1)).all():
                 raise Declined("it computes something that its policy does not describe")

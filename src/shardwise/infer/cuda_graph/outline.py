@@ -10,14 +10,14 @@ from torch import nn
 from shardwise.errors import ConfigError, ModelError
 from shardwise.infer.cpu_decoder.layers import Declined, check_plain_call
 from shardwise.policy import Policy, Rotary
-from shardwise.policy.backbones import find_backbones
+from shardwise.policy.blocks import find_backbones
 from shardwise.policy.tree import Tree
 from shardwise.torch_internals import forward_hooks
 
 _FIXED_ROTARY = ("default", "linear", "llama3", "yarn")  # the others change their frequencies with the length
 
 
-class Outline(NamedTuple):
+class StepShapes(NamedTuple):
     layers: int
     kv_heads: int
     head_size: int
@@ -28,7 +28,7 @@ class Outline(NamedTuple):
     device: torch.device
 
 
-def read_outline(model: Any, policy: Policy | None) -> Outline:
+def read_shapes(model: Any, policy: Policy | None) -> StepShapes:
     _check_calls(model)
     tree = Tree(model)
     try:
@@ -47,7 +47,7 @@ def read_outline(model: Any, policy: Policy | None) -> Outline:
     _check_attention(model, config, window)
     is_learned = any(each.attention.positions == "learned" for each in policies)
     embedding = model.get_input_embeddings().weight
-    return Outline(
+    return StepShapes(
         layers=len(policies),
         kv_heads=kv_heads,
         head_size=head_size,

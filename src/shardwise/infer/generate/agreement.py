@@ -12,8 +12,7 @@ import xxhash
 from transformers import StoppingCriteriaList
 
 from shardwise.errors import ConfigError, UsageError
-from shardwise.infer.generate.streams import ending_on_error
-from shardwise.infer.group import ServingGroup
+from shardwise.infer.group import ServingGroup, ending_on_error
 from shardwise.parallel.agreement import CallCheck
 
 

@@ -15,8 +15,7 @@ from transformers import EosTokenCriteria, MaxLengthCriteria
 from shardwise.errors import UsageError
 from shardwise.infer.generate.context import checking_positions, context_of
 from shardwise.infer.generate.coverage import unpadded
-from shardwise.infer.generate.loop import Decoder, Rules, decode
-from shardwise.infer.generate.prefix import PrefixCache
+from shardwise.infer.generate.loop import Decoder, PrefixCache, Rules, decode
 from shardwise.infer.group import ServingGroup
 
 

@@ -13,8 +13,7 @@ from shardwise.errors import UsageError
 from shardwise.infer.cpu_decoder import CurrentDecoder
 from shardwise.infer.cuda_graph import CurrentGraphs, GraphedDecoder
 from shardwise.infer.generate.context import check_prompt, checking_positions
-from shardwise.infer.generate.loop import Decoder
-from shardwise.infer.generate.prefix import PrefixCache
+from shardwise.infer.generate.loop import Decoder, PrefixCache
 from shardwise.infer.group import ServingGroup
 from shardwise.policy import Policy
 

@@ -1,4 +1,4 @@
-"""Calls the native decoder. csrc/decoder.h has the layout of the cache."""
+"""Calls the native decoder. csrc/decoder/decoder.h has the layout of the cache."""
 
 from __future__ import annotations
 
@@ -14,9 +14,8 @@ from torch import Tensor
 
 from shardwise.errors import UsageError
 from shardwise.kernels import native
-from shardwise.kernels.decoder.network import Network
-from shardwise.kernels.decoder.shapes import misfit
-from shardwise.kernels.decoder.structs import Description, Step
+from shardwise.kernels.decoder.specs import NetworkSpec, misfit
+from shardwise.kernels.decoder.structs import NetworkStruct, Step
 
 CHUNK = 128  # the most tokens in one call
 PAGE = 128  # positions whose keys and values lie together
@@ -27,7 +26,7 @@ _SLACK = 32  # what attention may read past the end of a page's last values
 Sums = tuple[int | None, Callable[[Tensor], None]]
 
 
-class Run(NamedTuple):
+class TokenRun(NamedTuple):
     """New tokens of one sequence."""
 
     slot: int
@@ -63,13 +62,13 @@ def _typed(library: Any) -> Any:
 
 
 class Program:
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: NetworkSpec) -> None:
         if reason := misfit(network):
             raise UsageError(f"The native decoder cannot run this network: {reason}. Check its policy.")
         self.network, self._library = network, _typed(native.library())
         self.token_size = len(network.blocks) * 2 * len(network.heads.keys) * network.heads.size  # in the cache
         self.page_size = PAGE * self.token_size + _SLACK
-        self._description = Description(network, self.page_size)
+        self._description = NetworkStruct(network, self.page_size)
         self._address = ctypes.addressof(self._description.struct)
         positions = network.positions
         self._context = 2**62 if positions is None else positions.outputs - network.first_position
@@ -78,7 +77,7 @@ class Program:
         self,
         workspace: Workspace,
         pages: Tensor,
-        runs: Sequence[Run],
+        runs: Sequence[TokenRun],
         logits: Tensor,
         row: int,
         sums: Sums | None = None,
@@ -103,7 +102,7 @@ class Program:
                 return not step.overflowed
             sums[1](workspace.memory[: step.unsummed])
 
-    def _table(self, pages: Tensor, runs: Sequence[Run]) -> tuple[array[int], array[int]]:
+    def _table(self, pages: Tensor, runs: Sequence[TokenRun]) -> tuple[array[int], array[int]]:
         slots, count, _ = pages.shape
         dtype = torch.float16 if pages.dtype == torch.float16 else torch.float32
         if not native.is_plain(pages, dtype, slots * count * self.page_size):

@@ -1,4 +1,4 @@
-"""Mirrors the structs of csrc/decoder.h, and fills them from a network."""
+"""Mirrors the structs of csrc/decoder/decoder.h, and fills them from a network."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.kernels.decoder.network import ACTIVATIONS, Block, Linear, Network, Norm
+from shardwise.kernels.decoder.specs import ACTIVATIONS, BlockSpec, LinearSpec, NetworkSpec, NormSpec
 from shardwise.kernels.matrices import Matrix, describe, is_native
 
 
@@ -49,10 +49,10 @@ Step = _struct(
 )
 
 
-class Description:
+class NetworkStruct:
     """A `struct network`, which keeps alive all that it points to. The network must have no `misfit`."""
 
-    def __init__(self, network: Network, page_size: int) -> None:
+    def __init__(self, network: NetworkSpec, page_size: int) -> None:
         self._kept: list[Any] = [network]
         self._leads, self._largest_rank, self._padded = network.leads, 0, 0
         heads, rotary, own_tokens = network.heads, network.rotary, network.own_tokens
@@ -94,7 +94,7 @@ class Description:
             rotary_gain=1.0 if rotary is None else rotary.gain,
         )
 
-    def _block(self, block: Block) -> Any:
+    def _block(self, block: BlockSpec) -> Any:
         norms = (block.attention_norm, block.query_norm, block.key_norm, block.mlp_norm)
         summed = (linear if self._leads else linear._replace(bias=None) for linear in (block.output, block.down))
         return _Block(
@@ -106,12 +106,12 @@ class Description:
             block.scaling,
         )
 
-    def _embedding(self, embedding: Linear) -> Any:
+    def _embedding(self, embedding: LinearSpec) -> Any:
         """The first factor of its update is read like the embedding itself, by a row for each token."""
         update = embedding.update
         return self._linear(embedding._replace(update=update and update._replace(down=update.down.T)))
 
-    def _linear(self, linear: Linear) -> Any:
+    def _linear(self, linear: LinearSpec) -> Any:
         struct = _Linear(weight=describe(linear.weight), bias=self._floats(linear.bias))
         columns = struct.weight.columns = struct.weight.columns if linear.inputs else 0
         spans = linear.own if columns else None
@@ -131,7 +131,7 @@ class Description:
         self._kept.append(factor := factor if is_native(factor) else factor.float().contiguous())
         return describe(factor)
 
-    def _norm(self, norm: Norm | None) -> Any:
+    def _norm(self, norm: NormSpec | None) -> Any:
         if norm is None:
             return _Norm()
         return _Norm(self._floats(norm.weight), self._floats(norm.bias), True, norm.centered, norm.eps, norm.offset)

@@ -12,11 +12,11 @@ from torch import nn
 from shardwise.errors import ConfigError
 from shardwise.materialize.adapters import unwrapped
 from shardwise.policy import Policy, make_plan
-from shardwise.policy.backbones import describe, find_backbones
+from shardwise.policy.blocks import describe, find_backbones
+from shardwise.policy.declaration import Heads
 from shardwise.policy.plan import Projection
-from shardwise.policy.sublayers import Heads
+from shardwise.policy.splitting.vocabulary import declared_layers
 from shardwise.policy.tree import Tree
-from shardwise.policy.vocabulary import declared_layers
 
 
 class Run(NamedTuple):

@@ -10,10 +10,10 @@ from torch import nn
 from shardwise.export.output import Output
 from shardwise.models import companions_of
 from shardwise.quant.calibrated.pipeline import run
-from shardwise.quant.calibrated.settings import Settings, check, check_values
+from shardwise.quant.calibrated.settings import QuantizeSettings, check, check_values
 from shardwise.quant.report import QuantizationReport
 
-__all__ = ["Settings", "check", "quantize", "run"]
+__all__ = ["QuantizeSettings", "check", "quantize", "run"]
 
 
 def quantize(
@@ -38,7 +38,7 @@ def quantize(
     `format` ("gguf", "compressed-tensors") keeps to the widths that it can hold, and `out` is where to write it.
     That may hold an earlier result from the same weights; anything else there is replaced only with `overwrite`.
     """
-    settings = Settings(bits, method, format, embedding_bits)
+    settings = QuantizeSettings(bits, method, format, embedding_bits)
     if out is None:
         return run(model, settings, calibration, evaluation=evaluation)
     output = Output(out, format, overwrite)

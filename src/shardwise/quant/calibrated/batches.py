@@ -22,7 +22,7 @@ _FORMS = "Give batches that the model can be called with: tensors of token ids, 
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
+class InputBatch:
     label: str  # what messages call it
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -67,7 +67,7 @@ class Batch:
             raise DataError(f"The model fails on {self.label} ({type(error).__name__}: {error}). {_FORMS}") from error
 
 
-def read_batches(model: nn.Module, data: Any, what: str, device: torch.device) -> list[Batch]:
+def read_batches(model: nn.Module, data: Any, what: str, device: torch.device) -> list[InputBatch]:
     """Reads `data` once. `what` is the argument's name."""
     if isinstance(data, Tensor | Mapping):
         data = [data]
@@ -83,7 +83,7 @@ def read_batches(model: nn.Module, data: Any, what: str, device: torch.device) -
     return batches
 
 
-def _as_batch(model: Any, item: Any, label: str, device: torch.device) -> Batch:
+def _as_batch(model: Any, item: Any, label: str, device: torch.device) -> InputBatch:
     item = _as_tensor(item)
     if isinstance(item, Mapping):
         args, kwargs = (), {name: _as_tensor(value) for name, value in item.items()}
@@ -93,7 +93,7 @@ def _as_batch(model: Any, item: Any, label: str, device: torch.device) -> Batch:
     if is_transformers_model(model):
         labels, kwargs = _next_labels(kwargs), _for_transformers(model, kwargs, label)
     parts = args, kwargs, labels
-    batch = Batch(label, *tree_map_only(Tensor, lambda each: each.detach().to(device, copy=True), parts))
+    batch = InputBatch(label, *tree_map_only(Tensor, lambda each: each.detach().to(device, copy=True), parts))
     if not batch.tensors:
         raise DataError(f"There is no tensor in {label}, a {type(item).__name__}. {_FORMS} Text has to be tokenized.")
     masks = [value for name, value in batch.kwargs.items() if "mask" in name]  # an additive one holds -inf
@@ -160,7 +160,7 @@ def _for_transformers(model: Any, kwargs: dict[str, Any], label: str) -> dict[st
     return kwargs | ({"use_cache": False} if "use_cache" in accepted or model.can_generate() else {})
 
 
-def _in_rows(batch: Batch, device: torch.device) -> Iterator[Batch]:
+def _in_rows(batch: InputBatch, device: torch.device) -> Iterator[InputBatch]:
     """Large batches in parts, since their logits would take more memory than the model."""
     ids = batch.ids
     if ids is None or not ids.numel() or any(each.shape[:1] != ids.shape[:1] for each in batch.tensors):
@@ -169,10 +169,10 @@ def _in_rows(batch: Batch, device: torch.device) -> Iterator[Batch]:
     step = max(1, (512 if device.type == "cpu" else 2048) // ids[0].numel())
     for start in range(0, len(ids), step):
         rows = itemgetter(slice(start, start + step))
-        yield Batch(batch.label, *tree_map_only(Tensor, rows, (batch.args, batch.kwargs, batch.labels)))
+        yield InputBatch(batch.label, *tree_map_only(Tensor, rows, (batch.args, batch.kwargs, batch.labels)))
 
 
-def spread(batches: Sequence[Batch], tokens: int) -> list[Batch]:
+def spread(batches: Sequence[InputBatch], tokens: int) -> list[InputBatch]:
     """Batches from all over the list, with about that many tokens."""
     count = max(1, min(len(batches), round(len(batches) * tokens / sum(batch.tokens for batch in batches))))
     return [batches[(2 * index + 1) * len(batches) // (2 * count)] for index in range(count)]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from shardwise.quant.calibrated.borrowing import intercepted
+from shardwise.quant.calibrated.patching import intercepted
 from shardwise.quant.calibrated.stream import Stream
 from shardwise.quant.targets import Target
 from shardwise.torch_internals import tree_leaves, version_of

@@ -14,13 +14,12 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise import kernels
 from shardwise.formats import Format, Packed
-from shardwise.nn.quantized import PackedMatrix
-from shardwise.nn.quantized_weight import QuantizedWeight
-from shardwise.quant.calibrated.batches import Batch
-from shardwise.quant.calibrated.borrowing import intercepted
+from shardwise.nn.quantized_weight import PackedMatrix, QuantizedWeight
+from shardwise.quant.calibrated.batches import InputBatch
 from shardwise.quant.calibrated.coupling import Coupling
 from shardwise.quant.calibrated.dataflow import SUMS, Readers, Stage, input_of, walk
 from shardwise.quant.calibrated.hessians import Factor, Moments, limits, vectors
+from shardwise.quant.calibrated.patching import intercepted
 from shardwise.quant.calibrated.rounding import round_matrix
 from shardwise.quant.calibrated.sensitivity import floats_of
 from shardwise.quant.calibrated.stream import Enough, Route, Stream
@@ -34,7 +33,7 @@ def as_weight(target: Target, packed: Packed) -> QuantizedWeight:
 def round_blocks(
     model: nn.Module,
     route: Route,
-    batches: Sequence[Batch],
+    batches: Sequence[InputBatch],
     formats: Mapping[Target, Format],
     couplings: Mapping[Target, Coupling | None],
     weights: dict[Target, QuantizedWeight],

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import DataError
-from shardwise.quant.calibrated.batches import Batch
+from shardwise.quant.calibrated.batches import InputBatch
 
 _FEWEST_TOKENS = 4  # of a rare expert; with fewer, compensation may do harm
 _PANEL = 192  # columns; only the lower triangle is summed
 
 
-def vectors(values: Tensor, batch: Batch) -> Tensor:
+def vectors(values: Tensor, batch: InputBatch) -> Tensor:
     """A copy in float32 [tokens, features], without padding."""
     real, rows = batch.real(values.shape[:-1]), values.detach().reshape(-1, values.shape[-1])
     return rows.to(torch.float32, copy=True) if real is None else rows[real.to(rows.device)].float()

@@ -18,13 +18,13 @@ from shardwise.kernels.heap import trim_heap
 from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.policy import find_blocks
 from shardwise.quant.accounting import account
-from shardwise.quant.calibrated.batches import Batch, read_batches, spread
-from shardwise.quant.calibrated.borrowing import undisturbed
+from shardwise.quant.calibrated.batches import InputBatch, read_batches, spread
 from shardwise.quant.calibrated.budget import Budget
 from shardwise.quant.calibrated.fitting import as_weight, round_blocks
+from shardwise.quant.calibrated.patching import undisturbed
 from shardwise.quant.calibrated.predictions import Scores, score
 from shardwise.quant.calibrated.sensitivity import Sensitivity, Steps, measure_sensitivity
-from shardwise.quant.calibrated.settings import Settings, check, check_amount, check_values, warn_of_little
+from shardwise.quant.calibrated.settings import QuantizeSettings, check, check_amount, check_values, warn_of_little
 from shardwise.quant.calibrated.stream import Route
 from shardwise.quant.report import QuantizationReport
 from shardwise.quant.targets import Target, install, warn_of_floats
@@ -39,7 +39,7 @@ _HELD_OUT_TOKENS = 2048  # or an eighth of the calibration, if that is less
 
 def run(
     model: nn.Module,
-    settings: Settings,
+    settings: QuantizeSettings,
     calibration: Any,
     progress: Progress | None = None,
     evaluation: Any = None,
@@ -97,7 +97,7 @@ def round_plainly(
 
 
 def measure(
-    model: nn.Module, blocks: Mapping[str, nn.Module], budget: Budget, batches: Sequence[Batch], steps: Steps
+    model: nn.Module, blocks: Mapping[str, nn.Module], budget: Budget, batches: Sequence[InputBatch], steps: Steps
 ) -> dict[Target, Sensitivity]:
     share = sum(batch.tokens for batch in batches) // 4
     some = spread(batches, min(_MOST_GRADIENT_TOKENS, max(GRADIENT_TOKENS, share)))
@@ -108,7 +108,7 @@ def _calibrate(
     model: nn.Module,
     blocks: Mapping[str, nn.Module],
     budget: Budget,
-    batches: Sequence[Batch],
+    batches: Sequence[InputBatch],
     weights: dict[Target, QuantizedWeight],
     steps: Steps,
 ) -> tuple[dict[Target, Format], Findings]:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from shardwise.errors import DataError
 from shardwise.materialize.adapters import unwrapped
 from shardwise.materialize.conversion import is_transformers_model
-from shardwise.quant.calibrated.batches import Batch
-from shardwise.quant.calibrated.borrowing import with_weights
+from shardwise.quant.calibrated.batches import InputBatch
+from shardwise.quant.calibrated.patching import with_weights
 from shardwise.quant.targets import Target
 from shardwise.torch_internals import tree_leaves
 
@@ -40,7 +40,7 @@ def floats_in(output: Any) -> list[Tensor]:
     return found
 
 
-def logits_in(model: nn.Module, batch: Batch, output: Any) -> Tensor | None:
+def logits_in(model: nn.Module, batch: InputBatch, output: Any) -> Tensor | None:
     """What is called so, or else has a value for each token of the input and each row of an embedding."""
     named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     if isinstance(named, Tensor):
@@ -51,7 +51,7 @@ def logits_in(model: nn.Module, batch: Batch, output: Any) -> Tensor | None:
     return next((each for each in floats_in(output) if each.shape == (*ids.shape, max(sizes, default=0))), None)
 
 
-def _judged(model: nn.Module, batch: Batch, values: Tensor) -> Tensor:
+def _judged(model: nn.Module, batch: InputBatch, values: Tensor) -> Tensor:
     """Which of an output's vectors are no padding."""
     has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     real = batch.real(values.shape[:-1], ["decoder_attention_mask" if has_decoder else "attention_mask"])
@@ -59,7 +59,7 @@ def _judged(model: nn.Module, batch: Batch, values: Tensor) -> Tensor:
 
 
 def sampled_gradients(
-    model: nn.Module, batch: Batch, output: Any, generator: torch.Generator
+    model: nn.Module, batch: InputBatch, output: Any, generator: torch.Generator
 ) -> tuple[list[Tensor], list[Tensor], int]:
     """Outputs, the gradients at them of a loss whose labels the model draws itself, and the number of predictions.
 
@@ -97,7 +97,7 @@ def is_causal(model: nn.Module) -> bool:
 
 
 def score(
-    model: nn.Module, weights: Mapping[Target, Tensor], batches: Sequence[Batch], advance: Callable[[], None]
+    model: nn.Module, weights: Mapping[Target, Tensor], batches: Sequence[InputBatch], advance: Callable[[], None]
 ) -> Scores:
     """The model as it is, against the model with these weights. Only a causal language model has a perplexity.
 

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from shardwise.config import did_you_mean
 from shardwise.errors import ConfigError, DataError, ModelError, UsageError
 from shardwise.formats import LARGEST_SCALE
-from shardwise.nn.frozen import is_injected
-from shardwise.nn.ownership import is_in_training_engine
+from shardwise.nn.frozen import is_in_training_engine, is_injected
 from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.parallel.tensor_parallel import check_not_split
 from shardwise.quant.calibrated.budget import Budget
@@ -25,7 +24,7 @@ LEAST_TOKENS = 64
 
 
 @dataclass(frozen=True)
-class Settings:
+class QuantizeSettings:
     bits: float = 4.5
     method: str = "curvature"
     format: str = "shardwise"
@@ -42,7 +41,7 @@ class Settings:
         check_format(self.format)
 
 
-def check(model: nn.Module, settings: Settings, tokens: int | None = None) -> Budget:
+def check(model: nn.Module, settings: QuantizeSettings, tokens: int | None = None) -> Budget:
     """Needs no weights, so the model may be on meta. `tokens` is the amount of calibration, if that is known."""
     _check_untouched(model)
     budget = Budget(model, float(settings.bits), settings.format, settings.embedding_bits, settings.method == "rtn")
@@ -51,7 +50,7 @@ def check(model: nn.Module, settings: Settings, tokens: int | None = None) -> Bu
     return budget
 
 
-def check_amount(settings: Settings, tokens: int) -> None:
+def check_amount(settings: QuantizeSettings, tokens: int) -> None:
     if settings.method != "rtn" and tokens < LEAST_TOKENS:
         raise DataError(
             f"The calibration has {tokens} tokens, which is too little: it takes at least {LEAST_TOKENS}, and about "

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.errors import DataError
-from shardwise.quant.calibrated.batches import Batch
-from shardwise.quant.calibrated.borrowing import intercepted, with_weights
+from shardwise.quant.calibrated.batches import InputBatch
+from shardwise.quant.calibrated.patching import intercepted, with_weights
 from shardwise.quant.calibrated.predictions import floats_in, logits_in
 from shardwise.quant.targets import Target
 from shardwise.torch_internals import tree_map_only
@@ -31,7 +31,7 @@ class Enough(BaseException):
 class Route:
     """How the first batch goes through the blocks."""
 
-    def __init__(self, model: nn.Module, blocks: Mapping[str, nn.Module], batch: Batch) -> None:
+    def __init__(self, model: nn.Module, blocks: Mapping[str, nn.Module], batch: InputBatch) -> None:
         self.calls: Counter[nn.Module] = Counter()
         self._samples: dict[nn.Module, list[Tensor]] = {}
         with intercepted(blocks.values(), self._note):
@@ -59,7 +59,7 @@ class Stream:
     """The batches on their way through the model, which computes with `weights` in place of its own."""
 
     def __init__(
-        self, model: nn.Module, route: Route, batches: Sequence[Batch], weights: Mapping[Target, Tensor]
+        self, model: nn.Module, route: Route, batches: Sequence[InputBatch], weights: Mapping[Target, Tensor]
     ) -> None:
         self.route, self.batches, self._model, self._weights = route, batches, model, weights
         self._outputs: list[dict[nn.Module, Any]] = [{} for _ in batches]

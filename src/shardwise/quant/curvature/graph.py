@@ -21,11 +21,11 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from shardwise.errors import UsageError
-from shardwise.quant.curvature.weights import Weight
+from shardwise.quant.curvature.weights import LogicalParam
 from shardwise.torch_internals import autocast_off, plain_subclasses
 
-Supply = Callable[[Weight], Tensor]  # the direction's part for a weight
-Take = Callable[[Weight, Tensor], None]  # is given terms, whose sum is the weight's part of the result
+Supply = Callable[[LogicalParam], Tensor]  # the direction's part for a weight
+Take = Callable[[LogicalParam, Tensor], None]  # is given terms, whose sum is the weight's part of the result
 
 _SAME_WEIGHT = {"StandForBackward"} | {  # stage 3's gathered weight, views and casts
     f"{name}Backward0"
@@ -57,7 +57,7 @@ def lacks_derivative(error: RuntimeError) -> bool:
 class _Pass:
     """What the graph's hooks are to do now. They refer to nothing else, so that they close no cycle."""
 
-    wanted: Collection[Weight] = ()
+    wanted: Collection[LogicalParam] = ()
     supply: Any = None
     take: Any = None
 
@@ -66,7 +66,7 @@ class _Inlet(torch.autograd.Function):
     """A scalar that stands for a gradient's inner product with a direction that is chosen later."""
 
     @staticmethod
-    def forward(ctx: Any, gradient: Tensor, weight: Weight, current: _Pass) -> Tensor:
+    def forward(ctx: Any, gradient: Tensor, weight: LogicalParam, current: _Pass) -> Tensor:
         ctx.weight, ctx.current = weight, current
         return gradient.new_zeros(())
 
@@ -76,12 +76,12 @@ class _Inlet(torch.autograd.Function):
 
 
 class GradientGraph:
-    def __init__(self, weights: Collection[Weight]) -> None:
+    def __init__(self, weights: Collection[LogicalParam]) -> None:
         with plain_subclasses():  # at stage 3: the parameter, not its gathered value
             self._ends = {weight: get_gradient_edge(weight.param) for weight in weights}
         self._weight_at = {edge.node: weight for weight, edge in self._ends.items()}
         self._current = _Pass()
-        self._inlets: dict[Weight, list[Tensor]] = defaultdict(list)
+        self._inlets: dict[LogicalParam, list[Tensor]] = defaultdict(list)
         self._seen: set[Node] = set()
         self._hooks: list[RemovableHandle] = []
 
@@ -91,7 +91,7 @@ class GradientGraph:
             return
         inlets = []
 
-        def take(weight: Weight, gradient: Tensor) -> None:
+        def take(weight: LogicalParam, gradient: Tensor) -> None:
             if gradient.requires_grad:
                 inlets.append(_Inlet.apply(gradient.to_dense(), weight, self._current))
                 self._inlets[weight].append(inlets[-1])
@@ -104,7 +104,7 @@ class GradientGraph:
             torch.autograd.grad(loss, list(self._ends.values()), seed, create_graph=True, allow_unused=True)
         self._divert([inlet.grad_fn for inlet in inlets])
 
-    def multiply(self, weights: Collection[Weight], supply: Supply, take: Take) -> None:
+    def multiply(self, weights: Collection[LogicalParam], supply: Supply, take: Take) -> None:
         """The Hessian over `weights` times a direction. Only what lies between them and the loss is computed."""
         if inlets := [inlet for weight in weights for inlet in self._inlets.get(weight, ())]:
             with self._passing(set(weights), supply, take):
@@ -118,7 +118,7 @@ class GradientGraph:
         self._seen.clear()
 
     @contextmanager
-    def _passing(self, wanted: Collection[Weight], supply: Supply | None, take: Take) -> Iterator[None]:
+    def _passing(self, wanted: Collection[LogicalParam], supply: Supply | None, take: Take) -> Iterator[None]:
         vars(self._current).update(wanted=wanted, supply=supply, take=take)
         try:
             with autocast_off():
@@ -144,13 +144,15 @@ class GradientGraph:
             if edges:
                 self._hooks.append(node.register_hook(functools.partial(_take_terms, self._current, edges)))
 
-    def _weight_behind(self, node: Any) -> Weight | None:
+    def _weight_behind(self, node: Any) -> LogicalParam | None:
         while node is not None and node.name() in _SAME_WEIGHT:
             node = node.next_functions[0][0]
         return self._weight_at.get(node)
 
 
-def _take_terms(current: _Pass, edges: dict[int, tuple[GradientEdge, Weight, GradientEdge]], terms: Any, _: Any) -> Any:
+def _take_terms(
+    current: _Pass, edges: dict[int, tuple[GradientEdge, LogicalParam, GradientEdge]], terms: Any, _: Any
+) -> Any:
     for index, (edge, weight, end) in edges.items():
         term = terms[index]
         if term is not None and weight in current.wanted:

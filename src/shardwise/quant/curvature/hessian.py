@@ -8,14 +8,15 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
+import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from shardwise.kernels import wide_dtype
-from shardwise.quant.curvature.directions import signs, start_vector
 from shardwise.quant.curvature.graph import GradientGraph, walk
 from shardwise.quant.curvature.modes import without_hooks
-from shardwise.quant.curvature.weights import Holder, Weight
+from shardwise.quant.curvature.weights import Holder, LogicalParam
 
 # fp16 has room for neither extreme: a direction's elements are about a weight's size, and the loss is scaled up.
 _ELEMENT = 2.0**-7
@@ -26,7 +27,11 @@ class Hessian:
     """Of the sum of `factor * loss`, averaged over the data ranks. A context manager, and all of it is collective."""
 
     def __init__(
-        self, holder: Holder, losses: Sequence[tuple[Tensor, float]], blocks: Iterable[Sequence[Weight]], seed: int = 0
+        self,
+        holder: Holder,
+        losses: Sequence[tuple[Tensor, float]],
+        blocks: Iterable[Sequence[LogicalParam]],
+        seed: int = 0,
     ) -> None:
         self.holder, self._losses, self._seed = holder, losses, seed
         self._weights = list(dict.fromkeys(weight for block in blocks for weight in block))
@@ -47,19 +52,19 @@ class Hessian:
     def __exit__(self, *_: Any) -> None:
         self._undo.close()
 
-    def block(self, weights: Sequence[Weight]) -> Operator:
+    def block(self, weights: Sequence[LogicalParam]) -> Operator:
         return Operator(self.holder, weights, self._seed, self._product)
 
-    def probe(self, weights: Collection[Weight], index: int) -> dict[Weight, float]:
+    def probe(self, weights: Collection[LogicalParam], index: int) -> dict[LogicalParam, float]:
         """For random signs z over these weights, each one's part of z'Hz. Its expectation is that weight's trace."""
 
-        def direction(weight: Weight, dtype: torch.dtype) -> Tensor:
+        def direction(weight: LogicalParam, dtype: torch.dtype) -> Tensor:
             return signs(weight, self._seed, index, _ELEMENT, dtype)
 
         def attempt(graph: GradientGraph) -> Tensor:
             sums = {weight: torch.zeros((), dtype=torch.float64, device=weight.param.device) for weight in weights}
 
-            def take(weight: Weight, term: Tensor) -> None:
+            def take(weight: LogicalParam, term: Tensor) -> None:
                 sums[weight] += weight.dot(direction(weight, wide_dtype(term.dtype)), term.to_dense())
 
             graph.multiply(weights, lambda weight: direction(weight, weight.param.dtype), take)
@@ -76,7 +81,7 @@ class Hessian:
             result = torch.zeros_like(vector)
             sums = operator.parts(result)
 
-            def take(weight: Weight, term: Tensor) -> None:
+            def take(weight: LogicalParam, term: Tensor) -> None:
                 sums[weight] += term.to_dense().to(result.device)
 
             graph.multiply(parts, lambda w: (parts[w] * stretch).to(w.param.device, w.param.dtype), take)
@@ -113,7 +118,11 @@ class Operator:
     """A diagonal block of the Hessian. Its vectors are flat: this rank's tensor-parallel cuts, back to back."""
 
     def __init__(
-        self, holder: Holder, weights: Collection[Weight], seed: int, product: Callable[[Operator, Tensor], Tensor]
+        self,
+        holder: Holder,
+        weights: Collection[LogicalParam],
+        seed: int,
+        product: Callable[[Operator, Tensor], Tensor],
     ) -> None:
         self._holder, self._weights, self._seed, self._product = holder, weights, seed, product
         self.size = sum(math.prod(weight.logical_shape) for weight in weights)
@@ -127,7 +136,7 @@ class Operator:
         parts = [start_vector(weight, self._seed).reshape(-1) for weight in self._weights]
         return torch.cat(parts).to(params[0].device, dtype)
 
-    def parts(self, vector: Tensor) -> dict[Weight, Tensor]:
+    def parts(self, vector: Tensor) -> dict[LogicalParam, Tensor]:
         flat = vector.split([weight.param.numel() for weight in self._weights])
         return {weight: part.view(weight.param.shape) for weight, part in zip(self._weights, flat, strict=True)}
 
@@ -135,3 +144,28 @@ class Operator:
         lefts, rights = self.parts(left), self.parts(right)
         shares = torch.stack([weight.dot(lefts[weight], rights[weight]) for weight in self._weights])
         return float(self._holder.total(shares.sum()))
+
+
+def _generator(weight: LogicalParam, seed: int, purpose: object) -> np.random.Generator:
+    return np.random.default_rng(xxhash.xxh3_128_intdigest(f"{seed} {purpose} {weight.name}".encode()))
+
+
+def start_vector(weight: LogicalParam, seed: int) -> Tensor:
+    """Normal, since signs alone can be exactly orthogonal to an eigenvector."""
+    values = _generator(weight, seed, "start").standard_normal(math.prod(weight.logical_shape), dtype=np.float32)
+    return weight.local_of(torch.from_numpy(values).view(weight.logical_shape))
+
+
+def signs(weight: LogicalParam, seed: int, probe: int, size: float, dtype: torch.dtype) -> Tensor:
+    """`size` or `-size` in each element. Cheap enough to make again each time, so no probe is ever held whole."""
+    count, device = math.prod(weight.logical_shape), weight.param.device
+    words = _generator(weight, seed, probe).bit_generator.random_raw(-(-count // 64))
+    codes = torch.from_numpy(words.view(np.uint8)).to(device).int()
+    values = (_signs_of_bytes(device) * size).to(dtype).index_select(0, codes)
+    return weight.local_of(values.view(-1)[:count].view(weight.logical_shape))
+
+
+@functools.cache
+def _signs_of_bytes(device: torch.device) -> Tensor:
+    bits = torch.arange(256, device=device)[:, None] >> torch.arange(8, device=device) & 1
+    return bits.double() * 2 - 1

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shardwise.quant.curvature.hessian import Hessian
-from shardwise.quant.curvature.weights import Weight
+from shardwise.quant.curvature.weights import LogicalParam
 
 _FEWEST_TO_STOP = 16  # a standard error from fewer probes is too often small by chance
 
@@ -23,7 +23,7 @@ class Mean(NamedTuple):
     probes: int
 
 
-def samples(hessian: Hessian, blocks: Mapping[str, Sequence[Weight]]) -> Iterator[dict[str, float]]:
+def samples(hessian: Hessian, blocks: Mapping[str, Sequence[LogicalParam]]) -> Iterator[dict[str, float]]:
     """One estimate of each block's mean eigenvalue for each probe. It leaves out a block after a non-finite one."""
     counts = {name: hessian.block(weights).size for name, weights in blocks.items()}
     live, index = [name for name in blocks if counts[name]], 0
@@ -42,7 +42,7 @@ def samples(hessian: Hessian, blocks: Mapping[str, Sequence[Weight]]) -> Iterato
 
 
 def mean_eigenvalues(
-    hessian: Hessian, blocks: Mapping[str, Sequence[Weight]], tol: float | None, max_probes: int
+    hessian: Hessian, blocks: Mapping[str, Sequence[LogicalParam]], tol: float | None, max_probes: int
 ) -> dict[str, Mean]:
     """With a `tol`, it stops early once every standard error is within that fraction of its mean."""
     drawn: dict[str, list[float]] = {name: [] for name in blocks}

@@ -25,14 +25,14 @@ class Top(NamedTuple):
     products: int
 
 
-class Estimate(NamedTuple):
+class RitzValue(NamedTuple):
     value: float
     residual: float  # some eigenvalue lies this near to `value`
     rival: float  # the magnitude that the other end of the spectrum may yet reach
     final: bool  # there is no direction left to explore
 
 
-def estimates(operator: Operator) -> Iterator[Estimate]:
+def estimates(operator: Operator) -> Iterator[RitzValue]:
     """One for each product."""
     vector = operator.start()
     vector /= math.sqrt(operator.dot(vector, vector))
@@ -48,14 +48,14 @@ def estimates(operator: Operator) -> Iterator[Estimate]:
             following.sub_(vector, alpha=diagonal[-1])
         length = math.sqrt(operator.dot(following, following))
         if not math.isfinite(diagonal[-1] + length):
-            yield Estimate(math.nan, math.nan, math.nan, True)
+            yield RitzValue(math.nan, math.nan, math.nan, True)
             return
         values, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(beside, -1))
         residuals = length * np.abs(vectors[-1])
         top, other = (0, -1) if -values[0] > values[-1] * (1 + _TIE) else (-1, 0)
         away = values[other] if top == 0 else -values[other]
         final = bool(length <= rounding * abs(values[top]))
-        yield Estimate(float(values[top]), float(residuals[top]), float(away + residuals[other]), final)
+        yield RitzValue(float(values[top]), float(residuals[top]), float(away + residuals[other]), final)
         if final:
             return
         beside.append(length)

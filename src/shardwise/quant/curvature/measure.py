@@ -23,7 +23,7 @@ from shardwise.quant.curvature.weights import Holder, refuse_sharded
 
 
 @runtime_checkable
-class Engine(Protocol):
+class WeightOwner(Protocol):
     def _weight_holder(self) -> Holder: ...
 
 
@@ -61,7 +61,7 @@ def curvature(
     if not isinstance(model, nn.Module):
         raise ConfigError(f"curvature needs a torch.nn.Module or an engine, not {type(model).__name__}.")
     module: Any = model
-    if isinstance(model, Engine):
+    if isinstance(model, WeightOwner):
         holder, module = model._weight_holder(), module.module
     else:
         refuse_sharded(model, "Pass the engine itself, on every rank.")

@@ -15,7 +15,7 @@ from shardwise.parallel.tensor_parallel import is_split
 
 
 @dataclass(frozen=True, eq=False)
-class Weight:
+class LogicalParam:
     """A parameter. A rank computes with its `pieces` of the logical tensor: all of it, unless it is tensor-parallel."""
 
     name: str
@@ -44,9 +44,9 @@ class Holder:
 
     def __init__(self, model: nn.Module) -> None:
         self._names = {id(param): name for name, param in model.named_parameters()}
-        self._weights: dict[int, Weight] = {}
+        self._weights: dict[int, LogicalParam] = {}
 
-    def weights_of(self, block: nn.Module) -> list[Weight]:
+    def weights_of(self, block: nn.Module) -> list[LogicalParam]:
         """Those that are not frozen. Blocks that share a parameter get the same object for it."""
         params = [param for param in block.parameters() if param.requires_grad]
         for param in params:
@@ -54,9 +54,9 @@ class Holder:
                 self._weights[id(param)] = _checked(self._describe(param))
         return [self._weights[id(param)] for param in params]
 
-    def _describe(self, param: Tensor) -> Weight:
+    def _describe(self, param: Tensor) -> LogicalParam:
         shape = () if nn.parameter.is_lazy(param) else tuple(param.shape)
-        return Weight(self._names[id(param)], param, shape, [Piece(Box.whole(shape), Box.whole(shape))])
+        return LogicalParam(self._names[id(param)], param, shape, [Piece(Box.whole(shape), Box.whole(shape))])
 
     def together(self, label: str) -> AbstractContextManager[None]:
         """A failure in this block is raised on all ranks."""
@@ -77,7 +77,7 @@ class Holder:
         return shares
 
 
-def _checked(weight: Weight) -> Weight:
+def _checked(weight: LogicalParam) -> LogicalParam:
     if nn.parameter.is_lazy(weight.param) or weight.param.is_meta:
         raise ModelError(f"{weight.name} has no values yet. Load the weights, or run a lazy module once, first.")
     if weight.param.is_complex():

@@ -53,7 +53,7 @@ class Patch(NamedTuple):
     transposed: bool
     width: int
     starts: Tensor  # [rows, cells, 1], places in the flattened tensor
-    groups: Tensor  # the same shape, counted from the first of `Share.span`
+    groups: Tensor  # the same shape, counted from the first of `ShardGroups.span`
 
     def view(self, shard: Tensor) -> Tensor:
         matrix = shard.view(-1, self.row_length)
@@ -76,7 +76,7 @@ class _Rectangle(NamedTuple):
         return top * self.columns + left, (bottom - 1) * self.columns + right - 1
 
 
-class Share:
+class ShardGroups:
     """The pieces of a logical tensor that lie in one contiguous shard."""
 
     def __init__(self, groups: Groups, pieces: Sequence[Piece], shard_shape: Shape) -> None:
@@ -86,7 +86,7 @@ class Share:
         self.span = slice(min(ends, default=0), max(ends, default=-1) + 1)  # it touches no other groups
 
     @classmethod
-    def of_box(cls, groups: Groups, box: Box) -> Share:
+    def of_box(cls, groups: Groups, box: Box) -> ShardGroups:
         return cls(groups, [Piece(box, Box.whole(box.shape))], box.shape)
 
     def splits_groups(self) -> bool:

@@ -14,7 +14,7 @@ from shardwise.layout import Box
 from shardwise.quant.contents import Item
 from shardwise.quant.folder import Entry
 from shardwise.quant.moq.grid import HALF_STEP_BITS, Grid, Levels
-from shardwise.quant.moq.groups import Groups, Share
+from shardwise.quant.moq.groups import Groups, ShardGroups
 from shardwise.quant.moq.runs import Runs, RunsItem, pack_stream
 
 
@@ -50,8 +50,8 @@ def rounded_whole(grid: Grid, weight: Tensor, float_share: float) -> Tensor:
     return rounded.mul_(1 - float_share).add_(weight * float_share) if float_share else rounded
 
 
-def _fit_whole(grid: Grid, weight: Tensor) -> tuple[Share, Levels]:
-    share = Share.of_box(grid.groups, Box.whole(weight.shape))
+def _fit_whole(grid: Grid, weight: Tensor) -> tuple[ShardGroups, Levels]:
+    share = ShardGroups.of_box(grid.groups, Box.whole(weight.shape))
     fitting = grid.fit(
         lambda: ((patch.view(weight).float(), patch.groups) for patch in share.patches(weight.device)),
         grid.groups.count,

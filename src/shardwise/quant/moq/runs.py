@@ -13,7 +13,7 @@ from torch import Tensor
 from shardwise.formats import BLOCK, row_blocks
 from shardwise.layout import Box
 from shardwise.quant.moq.grid import HALF_STEP_BITS
-from shardwise.quant.moq.groups import Groups, Share
+from shardwise.quant.moq.groups import Groups, ShardGroups
 from shardwise.storage import TensorSpec
 
 _KEYS = {"bits", "symmetric", "shape", "line", "group_size", "transposed"}
@@ -68,7 +68,7 @@ class Runs(NamedTuple):
             values = _unpack(stream, self.bits, rows.start[0] * row, rows.numel).view(rows.shape)
             if self.bits == 1:
                 values *= 2
-            share = Share.of_box(self.groups, rows)
+            share = ShardGroups.of_box(self.groups, rows)
             for patch in share.patches(stream.device):
                 zero = zeros[0][share.span][patch.groups] if zeros else 1 << self.bits - 1
                 patch.view(values).sub_(zero).mul_(scales[share.span][patch.groups])

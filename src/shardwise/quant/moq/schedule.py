@@ -25,7 +25,7 @@ class Course:
     dropped_at: int = 0
 
 
-class Schedule:
+class BitSchedule:
     def __init__(
         self, settings: MoQSettings, weights: Mapping[str, Chosen], blocks: Mapping[str, str], seed: int
     ) -> None:

@@ -23,7 +23,7 @@ from shardwise.layout import Box, Piece
 from shardwise.loading import Weights, activation_dtype, build_model, open_weights
 from shardwise.materialize import materialize_buffers, replace_data
 from shardwise.models import Companions, ModelSource
-from shardwise.quant.calibrated import Settings, check, run
+from shardwise.quant.calibrated import QuantizeSettings, check, run
 from shardwise.quant.calibrated.predictions import is_causal
 from shardwise.quant.calibrated.settings import check_amount
 from shardwise.quant.report import QuantizationReport
@@ -45,7 +45,7 @@ def quantize_in_memory(
     report: Report,
 ) -> QuantizationReport:
     """`blank` is the model on meta."""
-    settings = Settings(request.bits, request.method, request.format, request.embedding_bits or 8)
+    settings = QuantizeSettings(request.bits, request.method, request.format, request.embedding_bits or 8)
     check(blank, settings)
     report(Progress("Reading the text"))
     calibration, scored = _rows(request, blank, companions.tokenizer(), scratch, report)

@@ -18,7 +18,7 @@ from shardwise.config.moq import MoQSettings
 from shardwise.errors import ConfigError
 from shardwise.loading.merging import has_adapter_layers
 from shardwise.quant.moq.grid import Grid
-from shardwise.quant.moq.schedule import Schedule
+from shardwise.quant.moq.schedule import BitSchedule
 from shardwise.quant.moq.selection import choose_blocks, choose_weights
 from shardwise.quant.targets import find_targets
 from shardwise.train.moq.weights import RoundedWeight, round_together
@@ -70,7 +70,7 @@ class MoQ:
                 "No quantized weight is in a block whose eigenvalue is measured, so the eigenvalues would change "
                 "nothing. Set eigenvalue.layer_name to the blocks' list, or switch eigenvalue off."
             )
-        self.schedule = Schedule(settings, chosen, block_of, seed)
+        self.schedule = BitSchedule(settings, chosen, block_of, seed)
         self._paused = False
 
     def start(self, zero: Zero) -> None:

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 from shardwise.comm import Mesh
 from shardwise.comm.transports.base import as_bytes
 from shardwise.quant.moq.grid import Grid, Levels, Reduction
-from shardwise.quant.moq.groups import Groups, Patch, Share
+from shardwise.quant.moq.groups import Groups, Patch, ShardGroups
 from shardwise.train.offload.swap import editing, fetched
 from shardwise.train.zero.params import ShardedParam
 
@@ -23,7 +23,7 @@ class RoundedWeight:
 
     def __init__(self, name: str, sharded: ShardedParam, groups: Groups) -> None:
         self.name, self.sharded = name, sharded
-        self.share = Share(groups, sharded.layout.pieces(sharded.rank), sharded.layout.shard_shape(sharded.rank))
+        self.share = ShardGroups(groups, sharded.layout.pieces(sharded.rank), sharded.layout.shard_shape(sharded.rank))
         self.is_split = False  # whether any rank has only a part of a group
         self.grid: Grid | None = None  # None: the working copy is a plain cast
         self.levels: Levels | None = None  # of the groups in `share.span`

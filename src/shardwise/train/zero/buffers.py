@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from shardwise.comm import Mesh
-from shardwise.policy.reading import names_used
+from shardwise.policy.bytecode import names_used
 from shardwise.torch_internals import buffers_of, is_persistent, version_of
 
 _WITHOUT_TRACE = {"data", "batch_norm", "instance_norm"}  # these may write and leave the version as it is

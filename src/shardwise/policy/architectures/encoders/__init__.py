@@ -1,0 +1,1 @@
+"""Encoders, and models that have one beside a decoder or a second tower."""

@@ -1,0 +1,1 @@
+"""Decoders with layer norms and a plain MLP."""

@@ -1,8 +1,0 @@
-"""Mistral: Llama with a window."""
-
-from dataclasses import replace
-
-from shardwise.policy.architectures import llama
-
-MODEL_TYPES = ("mistral",)
-POLICY = replace(llama.POLICY, attention=replace(llama.ATTENTION, window="sliding_window"))
