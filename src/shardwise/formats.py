@@ -1,4 +1,4 @@
-"""Weights of 2 to 8 bits: `value = scale * (code - zero)`. docs/number-formats.md specifies the bytes."""
+"""Weights of 2 to 8 bits: `value = scale * (code - zero)`. docs/formats/quantized.md specifies the bytes."""
 
 from __future__ import annotations
 

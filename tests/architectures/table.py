@@ -12,14 +12,13 @@ from tests.architectures.journey import STAGES, Journey, own_loss
 from tests.architectures.shrinking import CLASSES, tiny_model
 
 PAGE = Path(__file__).parents[2] / "docs/architectures.md"
-HEADER = "| Model type | Class | Rows | Split | Left out |\n|---|---|---|---|---|\n"
+HEADER = "| Rows | Split | Left out | Model types |\n|---|---|---|---|\n"
 NOT_BUILT, NOT_PLAIN = "**Not tried:**", "**transformers cannot train it on text.**"
 
 
 @dataclass(frozen=True)
 class Row:
     model_type: str
-    class_name: str
     rows: str = ""
     split: str = ""
     left_out: str = ""
@@ -43,7 +42,7 @@ def measure(model_type, folder):
     try:
         model = tiny_model(model_type)
     except Exception as error:
-        return Row(model_type, CLASSES[model_type], left_out=f"{NOT_BUILT} {_gist(str(error))}")
+        return Row(model_type, left_out=f"{NOT_BUILT} {_gist(str(error))}")
     journey = Journey(model, folder)
     for stage in STAGES:
         journey.take(stage)
@@ -59,13 +58,15 @@ def _row(model_type, model, journey):
     if "train" in journey.refusals and not _trains_plainly(model):
         reasons.insert(0, NOT_PLAIN)
     rows = {True: "packed", False: "apart", None: ""}[journey.packs]
-    return Row(model_type, CLASSES[model_type], rows, "no" if "tp" in journey.refusals else "yes", " ".join(reasons))
+    return Row(model_type, rows, "no" if "tp" in journey.refusals else "yes", " ".join(reasons))
 
 
 def read_table():
-    lines = PAGE.read_text().partition(HEADER)[2].splitlines()
-    rows = (Row(*(cell.strip() for cell in line[1:-1].split("|"))) for line in lines)
-    return {row.model_type: row for row in rows}
+    table = {}
+    for line in PAGE.read_text().partition(HEADER)[2].splitlines():
+        *outcome, names = (cell.strip() for cell in line[1:-1].split("|"))
+        table |= {name: Row(name, *outcome) for name in names.split(", ")}
+    return table
 
 
 def _trains_plainly(model):
@@ -79,13 +80,18 @@ def _trains_plainly(model):
 def _gist(message):
     """The cause, without the remedy."""
     cause = re.sub(r"^this command cannot run \w+: ", "", " ".join(message.split()))
+    cause = re.sub(r"^MODEL is a \S+ model, and this command takes .*", "it is not a causal language model", cause)
     return re.split(r"\. | \(\w+Error", cause)[0].rstrip(".").replace("|", "/").replace("*", "") + "."
 
 
 def _write(row):
     with FileLock(Path(tempfile.gettempdir(), "shardwise-architectures.lock")):  # several commands may share the work
         table = read_table() | {row.model_type: row}
-        lines = [f"| {' | '.join(astuple(table[name]))} |\n" for name in CLASSES if name in table]
+        outcomes = {}
+        for name in sorted(CLASSES.keys() & table.keys()):
+            outcomes.setdefault(astuple(table[name])[1:], []).append(name)
+        commonest_first = sorted(outcomes.items(), key=lambda item: -len(item[1]))
+        lines = [f"| {' | '.join(outcome)} | {', '.join(names)} |\n" for outcome, names in commonest_first]
         PAGE.write_text(PAGE.read_text().partition(HEADER)[0] + HEADER + "".join(lines))
 
 

@@ -4,7 +4,7 @@ from tests.architectures.table import read_table
 
 
 def test_the_table_and_the_sweep_have_every_registered_class():
-    assert {name: row.class_name for name, row in read_table().items()} == CLASSES
+    assert read_table().keys() == CLASSES.keys()
     assert len(cases("a", "z")) == len(CLASSES)
 
 

@@ -120,7 +120,7 @@ def test_version_1_loads_on_another_mesh():
 
 
 def check_as_specified(folder):
-    """docs/checkpoint-format.md, with no code of ours."""
+    """docs/formats/checkpoint.md, with no code of ours."""
     text = (folder / "manifest.json").read_bytes()
     manifest = json.loads(text)
     assert xxh3_64_hexdigest(text[31:]) == manifest["checksum"]
@@ -138,7 +138,7 @@ def check_as_specified(folder):
 
 
 def documented_reader():
-    page = (Path(__file__).parents[2] / "docs" / "checkpoint-format.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "formats/checkpoint.md").read_text(encoding="utf-8")
     namespace = {}
     exec(page.partition("```python\n")[2].partition("```")[0], namespace)
     return namespace["read_tensors"]

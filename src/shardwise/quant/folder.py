@@ -1,4 +1,4 @@
-"""Reads a quantized folder. docs/quantization.md specifies it, and docs/moq.md its `runs`."""
+"""Reads a quantized folder. docs/formats/quantized.md specifies it."""
 
 from __future__ import annotations
 

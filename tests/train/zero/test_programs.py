@@ -16,7 +16,7 @@ from tests.train.zero.programs import Alone, Script, on_an_engine, programs
 
 MESHES = [(1, 1), (2, 1), (3, 1), (2, 2), (3, 3), (4, 2)]  # ranks, and the tensor-parallel size
 SETUPS = list(itertools.product(MESHES, range(4)))
-# As docs/parameters.md lists them.
+# As docs/training.md lists them.
 REFUSALS = {
     "a gradient kept past its step": r"before the last step or zero_grad",
     "zero_grad in the middle of an accumulation": r"zero_grad cannot separate",

@@ -1,4 +1,4 @@
-"""A quantized folder's entry for a grid that `formats.Packed` cannot hold. docs/moq.md specifies it."""
+"""A quantized folder's entry for a grid that `formats.Packed` cannot hold. docs/formats/quantized.md specifies it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-// Reading and writing weights a unit of 32 at a time, in plain C. docs/number-formats.md specifies the planes.
+// Reading and writing weights a unit of 32 at a time, in plain C. docs/formats/quantized.md specifies the planes.
 #pragma once
 
 #include "../halves.h"
