@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from shardwise.compat.api.accelerator import get_accelerator
     from shardwise.compat.api.arguments import add_config_arguments
     from shardwise.compat.engine import DeepSpeedEngine
-    from shardwise.compat.setup import tp_model_init
+    from shardwise.compat.setup import initialize, tp_model_init
     from shardwise.infer import InferenceEngine, init_inference
     from shardwise.infer.check import check_policy
     from shardwise.materialize import OnDevice
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from shardwise.quant.curvature import curvature
     from shardwise.quant.eigenvalue import Eigenvalue
     from shardwise.quant.report import QuantizationReport
-    from shardwise.train import Engine, initialize
+    from shardwise.train import Engine
 
 __version__ = "0.1.0"
 __all__ = [

@@ -29,11 +29,11 @@ def train_until(fault, rank, transport, folder):
         run.step(engine, 0)
         if fault == "stall":  # only now, since setting up takes as long as the machine likes
             engine.barrier()
-            engine._mesh.peers.timeout = 4
+            engine.zero.mesh.peers.timeout = 4
             for group in dist.distributed_c10d._world.pg_map:
                 dist.distributed_c10d._set_pg_timeout(timedelta(seconds=4), group)
         if rank == VICTIM and fault == "raise in a collective":
-            engine._mesh.transport(SHARD).reduce_scatter = lambda *_: complain()
+            engine.zero.mesh.transport(SHARD).reduce_scatter = lambda *_: complain()
         elif rank == VICTIM:
             engine.module.layers[2].register_forward_hook(lambda *_: FAULTS[fault]())
         run.step(engine, 1)

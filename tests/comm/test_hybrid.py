@@ -31,7 +31,7 @@ class Hybrid(Run):
     def engine(self, stage, model=None, **options):
         self.config = {"zero_optimization": {"stage": stage, "mics_shard_size": self.shard_size, **(self.zero or {})}}
         engine = super().engine(stage, model, **options)
-        assert engine._mesh.transport(SHARD).size == min(self.shard_size, engine.data_size)
+        assert engine.zero.mesh.transport(SHARD).size == min(self.shard_size, engine.data_size)
         return engine
 
 
@@ -112,7 +112,7 @@ def calls_between_groups(depth):
     run = Hybrid(make_model, VECTORS, accumulation=3)
     engine = run.engine(3)
     with ExitStack() as stack:
-        watched = (engine._mesh.transport(REPLICA), "all_reduce"), (get_mesh()._job.host, "exchange")
+        watched = (engine.zero.mesh.transport(REPLICA), "all_reduce"), (get_mesh()._job.host, "exchange")
         spies = [stack.enter_context(patch.object(*each, wraps=getattr(*each))) for each in watched]
         run.step(engine, 0)
     return [spy.call_count for spy in spies]

@@ -153,7 +153,7 @@ def dpo_trainer(name, config, lora=False, **changes):
 def describe(engine):
     if not isinstance(engine, deepspeed.DeepSpeedEngine):
         return None
-    params = engine._zero.params.values()
+    params = engine.zero.params.values()
     return {
         "module": type(engine).__module__,
         "layout": (engine.zero_optimization_stage(), engine.world_size),

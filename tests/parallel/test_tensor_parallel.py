@@ -87,7 +87,7 @@ def replicas_after_each_step(make_model, config):
     engine, history = training.engine(1, make_model().train()), []
     for step in range(len(BATCHES)):
         training.step(engine, step)
-        whole = (sharded for sharded in engine._zero.params.values() if sharded.shape == sharded.layout.shape)
+        whole = (sharded for sharded in engine.zero.params.values() if sharded.shape == sharded.layout.shape)
         history.append({sharded.name: sharded.param.detach().clone() for sharded in whole})
     return history
 

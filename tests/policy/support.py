@@ -22,7 +22,7 @@ def _on_rank(model, inputs, tensor_size, policy):
     output = engine(**inputs)
     engine.backward(output.loss)
     gradients = {name: sw.utils.safe_get_full_grad(param) for name, param in model.named_parameters()}
-    shapes = {sharded.name: sharded.shape for sharded in engine._zero.params.values()}
+    shapes = {sharded.name: sharded.shape for sharded in engine.zero.params.values()}
     return _results(output, gradients), shapes
 
 

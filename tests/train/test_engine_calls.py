@@ -85,7 +85,7 @@ def train_after_resizing_and_holding_gradients():
         for index in range(2):
             with engine.no_sync():
                 engine.backward(engine(**rows_of(batch, 2 * index + engine.global_rank, 4)))
-            assert len(engine._zero.gradients._held) == 4
+            assert len(engine.zero.gradients._held) == 4
             engine.step()
         norms.append(engine.get_global_grad_norm())
     return describe_engine(engine, norms)

@@ -227,7 +227,7 @@ def test_the_users_own_collectives_do_not_hang(transport):
 def drop_the_engine(stage):
     engine = RUN.engine(stage)
     RUN.step(engine, 0)
-    model, references = engine.module, [weakref.ref(engine._zero), weakref.ref(engine.optimizer)]
+    model, references = engine.module, [weakref.ref(engine.zero), weakref.ref(engine.optimizer)]
     del engine
     gc.collect()
     assert_equal(sw.utils.safe_get_full_fp32_param(model.layers[0].bias), model.layers[0].bias.detach())

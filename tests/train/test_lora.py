@@ -81,7 +81,7 @@ def bf16_llama():
 def train_and_look_inside(run, stage):
     engine = run.engine(stage)
     result = describe_engine(engine, [run.step(engine, 0)])
-    frozen = [sharded for sharded in engine._zero.params.values() if "lora_" not in sharded.name]
+    frozen = [sharded for sharded in engine.zero.params.values() if "lora_" not in sharded.name]
     assert {sharded.working.dtype for sharded in frozen} == {torch.bfloat16}
     for sharded in frozen:
         assert (sharded.master, getattr(sharded, "grad", None), sharded.param.grad) == (None, None, None)

@@ -30,16 +30,16 @@ class DeepSpeedEngine(Engine):
         return self.tensor_size
 
     def zero_optimization(self) -> bool:
-        return self._settings.stage > 0
+        return self.zero.stage > 0
 
     def zero_optimization_partition_gradients(self) -> bool:
-        return self._settings.stage > 1
+        return self.zero.stage > 1
 
     def zero_optimization_partition_weights(self) -> bool:
-        return self._settings.stage > 2
+        return self.zero.stage > 2
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
-        return self._settings.gather_16bit_on_save
+        return self.optim.settings.gather_16bit_on_save
 
     def steps_per_print(self) -> Any:
         return self.config.get("steps_per_print")
@@ -53,16 +53,16 @@ class DeepSpeedEngine(Engine):
         """Compiles each block, or the whole of a model that has none. Gathering and reducing stay outside."""
         if schedule is not None:
             raise ConfigError("A schedule of compiler passes (DeepCompile) is not supported. Leave it out.")
-        homes = [self.module.get_submodule(unit.name) for unit in self._zero.units if unit.name]
+        homes = [self.module.get_submodule(unit.name) for unit in self.zero.units if unit.name]
         blocks = [home for home in homes if any(True for child in home.children() for _ in child.parameters())]
-        whole = self._settings.stage < 3 and self.tensor_size == 1
+        whole = self.zero.stage < 3 and self.tensor_size == 1
         for module in blocks or ([self.module] if whole else homes):
             if not hasattr(module.forward, "_torchdynamo_orig_callable"):
                 module.forward = torch.compile(module.forward, **{"backend": backend, **(compile_kwargs or {})})
 
     def _consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
-        """The whole state dict on rank 0's CPU, and None on the others, which need only lend their shards."""
-        zero, first = self._zero, self.global_rank == 0
+        """The whole state dict on rank 0's CPU, and None on the others, which need only serve its all-gathers."""
+        zero, first = self.zero, self.global_rank == 0
         wholes: dict[ShardedParam, torch.Tensor | None] = {}
         state = {}
         for name, value in self.module.state_dict(keep_vars=True).items():
@@ -73,14 +73,14 @@ class DeepSpeedEngine(Engine):
                 if sharded not in wholes:
                     wholes[sharded] = self._whole_on_first_rank(sharded)
                 state[name] = wholes[sharded]
-        self._mesh.lockstep.end_of(EndOf.GENERATE)
+        zero.mesh.lockstep.end_of(EndOf.GENERATE)
         return state if first else None
 
     _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
 
     def _whole_on_first_rank(self, sharded: ShardedParam) -> torch.Tensor | None:
         if sharded.layout.cut is not None:
-            whole = read_weight(self._zero, sharded)
+            whole = read_weight(self.zero, sharded)
             return whole.to("cpu", sharded.dtype) if self.global_rank == 0 else None
         return sharded.param.detach().to("cpu", copy=True) if self.global_rank == 0 else None
 
@@ -100,9 +100,8 @@ class _MarkedAtStage3(MarkedAsSharded):
         return link_of(self).follow()[0].sharded.working.view(-1)
 
 
-def as_deepspeeds(engine: Engine) -> None:
-    """Gives the engine those methods, and its stage-3 parameters the attributes that libraries look for."""
-    engine.__class__ = DeepSpeedEngine
+def mark_parameters(engine: Engine) -> None:
+    """Gives stage-3 parameters the attributes that libraries look for."""
     if engine.zero_optimization_stage() == 3:
         for param in engine.module.parameters():
             param.__class__ = _marked(type(param))

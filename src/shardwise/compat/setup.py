@@ -1,24 +1,70 @@
-"""`initialize`, with what DeepSpeed's calls before it have left on the model: `zero.Init` and `tp_model_init`."""
+"""`initialize` with DeepSpeed's arguments, and with what `zero.Init` and `tp_model_init` have left on the model."""
 
 from __future__ import annotations
 
-import functools
-import inspect
+import os
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from shardwise import train
 from shardwise.comm import get_mesh, init_distributed
-from shardwise.compat.engine import as_deepspeeds
+from shardwise.compat.engine import DeepSpeedEngine, mark_parameters
 from shardwise.config import ConfigSource, read_config
 from shardwise.errors import ConfigError
 from shardwise.materialize.precision import cast_dtypes
 from shardwise.materialize.zero_init import handing_over
+from shardwise.models import ModelSource
+from shardwise.policy import Policy
+from shardwise.train import Engine
+from shardwise.train.loader import Loader
 
 _ASKED_SIZE = "_shardwise_tensor_size"
-_SIGNATURE = inspect.signature(train.initialize)
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | Callable[[Any], Optimizer] | None = None,
+    model_parameters: Iterable[Any] | None = None,
+    training_data: Any = None,
+    lr_scheduler: Any = None,
+    distributed_port: int = 29500,
+    mpu: None = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    config: ConfigSource | None = None,
+    mesh_param: None = None,
+    config_params: ConfigSource | None = None,
+    *,
+    weights: str | os.PathLike[str] | ModelSource | None = None,
+    seed: int = 0,
+    policy: Policy | None = None,
+) -> tuple[Engine, Optimizer | None, Loader | None, Any]:
+    """Shards `model` in place, and returns (engine, optimizer, loader, scheduler), with None for what is absent.
+
+    The positional arguments are DeepSpeed's. `weights`, a hub id or a folder, is streamed into the shards. Without it,
+    tensors on the meta device are initialized from `seed`, and real ones take rank 0's values.
+    """
+    init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
+    with get_mesh().together("initialize"):
+        if not isinstance(model, nn.Module) or isinstance(model, Engine):
+            raise ConfigError(f"initialize needs model=, a torch.nn.Module, not {type(model).__name__}.")
+        if mpu is not None or mesh_param is not None:
+            raise ConfigError(
+                "mpu and mesh_param are not supported. Leave them out, and set tensor_parallel in the config."
+            )
+        config = _one_config(args, config, config_params)
+        if _ASKED_SIZE in vars(model):
+            config = _with_tensor_size(read_config(config), vars(model)[_ASKED_SIZE])
+    given = model, config, optimizer, model_parameters, training_data, lr_scheduler, collate_fn
+    with handing_over():
+        made = train.initialize(*given, weights=weights, seed=seed, policy=policy, engine_class=DeepSpeedEngine)
+    mark_parameters(made[0])
+    return made
 
 
 def tp_model_init(
@@ -35,43 +81,25 @@ def tp_model_init(
     return model
 
 
-@functools.wraps(train.initialize)
-def initialize(*args: Any, **kwargs: Any) -> Any:
-    given = arguments_of(args, kwargs)
-    if isinstance(given.get("model"), nn.Module) and _ASKED_SIZE in vars(given["model"]):
-        _add_tensor_size(given, vars(given["model"])[_ASKED_SIZE])
-    with handing_over():
-        engine, *others = train.initialize(**given)
-    as_deepspeeds(engine)
-    return engine, *others
+def _one_config(args: Any, config: ConfigSource | None, config_params: ConfigSource | None) -> ConfigSource:
+    sources = (config, config_params, getattr(args, "deepspeed_config", None))
+    given = [source for source in sources if source is not None]
+    if len(given) != 1:
+        raise ConfigError(
+            f"initialize got {len(given)} configs. Give one: as config=, config_params= or args.deepspeed_config."
+        )
+    return given[0]
 
 
-def arguments_of(args: Any, kwargs: Any) -> dict[str, Any]:
-    return dict(_SIGNATURE.bind(*args, **kwargs).arguments)
-
-
-def _editable_config(given: dict[str, Any]) -> dict[str, Any] | None:
-    """Puts a copy of the config in its place among the arguments. None if there is not just one."""
-    sources = [given.get("config"), given.get("config_params"), getattr(given.get("args"), "deepspeed_config", None)]
-    if len(found := [source for source in sources if source is not None]) != 1:
-        return None
-    init_distributed(
-        distributed_port=given.get("distributed_port", 29500), dist_init_required=given.get("dist_init_required")
-    )
-    with get_mesh().together("initialize"):
-        given.update(args=None, config_params=None, config=read_config(found[0]))
-    return given["config"]
-
-
-def _add_tensor_size(given: dict[str, Any], size: int) -> None:
-    config = _editable_config(given)
-    if config is None or not isinstance(block := config.setdefault("tensor_parallel", {}), dict):
-        return  # `initialize` says what is wrong
+def _with_tensor_size(config: dict[str, Any], size: int) -> dict[str, Any]:
+    if not isinstance(block := config.setdefault("tensor_parallel", {}), dict):
+        return config  # whose reader says what is wrong
     if block.get("autotp_size") not in (None, 0, size):
         raise ConfigError(f"tp_model_init got {size} ranks, but 'autotp_size' is {block['autotp_size']}. Keep one.")
     block["autotp_size"] = size
-    # Trainer counts every rank into the total, although a tensor-parallel group shares its batch.
+    # Trainer counts every rank into the global batch, although a tensor-parallel group shares its batch.
     micro, steps = config.get("train_micro_batch_size_per_gpu"), config.get("gradient_accumulation_steps", 1)
     known = isinstance(micro, int) and isinstance(steps, int)
     if known and config.get("train_batch_size") == micro * steps * get_mesh().world_size:
         del config["train_batch_size"]
+    return config

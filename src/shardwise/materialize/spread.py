@@ -7,7 +7,6 @@ values any more, rank 0's values are cut into shards again. So the model is what
 from __future__ import annotations
 
 import weakref
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import ClassVar
@@ -16,8 +15,10 @@ import torch
 from torch import nn
 
 from shardwise.comm import Mesh
-from shardwise.comm.transports.base import Gather, chunk_of
+from shardwise.comm.shards import RowShards
 from shardwise.errors import ConfigError, UsageError
+from shardwise.kernels.digest import digest
+from shardwise.layout import Layout
 from shardwise.materialize.recording.replay import unobserved
 from shardwise.torch_internals import storage_users, tensor_users
 
@@ -27,7 +28,7 @@ LINK = "_shardwise_spread"
 class Spread:
     """One parameter's shard on this rank. `zero_init.spread_out` makes it."""
 
-    lent: ClassVar[list[Spread]] = []  # those that are whole now; the same on every rank
+    unsharded: ClassVar[list[Spread]] = []  # those that are whole now; the same on every rank
     handing_over = False  # to an engine, which compares addresses and does not follow them
 
     def __init__(self, param: nn.Parameter, mesh: Mesh, maker: nn.Module | None = None) -> None:
@@ -41,11 +42,11 @@ class Spread:
         self.uses = 0  # calls under way, and addresses given out
         self._values: torch.Tensor = param  # after `release`, what the parameter held
         param.__dict__[LINK] = self
-        self.lent.append(self)
+        self.unsharded.append(self)
 
     @property
     def is_whole(self) -> bool:
-        return self in self.lent
+        return self in self.unsharded
 
     def is_made_by(self, module: nn.Module | None) -> bool:
         return module is not None and self._maker is not None and self._maker() is module
@@ -57,8 +58,8 @@ class Spread:
                 self.mesh.lockstep.gather(self.number)
 
     def _serve(self, _: int) -> None:
-        settle([other for other in self.lent if other.mesh is self.mesh])
-        self._lend()
+        settle([other for other in self.unsharded if other.mesh is self.mesh])
+        self._unshard()
 
     def cast(self, dtype: torch.dtype) -> None:
         with unobserved():
@@ -73,7 +74,7 @@ class Spread:
         self.param.__class__ = nn.Parameter
         del self.param.__dict__[LINK]
         if self.is_whole:
-            self.lent.remove(self)
+            self.unsharded.remove(self)
             self.shard = None
 
     def take(self, name: str) -> torch.Tensor:
@@ -86,25 +87,22 @@ class Spread:
         self.shard, self._values = None, self.param
         return whole
 
-    def _lend(self) -> None:
+    def _unshard(self) -> None:
         with unobserved():
             self.param.data = self._gather().to(self.param.device)
-        self.lent.append(self)
+        self.unsharded.append(self)
 
     def _keep(self, source: int) -> None:
         """Rank `source`'s whole value becomes every rank's, and the shards'."""
         with unobserved():
             whole = self._broadcast(source)
             self.param.data.copy_(whole)
-            self.shard = chunk_of(whole.view(-1), self.chunk(), self.mesh.rank).to(self.param.device, copy=True)
+            self.shard = self.rows().own(whole).to(self.param.device, copy=True)
 
-    def _digest(self) -> int:
-        return zlib.crc32(self.param.data.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-
-    def _drop(self) -> None:
+    def _reshard(self) -> None:
         with unobserved():
             self.param.data = placeholder(self.param, self.param.dtype)
-        self.lent.remove(self)
+        self.unsharded.remove(self)
 
     def _is_in_use(self) -> bool:
         """Also by a view, or by a graph that has saved the parameter."""
@@ -114,8 +112,10 @@ class Spread:
             shared = storage_users(storage) > 2 or users > 1
         return shared or self.uses > 0 or self.pins > 0
 
-    def chunk(self) -> int:
-        return -(-self._values.numel() // self.mesh.world_size)
+    def rows(self) -> RowShards:
+        """Over all ranks, and flat: a module may yet reshape its parameter."""
+        shape = self.mesh.shape
+        return RowShards(Layout.of([self._values.numel()], shape, shard_axes=shape.other()), self.mesh.rank)
 
     def _broadcast(self, source: int) -> torch.Tensor:
         whole = self._values.data.to(self.mesh.device).contiguous()
@@ -126,7 +126,7 @@ class Spread:
         assert self.shard is not None
         with torch.inference_mode(False):
             whole = torch.empty(self._values.shape, dtype=self.shard.dtype, device=self.mesh.device)
-        self.mesh.everyone.all_gather([Gather(self.shard.to(self.mesh.device), whole, self.chunk())]).wait()
+        self.mesh.everyone.all_gather([self.rows().gather_into(whole, self.shard.to(self.mesh.device))]).wait()
         return whole
 
 
@@ -135,7 +135,7 @@ def spread_of(tensor: torch.Tensor) -> Spread | None:
 
 
 def settle(spreads: Sequence[Spread], kept: bool = False) -> list[Spread]:
-    """Cuts up those that no rank uses, and returns the rest. The ranks have met. If `kept`, the shards are current."""
+    """After a barrier, cuts up those that no rank uses, and returns the rest. If `kept`, the shards are current."""
     if not spreads:
         return []
     mesh = spreads[0].mesh
@@ -145,7 +145,7 @@ def settle(spreads: Sequence[Spread], kept: bool = False) -> list[Spread]:
             if len(set(theirs)) == 1 and theirs[0] is not None:
                 if not kept:
                     spread._keep(0)
-                spread._drop()
+                spread._reshard()
     return [spread for spread in spreads if spread.is_whole]
 
 
@@ -160,7 +160,7 @@ def pinned(spreads: Iterable[Spread], modifier_rank: int | None) -> Iterator[Non
     with mesh.lockstep.committed():
         for spread in ordered:
             if not spread.is_whole:
-                spread._lend()
+                spread._unshard()
             elif not spread.pins:
                 spread._keep(0)
             spread.pins += 1
@@ -187,7 +187,7 @@ def pinned(spreads: Iterable[Spread], modifier_rank: int | None) -> Iterator[Non
 
 
 def _edited_unevenly(spreads: Sequence[Spread], mesh: Mesh) -> list[Spread]:
-    digests = mesh.lockstep.share([spread._digest() for spread in spreads])
+    digests = mesh.lockstep.share([digest(spread.param.data.cpu()) for spread in spreads])
     return [spread for spread, *theirs in zip(spreads, *digests, strict=True) if len(set(theirs)) > 1]
 
 

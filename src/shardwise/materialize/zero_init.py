@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from shardwise.comm import Mesh
-from shardwise.comm.transports.base import chunk_of
 from shardwise.materialize.marks import MarkedAsSharded
 from shardwise.materialize.precision import kept_in_float32
 from shardwise.materialize.recording.recorder import callers
@@ -71,7 +70,7 @@ def spread_out(param: nn.Parameter, mesh: Mesh, maker: nn.Module | None = None) 
     """Collective. The parameters before it are cut up now, but for those that its `maker` has yet to initialize."""
     spread = Spread(param, mesh, maker)
     param.__class__ = SpreadParameter
-    settle([each for each in Spread.lent[:-1] if each.mesh is mesh and not each.is_made_by(maker)])
+    settle([each for each in Spread.unsharded[:-1] if each.mesh is mesh and not each.is_made_by(maker)])
     return spread
 
 
@@ -133,7 +132,7 @@ class SpreadParameter(MarkedAsSharded, nn.Parameter):
     @property
     def ds_tensor(self) -> torch.Tensor:
         spread = self.__dict__[LINK]
-        return chunk_of(self.data.reshape(-1), spread.chunk(), spread.mesh.rank) if spread.is_whole else spread.shard
+        return spread.rows().own(self.data) if spread.is_whole else spread.shard
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ShardedParameter(shape={tuple(self.shape)}, dtype={self.dtype})"

@@ -115,7 +115,7 @@ class Pretrained:
             model = with_layers_of(adapter, model)
         engine = initialize(model=model, config=config, weights=None if blank else self.source, **options)[0]
         if blank:  # the checkpoint names the place that the model had then, and it may have moved
-            engine._checkpointer.history.origin = origin
+            engine.checkpointer.history.origin = origin
         return engine
 
     def write_companions(self, folder: Path, lora: Lora | None = None) -> None:

@@ -1,4 +1,4 @@
-"""The training engine: ZeRO, precision and schedules."""
+"""The training engine, and its parts: ZeRO, the optimizer, checkpointing, offload and MoQ."""
 
 from shardwise.train.engine import Engine
 from shardwise.train.setup import initialize

@@ -11,13 +11,18 @@ import torch
 from shardwise.export.sources.module import export_folder
 from shardwise.materialize import Source
 from shardwise.storage.destination import Destination
-from shardwise.train.checkpoint.state import History, Parts, measure_health
+from shardwise.train.checkpoint.history import History, measure_health
+from shardwise.train.moq import MoQ
 from shardwise.train.moq.export import QuantizedExport
+from shardwise.train.zero.state import Zero
 from shardwise.train.zero.whole import assemble_logical, read_weight
 
 
 def export(
-    parts: Parts,
+    model: torch.nn.Module,
+    zero: Zero,
+    history: History,
+    moq: MoQ | None,
     source: Source,
     folder: str | os.PathLike[str],
     dtype: torch.dtype | None,
@@ -25,10 +30,9 @@ def export(
     overwrite: bool,
 ) -> None:
     """Collective."""
-    model, zero, history = parts.module, parts.zero, parts.history
     destination = _destination(Path(folder), history, overwrite)
     destination.facts["health"] = measure_health(zero, history)._asdict()
-    quantized = None if parts.moq is None else QuantizedExport(parts.moq, zero)
+    quantized = None if moq is None else QuantizedExport(moq, zero)
     if quantized is not None and quantized.packed and not merge:  # with `merge`, the other writer says what is wrong
         quantized.write(model, destination, dtype, history.origin)
         return

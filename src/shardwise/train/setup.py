@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
@@ -11,7 +12,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise.comm import Mesh, get_mesh, init_distributed
+from shardwise.comm import Mesh, get_mesh
 from shardwise.config import Config, ConfigSource, load_config
 from shardwise.errors import ConfigError, UsageError
 from shardwise.layout import TENSOR
@@ -24,7 +25,7 @@ from shardwise.parallel.blocks import agree_by_block
 from shardwise.parallel.tensor_parallel import TensorParallel, check_not_split
 from shardwise.policy import Policy, find_blocks, make_plan
 from shardwise.policy.plan import Plan
-from shardwise.train.engine import HALF_DTYPES, Engine, logger
+from shardwise.train.engine import HALF_DTYPES, Engine
 from shardwise.train.loader import Loader
 from shardwise.train.memory_errors import pointing_to_plan
 from shardwise.train.moq import prepare_moq
@@ -42,39 +43,23 @@ from shardwise.train.zero.state import Zero, owner_of
 
 @pointing_to_plan()
 def initialize(
-    args: Any = None,
-    model: nn.Module | None = None,
+    model: nn.Module,
+    config: ConfigSource,
     optimizer: Optimizer | Callable[[Any], Optimizer] | None = None,
     model_parameters: Iterable[Any] | None = None,
     training_data: Any = None,
     lr_scheduler: Any = None,
-    distributed_port: int = 29500,
-    mpu: None = None,
-    dist_init_required: bool | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
-    config: ConfigSource | None = None,
-    mesh_param: None = None,
-    config_params: ConfigSource | None = None,
     *,
     weights: str | os.PathLike[str] | ModelSource | None = None,
     seed: int = 0,
     policy: Policy | None = None,
+    engine_class: type[Engine] = Engine,
 ) -> tuple[Engine, Optimizer | None, Loader | None, Any]:
-    """Shards `model` in place, and returns (engine, optimizer, loader, scheduler), with None for what is absent.
-
-    The positional arguments are DeepSpeed's. `weights`, a hub id or a folder, is streamed into the shards. Without it,
-    tensors on the meta device are initialized from `seed`, and real ones take rank 0's values.
-    """
-    init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
+    """Collective. What `shardwise.initialize` does, once it has read DeepSpeed's arguments."""
     mesh = get_mesh()
     with mesh.together("initialize"), ExitStack() as stack:
-        if not isinstance(model, nn.Module) or isinstance(model, Engine):
-            raise ConfigError(f"initialize needs model=, a torch.nn.Module, not {type(model).__name__}.")
-        if mpu is not None or mesh_param is not None:
-            raise ConfigError(
-                "mpu and mesh_param are not supported. Leave them out, and set tensor_parallel in the config."
-            )
-        settings = load_config(_one_config(args, config, config_params), mesh.world_size)
+        settings = load_config(config, mesh.world_size)
         mesh = get_mesh(settings.shard_size, tensor=settings.tensor_size)
         earlier = _earlier_engines(model)
         check_placeable(model)
@@ -114,24 +99,14 @@ def initialize(
         agree_by_block(blocks, mesh.group(TENSOR), None if zero.stage3 is None else zero.stage3.unshard)
         for view in views:
             view.restore()
-        engine = Engine(model, zero, settings, scheduler, source, make_loader, moq)
+        engine = engine_class(model, zero, settings, scheduler, source, make_loader, moq)
         engine.training_dataloader = loader
         source.restore_extra_state()
     if settings.hints and mesh.rank == 0:
-        logger.warning(
+        logging.getLogger("shardwise").warning(
             "These tuning hints in the config are not needed, and change nothing: %s.", ", ".join(settings.hints)
         )
     return engine, optimizer, loader, scheduler
-
-
-def _one_config(args: Any, config: ConfigSource | None, config_params: ConfigSource | None) -> ConfigSource:
-    sources = (config, config_params, getattr(args, "deepspeed_config", None))
-    given = [source for source in sources if source is not None]
-    if len(given) != 1:
-        raise ConfigError(
-            f"initialize got {len(given)} configs. Give one: as config=, config_params= or args.deepspeed_config."
-        )
-    return given[0]
 
 
 def _earlier_engines(model: nn.Module) -> set[Zero]:

@@ -127,7 +127,7 @@ def test_a_mistake_on_one_rank_is_raised_on_all_and_harms_nothing():
 
 def record_a_step(run, stage):
     engine = run.engine(stage)
-    recorder, parts = LossRecorder(engine._zero, engine.module), engine.data_size * run.accumulation
+    recorder, parts = LossRecorder(engine.zero, engine.module), engine.data_size * run.accumulation
     for index in range(run.accumulation):
         with recorder.recording():
             loss = on(rows_of(TOKENS, index * engine.data_size + engine.data_rank, parts))(engine)

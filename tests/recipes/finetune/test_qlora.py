@@ -80,8 +80,8 @@ def test_a_run_resumes_exactly_at_its_own_width_and_gives_an_adapter(tmp_path):
 def bytes_held(job):
     engine = job.model.engine({"train_batch_size": 2, "zero_optimization": {"stage": 3}}, lora=job.lora)
     engine(torch.ones(1, 3, dtype=torch.long))
-    params = [sharded for sharded in engine._zero.params.values() if sharded.name.endswith("base_layer.weight")]
-    gathered = {whole.dtype for each in engine._zero.stage3.cache for s, whole in each.wholes.items() if s in params}
+    params = [sharded for sharded in engine.zero.params.values() if sharded.name.endswith("base_layer.weight")]
+    gathered = {whole.dtype for each in engine.zero.stage3.cache for s, whole in each.wholes.items() if s in params}
     assert gathered == {torch.uint8}
     return sum(sharded.working.nbytes for sharded in params), sum(
         torch.Size(sharded.plain_shape).numel() for sharded in params

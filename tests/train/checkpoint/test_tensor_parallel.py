@@ -46,11 +46,11 @@ def on(mesh, function, run, *args, **options):
 def padding_of(engine):
     """This rank's elements that are in no logical tensor, in the weights and the moments."""
     found = [torch.zeros(0)]
-    for sharded in engine._zero.params.values():
+    for sharded in engine.zero.params.values():
         is_padding = torch.ones(sharded.kept_shape, dtype=torch.bool)
         for piece in sharded.layout.pieces(sharded.rank):
             is_padding[piece.local.slices] = False
-        with engine._zero.state_as_shards():
+        with engine.zero.state_as_shards():
             moments = [value for key, value in engine.optimizer.state.get(sharded.param, {}).items() if key != "step"]
         found += [kept.detach()[is_padding].float() for kept in (sharded.precise, sharded.working, *moments)]
     return torch.cat(found)
@@ -59,7 +59,7 @@ def padding_of(engine):
 def go_on(run, stage, source, target, **options):
     """Loads if there is a source, trains one step, and saves in the background while it trains another."""
     engine = run.engine(stage, models.seeded(run.make_model, seed=5 if source else 0))
-    for sharded in engine._zero.params.values() if source else ():
+    for sharded in engine.zero.params.values() if source else ():
         if sharded.trained:
             sharded.grad.fill_(torch.nan)  # a load stages the weights there
     if source:
@@ -122,7 +122,7 @@ def train_on_loader(run, stage, folder, resuming):
         engine.step()
         if engine.global_steps == 2 and not resuming:
             engine.save_checkpoint(folder)
-    return seen, [sharded.precise.detach().clone() for sharded in engine._zero.params.values()]
+    return seen, [sharded.precise.detach().clone() for sharded in engine.zero.params.values()]
 
 
 def test_dropout_and_the_data_go_on(tmp_path):

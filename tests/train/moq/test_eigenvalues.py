@@ -103,7 +103,7 @@ def sharpness_after_a_step(stage, tensor_size, config=None, recompute=False):
         run = run_of(moq, make_model, 1, tensor_size=tensor_size, make_optimizer=SGD)
         run.step(engine := run.engine(stage), 0)
         assert engine.module.config._attn_implementation == "sdpa"
-        results.append((engine._moq.schedule.sharpness, masters(engine)))
+        results.append((engine.moq.schedule.sharpness, masters(engine)))
     if config is None:
         assert_equal(results[0][1], results[1][1])  # measuring leaves the update as it is
     return results[0][0]

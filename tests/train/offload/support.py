@@ -72,8 +72,8 @@ def assert_same(actual, expected):
 
 def offloaded_kinds(engine):
     """Which of the engine's shards are offloaded. Each kind must be so throughout, or not at all."""
-    params = list(engine._zero.params.values())
-    with engine._zero.state_as_shards():
+    params = list(engine.zero.params.values())
+    with engine.zero.state_as_shards():
         states = [(sharded, dict(engine.optimizer.state.get(sharded.param, {}))) for sharded in params]
     kinds = {
         "weights": [sharded.working for sharded in params],

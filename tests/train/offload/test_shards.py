@@ -125,7 +125,7 @@ def save_slowly_while_training(stage, place, folder):
         run.step(engine, 0)
         expected = describe_engine(engine)
         engine.save_checkpoint(folder / "run", asynchronous=True)
-        copied = sum(tensor.numel() for tensor in engine._checkpointer._snapshot._copies if tensor.is_floating_point())
+        copied = sum(tensor.numel() for tensor in engine.checkpointer._snapshot._copies if tensor.is_floating_point())
         assert copied < 2000  # the frozen layer, at stage 2
         engine.backward(engine(**run.batches[1]))  # this need not wait
         go.set()
@@ -165,8 +165,8 @@ def stay_on_the_host(folder):
     engine = engine_in("host", run, 3, folder / "unused")
     run.step(engine, 0)
     engine.offload_states()
-    assert not isinstance(engine._zero.params[id(engine.gain)].grad, Offloaded)
-    assert "swapper" not in vars(engine._zero.offloader)
+    assert not isinstance(engine.zero.params[id(engine.gain)].grad, Offloaded)
+    assert "swapper" not in vars(engine.zero.offloader)
     assert not (folder / "unused").exists()
     with pytest.raises(ConfigError, match="optim_states"):
         engine.offload_states(include=["optim_state"])

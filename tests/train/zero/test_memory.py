@@ -51,8 +51,8 @@ def bytes_between_the_passes(stage, layer, autocast, frozen):
 
     loss, sizes = allocations(forward)
     if stage == 3:  # whatever the reusable buffers still hold, the backward pass must not depend on it
-        engine._zero.stage3.cache.expire()
-        for buffer in engine._zero.stage3.cache:
+        engine.zero.stage3.cache.expire()
+        for buffer in engine.zero.stage3.cache:
             assert not buffer.is_held
             buffer.memory.fill_(255)
     engine.backward(loss)
@@ -125,7 +125,7 @@ def test_no_rank_ever_holds_the_whole_model(tmp_path):
 def collectives_in_flight():
     """For each layer of a step: whether a gather is under way as it runs forward, and a reduction as it runs back."""
     engine, gathering, reducing = deep_engine(3, deep()), [], []
-    cache, gradients = engine._zero.stage3.cache, engine._zero.gradients
+    cache, gradients = engine.zero.stage3.cache, engine.zero.gradients
     for block in engine.module:
         block[0].register_forward_hook(lambda *_: gathering.append(any(buffer._work for buffer in cache)))
         block[1].register_full_backward_hook(lambda *_: reducing.append(gradients._in_flight._finish is not None))
@@ -166,7 +166,7 @@ def sharded_product(make_model, compute_loss, batch, tensor_size=1):
         operator = hessian.block(weights)
         product = operator.parts(operator(vector))
     assert all(param.grad is None for param in engine.parameters())
-    params = {sharded.name: sharded for sharded in engine._zero.params.values()}
+    params = {sharded.name: sharded for sharded in engine.zero.params.values()}
     return [params[weight.name].logical_of(part) for weight, part in product.items()]
 
 

@@ -63,7 +63,7 @@ def serve_in_torchs_calls() -> None:
 
 
 def finish(succeeded: bool) -> None:
-    """A rank whose script has ended serves the all-gathers of one that still saves or evaluates. One that failed must go."""
+    """A rank whose script has ended still serves one that saves or evaluates. One that failed must go."""
     waits, _state.in_torchs_calls = succeeded and getattr(_state, "in_torchs_calls", False), False
     if waits and dist.is_initialized():
         with suppress(RankError):  # the rank that is not done reports its own trouble, or just takes long

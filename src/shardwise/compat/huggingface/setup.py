@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -29,7 +30,7 @@ class Init(zero.Init):
 
 @functools.wraps(setup.initialize)
 def initialize(*args: Any, **kwargs: Any) -> Any:
-    given = setup.arguments_of(args, kwargs)
+    given = inspect.signature(setup.initialize).bind(*args, **kwargs).arguments
     config, model = given.get("config_params"), given.get("model")
     if isinstance(config, Mapping) and "optimizer" not in config and given.get("optimizer") is None:
         # To evaluate without training, Trainer removes the optimizer's block and leaves the scheduler's.

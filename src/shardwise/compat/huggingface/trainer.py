@@ -18,7 +18,7 @@ _FIRST_ATTEMPT = "elastic_batch.json"
 
 
 class _Batch(NamedTuple):
-    total: int
+    total: int  # the global batch
     share: int  # of one rank, as the script asked for it
 
 

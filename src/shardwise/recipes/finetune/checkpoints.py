@@ -28,7 +28,7 @@ class SaveSchedule:
     def __init__(self, engine: Engine, out: Path, saving: Saving, log: MetricsLog | None, hold: Hold | None) -> None:
         self._engine, self._folder, self._saving = engine, checkpoints_of(out), saving
         self._log, self._hold = log, hold
-        engine._checkpointer.guard = hold.check if hold else None
+        engine.checkpointer.guard = hold.check if hold else None
         self.restart_clock()
 
     def restart_clock(self) -> None:

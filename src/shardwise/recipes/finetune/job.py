@@ -245,7 +245,9 @@ def train_step(engine: Engine, model: TrainedModel, rows: Marked, settings: Sett
     """One update from the global batch `rows`. The ranks' results average to its mean loss."""
     mesh, turns = get_mesh(tensor=settings.tensor_size), settings.accumulation_steps
     total = torch.zeros((), device=engine.device)
-    for loss in model.losses(rows, turns, mesh, lambda: engine._sharpness.is_due):
+    for loss in model.losses(
+        rows, turns, mesh, lambda: engine.moq is not None and engine.moq.schedule.wants_curvature()
+    ):
         total += loss.detach()
         engine.backward(loss)
         engine.step()

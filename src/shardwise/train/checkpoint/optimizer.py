@@ -1,4 +1,4 @@
-"""Loading the optimizer. State follows each weight by name, whatever groups it was and is in."""
+"""The optimizer in a checkpoint. State follows each weight by name, whatever groups it was and is in."""
 
 from __future__ import annotations
 
@@ -11,22 +11,24 @@ from typing import Any
 import torch
 from torch import optim
 
-from shardwise.checkpoint.contents import Checkpoint, Key
+from shardwise.checkpoint.contents import Checkpoint, Group, Key, RunState
+from shardwise.checkpoint.native.writer import Shard
 from shardwise.comm.buffers import allocate, carve, packed_size
 from shardwise.errors import CheckpointError
 from shardwise.kernels import wide_dtype
-from shardwise.train.checkpoint.config import (
+from shardwise.train.checkpoint.hyperparameters import (
     CHOICES_OF_KERNEL,
     SCHEDULED,
     Changes,
     changed_options,
     describe_changes,
 )
-from shardwise.train.checkpoint.schedule import ScheduleLoad, like
-from shardwise.train.checkpoint.state import Parts, is_elementwise
+from shardwise.train.checkpoint.model import own_shard
+from shardwise.train.checkpoint.scheduler import ScheduleLoad, like
 from shardwise.train.offload.tensor import Offloaded, zeros_in
-from shardwise.train.optim.update import optimized_params
+from shardwise.train.optim.update import SCALAR_STATE, optimized_params
 from shardwise.train.zero.params import ShardedParam
+from shardwise.train.zero.state import Zero
 
 Reader = Callable[[ShardedParam, Key, torch.Tensor], None]
 
@@ -38,22 +40,81 @@ _OPTIONAL_STATE = (
 _NO_OPTIMIZER = "Pass load_optimizer_states=False to start the optimizer afresh."
 
 
+def capture_optimizer(
+    zero: Zero, optimizer: torch.optim.Optimizer, names: dict[ShardedParam, str], run: RunState
+) -> dict[Key, Shard]:
+    shards, excluded = {}, set(run.excluded)
+    run.optimizer = type(optimizer).__name__
+    run.common_state = _common_state(zero, optimizer)
+    members = {sharded for _, sharded in optimized_params(optimizer, zero.params)}
+    for sharded, name in names.items():  # in the model's order: groups made from a set differ in theirs by rank
+        if sharded not in members or name in excluded:
+            continue
+        for key, value in optimizer.state.get(sharded.param, {}).items():
+            if _is_elementwise(sharded, key, value):
+                shards[Key("state", name, key)] = own_shard(sharded, value)
+            elif _hides_shards(sharded, value):
+                raise CheckpointError(
+                    f"Cannot save the optimizer's {key!r} for {name}, which holds tensors of another shape than the "
+                    "weight's shard. Keep such state as one tensor a key, or "
+                    "use ZeRO stage 0 without tensor parallelism."
+                )
+            else:
+                run.scalars.setdefault(name, {})[key] = value
+    for group in optimizer.param_groups:
+        options = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+        run.groups.append(Group([names[zero.params[id(param)]] for param in group["params"]], options))
+    return shards
+
+
+def _common_state(zero: Zero, optimizer: torch.optim.Optimizer) -> dict[Any, Any]:
+    name = type(optimizer).__name__
+    common = {key: value for key, value in optimizer.state.items() if id(key) not in zero.params}
+    if any(isinstance(key, torch.Tensor) and value for key, value in common.items()):
+        raise CheckpointError(
+            f"Cannot save {name}, which has state for a tensor that is no parameter of the model. Keep that in the "
+            "state of the parameter that it belongs to."
+        )
+    overridden = type(optimizer).state_dict is not torch.optim.Optimizer.state_dict
+    if overridden and (extra := optimizer.state_dict().keys() - {"state", "param_groups"}):
+        raise CheckpointError(
+            f"Cannot save {', '.join(sorted(map(repr, extra)))} of {name}.state_dict(). Keep that in the optimizer's "
+            "`state` or `param_groups`."
+        )
+    return {key: value for key, value in common.items() if not isinstance(key, torch.Tensor)}
+
+
+def _hides_shards(sharded: ShardedParam, value: Any) -> bool:
+    """Whether state that only rank 0 would save may differ from rank to rank."""
+    if sharded.layout.cut is None and (not sharded.layout.sharded or sharded.groups.summed_over == 1):
+        return False
+    if isinstance(value, list | tuple | dict):
+        return any(_hides_shards(sharded, item) for item in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, torch.Tensor) and value.numel() > 1
+
+
+def _is_elementwise(sharded: ShardedParam, key: str, value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and tuple(value.shape) == sharded.kept_shape and key not in SCALAR_STATE
+
+
 class OptimizerLoad:
     """Constructing it and `stage` change nothing."""
 
     def __init__(
         self,
-        parts: Parts,
+        zero: Zero,
+        scheduler: Any,
+        configured: dict[str, Any],
         checkpoint: Checkpoint,
         saved_names: Mapping[ShardedParam, str],
         load_state: bool,
         load_scheduler: bool,
         notes: list[str],
     ) -> None:
-        assert parts.zero.optimizer is not None
-        self._zero, self._optimizer = parts.zero, parts.zero.optimizer
+        assert zero.optimizer is not None
+        self._zero, self._optimizer = zero, zero.optimizer
         self._checkpoint, self._run, self._names = checkpoint, checkpoint.run, saved_names
-        run, params = self._run, parts.zero.params
+        run, params = self._run, zero.params
         if load_state and run.unread_optimizer:
             raise CheckpointError(f"{run.unread_optimizer} {_NO_OPTIMIZER}")
         self._keys: dict[str, list[Key]] = defaultdict(list)
@@ -77,9 +138,9 @@ class OptimizerLoad:
         elif load_state:
             notes.append(f"{checkpoint.path} holds no optimizer state, so the optimizer is left as it was.")
         self._schedule = None
-        if load_scheduler and parts.scheduler is not None and run.scheduler is not None:
-            self._schedule = ScheduleLoad(parts.scheduler, checkpoint, parts.history.configured["scheduler"], notes)
-        elif load_scheduler and parts.scheduler is not None:
+        if load_scheduler and scheduler is not None and run.scheduler is not None:
+            self._schedule = ScheduleLoad(scheduler, checkpoint, configured["scheduler"], notes)
+        elif load_scheduler and scheduler is not None:
             notes.append(f"{checkpoint.path} holds no scheduler state, so the schedule is left as it was.")
         elif load_scheduler and run.scheduler is not None:
             notes.append(
@@ -87,14 +148,14 @@ class OptimizerLoad:
                 "as it is now. Give initialize the scheduler, or pass load_lr_scheduler_states=False to use the "
                 "optimizer's own rate."
             )
-        unscheduled = self._load_state and parts.scheduler is None and (load_scheduler or run.scheduler is None)
+        unscheduled = self._load_state and scheduler is None and (load_scheduler or run.scheduler is None)
         self._takes_rates = self._schedule is not None or unscheduled
         self._changes: list[Changes] = []
         if self._same_groups:
-            changes = zip(self._optimizer.param_groups, changed_options(run, parts.history.configured), strict=True)
+            changes = zip(self._optimizer.param_groups, changed_options(run, configured), strict=True)
             self._changes = [{k: v for k, v in each.items() if self._takes(group, k)} for group, each in changes]
             if load_scheduler:  # else the caller has said that the rates are its own business
-                notes += self._tell_changes(has_scheduler=parts.scheduler is not None)
+                notes += self._tell_changes(has_scheduler=scheduler is not None)
 
     def stage(self, read: Reader) -> None:
         if not self._load_state:
@@ -114,7 +175,7 @@ class OptimizerLoad:
             state = self._states[sharded] = {key: self._scalar(key, value, group) for key, value in scalars.items()}
             for key in self._keys.get(name, ()):
                 dtype, present = self._dtype(sharded, key), self._optimizer.state.get(sharded.param, {}).get(key.state)
-                fits = is_elementwise(sharded, key.state, present) and present.dtype == dtype
+                fits = _is_elementwise(sharded, key.state, present) and present.dtype == dtype
                 if fits and (isinstance(present, Offloaded) or present.is_contiguous()):
                     read(sharded, key, torch.empty_like(present))
                     self._in_place.append((sharded, key))

@@ -2,6 +2,5 @@
 
 from shardwise.train.moq.control import MoQ, prepare_moq
 from shardwise.train.moq.resuming import resume_moq
-from shardwise.train.moq.sharpness import Sharpness
 
-__all__ = ["MoQ", "Sharpness", "prepare_moq", "resume_moq"]
+__all__ = ["MoQ", "prepare_moq", "resume_moq"]

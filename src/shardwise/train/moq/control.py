@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -15,17 +15,20 @@ from torch import nn
 from shardwise.checkpoint.matching import logical_name
 from shardwise.config import Config
 from shardwise.config.moq import MoQSettings
-from shardwise.errors import ConfigError
+from shardwise.errors import ConfigError, UsageError
 from shardwise.loading.merging import has_adapter_layers
+from shardwise.quant.eigenvalue import relative
 from shardwise.quant.moq.grid import Grid
 from shardwise.quant.moq.schedule import BitSchedule
 from shardwise.quant.moq.selection import choose_blocks, choose_weights
 from shardwise.quant.targets import find_targets
+from shardwise.train.moq.curvature import LossRecorder
 from shardwise.train.moq.weights import RoundedWeight, round_together
 from shardwise.train.zero.params import ShardedParam
 from shardwise.train.zero.state import Zero
 
 logger = logging.getLogger("shardwise")
+_THROUGH_THE_ENGINE = "call engine(...), not the model: for MoQ's eigenvalues, that selects plain attention."
 
 
 def prepare_moq(
@@ -46,6 +49,7 @@ class MoQ:
     """All methods that change weights are collective."""
 
     _zero: Zero
+    _recorder: LossRecorder
 
     def __init__(
         self,
@@ -71,13 +75,13 @@ class MoQ:
                 "nothing. Set eigenvalue.layer_name to the blocks' list, or switch eigenvalue off."
             )
         self.schedule = BitSchedule(settings, chosen, block_of, seed)
-        self._paused = False
+        self._in_floats = self._saw_forward = False
 
-    def start(self, zero: Zero) -> None:
-        self._zero, weights = zero, self.weights.values()
-        splits = torch.tensor([weight.share.splits_groups() for weight in weights], dtype=torch.int32, device="cpu")
-        for weight, is_split in zip(weights, zero.mesh.all_reduce(splits, "max").tolist(), strict=True):
-            weight.is_split = bool(is_split)
+    def start(self, model: nn.Module, zero: Zero) -> None:
+        self._zero, self._recorder, weights = zero, LossRecorder(zero, model), self.weights.values()
+        splits = zero.mesh.on_any_rank([weight.share.splits_groups() for weight in weights])
+        for weight, is_split in zip(weights, splits, strict=True):
+            weight.is_split = is_split
         zero.round_weights = self._round
         self.refresh()
 
@@ -89,12 +93,31 @@ class MoQ:
         grids = {w.name: asdict(w.grid) | {"float_share": w.float_share} for w in self.weights.values() if w.grid}
         return self.schedule.state_dict() | {"grids": grids}
 
+    def recording(self) -> AbstractContextManager[None]:
+        """Around a forward pass, which the steps that set a period differentiate twice."""
+        if not (torch.is_grad_enabled() and self.schedule.wants_curvature()):
+            return nullcontext()
+        self._saw_forward = True
+        return self._recorder.recording()
+
+    def keep_loss(self, loss: torch.Tensor) -> bool:
+        """Returns whether the loss's graph must outlive its backward pass."""
+        if wanted := self.schedule.wants_curvature():
+            self._recorder.add(loss, 1.0)
+        return wanted
+
+    def forget_losses(self) -> None:
+        self._saw_forward = False
+        self._recorder.clear()
+
     def advance(self, updated: Sequence[ShardedParam]) -> list[ShardedParam]:
         """Before an update that will be applied. Returns what it changes, and what it leaves off the grid."""
+        if self.schedule.wants_curvature():
+            self._measure_curvature()
         if dropped := self.schedule.advance():
             widths = Counter(self.schedule.courses[name].bits for name in dropped)
             counts = ", ".join(f"{count} weight(s) to {bits} bits" for bits, count in sorted(widths.items()))
-            self.tell(self.settings.verbose, f"MoQ, update {self.schedule.updates}: {counts}.")
+            self._tell(self.settings.verbose, f"MoQ, update {self.schedule.updates}: {counts}.")
         changing = {sharded for sharded, weight in self.weights.items() if self._is_stale(weight)}.union(updated)
         return [sharded for sharded in self._zero.params.values() if sharded in changing]
 
@@ -106,25 +129,46 @@ class MoQ:
     @contextmanager
     def loading(self, in_floats: bool) -> Iterator[None]:
         """Around a load. A user's function can only write exact values into weights that are `in_floats`."""
-        self._paused = in_floats
+        self._in_floats = in_floats
         try:
             if in_floats:
                 self.refresh()
             yield
         except Exception:
-            self._paused = False
+            self._in_floats = False
             if in_floats:
                 self.refresh()
             raise
-        self._paused = False
+        self._in_floats = False
         self.refresh([sharded for sharded, weight in self.weights.items() if self._is_stale(weight)])
 
-    def tell(self, verbose: bool, message: str) -> None:
+    def _tell(self, verbose: bool, message: str) -> None:
         if self._zero.mesh.rank == 0:
             logger.log(logging.WARNING if verbose else logging.INFO, "%s", message)
 
+    def _measure_curvature(self) -> None:
+        settings, update = self.settings.eigenvalue, self.schedule.updates + 1
+        assert settings is not None
+        try:
+            eigenvalues = self._recorder.top_eigenvalues(self.blocks, settings.tol, settings.max_iter)
+        except UsageError as error:  # the same object goes on, since it knows that all ranks have raised it
+            advice = "switch MoQ's eigenvalue off." if self._saw_forward else _THROUGH_THE_ENGINE
+            error.args = (f"{error} Or {advice}",)
+            raise
+        if any(eigenvalues.values()):
+            sharpness = relative(eigenvalues.values(), settings.stability)
+            self.schedule.set_sharpness(dict(zip(eigenvalues, sharpness, strict=True)))
+            listed = ", ".join(f"{name} {value:.3g}" for name, value in eigenvalues.items())
+            self._tell(settings.verbose, f"MoQ, update {update}: the top eigenvalues are {listed}.")
+        elif self._zero.mesh.rank == 0:
+            logger.warning(
+                "MoQ found no curvature in any block at update %d, so it has no new eigenvalues to go by. They are "
+                "measured on the loss that is given to engine.backward, for weights that are not frozen.",
+                update,
+            )
+
     def _wanted(self, weight: RoundedWeight) -> tuple[Grid | None, float]:
-        grid = None if self._paused else self.schedule.grid(weight.name)
+        grid = None if self._in_floats else self.schedule.grid(weight.name)
         return grid, 0.0 if grid is None else self.schedule.float_share(weight.name)
 
     def _is_stale(self, weight: RoundedWeight) -> bool:

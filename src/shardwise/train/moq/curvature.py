@@ -1,44 +1,79 @@
-"""The curvature of a training step's own loss, from the graphs of its micro-batches.
+"""Curvature on an engine's weights: for `shardwise.curvature`, and of a training step's own loss for MoQ.
 
-The order of calls, on every rank, in a step that measures:
-
-    for each micro-batch:
-        with recorder.recording():
-            loss = module(batch)             # the loss itself may also be computed after the block
-        recorder.add(loss, weight)           # unscaled; weight is 1 / accumulation steps
-        sharding.backward(scaled loss, retain_graph=True)
-    values = recorder.top_eigenvalues(blocks, tol, max_iter)   # before any weight changes
-
-What is measured is the sum of `weight * loss`, averaged over the data ranks. Gradients are left alone, so it may come
-before or after their reduction. The graphs of all micro-batches stay in memory until then.
+Each data rank differentiates its own loss twice, and only results are averaged: a block's product, or a probe's few
+numbers. So the ranks' graphs may differ. At stage 3 both passes gather the weights a unit at a time, as training does.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
+from shardwise.errors import UsageError
+from shardwise.layout import DATA, REPLICA, SHARD
 from shardwise.quant.curvature.hessian import Hessian
 from shardwise.quant.curvature.lanczos import top_eigenvalue
 from shardwise.quant.curvature.modes import twice_differentiable
-from shardwise.train.hessian import ShardedWeights
+from shardwise.quant.curvature.weights import Holder, LogicalParam
 from shardwise.train.zero.state import Zero
 
 
+class ShardedWeights(Holder):
+    def __init__(self, zero: Zero) -> None:
+        self._zero, self._mesh = zero, zero.mesh
+        self._weights = {}
+
+    def _describe(self, param: Tensor) -> LogicalParam:
+        sharded = self._zero.params.get(id(param))
+        if sharded is None:
+            raise UsageError("A parameter was added to this model after initialize. Freeze it, or initialize again.")
+        local = sharded.layout.unsharded
+        # Each data rank has all of it, and counts it.
+        pieces = local.pieces(self._mesh.shape.member(sharded.rank, 0, *DATA))
+        return LogicalParam(sharded.name, sharded.leaf, local.shape, pieces)
+
+    def together(self, label: str) -> AbstractContextManager[None]:
+        return self._mesh.together(label)
+
+    def agree(self, label: str) -> None:
+        self._mesh.barrier(label)
+
+    def saving(self) -> AbstractContextManager[None]:
+        stage3 = self._zero.stage3
+        return nullcontext() if stage3 is None else stage3.saving()
+
+    def average(self, vector: Tensor) -> None:
+        mesh = self._mesh
+        if mesh.data_size > 1:
+            mesh.barrier("a Hessian-vector product")
+            with mesh.lockstep.committed():
+                mesh.transport(SHARD).all_reduce(vector)
+                mesh.transport(REPLICA).all_reduce(vector)
+            vector /= mesh.data_size
+
+    def total(self, shares: Tensor) -> Tensor:
+        return self._mesh.all_reduce(shares) / self._mesh.data_size
+
+
 class LossRecorder:
+    """Measures the sum of `weight * loss` over a step's micro-batches, averaged over the data ranks.
+
+    Each forward pass runs in `recording`, each unscaled loss goes to `add`, and each backward pass retains its graph.
+    `top_eigenvalues` comes before any weight changes. It leaves gradients alone, so they may be reduced or not.
+    """
+
     def __init__(self, zero: Zero, model: nn.Module | None = None) -> None:
         """`model` is needed to switch a transformers model from flash or flex attention for the recording."""
         self._zero, self._model = zero, model
-        self._losses: list[tuple[torch.Tensor, float]] = []
+        self._losses: list[tuple[Tensor, float]] = []
 
     def recording(self) -> AbstractContextManager[None]:
         """Around a forward pass. It runs with math attention, uncompiled, and keeps what checkpointing would drop."""
         return twice_differentiable(self._model)
 
-    def add(self, loss: torch.Tensor, weight: float) -> None:
+    def add(self, loss: Tensor, weight: float) -> None:
         self._losses.append((loss, weight))
 
     def clear(self) -> None:

@@ -76,7 +76,7 @@ def all_gather(
     ]
     swap = Swap(offloader.swapper, accesses)
     plain = iter(swap.wait())
-    work = _all_gather(params, [Gather(next(plain), next(plain), each.chunk) for each in params])
+    work = _all_gather(params, [Gather(next(plain), next(plain), items[each].chunk) for each in params])
     return _then(work, swap.swap_out, params)
 
 

@@ -22,7 +22,7 @@ from shardwise.train.offload.offloader import Offloader
 from shardwise.train.optim.optimizers import PLAIN_ADAMS
 from shardwise.train.zero.params import ShardedParam
 
-_SCALAR_STATE = ("step", "mu_product", "eta", "mu")
+SCALAR_STATE = ("step", "mu_product", "eta", "mu")
 
 
 def optimized_params(

@@ -17,6 +17,7 @@ from torch import nn
 
 from shardwise.comm import Mesh
 from shardwise.comm.mesh import ParamGroups
+from shardwise.comm.shards import RowShards
 from shardwise.comm.transports.base import Gather, Work
 from shardwise.errors import UsageError
 from shardwise.kernels import adopt_edits, wide_dtype
@@ -71,8 +72,7 @@ class ShardedParam:
         self.numel = math.prod(self.shape)
         # A scalar is kept as one row, which also tells its elementwise optimizer state from a step count.
         self.kept_shape = self.layout.shard_shape(mesh.rank) or (1,)
-        self.chunk = math.prod(self.by_rows.shard_shape(mesh.shape.member(mesh.rank, 0, *groups.shard_axes)))
-        self._own = slice(groups.shards.rank * self.chunk, (groups.shards.rank + 1) * self.chunk)
+        self.rows = RowShards(self.by_rows, mesh.rank)
         self._own_shape, self._own_pieces = self.by_rows.shard_shape(mesh.rank), self.by_rows.pieces(mesh.rank)
         self.master: torch.Tensor | None = None  # the kept part in fp32, `working` itself if that is; None if frozen
         self.rounding: Rounding | None = None  # set before placement, for a weight that trains quantized
@@ -103,11 +103,10 @@ class ShardedParam:
         return wide_dtype(self.dtype) != self.dtype or self.rounding is not None
 
     def kept_of(self, whole: torch.Tensor) -> torch.Tensor:
-        flat = whole.reshape(-1)
-        return (flat[self._own] if self.layout.sharded else flat).view(self.kept_shape)
+        return (self.rows.own(whole) if self.layout.sharded else whole.reshape(-1)).view(self.kept_shape)
 
     def own_of(self, kept: torch.Tensor) -> torch.Tensor:
-        return kept if self.layout.sharded else kept.view(-1)[self._own]
+        return kept if self.layout.sharded else self.rows.own(kept.view(-1))
 
     def counted_of(self, kept: torch.Tensor) -> list[torch.Tensor]:
         """What this rank adds to a sum over the logical tensor, in which no replica may count twice."""
@@ -127,7 +126,7 @@ class ShardedParam:
         return whole if cut is None else self.group.all_gather(whole, cut, cut.dim)
 
     def gather_into(self, whole: torch.Tensor, kept: torch.Tensor) -> Gather:
-        return Gather(self.own_of(kept), whole, self.chunk)
+        return self.rows.gather_into(whole, self.own_of(kept))
 
     def check_like(self, values: torch.Tensor, shape: Shape, dtype: torch.dtype | None = None) -> None:
         if (tuple(values.shape), values.dtype, values.device) != (shape, dtype or self.dtype, self.working.device):

@@ -111,7 +111,8 @@ class GradReducer:
             if whole is not None:
                 self._contributed.add(sharded)
             shard, accumulate = sharded.own_of(kept), self._replicas.reopen(sharded) and sharded in self._reduced
-            items.append(Reduce(whole, shard, sharded.chunk, sharded.numel, sharded.dtype, accumulate, self._may_round))
+            chunk = sharded.rows.chunk
+            items.append(Reduce(whole, shard, chunk, sharded.numel, sharded.dtype, accumulate, self._may_round))
         self._reduced.update(unit.trained)
         return by_group(
             unit.trained, items, lambda groups, items: groups.shards.reduce_scatter(items, self.scale(groups))

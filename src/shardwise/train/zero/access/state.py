@@ -16,7 +16,7 @@ from shardwise.kernels import wide_dtype
 from shardwise.train.offload.offloader import Offloader
 from shardwise.train.offload.updating import offload_state
 from shardwise.train.optim.elementwise import is_known
-from shardwise.train.optim.update import _SCALAR_STATE, optimized_params
+from shardwise.train.optim.update import SCALAR_STATE, optimized_params
 from shardwise.train.zero.access.mirrors import Mirrors
 from shardwise.train.zero.access.sources import StateSource
 from shardwise.train.zero.access.tensors import StandIn, Whole, link_of
@@ -142,7 +142,7 @@ def _is_whole(optimizer: optim.Optimizer, sharded: ShardedParam, key: str, value
     shape = sharded.layout.shape
     if _is_elementwise(sharded, key, value, shape):
         return True
-    looks_cut = isinstance(value, Tensor) and value.dim() == len(shape) > 0 and key not in _SCALAR_STATE
+    looks_cut = isinstance(value, Tensor) and value.dim() == len(shape) > 0 and key not in SCALAR_STATE
     if looks_cut and (is_known(optimizer) or value.shape == sharded.kept_shape):
         raise ConfigError(
             f"The optimizer's {key!r} for {sharded.name} has the shape {tuple(value.shape)}, but the weight has "
@@ -153,7 +153,7 @@ def _is_whole(optimizer: optim.Optimizer, sharded: ShardedParam, key: str, value
 
 
 def _is_elementwise(sharded: ShardedParam, key: str, value: Any, shape: tuple[int, ...]) -> bool:
-    is_count = key in _SCALAR_STATE and not (sharded.layout.shape and isinstance(value, Tensor) and value.numel() > 1)
+    is_count = key in SCALAR_STATE and not (sharded.layout.shape and isinstance(value, Tensor) and value.numel() > 1)
     return isinstance(value, Tensor) and not is_count and value.shape == shape
 
 

@@ -1,4 +1,4 @@
-"""Loading the scheduler, and with it the place on the learning rate's curve."""
+"""The scheduler in a checkpoint, and with it the place on the learning rate's curve."""
 
 from __future__ import annotations
 
@@ -11,11 +11,18 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from shardwise.checkpoint.contents import Checkpoint
+from shardwise.checkpoint.contents import Checkpoint, RunState
 from shardwise.errors import CheckpointError
-from shardwise.train.checkpoint.config import differences, with_changes
+from shardwise.train.checkpoint.hyperparameters import differences, with_changes
 
 NO_SCHEDULER = "Pass load_lr_scheduler_states=False to start the schedule afresh."
+
+
+def capture_scheduler(scheduler: Any, run: RunState) -> None:
+    run.scheduler_class = type(scheduler).__name__
+    if not hasattr(scheduler, "state_dict"):
+        raise CheckpointError(f"Cannot save the scheduler: give {run.scheduler_class} a state_dict method.")
+    run.scheduler = scheduler.state_dict()
 
 
 class ScheduleLoad:
