@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from benchmarks.harness import print_table, spread
-from shardwise.checkpoint.contents import Group, Key, RunState, Stored
-from shardwise.checkpoint.native.manifest import MANIFEST, Entry, rank_file_name, read_manifest
+from shardwise.checkpoint.contents import Key, OptimizerGroup, RunState, StoredSpec
+from shardwise.checkpoint.native.manifest import MANIFEST, ManifestEntry, rank_file_name, read_manifest
 from shardwise.checkpoint.native.planning import locate, plan_load
 from shardwise.checkpoint.native.rankfile import FileRecord
 from shardwise.checkpoint.native.writer import draft_manifest, encode_run
@@ -42,11 +42,14 @@ def layouts_of(shapes, mesh):
 
 def manifest_of(model, shapes, mesh):
     run = RunState(
-        groups=[Group(list(shapes), {"lr": 1e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1})],
+        groups=[OptimizerGroup(list(shapes), {"lr": 1e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1})],
         scalars={name: {"step": torch.tensor(100_000.0)} for name in shapes},
         huggingface=describe_model(model, export_steps(model, None)),
     )
-    entries = {key: Entry(Stored(each.shape, torch.float32), each) for key, each in layouts_of(shapes, mesh).items()}
+    entries = {
+        key: ManifestEntry(StoredSpec(each.shape, torch.float32), each)
+        for key, each in layouts_of(shapes, mesh).items()
+    }
     ranks, sizes = mesh[0] * mesh[1], dict(zip(("data_size", "tensor_size"), mesh, strict=True))
     manifest = draft_manifest(SAVE_ID, entries, encode_run(run)[0], rank_states=ranks, **sizes)
     size = sum(entry.stored.nbytes for entry in entries.values()) // ranks

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from shardwise import CheckpointError
-from shardwise.checkpoint.native.values import Encoder, decode
+from shardwise.checkpoint.native.values import ValueEncoder, decode
 
 VALUES = [
     *(None, True, 2**70, -0.0, 0.1, 5e-324, math.inf, -math.inf, math.nan, "é\ud800", b"", b"\x00\xff", 1 - 2j),
@@ -36,7 +36,7 @@ TENSORS = [
 
 
 def round_trip(value):
-    encoder = Encoder("x")
+    encoder = ValueEncoder("x")
     text = json.dumps(encoder.encode(value, "client_state"), allow_nan=False)
     return decode(json.loads(text), encoder.attachments.__getitem__)
 

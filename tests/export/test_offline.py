@@ -241,7 +241,7 @@ def test_a_full_disk_leaves_no_half_conversion(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(CheckpointError, match="No space left"):
         offline.convert(run, tmp_path / "out", "deepspeed")
-    assert os.listdir(tmp_path / "out") == []
+    assert not (tmp_path / "out").exists()
 
 
 class Wide(nn.Module):

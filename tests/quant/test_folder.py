@@ -14,14 +14,14 @@ from safetensors.torch import load_file
 
 import shardwise as sw
 from shardwise.config.quantization import Quantization
-from shardwise.export.output import Output
+from shardwise.export.output import QuantizedOutput
 from shardwise.formats import unpack
 from shardwise.loading import build_model, open_weights
 from shardwise.models import Companions
 from shardwise.quant.contents import contents_of
 from shardwise.quant.folder import MANIFEST, WEIGHTS
 from shardwise.quant.targets import choose_formats, find_targets
-from shardwise.storage.destination import staged
+from shardwise.storage.publishing import staged
 from tests.infer.serving import logits, serve
 from tests.quant.support import assert_computes_like, assert_same_values, dequantized, packed_weights, wide
 from tests.support.adapters import adapted
@@ -38,7 +38,7 @@ def write(source, folder, asked=MIXED, overwrite=False):
     by_name = tuple(pair for pair in asked.by_name if any(target.matches(pair[0]) for target in targets))
     formats = choose_formats(targets, Quantization(asked.bits, asked.group_size, asked.symmetric, by_name))
     with closing(open_weights(model, source)) as weights:
-        Output(folder, overwrite=overwrite).of(model, weights).write(
+        QuantizedOutput(folder, overwrite=overwrite).of(model, weights).write(
             model, contents_of(model, weights, formats), Companions("tiny")
         )
     return folder

@@ -8,7 +8,8 @@ import shutil
 import pytest
 
 from shardwise.errors import ConfigError
-from shardwise.storage.destination import RECORD, Destination, staged
+from shardwise.storage.destination import RECORD, Destination
+from shardwise.storage.publishing import staged
 
 SHARDED = ("config.json", "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors")
 SHARDED += ("model.safetensors.index.json",)

@@ -116,7 +116,7 @@ def test_files_go_both_ways_with_the_safetensors_package(tmp_path):
     assert safe_open(ours, "pt").metadata() == {"format": "pt"}
     save_file(TENSORS, theirs, {"a": "b"})
     with SafetensorsReader(theirs) as reader:
-        assert (reader.specs, reader.metadata) == (specs_of(TENSORS), {"a": "b"})
+        assert reader.specs == specs_of(TENSORS)
         torch.testing.assert_close({name: reader.read(name) for name in TENSORS}, TENSORS, rtol=0, atol=0)
 
 
@@ -176,14 +176,15 @@ ENTRY = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
     [
         (b"<html>Not found</html>", "does not start with a safetensors header"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        ((2).to_bytes(8, "little") + b"{{", "not JSON"),
-        (framed([]), "not a JSON object"),
-        (framed({"a": {"dtype": "F32"}}), "entry for a is incomplete"),
-        (framed({"a": {**ENTRY, "shape": [3]}}), "shape of a does not fit"),
-        (framed({"a": {**ENTRY, "shape": [-1, -2]}}), "shape of a does not fit"),
-        (framed({"a": {**ENTRY, "dtype": "F3"}}), "unknown dtype F3"),
-        (framed({"a": ENTRY, "b": ENTRY}), "b does not start where"),
-        (framed({"a": ENTRY}, payload=9), "1 bytes after"),
+        ((2).to_bytes(8, "little") + b"{{", "invalid JSON"),
+        (framed([]), "invalid type: sequence"),
+        (framed({"a": {"dtype": "F32"}}), "missing field `shape`"),
+        (framed({"a": {**ENTRY, "shape": [3]}}), "invalid shape"),
+        (framed({"a": {**ENTRY, "shape": [-1, -2]}}), "invalid value: integer `-1`"),
+        (framed({"a": {**ENTRY, "dtype": "F3"}}), "unknown variant `F3`"),
+        (framed({"a": {**ENTRY, "dtype": "F4", "shape": [16]}}), "unknown dtype F4"),
+        (framed({"a": ENTRY, "b": ENTRY}), "invalid offset for tensor"),
+        (framed({"a": ENTRY}, payload=9), "not fully covered"),
     ],
 )
 def test_a_damaged_file_is_named_with_the_cause(tmp_path, content, message):

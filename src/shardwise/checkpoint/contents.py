@@ -44,7 +44,7 @@ class Key(NamedTuple):
         return f"{self.state} of {self.name}" if self.state else self.name
 
 
-class Stored(NamedTuple):
+class StoredSpec(NamedTuple):
     """A logical tensor as the checkpoint has it."""
 
     shape: Shape
@@ -66,7 +66,7 @@ class Stored(NamedTuple):
 
 
 @dataclass
-class Group:
+class OptimizerGroup:
     """One of the optimizer's parameter groups."""
 
     members: list[str]
@@ -128,7 +128,7 @@ class RunState:
     configured_batch_size: int | None = None  # another, if the script has called `set_train_batch_size`
     optimizer: str | None = None  # the class's own name, such as "AdamW"
     unread_optimizer: str | None = None  # why the optimizer's state, which the files have, is not here
-    groups: list[Group] = field(default_factory=list)
+    groups: list[OptimizerGroup] = field(default_factory=list)
     configured: dict[str, Any] | None = None  # "groups" and "scheduler", as they were when the engine was made
     scalars: dict[str, dict[str, Any]] = field(default_factory=dict)  # by weight, state such as {"step": 3}
     common_state: dict[Any, Any] | None = None  # what the optimizer's `state` has under keys that are no weights
@@ -163,7 +163,7 @@ class Checkpoint(ABC):
 
     path: Path  # the tag's folder
     format: str  # for people to read, such as "shardwise 1"
-    tensors: dict[Key, Stored]  # weights in the model's order
+    tensors: dict[Key, StoredSpec]  # weights in the model's order
     run: RunState
     saved_at: int | None = None  # as in our manifest
 

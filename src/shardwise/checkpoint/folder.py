@@ -6,7 +6,7 @@ it. So a note marks every tag that may hold leftovers, and one whose save has it
 
 from __future__ import annotations
 
-import codecs
+import json
 import logging
 import os
 import re
@@ -19,9 +19,10 @@ from shardwise.checkpoint.native.manifest import MANIFEST, RANK_FILE, SAVE_ID, M
 from shardwise.checkpoint.native.rankfile import unreadable
 from shardwise.errors import CheckpointError, ConfigError
 
-LATEST = "latest"
+LATEST, LATEST_UNIVERSAL = "latest", "latest_universal"  # the second is DeepSpeed's
+_LONGEST_POINTER = 16_384
 _NOTE = re.compile(rf"\.saving-({SAVE_ID})")
-_RESERVED = (LATEST, "latest_universal", MANIFEST)
+_RESERVED = (LATEST, LATEST_UNIVERSAL, MANIFEST)
 logger = logging.getLogger("shardwise")
 
 
@@ -114,15 +115,18 @@ def notes_in(root: Path) -> Iterator[tuple[Path, str | None]]:
         yield root / name, tag
 
 
-def _read_tag(path: Path) -> str:
+def read_pointer(path: Path) -> str:
     """People write `latest` by hand, with an editor's or a shell's byte-order mark and line end."""
+    with path.open("rb") as file:
+        content = file.read(_LONGEST_POINTER)
+    return content.decode(json.detect_encoding(content), errors="replace").strip()
+
+
+def _read_tag(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            content = file.read(4096)
+        tag = read_pointer(path).removesuffix("/")
     except OSError as error:
         raise unreadable(path, error) from error
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    tag = content.decode(encoding, errors="replace").strip().removesuffix("/")
     if not _is_plain(tag):
         raise DamageError.of(path, f"it holds {tag[:60]!r}, not the name of a folder beside it")
     return tag

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from shardwise.checkpoint.contents import Checkpoint, DamageError
 from shardwise.checkpoint.deepspeed import is_deepspeed_checkpoint, open_deepspeed
-from shardwise.checkpoint.deepspeed.folders import LATEST_UNIVERSAL, fingerprint, tags_in
+from shardwise.checkpoint.deepspeed.folders import fingerprint, tags_in
 from shardwise.checkpoint.folder import (
     LATEST,
+    LATEST_UNIVERSAL,
     as_folder,
     as_tag,
     has_our_files,

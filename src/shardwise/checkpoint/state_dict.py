@@ -11,7 +11,7 @@ from torch import nn
 from shardwise.errors import ModelError
 from shardwise.materialize.model_tensors import ModelTensor, model_tensors
 
-EXTRA_STATE = "_extra_state"
+EXTRA_STATE = "_extra_state"  # the key of a module's `get_extra_state()`
 
 
 class StateDict(NamedTuple):

@@ -25,13 +25,13 @@ from shardwise.materialize.model_tensors import model_tensors
 from shardwise.models import COMPANION_FILES, Companions
 from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.quant.contents import Item
-from shardwise.quant.folder import WEIGHTS, Entry
+from shardwise.quant.folder import WEIGHTS, PackedSpec
 from shardwise.quant.restrictions import check_format
 from shardwise.storage import TensorSpec
-from shardwise.storage.destination import Destination, Record, staged
-from shardwise.storage.durable import sync
+from shardwise.storage.destination import Destination, FolderRecord
+from shardwise.storage.durable import writing
 from shardwise.storage.folder import SAFETENSORS
-from shardwise.storage.safetensors import writing
+from shardwise.storage.publishing import publish, staged
 
 Name = str | os.PathLike[str]
 
@@ -42,7 +42,7 @@ _SWITCH = "--overwrite (in Python, overwrite=True)"
 
 
 @dataclass(frozen=True)
-class Output:
+class QuantizedOutput:
     """Where a quantized model goes. Unless `overwrite`, it replaces only an earlier result of the same `origin`."""
 
     out: Name
@@ -72,7 +72,7 @@ class Output:
         prefix = f"{self.path.stem}." if self.format == "gguf" else ""
         return self.weights.with_name(prefix + REPORT_JSON), self.weights.with_name(prefix + REPORT_PICTURE)
 
-    def of(self, model: nn.Module, weights: Source | None = None) -> Output:
+    def of(self, model: nn.Module, weights: Source | None = None) -> QuantizedOutput:
         """With the origin of a model in floats, and checked. With `weights`, the model may be on meta."""
         (output := replace(self, origin=origin_of(model, weights))).check()
         return output
@@ -110,7 +110,7 @@ class Output:
         for slot in model_tensors(model):
             if isinstance(weight := slot.tensor, QuantizedWeight):
                 packed = weight.matrix.packed
-                entry = Entry(packed.format, packed.shape, weight.transposed)
+                entry = PackedSpec(packed.format, packed.shape, weight.transposed)
                 items[slot.names[0]] = Item(entry, partial(Packed.map, packed, Tensor.cpu))
             elif slot.saved_names:
                 spec = TensorSpec(tuple(weight.shape), _narrowest(weight, dtype))
@@ -126,7 +126,7 @@ class Output:
             self._write_gguf(model, items, _tokenizer_of(companions))
             return
         destination = self._destination()
-        earlier = map(glob.escape, (destination.own_record() or Record()).files)
+        earlier = map(glob.escape, (destination.own_record() or FolderRecord()).files)
         stale = [REPORT_JSON, REPORT_PICTURE, *earlier, *(COMPANION_FILES if self.overwrite else ())]
         with destination.replacing(stale) as staging:
             _write_small_files(model, companions, dtype, staging)
@@ -139,12 +139,8 @@ class Output:
         from shardwise.export.writers.gguf import write_gguf
 
         with staged(self.path.parent) as staging:
-            write_gguf(draft := staging / self.path.name, model, tokenizer, items, self.origin or "")
-            sync(draft)
-            self.check()  # writing may have taken long
-            for earlier in self.reports:
-                earlier.unlink(missing_ok=True)
-            draft.replace(self.path)
+            write_gguf(staging / self.path.name, model, tokenizer, items, self.origin or "")
+            publish(staging, self.path.parent, [each.name for each in self.reports], self.check)
 
     def _destination(self) -> Destination:
         return Destination(self.path, f"{_OWNER}{self.origin}", self.overwrite, _SWITCH)

@@ -12,9 +12,9 @@ from shardwise.errors import ConfigError, ModelError
 from shardwise.models import COMPANION_FILES, Companions
 from shardwise.models.adapters import ADAPTER_CONFIG, BASE_FORMAT
 from shardwise.models.companions import GENERATION_CONFIG, displaced_by
-from shardwise.storage.destination import Destination, Record
+from shardwise.storage.destination import Destination, FolderRecord
+from shardwise.storage.durable import writing
 from shardwise.storage.folder import find_weights
-from shardwise.storage.safetensors import writing
 
 Folder = str | os.PathLike[str] | Destination
 _TOKENIZER_AND_PROCESSOR = tuple(pattern for pattern in COMPANION_FILES if pattern != GENERATION_CONFIG)
@@ -64,7 +64,7 @@ def _kept(destination: Destination, companions: Companions | None) -> set[str]:
     """The patterns of the files that stay as they are in the folder."""
     if destination.other_model() is not None:
         return set()
-    is_again = destination.owner is not None and (destination.record() or Record()).owner == destination.owner
+    is_again = destination.owner is not None and (destination.record() or FolderRecord()).owner == destination.owner
     if is_again and not (companions and companions.files()):  # the source has gone since, so these are the last copies
         return set(_TOKENIZER_AND_PROCESSOR)
     return displaced_by(destination.foreign(_TOKENIZER_AND_PROCESSOR))

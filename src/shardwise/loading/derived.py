@@ -13,7 +13,7 @@ from shardwise.formats import Format, Packed
 from shardwise.layout import Box
 from shardwise.loading.adapters import PREFIX, open_adapter
 from shardwise.loading.merging import Merged
-from shardwise.loading.outline import Outline
+from shardwise.loading.outline import MetaCopy
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.materialize.pretrained import PretrainedTensors
 from shardwise.materialize.report import listing
@@ -46,7 +46,7 @@ class RoundedWeights(_Derived):
     def __init__(self, model: nn.Module, files: Tensors, bits: int) -> None:
         super().__init__(files)
         self._stored = stored = PretrainedTensors(model, files, None, inference=True)
-        outline = Outline(model)
+        outline = MetaCopy(model)
         outline.model.requires_grad_(False)
         mark_packed(outline.model, find_blocks(outline.model).values(), Format(bits))
         self._packings = {name: packing_of(param) for param, name in outline.names.items()}
@@ -142,7 +142,7 @@ def _check_scaling(model: Any, options: dict[str, Any], adapter: Adapter) -> Non
 
 def _keys_by_name(model: Any, files: Tensors, adapter: Adapter) -> dict[str, str]:
     """For the model's tensors that the adapter fills, their keys in its files."""
-    outline = Outline(model)
+    outline = MetaCopy(model)
     wanted = adapter_tensors(outline.model, next(iter(model.peft_config)))
     of_base = outline.model.state_dict(keep_vars=True)  # an adapter may bring some of these, such as embeddings
     places = {key: tensor for key, tensor in (of_base | wanted).items() if key in files.specs}

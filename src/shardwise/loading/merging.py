@@ -13,7 +13,7 @@ from torch import nn
 from shardwise.errors import ConfigError, ModelError
 from shardwise.kernels import wide_dtype
 from shardwise.layout import Shape
-from shardwise.loading.outline import Outline, copy_with
+from shardwise.loading.outline import MetaCopy, copy_with
 from shardwise.materialize.conversion import is_transformers_model
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.torch_internals import children_of
@@ -34,7 +34,7 @@ class Merged:
     ) -> None:
         if not has_adapter_layers(model):
             raise ConfigError("merge=True needs a PEFT model with LoRA layers, and this has none. Leave it out.")
-        self._outline, self._fetch, self._compute = Outline(model, shapes), fetch, compute
+        self._outline, self._fetch, self._compute = MetaCopy(model, shapes), fetch, compute
         _check_mergeable(self._outline.model)
         self._origins: dict[torch.Tensor, tuple[nn.Module, str]] = {}  # the wrapper, and the name in its plain layer
         self._ready: dict[tuple[nn.Module, str], torch.Tensor] = {}  # the rest of the layer that was merged last

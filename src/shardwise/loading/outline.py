@@ -17,7 +17,7 @@ _HOOKS = frozenset(name for name, value in vars(nn.Module()).items() if "hook" i
 _HOOKS -= {"_state_dict_hooks"}  # they say what the model's files hold
 
 
-class Outline:
+class MetaCopy:
     """`model` is the copy: whole parameters on meta, and no forward hooks or wrappers such as torch.compile's."""
 
     def __init__(self, model: nn.Module, shapes: Mapping[int, Shape] | None = None) -> None:

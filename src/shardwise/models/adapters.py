@@ -12,8 +12,8 @@ from shardwise.errors import ModelError
 from shardwise.models.hub import cached_commits
 from shardwise.models.source import AdapterFiles
 from shardwise.storage import WeightFiles, read_json
+from shardwise.storage.durable import writing
 from shardwise.storage.folder import find_weights
-from shardwise.storage.safetensors import writing
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # best first

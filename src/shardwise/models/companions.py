@@ -19,7 +19,7 @@ from typing import Any
 from shardwise.errors import ModelError
 from shardwise.models.configs import CONFIG, first_line, parse_config
 from shardwise.storage import read_json
-from shardwise.storage.safetensors import writing
+from shardwise.storage.durable import writing
 
 # No pattern begins with a star, which on the hub would match in sub-folders too. Nor may one fit a user's other files,
 # such as a vocab.py: what matches is copied along with a model, and removed along with one.

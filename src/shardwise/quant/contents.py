@@ -15,14 +15,14 @@ from shardwise.layout import Box, Piece
 from shardwise.materialize import Source
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.policy import find_blocks
-from shardwise.quant.folder import Entry
+from shardwise.quant.folder import PackedSpec
 from shardwise.quant.targets import Target
 from shardwise.quant.window import Window
 from shardwise.storage import TensorSpec
 
 
 class Item(NamedTuple):
-    spec: Entry | TensorSpec
+    spec: PackedSpec | TensorSpec
     make: Callable[[], Any]  # gives a `Packed` for an entry, and otherwise a tensor
 
 
@@ -32,7 +32,7 @@ def contents_of(model: nn.Module, source: Source, formats: Mapping[Target, Forma
     for slot in model_tensors(model):
         name = slot.names[0]
         if (target := targets.get(name)) is not None:
-            entry = Entry(formats[target], target.shape, target.transposed)
+            entry = PackedSpec(formats[target], target.shape, target.transposed)
             items[name] = Item(entry, partial(_rounded, source, Window.of(target, entry.format)))
         elif slot.saved_names and (dtype := source.stored_dtype(name)) is not None:
             spec = TensorSpec(tuple(slot.tensor.shape), dtype)

@@ -24,7 +24,7 @@ _FORMAT_KEYS = ("bits", "group_size", "symmetric")
 _Parsed = TypeVar("_Parsed")
 
 
-class Entry(NamedTuple):
+class PackedSpec(NamedTuple):
     """A quantized matrix."""
 
     format: Format
@@ -40,7 +40,7 @@ class Entry(NamedTuple):
         return settings | {"shape": list(self.shape), "transposed": self.transposed}
 
     @staticmethod
-    def from_json(content: Any) -> Entry:
+    def from_json(content: Any) -> PackedSpec:
         settings = dict(content)
         (outputs, inputs), transposed = settings.pop("shape"), settings.pop("transposed")
         if type(transposed) is not bool or not all(
@@ -49,7 +49,7 @@ class Entry(NamedTuple):
             raise ValueError(f"the shape is {[outputs, inputs]} and transposed is {transposed!r}")
         if settings.keys() != set(_FORMAT_KEYS):
             raise ValueError(f"the format has the keys {sorted(settings)}")
-        return Entry(Format(**settings), (outputs, inputs), transposed)
+        return PackedSpec(Format(**settings), (outputs, inputs), transposed)
 
 
 def is_quantized_folder(folder: Path) -> bool:
@@ -97,7 +97,7 @@ class QuantizedFolder(Tensors):
         self.entries, self._runs, self._checksum = _read_manifest(self._manifest)
         self._file = _MappedFile(self.path)
         self.specs = dict(self._file.specs)
-        described: list[tuple[str, Entry | Runs]] = [*self.entries.items(), *self._runs.items()]
+        described: list[tuple[str, PackedSpec | Runs]] = [*self.entries.items(), *self._runs.items()]
         for name, entry in described:
             if name in self.specs or any(self.specs.pop(key, None) != spec for key, spec in entry.specs(name).items()):
                 self.close()
@@ -133,7 +133,7 @@ class QuantizedFolder(Tensors):
         self._file.close()
 
 
-def _read_manifest(path: Path) -> tuple[dict[str, Entry], dict[str, Runs], str]:
+def _read_manifest(path: Path) -> tuple[dict[str, PackedSpec], dict[str, Runs], str]:
     if not path.is_file():
         raise ModelError(f"{path.parent} has {WEIGHTS} but no {MANIFEST}, so it is incomplete. {_AGAIN}")
     content = read_json(path)
@@ -148,7 +148,7 @@ def _read_manifest(path: Path) -> tuple[dict[str, Entry], dict[str, Runs], str]:
         raise ModelError(f'{path} is damaged: it lacks "matrices" or "xxh3_64". {_AGAIN}')
     if not isinstance(runs := content.get("runs", {}), dict):
         raise ModelError(f'{path} is damaged: its "runs" are no object. {_AGAIN}')
-    return _entries(path, matrices, Entry.from_json), _entries(path, runs, Runs.from_json), digest
+    return _entries(path, matrices, PackedSpec.from_json), _entries(path, runs, Runs.from_json), digest
 
 
 def _entries(path: Path, contents: dict[str, Any], parse: Callable[[Any], _Parsed]) -> dict[str, _Parsed]:

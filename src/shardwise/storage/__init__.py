@@ -3,14 +3,6 @@
 from shardwise.storage.folder import WeightFiles
 from shardwise.storage.jsonfile import read_json
 from shardwise.storage.safetensors import SafetensorsReader, SafetensorsWriter
-from shardwise.storage.tensorfile import TensorSpec
-from shardwise.storage.tensors import Tensors
+from shardwise.storage.tensors import Tensors, TensorSpec
 
-__all__ = [
-    "SafetensorsReader",
-    "SafetensorsWriter",
-    "TensorSpec",
-    "Tensors",
-    "WeightFiles",
-    "read_json",
-]
+__all__ = ["SafetensorsReader", "SafetensorsWriter", "TensorSpec", "Tensors", "WeightFiles", "read_json"]

@@ -1,17 +1,11 @@
-"""A folder that a model is written into: whose model it holds, and how a new one takes its place.
-
-A hidden record names the writer and its files. It is written before any file is moved in, so whatever a killed writer
-leaves is still known to be that writer's.
-"""
+"""A folder that a model is written into, and whose model it holds. A hidden record names the writer and its files."""
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
-import shutil
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,50 +13,19 @@ from typing import Any
 from xxhash import xxh3_128
 
 from shardwise.errors import ConfigError, ModelError
-from shardwise.storage.durable import sync
+from shardwise.storage.durable import writing
 from shardwise.storage.jsonfile import read_json
-from shardwise.storage.safetensors import writing
+from shardwise.storage.publishing import ENTRIES, files_in, publish, staged, write_record
 
 RECORD = ".shardwise.json"
-_STAGING = ".shardwise-in-progress"
-_FORMER_STAGINGS = (".export-in-progress", ".quantize-in-progress")
-# A reader starts from one of these, so a folder without them is no model.
-_ENTRIES = ("model.safetensors", "model.safetensors.index.json", "adapter_config.json", "quantized_config.json")
 _WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "adapter_model.safetensors", "quantized.safetensors")
 _PICKLES = ("pytorch_model*.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
 _CONFIGS = ("config.json", "generation_config.json")
 _SAMPLES, _SAMPLE_BYTES = 1024, 1 << 16
 
 
-@contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """An empty hidden folder inside `folder`, which one writer has at a time. A failure leaves nothing behind."""
-    staging, is_new = folder / _STAGING, not os.path.lexists(folder)
-    with writing(folder), ExitStack() as stack:
-        if is_new:
-            folder.mkdir(parents=True, exist_ok=True)
-        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # on the folder itself, so that no file stays
-        except BlockingIOError:
-            raise ConfigError(f"Another command is writing to {folder}. Wait for it, or choose another.") from None
-        except OSError:  # the file system has no such locks
-            pass
-        try:
-            for name in (_STAGING, *_FORMER_STAGINGS):  # left by a killed writer
-                shutil.rmtree(folder / name, ignore_errors=True)
-            staging.mkdir()
-            yield staging
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-            with suppress(OSError):
-                if is_new:
-                    folder.rmdir()  # if it is still empty
-        sync(folder)
-
-
 @dataclass
-class Record:
+class FolderRecord:
     owner: str | None = None
     files: dict[str, list[str]] = field(default_factory=dict)  # by name, the fingerprints that it may have
     facts: dict[str, Any] = field(default_factory=dict)  # whatever the writer wants to know next time
@@ -87,20 +50,20 @@ class Destination:
         place = "--out" if self.switch.startswith("--") else "folder"
         return f"Choose another {place}, or pass {self.switch} to replace it."
 
-    def record(self) -> Record | None:
+    def record(self) -> FolderRecord | None:
         """None if there is none, or it cannot be read."""
         with suppress(ModelError):
             content = read_json(self.folder / RECORD)
             files, facts = content.get("files"), content.get("facts")
             if isinstance(files, dict) and isinstance(facts, dict):
                 sound = {name: prints for name, prints in files.items() if isinstance(prints, list)}
-                return Record(content.get("owner"), {n: p for n, p in sound.items() if self._has(n)}, facts)
+                return FolderRecord(content.get("owner"), {n: p for n, p in sound.items() if self._has(n)}, facts)
         return None
 
-    def own_record(self) -> Record | None:
+    def own_record(self) -> FolderRecord | None:
         """Also that of a writer who was killed before there was a model to read."""
         record = self.record()
-        whole = record is not None and any(Path(name).name in _ENTRIES for name in record.files)
+        whole = record is not None and any(Path(name).name in ENTRIES for name in record.files)
         return None if record is None or (whole and record.owner != self.owner) else record
 
     def other_model(self) -> Path | None:
@@ -108,16 +71,16 @@ class Destination:
         with writing(self.folder):
             own = self.own_record()
             if own is None:
-                recorded = [name for name in (self.record() or Record()).files if Path(name).name in _ENTRIES]
-                names = [*self._find(*_WEIGHTS, *_PICKLES, *_ENTRIES), *recorded]
+                recorded = [name for name in (self.record() or FolderRecord()).files if Path(name).name in ENTRIES]
+                names = [*self._find(*_WEIGHTS, *_PICKLES, *ENTRIES), *recorded]
             else:  # the user may have edited its configs
-                names = self.foreign(_WEIGHTS) + [name for name in self._find(*_ENTRIES) if name not in own.files]
+                names = self.foreign(_WEIGHTS) + [name for name in self._find(*ENTRIES) if name not in own.files]
             return next((self.folder / name for name in names if name not in self.vouched), None)
 
     def foreign(self, patterns: Iterable[str]) -> list[str]:
         """The files that match, and are not as the owner wrote them."""
         with writing(self.folder):
-            files = (self.own_record() or Record()).files
+            files = (self.own_record() or FolderRecord()).files
             return [n for n in self._find(*patterns) if n not in files or fingerprint(self.folder / n) not in files[n]]
 
     def check(self, staging: Path | None = None, stale: Iterable[str] = ()) -> None:
@@ -128,8 +91,8 @@ class Destination:
             raise ConfigError(f"{found} exists, and is of a model that this run did not write. {self.remedy}")
         if staging is None:
             return
-        known = {*(self.own_record() or Record()).files, *self.vouched, *self._find(*stale)}
-        for name in _files_in(staging):
+        known = {*(self.own_record() or FolderRecord()).files, *self.vouched, *self._find(*stale)}
+        for name in files_in(staging):
             if self._has(name) and name not in known and fingerprint(self.folder / name) != fingerprint(staging / name):
                 raise ConfigError(f"{self.folder / name} exists, and this run did not write it. {self.remedy}")
 
@@ -146,40 +109,27 @@ class Destination:
             self._publish(staging, stale)
 
     def _publish(self, staging: Path, stale: Collection[str]) -> None:
-        new = sorted(_files_in(staging), key=lambda name: (Path(name).name in _ENTRIES, name))
-        earlier, is_own = self.record() or Record(), self.other_model() is None
-        doomed = set(self._find(*_ENTRIES, *_WEIGHTS, *stale)) | set(filter(self._has, new))
+        new, earlier, is_own = files_in(staging), self.record() or FolderRecord(), self.other_model() is None
+        doomed = set(self._find(*ENTRIES, *_WEIGHTS, *stale)) | set(filter(self._has, new))
         if is_own:
             doomed |= earlier.files.keys() & set(self._find(*_PICKLES, *_CONFIGS))
         else:
             doomed |= {*self._find(*_PICKLES, *_CONFIGS), *earlier.files}
-        for name in new:
-            sync(staging / name)
         files = {name: [fingerprint(self.folder / name)] for name in doomed}
         for name in new:
             files.setdefault(name, []).append(fingerprint(staging / name))
-        self._write_record(Record(self.owner, earlier.files | files, self.facts), staging)
-        # Entries go first and come last, so no reader sees a mixture. One file of weights is replaced in one step.
-        for name in sorted(doomed, key=lambda name: Path(name).name not in _ENTRIES):
-            if name not in new or (Path(name).name in _ENTRIES and not (is_own and name in _WEIGHTS)):
-                (self.folder / name).unlink(missing_ok=True)
-        sync(self.folder)
-        for name in new:
-            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (staging / name).replace(self.folder / name)  # a process that has mapped the old weights keeps them
-        for parent in {(self.folder / name).parent for name in new}:
-            sync(parent)
+
+        def record(files: dict[str, list[str]]) -> None:
+            text = json.dumps(asdict(FolderRecord(self.owner, files, self.facts)), indent=1, sort_keys=True)
+            write_record(self.folder / RECORD, text, staging / RECORD)
+
+        in_one_step = set(new).intersection(_WEIGHTS) if is_own else set()  # one file of weights is never missing
+        publish(staging, self.folder, doomed - in_one_step, lambda: record(earlier.files | files))
         if self.owner is None:
             (self.folder / RECORD).unlink()
         else:
             kept = {name: prints for name, prints in earlier.files.items() if name not in doomed}
-            self._write_record(Record(self.owner, kept | {name: files[name][-1:] for name in new}, self.facts), staging)
-
-    def _write_record(self, record: Record, staging: Path) -> None:
-        (draft := staging / RECORD).write_text(json.dumps(asdict(record), indent=1, sort_keys=True), encoding="utf-8")
-        sync(draft)
-        draft.replace(self.folder / RECORD)
-        sync(self.folder)
+            record(kept | {name: files[name][-1:] for name in new})
 
     def _find(self, *patterns: str) -> list[str]:
         found = (path for pattern in patterns for path in sorted(self.folder.glob(pattern)))
@@ -199,7 +149,3 @@ def fingerprint(path: Path) -> str:
         for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
             digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
     return f"{size}:{digest.hexdigest()}"
-
-
-def _files_in(folder: Path) -> list[str]:
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())

@@ -1,7 +1,11 @@
-"""Getting what was written onto the disk."""
+"""Getting what was written onto the disk, and naming the cause where that fails."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from shardwise.errors import ModelError, ShardwiseError
 
 
 def sync(path: Path) -> None:
@@ -11,3 +15,13 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def writing(path: Path, kind: type[ShardwiseError] = ModelError) -> Iterator[None]:
+    """Turn the system's refusal into an error with the path and the cause."""
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise kind(f"Cannot write {path}: {cause}. Free some space or choose another folder.") from error

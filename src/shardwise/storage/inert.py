@@ -24,7 +24,7 @@ class Storage(NamedTuple):
     nbytes: int
 
 
-class View(NamedTuple):
+class TensorView(NamedTuple):
     """A tensor, as a window on a storage. The offset and strides count elements."""
 
     storage: Storage
@@ -89,12 +89,12 @@ class _Unpickler(pickle.Unpickler):
         return self.storages.setdefault(key, Storage(key, dtype, count * dtype.itemsize))
 
 
-def _view(storage: Storage, offset: int, shape: Shape, strides: Shape, *_: Any, dtype: Any = None) -> View:
+def _view(storage: Storage, offset: int, shape: Shape, strides: Shape, *_: Any, dtype: Any = None) -> TensorView:
     dtype = storage.dtype if dtype is None else dtype
     counts = (offset, *shape, *strides)
     if len(shape) != len(strides) or not all(type(n) is int and n >= 0 for n in counts) or dtype not in _DTYPE_SET:
         raise pickle.UnpicklingError("a tensor's description is malformed")
-    return View(storage, offset, tuple(shape), tuple(strides), dtype)
+    return TensorView(storage, offset, tuple(shape), tuple(strides), dtype)
 
 
 _DTYPE_SET = frozenset(value for value in vars(torch).values() if isinstance(value, torch.dtype))

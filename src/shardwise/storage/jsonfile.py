@@ -11,7 +11,7 @@ def read_json(path: Path) -> dict[str, Any]:
     """The object in a file, whether it is UTF-8, 16 or 32, with or without a byte-order mark."""
     remedy = "Fix the file or download it again."
     try:
-        content = json.loads(path.read_bytes())  # given bytes, json detects the encoding
+        content = json.loads(path.read_bytes())
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
     except json.JSONDecodeError as error:

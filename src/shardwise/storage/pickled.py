@@ -9,8 +9,9 @@ import torch
 
 from shardwise.errors import ModelError
 from shardwise.layout import Box
-from shardwise.storage.inert import Foreign, View
-from shardwise.storage.tensorfile import TensorFile, TensorSpec
+from shardwise.storage.inert import Foreign, TensorView
+from shardwise.storage.tensorfile import TensorFile
+from shardwise.storage.tensors import TensorSpec
 from shardwise.storage.torchfile import TorchFile
 
 
@@ -22,9 +23,9 @@ class PickledReader(TensorFile):
         file = TorchFile(self.path)
         if file.compressed:  # zipped anew, so no tensor lies in it as it is
             self._loaded = self._checked(self._load(), torch.Tensor)
-            self.specs = {name: TensorSpec(tuple(tensor.shape), tensor.dtype) for name, tensor in self._loaded.items()}
+            self.specs = {name: TensorSpec.of(tensor) for name, tensor in self._loaded.items()}
             return
-        for name, view in self._checked(file.content, View).items():
+        for name, view in self._checked(file.content, TensorView).items():
             tensor = file.locate(view)
             self.specs[name], self._extents[name] = tensor.spec, tensor.extent
 

@@ -1,22 +1,24 @@
 """The safetensors format: a length, a JSON header, then the tensors back to back.
 
-The `safetensors` package maps a file to read it and wants every tensor at once to write it. Both cost memory that a
-rank does not have, so the format is handled here; the tests hold it against that package.
+The `safetensors` package parses and checks the header. Values are moved here: the package reads only into tensors of
+its own making, where a rank fills its shard in place, and it wants every tensor at once to write a file.
 """
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+from safetensors import SafetensorError, safe_open
 
 from shardwise.errors import ModelError, UsageError
-from shardwise.storage.tensorfile import Extent, TensorFile, TensorSpec, bytes_of, dense_strides
+from shardwise.storage.durable import writing
+from shardwise.storage.tensorfile import Extent, TensorFile, bytes_of, dense_strides
+from shardwise.storage.tensors import TensorSpec
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -45,41 +47,28 @@ _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 class SafetensorsReader(TensorFile):
     """Opening checks the header against the file's size, so a truncated file is found before any value is read."""
 
-    metadata: dict[str, str]
-
     def _index(self, size: int) -> None:
         length = int.from_bytes(self._bytes(0, _LENGTH_BYTES), "little")
         if length > _MAX_HEADER_BYTES:
             raise self._damaged("it does not start with a safetensors header")
+        end = _LENGTH_BYTES + len(self._bytes(_LENGTH_BYTES, length))  # the package maps it: a bad block is a signal
         try:
-            header = json.loads(self._bytes(_LENGTH_BYTES, length))
-        except (ValueError, RecursionError) as error:
-            raise self._damaged("its header is not JSON") from error
-        if not isinstance(header, dict):
-            raise self._damaged("its header is not a JSON object")
-        self.metadata = header.pop("__metadata__", None) or {}
-        base = end = _LENGTH_BYTES + length
-        for start, stop, name in sorted(self._entry(name, entry, base) for name, entry in header.items()):
-            if start != end:
-                raise self._damaged(f"{name} does not start where the tensor before it ends")
-            end = stop
-        if size < end:
-            raise self._damaged(f"it is truncated, with {size} of {end} bytes")
-        if size > end:
-            raise self._damaged(f"it has {size - end} bytes after its last tensor")
-
-    def _entry(self, name: str, entry: Any, base: int) -> tuple[int, int, str]:
-        try:
-            code, shape, (start, stop) = str(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
-        except (KeyError, TypeError, ValueError) as error:
-            raise self._damaged(f"the header's entry for {name} is incomplete") from error
-        if code not in _DTYPES:
-            raise ModelError(f"{name} in {self.path} has the unknown dtype {code}. Use weights in a floating dtype.")
-        spec = TensorSpec(shape, _DTYPES[code])
-        if not all(type(n) is int and n >= 0 for n in (*shape, start, stop)) or stop - start != spec.nbytes:
-            raise self._damaged(f"the shape of {name} does not fit its bytes")
-        self.specs[name], self._extents[name] = spec, Extent(base + start, dense_strides(shape))
-        return base + start, base + stop, name
+            with safe_open(self.path, "np", backend="pread") as file:
+                parts = {name: file.get_slice(name) for name in file.offset_keys()}
+                entries = [(name, part.get_dtype(), tuple(part.get_shape())) for name, part in parts.items()]
+        except SafetensorError as error:
+            raise self._damaged(f"it is truncated, or its header is wrong ({str(error)[:150]})") from error
+        except (OSError, MemoryError) as error:
+            raise ModelError(f"Cannot map {self.path}: {error}. Check `ulimit -v` and the disk it is on.") from error
+        for name, code, shape in entries:
+            if code not in _DTYPES:
+                raise ModelError(
+                    f"{name} in {self.path} has the unknown dtype {code}. Use weights in a floating dtype."
+                )
+            self.specs[name], self._extents[name] = TensorSpec(shape, _DTYPES[code]), Extent(end, dense_strides(shape))
+            end += self.specs[name].nbytes
+        if end != size:
+            raise self._damaged("it was replaced while it was being opened")
 
 
 class SafetensorsWriter:
@@ -140,13 +129,3 @@ class SafetensorsWriter:
             while len(memory):
                 count = os.pwrite(self._file.fileno(), memory[: 1 << 30], offset)
                 offset, memory = offset + count, memory[count:]
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turn the system's refusal into an error with the path and the cause."""
-    try:
-        yield
-    except OSError as error:
-        cause = error.strerror or error
-        raise ModelError(f"Cannot write {path}: {cause}. Free some space or choose another folder.") from error

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.errors import ModelError
-from shardwise.storage.inert import Foreign, View
+from shardwise.storage.inert import Foreign, TensorView
 from shardwise.storage.safetensors import SafetensorsReader
 from shardwise.storage.torchfile import StoredTensor, TorchFile
 
@@ -36,7 +36,7 @@ class StateFile:
         if keys:
             self.entries, state = state, _as_mapping(state[keys[0]]) or {}
         else:
-            self.entries = {key: value for key, value in state.items() if not isinstance(value, View)}
+            self.entries = {key: value for key, value in state.items() if not isinstance(value, TensorView)}
         self.tensors = {name: file.locate(view) for name, view in self._flattened(state, "", 0)}
         if not self.tensors:
             raise ModelError(f"{path} holds no dense tensors. Name only files that hold the model's weights.")
@@ -48,7 +48,7 @@ class StateFile:
                     f"{key} in {self.path} holds objects that loading could run code for. Load it yourself, or have "
                     "get_extra_state return only tensors, numbers, strings, lists and dictionaries."
                 )
-            if isinstance(value, View):
+            if isinstance(value, TensorView):
                 return self._file.locate(value).read()
             if isinstance(value, dict):
                 return type(value)({name: made(each, depth + 1) for name, each in value.items()})
@@ -56,11 +56,11 @@ class StateFile:
 
         return made(self.extra_states[key], 0)
 
-    def _flattened(self, state: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, View]]:
+    def _flattened(self, state: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, TensorView]]:
         if depth > _DEEPEST:
             raise ModelError(f"{self.path} has a dictionary that contains itself. Save the state_dict() alone.")
         for key, value in state.items():
-            if isinstance(value, View):
+            if isinstance(value, TensorView):
                 yield f"{prefix}{key}", value
             elif str(key).rpartition(".")[2] == "_extra_state":
                 self.extra_states[f"{prefix}{key}"] = value

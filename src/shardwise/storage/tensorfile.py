@@ -10,27 +10,16 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 
 from shardwise.errors import ModelError, UsageError
 from shardwise.layout import Box, Shape
+from shardwise.storage.tensors import Tensors
 
 SCRATCH_BYTES = 4 << 20  # bounds the extra memory of a read that converts dtype, device or strides
 _CACHED_BYTES = 1 << 20  # what is read aside is converted while it is still in the processor's cache
-
-
-class TensorSpec(NamedTuple):
-    """All there is to know about a tensor but its values."""
-
-    shape: Shape
-    dtype: torch.dtype
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,12 +39,11 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
-class TensorFile:
+class TensorFile(Tensors):
     """An open file. A format's subclass fills in `specs` and `_extents`."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.specs: dict[str, TensorSpec] = {}
+        self.path, self.specs = path, {}
         self._extents: dict[str, Extent] = {}
         try:
             self._file = path.open("rb", buffering=0)
@@ -67,27 +55,13 @@ class TensorFile:
             self.close()
             raise
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def close(self) -> None:
         self._file.close()
 
     def extent(self, name: str) -> Extent:
         return self._extents[name]
 
-    def read(self, name: str) -> torch.Tensor:
-        """A whole tensor, on the CPU."""
-        shape, dtype = self.specs[name]
-        out = torch.empty(shape, dtype=dtype, device="cpu")
-        self.read_into(name, Box.whole(shape), out)
-        return out
-
     def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
-        """`out[...] = tensor[box.slices]`, for an `out` of any dtype, device and strides."""
         (shape, dtype), extent = self.specs[name], self._extents[name]
         inside = len(shape) == len(box.start) and Box.whole(shape).meet(box) == box
         if tuple(out.shape) != box.shape or (box.numel and not inside):

@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from shardwise.formats import Packed
-from shardwise.layout import Box
+from shardwise.layout import Box, Shape
 from shardwise.storage.jsonfile import read_json
-from shardwise.storage.tensorfile import TensorSpec
+
+
+class TensorSpec(NamedTuple):
+    """All there is to know about a tensor but its values."""
+
+    shape: Shape
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> TensorSpec:
+        return TensorSpec(tuple(tensor.shape), tensor.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Tensors(ABC):

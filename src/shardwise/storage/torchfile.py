@@ -18,8 +18,9 @@ import torch
 
 from shardwise.errors import ModelError
 from shardwise.layout import Box, Shape
-from shardwise.storage.inert import Storage, View, unpickle
-from shardwise.storage.tensorfile import SCRATCH_BYTES, Extent, TensorFile, TensorSpec, dense_strides
+from shardwise.storage.inert import Storage, TensorView, unpickle
+from shardwise.storage.tensorfile import SCRATCH_BYTES, Extent, TensorFile, dense_strides
+from shardwise.storage.tensors import TensorSpec
 
 _ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the two fields between it and the content
 _STREAM_MAGIC = 0x1950A86A20F9469CFC6C  # opens the older format, which is a run of pickles and then the values
@@ -61,7 +62,7 @@ class _Window(TensorFile):
 
 
 class TorchFile:
-    """Making one finds a truncated archive. `content` has a `View` for each tensor, which `locate` makes readable."""
+    """Making one finds a truncated archive. In `content` a tensor is a `TensorView`, which `locate` makes readable."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -85,7 +86,7 @@ class TorchFile:
                 raise ModelError(f"{self.path} is from a big-endian machine. Load and save it again with PyTorch.")
             return unpickle(io.BytesIO(self._member(file, "data.pkl")))[0]
 
-    def locate(self, view: View) -> StoredTensor:
+    def locate(self, view: TensorView) -> StoredTensor:
         start, length = self._place(view.storage)
         size = view.dtype.itemsize
         last = view.offset + sum((count - 1) * stride for count, stride in zip(view.shape, view.strides, strict=True))

@@ -8,7 +8,7 @@ import torch
 
 from shardwise.export.writers.quantized import write_weights
 from shardwise.layout import Box, Cut, Part
-from shardwise.quant.folder import Entry, QuantizedFolder
+from shardwise.quant.folder import PackedSpec, QuantizedFolder
 from shardwise.quant.moq.grid import Grid
 from shardwise.quant.moq.groups import Groups
 from shardwise.quant.moq.packing import item_for
@@ -98,7 +98,7 @@ def test_a_folder_holds_every_grid_exactly(tmp_path):
         as_matrix = transposed if weight.dim() == 2 else None
         items[f"w{seed}"] = item_for(grid, as_matrix, grid.symmetric, weight.clone)
         expected[f"w{seed}"] = on_mesh(weight, grid)
-    assert 10 < sum(isinstance(item.spec, Entry) for item in items.values()) < 110
+    assert 10 < sum(isinstance(item.spec, PackedSpec) for item in items.values()) < 110
     write_weights(tmp_path, items)
     with QuantizedFolder(tmp_path) as folder:
         for name, weight in expected.items():

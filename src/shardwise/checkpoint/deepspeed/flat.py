@@ -12,7 +12,8 @@ from typing import Protocol
 import torch
 
 from shardwise.layout import Box, Shape
-from shardwise.storage.tensorfile import Extent, TensorSpec, dense_strides
+from shardwise.storage.tensorfile import Extent, dense_strides
+from shardwise.storage.tensors import TensorSpec
 from shardwise.storage.torchfile import StoredTensor
 
 
@@ -26,7 +27,7 @@ class Values(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Whole:
+class Unsplit:
     """One stored tensor with the right elements in the right order, and any shape."""
 
     tensor: StoredTensor

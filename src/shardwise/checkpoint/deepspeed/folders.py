@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from pathlib import Path, PureWindowsPath
@@ -10,15 +9,14 @@ from pathlib import Path, PureWindowsPath
 from xxhash import xxh3_64_hexdigest
 
 from shardwise.checkpoint.contents import DamageError
+from shardwise.checkpoint.folder import LATEST, LATEST_UNIVERSAL, read_pointer
 from shardwise.checkpoint.native.rankfile import unreadable
 from shardwise.errors import CheckpointError
 
-LATEST, LATEST_UNIVERSAL = "latest", "latest_universal"
 MODEL_FILE = "mp_rank_00_model_states.pt"
 UNIVERSAL_FOLDER, UNIVERSAL_OPTIMIZER_FILE = "zero", "optimizer_state.pt"
 
 _TRAINER_FOLDER = re.compile(r"checkpoint-([0-9]+)")
-_LONGEST_POINTER = 16_384
 _FINGERPRINT_BYTES = 65_536
 _UNREAD = {
     r"offloaded_tensors": "NVMe offload",
@@ -132,14 +130,9 @@ def _holds_states(folder: Path) -> bool:
 def _read_tag(pointer: Path) -> str:
     remedy = "It should hold only the name of a folder beside it. Correct it, or give the tag."
     try:
-        with pointer.open("rb") as file:
-            content = file.read(_LONGEST_POINTER)
-        text = content.decode(json.detect_encoding(content))  # people do edit this file, with any editor
+        tag = read_pointer(pointer)
     except OSError as error:
         raise CheckpointError(f"Cannot read {pointer}: {error.strerror}. {remedy}") from error
-    except UnicodeDecodeError as error:
-        raise CheckpointError(f"{pointer} is not text. {remedy}") from error
-    tag = text.strip()
     name = PureWindowsPath(tag)  # knows both kinds of slash, and drives
     if name.anchor or ".." in name.parts or not name.parts or not tag.isprintable() or len(tag) > 255:
         raise CheckpointError(f"{pointer} holds {tag[:80]!r}. {remedy}")

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint.contents import Key, RankState
-from shardwise.checkpoint.deepspeed.flat import Dealt, Whole, piece_size
+from shardwise.checkpoint.deepspeed.flat import Dealt, Unsplit, piece_size
 from shardwise.checkpoint.deepspeed.folders import MODEL_FILE, rank_model_file, require
 from shardwise.checkpoint.deepspeed.plain import Plain
 from shardwise.checkpoint.deepspeed.reader import DeepSpeedCheckpoint, interpreting
+from shardwise.checkpoint.state_dict import EXTRA_STATE
 from shardwise.errors import CheckpointError
 from shardwise.layout import Shape
-from shardwise.storage.inert import View
+from shardwise.storage.inert import TensorView
 from shardwise.storage.torchfile import StoredTensor, TorchFile
 
 # DeepSpeed merges `client_state` into the same dictionary, so the client's keys are all the others.
@@ -29,7 +30,6 @@ OWN_KEYS = frozenset(
         *("sparse_tensor_module_names", "csr_tensor_module_names", "ds_config", "ds_version"),
     }
 )
-EXTRA_STATE = "_extra_state"  # the key of a module's `get_extra_state()` in a `state_dict()`
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 logger = logging.getLogger("shardwise")
 
@@ -45,12 +45,12 @@ class ModelStates:
             self.file = checkpoint.file(path)
             self.entries: dict[str, Any] = self.file.content
             self.config = self.entries["ds_config"] if isinstance(self.entries.get("ds_config"), dict) else {}
-            self.module: dict[str, View] = {}
+            self.module: dict[str, TensorView] = {}
             for name, value in (self.entries["module"] or {}).items():
                 owner, _, last = name.rpartition(".")
                 if last == EXTRA_STATE:
                     checkpoint.run.extra_state[owner] = Plain(self.file)(value)
-                elif isinstance(value, View):
+                elif isinstance(value, TensorView):
                     self.module[name] = value
             self.buffer_names = set(self.entries.get("buffer_names") or ())
             self.flat_shapes = [_shapes(shapes) for shapes in self.entries.get("param_shapes") or ()]
@@ -79,7 +79,7 @@ class ModelStates:
                 run.frozen.append(name)
             if key.kind == "buffer" or (weights and not self.per_rank and name in self.module):
                 tensor = self.file.locate(self.module[name])
-                checkpoint.add(key, tensor.shape, Whole(tensor))
+                checkpoint.add(key, tensor.shape, Unsplit(tensor))
             elif weights and self.per_rank and name in self.frozen_shapes:
                 checkpoint.add(key, self.frozen_shapes[name], Dealt(self._fragments(name), 0))
             else:
@@ -106,7 +106,7 @@ class ModelStates:
     def _find_ties(self) -> dict[str, str]:
         ties = dict(self.entries.get("shared_params") or {})
         # Stage 0 and early releases list no ties, and none lists those of buffers. But tied tensors share their values.
-        first_names: dict[View, str] = {}
+        first_names: dict[TensorView, str] = {}
         for name, view in self.module.items():
             if math.prod(view.shape) and name not in ties and first_names.setdefault(view, name) != name:
                 ties[name] = first_names[view]
@@ -167,7 +167,7 @@ class RankStates(Sequence[RankState]):
             return RankState(client_state=_client_state(file)[0], buffers=buffers)
 
 
-def flat_buffer(file: TorchFile, view: View) -> StoredTensor:
+def flat_buffer(file: TorchFile, view: TensorView) -> StoredTensor:
     tensor = file.locate(view)
     if len(tensor.shape) != 1 or not tensor.is_contiguous:
         raise ValueError(f"a flat buffer has the shape {tensor.shape}")

@@ -5,25 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from shardwise.checkpoint.contents import Group
+from shardwise.checkpoint.contents import OptimizerGroup
 from shardwise.checkpoint.deepspeed.plain import Plain
-from shardwise.storage.inert import Foreign, View
+from shardwise.storage.inert import Foreign, TensorView
 from shardwise.storage.torchfile import TorchFile
 
 
-def group_of(file: TorchFile, saved: Mapping[str, Any], members: Iterable[str]) -> Group:
+def group_of(file: TorchFile, saved: Mapping[str, Any], members: Iterable[str]) -> OptimizerGroup:
     # DeepSpeed's own Adam leaves a `step` here that it never advances.
     options = Plain(file)({key: value for key, value in saved.items() if key not in ("params", "step")})
     if options.get("bias_correction") is True:  # torch's classes have no such switch, and always correct
         del options["bias_correction"]
     if isinstance(options.get("betas"), list):
         options["betas"] = tuple(options["betas"])
-    return Group(list(members), options)
+    return OptimizerGroup(list(members), options)
 
 
 def is_flat_state(key: str, value: Any) -> bool:
     """Whether an entry in the state of a flat buffer has a value for each element."""
-    return key != "step" and isinstance(value, View) and value.shape != ()
+    return key != "step" and isinstance(value, TensorView) and value.shape != ()
 
 
 def scalar(file: TorchFile, key: str, value: Any) -> Any:

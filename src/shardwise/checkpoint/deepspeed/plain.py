@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.storage.inert import Foreign, Storage, View
+from shardwise.storage.inert import Foreign, Storage, TensorView
 from shardwise.storage.torchfile import TorchFile
 
 _NAMESPACES = {"argparse.Namespace": Namespace, "types.SimpleNamespace": SimpleNamespace}
@@ -36,7 +36,7 @@ class Plain:
         return self._done[id(value)][1]
 
     def _convert(self, value: Any) -> Any:
-        if isinstance(value, View):
+        if isinstance(value, TensorView):
             return self._file.locate(value).read()
         if isinstance(value, Storage):
             return None

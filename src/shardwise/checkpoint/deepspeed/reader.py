@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from shardwise.checkpoint.contents import Checkpoint, DamageError, Key, RunState, Stored
+from shardwise.checkpoint.contents import Checkpoint, DamageError, Key, RunState, StoredSpec
 from shardwise.checkpoint.deepspeed.flat import Values
 from shardwise.checkpoint.native.rankfile import DAMAGE_ERRNOS
 from shardwise.errors import CheckpointError, ModelError
@@ -30,7 +30,7 @@ class DeepSpeedCheckpoint(Checkpoint):
         return self._files[path]
 
     def add(self, key: Key, shape: Shape, values: Values, flat: bool = False, vocabulary: bool = False) -> None:
-        self.tensors[key], self._values[key] = Stored(tuple(shape), values.dtype, flat, vocabulary), values
+        self.tensors[key], self._values[key] = StoredSpec(tuple(shape), values.dtype, flat, vocabulary), values
 
     def read_box(self, key: Key, shape: Shape, box: Box, out: torch.Tensor) -> None:
         with as_checkpoint_errors():

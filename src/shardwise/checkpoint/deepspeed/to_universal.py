@@ -6,30 +6,29 @@ import json
 import logging
 import math
 import os
-import shutil
 from collections import OrderedDict, defaultdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from shardwise.checkpoint.contents import Checkpoint, Group, Key
+from shardwise.checkpoint.contents import Checkpoint, Key, OptimizerGroup
 from shardwise.checkpoint.deepspeed.folders import (
-    LATEST_UNIVERSAL,
     MODEL_FILE,
     UNIVERSAL_FOLDER,
     UNIVERSAL_OPTIMIZER_FILE,
     rank_model_file,
 )
-from shardwise.checkpoint.deepspeed.model_states import EXTRA_STATE, OWN_KEYS
+from shardwise.checkpoint.deepspeed.model_states import OWN_KEYS
 from shardwise.checkpoint.deepspeed.reader import as_checkpoint_errors
 from shardwise.checkpoint.deepspeed.universal import WEIGHT_STATE
+from shardwise.checkpoint.folder import LATEST_UNIVERSAL
+from shardwise.checkpoint.state_dict import extra_state_key
 from shardwise.errors import CheckpointError
-from shardwise.storage.durable import sync
-from shardwise.storage.safetensors import writing
+from shardwise.storage.durable import sync, writing
+from shardwise.storage.publishing import publishing
 
 _RELEASE = "0.20.3"  # whose loader this is written for; DeepSpeed refuses a checkpoint that names none
-_DISCARDED = ".discarded"
 _SUB_GROUP_SIZE = 1_000_000_000  # its default
 # How an update is computed, and not what: the optimizer on the other side knows best.
 _IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable", "param_names")
@@ -40,38 +39,28 @@ def write_universal(source: Checkpoint, folder: str | os.PathLike[str], tag: str
     """Returns the tag's folder, which must not exist yet. It appears whole or not at all, and then is the latest."""
     root = Path(folder)
     _check_names(source)
-    staging = root / f".{tag}.converting"
-    try:
-        with as_checkpoint_errors(), writing(root):
-            shutil.rmtree(staging, ignore_errors=True)  # left by a killed conversion
-            (staging / UNIVERSAL_FOLDER).mkdir(parents=True)
-            _write_weights(source, staging / UNIVERSAL_FOLDER)
-            _save(_optimizer_state(source), staging / UNIVERSAL_FOLDER / UNIVERSAL_OPTIMIZER_FILE)
+    with as_checkpoint_errors(), writing(root):
+        with publishing(root / tag) as draft:
+            (draft / UNIVERSAL_FOLDER).mkdir(parents=True)
+            _write_weights(source, draft / UNIVERSAL_FOLDER)
+            _save(_optimizer_state(source), draft / UNIVERSAL_FOLDER / UNIVERSAL_OPTIMIZER_FILE)
             model_states = _model_states(source)
             for name in (MODEL_FILE, rank_model_file(0)):  # stage 3 looks for the second
-                _save(model_states, staging / name)
+                _save(model_states, draft / name)
             if (model := source.run.huggingface) is not None:
-                _write_text(json.dumps(model.config, indent=2) + "\n", staging / "config.json")
-            _write_text(tag, staging / LATEST_UNIVERSAL)
-            for path in (staging / UNIVERSAL_FOLDER, staging):
-                sync(path)
+                (draft / "config.json").write_text(json.dumps(model.config, indent=2) + "\n", encoding="utf-8")
+            (draft / LATEST_UNIVERSAL).write_text(tag, encoding="utf-8")
             if is_unpublished(root / tag):
-                (root / tag).rename(staging / _DISCARDED)
-            staging.rename(root / tag)
-            shutil.rmtree(root / tag / _DISCARDED, ignore_errors=True)
-            (root / tag / LATEST_UNIVERSAL).replace(root / LATEST_UNIVERSAL)
-            sync(root)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+                (root / tag).rename(draft.with_name(".discarded"))
+        (root / tag / LATEST_UNIVERSAL).replace(root / LATEST_UNIVERSAL)
+        sync(root)
     _tell_what_stays_behind(source)
     return root / tag
 
 
 def is_unpublished(folder: Path) -> bool:
     """Whether a conversion was killed before it had moved the pointer to this tag out of the tag's own folder."""
-    return os.path.isfile(folder / LATEST_UNIVERSAL) and os.path.isfile(
-        folder / UNIVERSAL_FOLDER / UNIVERSAL_OPTIMIZER_FILE
-    )
+    return all(map(os.path.isfile, (folder / LATEST_UNIVERSAL, folder / UNIVERSAL_FOLDER / UNIVERSAL_OPTIMIZER_FILE)))
 
 
 def _check_names(source: Checkpoint) -> None:
@@ -107,10 +96,9 @@ def _write_weights(source: Checkpoint, root: Path) -> None:
             del tensor, entries
         if name in steps:
             _save(torch.tensor(float(steps[name]), device="cpu"), root / name / "step.pt")
-        sync(root / name)
 
 
-def _trained(source: Checkpoint, group: Group) -> list[str]:
+def _trained(source: Checkpoint, group: OptimizerGroup) -> list[str]:
     frozen = set(source.run.frozen)
     return [name for name in group.members if name not in frozen and Key("weight", name) in source.tensors]
 
@@ -120,16 +108,16 @@ def _step(source: Checkpoint, names: list[str]) -> int | None:
     return max((int(each["step"]) for each in scalars if "step" in each), default=None)
 
 
-def _groups(source: Checkpoint) -> list[Group]:
+def _groups(source: Checkpoint) -> list[OptimizerGroup]:
     """DeepSpeed drops an empty group."""
     return [
-        Group(members, {key: value for key, value in group.options.items() if key not in _IMPLEMENTATION})
+        OptimizerGroup(members, {key: value for key, value in group.options.items() if key not in _IMPLEMENTATION})
         for group in source.run.groups
         if (members := _trained(source, group))
     ]
 
 
-def _shared_options(groups: list[Group]) -> dict[str, Any]:
+def _shared_options(groups: list[OptimizerGroup]) -> dict[str, Any]:
     first = groups[0].options if groups else {}
     return {key: value for key, value in first.items() if all(repr(g.options.get(key)) == repr(value) for g in groups)}
 
@@ -157,7 +145,7 @@ def _model_states(source: Checkpoint) -> dict[str, Any]:
     module |= {name: torch.empty(0) for name in run.excluded}
     module |= {alias: module[name] for alias, name in run.ties.items() if name in module}
     buffers = [name for name in module if Key("buffer", run.ties.get(name, name)) in source.tensors]
-    module |= {f"{name}.{EXTRA_STATE}".lstrip("."): state for name, state in run.extra_state.items()}
+    module |= {extra_state_key(name): state for name, state in run.extra_state.items()}
     if taken := sorted(OWN_KEYS.intersection(run.client_state)):
         logger.warning("Left out of client_state, as DeepSpeed has entries of its own by these names: %s.", taken)
     return {key: value for key, value in run.client_state.items() if key not in OWN_KEYS} | {
@@ -204,10 +192,3 @@ def _save(value: Any, path: Path) -> None:
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
             raise
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _write_text(text: str, path: Path) -> None:
-    path.write_text(text, encoding="utf-8")
-    sync(path)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint.contents import Key
-from shardwise.checkpoint.deepspeed.flat import Whole
+from shardwise.checkpoint.deepspeed.flat import Unsplit
 from shardwise.checkpoint.deepspeed.folders import UNIVERSAL_FOLDER, UNIVERSAL_OPTIMIZER_FILE, names_in
 from shardwise.checkpoint.deepspeed.model_states import ModelStates
 from shardwise.checkpoint.deepspeed.optimizer import group_of, loss_scale_of, scalar, scalars_of_flat_state, stage_of
@@ -64,7 +64,7 @@ def _read_folder(checkpoint: DeepSpeedCheckpoint, folder: Path, model: ModelStat
             if math.prod(view.shape) != math.prod(shape):
                 raise CheckpointError(f"{file.path} has the shape {view.shape}, not {shape}. {_CONVERT_AGAIN}")
             key = Key("weight", name) if state == WEIGHT_STATE else Key("state", name, state)
-            checkpoint.add(key, shape, Whole(file.locate(view)), flat, vocabulary)
+            checkpoint.add(key, shape, Unsplit(file.locate(view)), flat, vocabulary)
     return states
 
 

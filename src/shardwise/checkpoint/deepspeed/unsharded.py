@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint.contents import Key
-from shardwise.checkpoint.deepspeed.flat import Joined, Span, Values, Whole
+from shardwise.checkpoint.deepspeed.flat import Joined, Span, Unsplit, Values
 from shardwise.checkpoint.deepspeed.model_states import ModelStates, flat_buffer
 from shardwise.checkpoint.deepspeed.optimizer import common_state_of, group_of, loss_scale_of, scalar
 from shardwise.checkpoint.deepspeed.reader import DeepSpeedCheckpoint
 from shardwise.layout import Box, Shape
-from shardwise.storage.inert import View
+from shardwise.storage.inert import TensorView
 
 _SAMPLE = 64  # the side of the corner in which a master weight is compared with the model's
 
@@ -65,25 +65,25 @@ class _Optimizer:
             names = (name for number in group["params"] for name, _ in owners.get(number, ()))
             run.groups.append(group_of(self._file, group, names))
 
-    def _masters(self) -> dict[int, View]:
+    def _masters(self) -> dict[int, TensorView]:
         nested = self._saved.get("fp32_groups") or [[flat] for flat in self._saved.get("fp32_groups_flat", ())]
         numbers = [number for group in self._groups for number in group["params"]]
         return dict(zip(numbers, (view for views in nested for view in views), strict=True)) if nested else {}
 
-    def _values(self, view: View | None, name: str, offset: int | None) -> Values:
+    def _values(self, view: TensorView | None, name: str, offset: int | None) -> Values:
         if view is None or offset is None:
-            return Whole(self._file.locate(self._weights[name] if view is None else view))
+            return Unsplit(self._file.locate(self._weights[name] if view is None else view))
         if offset + math.prod(self._weights[name].shape) > math.prod(view.shape):
             raise ValueError(f"a flat buffer is too short for {name}")
         return Span(Joined([flat_buffer(self._file, view)]), offset)
 
     @staticmethod
     def _is_elementwise(key: str, value: Any, shape: Shape, offset: int | None) -> bool:
-        if key == "step" or not isinstance(value, View):
+        if key == "step" or not isinstance(value, TensorView):
             return False
         return value.shape == shape if offset is None else value.shape != ()
 
-    def _match_values(self, masters: dict[int, View]) -> Owners | None:
+    def _match_values(self, masters: dict[int, TensorView]) -> Owners | None:
         """The model's 16-bit weight is its master, rounded."""
         flat, free, owners = "fp32_groups_flat" in self._saved, list(self._weights), Owners()
         for group in self._groups:
@@ -101,7 +101,7 @@ class _Optimizer:
                     offset += math.prod(self._weights[name].shape)
         return owners
 
-    def _first_equal(self, names: Iterable[str], master: View, offset: int | None) -> str | None:
+    def _first_equal(self, names: Iterable[str], master: TensorView, offset: int | None) -> str | None:
         for name in names:
             view = self._weights[name]
             count = math.prod(view.shape)
@@ -139,5 +139,7 @@ class _Optimizer:
         return {number: [(name, None)] for number, name in chosen.items()}
 
     def _shape_of(self, number: int) -> Shape | None:
-        views = [value for key, value in self._states[number].items() if key != "step" and isinstance(value, View)]
+        views = [
+            value for key, value in self._states[number].items() if key != "step" and isinstance(value, TensorView)
+        ]
         return max((view.shape for view in views), key=len, default=None)

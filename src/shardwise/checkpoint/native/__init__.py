@@ -1,0 +1,1 @@
+"""Our own format, which docs/checkpoint-format.md specifies."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field, TypeAdapter, ValidationError
 from xxhash import xxh3_64_hexdigest
 
-from shardwise.checkpoint.contents import DamageError, Key, Kind, Stored
+from shardwise.checkpoint.contents import DamageError, Key, Kind, StoredSpec
 from shardwise.checkpoint.native.rankfile import FileRecord, unreadable
 from shardwise.checkpoint.native.values import dtype_name, dtype_named
 from shardwise.errors import CheckpointError
@@ -28,10 +27,10 @@ _Count = Annotated[int, Field(ge=0, strict=True)]
 _Positive = Annotated[int, Field(ge=1, strict=True)]
 
 
-class Entry(NamedTuple):
+class ManifestEntry(NamedTuple):
     """A logical tensor, and how it lies in the rank files."""
 
-    stored: Stored
+    stored: StoredSpec
     layout: Layout
 
 
@@ -45,7 +44,7 @@ class Manifest:
     chunk_bytes: int
     rank_states: int
     files: list[FileRecord]
-    tensors: dict[Key, Entry]
+    tensors: dict[Key, ManifestEntry]
     run: dict[str, Any]  # the fields of a `RunState`, encoded
     tag: str | None = None  # the name that its folder had when it was saved
     resumed_from: int | None = None  # in a run's first save after a load from the same folder, that one's `saved_at`
@@ -76,7 +75,7 @@ def seal(content: dict[str, Any]) -> bytes:
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
-        text = path.read_bytes().removeprefix(codecs.BOM_UTF8).strip()
+        text = path.read_bytes().strip()
     except OSError as error:
         raise unreadable(path, error) from error
     try:
@@ -85,7 +84,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise DamageError.of(path, "it is not complete JSON") from error
     if not isinstance(content, dict) or content.get("format") != "shardwise":
         raise DamageError.of(path, "it is not the manifest of a shardwise checkpoint")
-    version, sealed = content.get("version"), _SEAL.match(text)
+    version, sealed = content.get("version"), _SEAL.search(text)  # after any byte-order mark
     newer = f"has format version {version}, and this shardwise reads up to {VERSION}"
     is_newer = isinstance(version, int) and version > VERSION
     if sealed is None or xxh3_64_hexdigest(text[sealed.end() :]) != sealed[1].decode():
@@ -102,7 +101,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise DamageError.of(path, str(error).rstrip(".")) from error
 
 
-def _entry_to_json(key: Key, entry: Entry) -> dict[str, Any]:
+def _entry_to_json(key: Key, entry: ManifestEntry) -> dict[str, Any]:
     stored, layout = entry
     content = {"kind": key.kind, "name": key.name, "shape": stored.shape, "dtype": dtype_name(stored.dtype)}
     cut = None if layout.cut is None else _CUT_ADAPTER.dump_python(layout.cut, mode="json")
@@ -157,8 +156,8 @@ class _ManifestJson:
             if file.name != rank_file_name(rank, self.save_id):  # so no name can lead out of the folder
                 raise ValueError(f"{file.name!r} is not the name of rank {rank}'s file")
         tensors = {
-            Key(each.kind, each.name, each.state): Entry(
-                Stored(each.shape, dtype_named(each.dtype), each.flat, each.vocabulary),
+            Key(each.kind, each.name, each.state): ManifestEntry(
+                StoredSpec(each.shape, dtype_named(each.dtype), each.flat, each.vocabulary),
                 self._layout(each),
             )
             for each in self.tensors

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from shardwise.checkpoint.deepspeed.folders import fingerprint
@@ -24,7 +24,7 @@ from shardwise.checkpoint.folder import (
 from shardwise.checkpoint.native.manifest import MANIFEST, RANK_FILE, SAVE_ID, Manifest, read_manifest
 from shardwise.checkpoint.ownership import surplus_tags
 from shardwise.errors import CheckpointError
-from shardwise.storage.durable import sync
+from shardwise.storage.durable import sync, writing
 
 _DRAFT = re.compile(rf"manifest\.({SAVE_ID})\.tmp")
 
@@ -40,7 +40,7 @@ class Publication:
 
     def begin(self) -> None:
         """Waits for no disk, so that it costs a background save nothing."""
-        with _writing(self.folder):
+        with writing(self.folder, CheckpointError):
             self._made = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
             self.root.mkdir(parents=True, exist_ok=True)
             self._note.write_text(self.tag, encoding="utf-8")
@@ -48,7 +48,7 @@ class Publication:
 
     def recover(self) -> None:
         """Finishes or removes what killed saves left, which frees its space for this one."""
-        with _writing(self.root):
+        with writing(self.root, CheckpointError):
             for note, tag in notes_in(self.root):
                 if note != self._note:
                     self._conclude(note, tag)
@@ -64,7 +64,7 @@ class Publication:
         earlier = max(self._time_of_latest(), manifest.resumed_from or 0)
         manifest.saved_at = max(time.time_ns() // 1000, earlier + 1)  # clocks differ between hosts
         draft = self.folder / f"manifest.{self.save_id}.tmp"
-        with _writing(self.folder / MANIFEST):
+        with writing(self.folder / MANIFEST, CheckpointError):
             manifest.tag, manifest.supersedes = self.tag, fingerprint(self.folder)
             draft.write_bytes(manifest.to_bytes())
             for path in dict.fromkeys((draft, self._note, self.folder, self.root, *(p.parent for p in self._made))):
@@ -72,7 +72,7 @@ class Publication:
             self._renaming = True
             os.replace(draft, self.folder / MANIFEST)
             sync(self.folder)
-        with _writing(self.root / LATEST):
+        with writing(self.root / LATEST, CheckpointError):
             _sweep(self.folder, {self.save_id})
             self._retire(self._note, manifest.latest)
 
@@ -153,12 +153,3 @@ def _sweep(folder: Path, saves_to_keep: set[str]) -> None:
     for name in names_in(folder):
         if _save_of(name) not in (None, *saves_to_keep):
             (folder / name).unlink(missing_ok=True)
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        cause = error.strerror or error
-        raise CheckpointError(f"Cannot write {path}: {cause}. Free some space or choose another folder.") from error

@@ -91,7 +91,9 @@ def unreadable(path: Path, error: OSError) -> CheckpointError:
     """A missing file or a bad block is damage. A refusal is not, and must not send a run back to an older save."""
     if error.errno in DAMAGE_ERRNOS:
         return DamageError.of(path, "it is missing" if error.errno == errno.ENOENT else os.strerror(error.errno))
-    return CheckpointError(f"Cannot read {path}: {error.strerror}. Check its permissions and the disk it is on.")
+    return CheckpointError(
+        f"Cannot read {path}: {error.strerror or error}. Check its permissions and the disk it is on."
+    )
 
 
 class RankFile(SafetensorsReader):
@@ -131,6 +133,8 @@ class RankFile(SafetensorsReader):
         except ModelError as error:
             if isinstance(error.__cause__, OSError):
                 raise unreadable(self.path, error.__cause__) from error
+            if isinstance(error.__cause__, MemoryError):
+                raise CheckpointError(str(error)) from error
             raise DamageError.of(self.path, "its header is not as it was written") from error
 
     def _damaged(self, cause: str) -> Any:

@@ -16,9 +16,9 @@ from shardwise.checkpoint.contents import (
     Checkpoint,
     DamageError,
     ExportStep,
-    Group,
     HuggingFaceModel,
     Key,
+    OptimizerGroup,
     RankState,
     RunState,
     SavedAdapter,
@@ -97,7 +97,7 @@ class NativeCheckpoint(Checkpoint):
     def _read_run(self) -> RunState:
         with _decoding(self.path / MANIFEST):
             run = _build(RunState, decode(self.manifest.run, lambda name: self._attachment(0, name)))
-            run.groups = [_build(Group, group) for group in run.groups]
+            run.groups = [_build(OptimizerGroup, group) for group in run.groups]
             run.adapters = {name: _build(SavedAdapter, each) for name, each in dict(run.adapters).items()}
             if run.huggingface is not None:
                 run.huggingface = _build(HuggingFaceModel, run.huggingface)

@@ -10,7 +10,7 @@ import torch
 
 from shardwise.checkpoint.contents import Checkpoint
 from shardwise.checkpoint.folder import as_folder, as_tag, new_save_id
-from shardwise.checkpoint.native.manifest import Entry, box_name, rank_file_name
+from shardwise.checkpoint.native.manifest import ManifestEntry, box_name, rank_file_name
 from shardwise.checkpoint.native.publication import Publication
 from shardwise.checkpoint.native.rankfile import write_rank_file
 from shardwise.checkpoint.native.writer import draft_manifest, encode_rank_state, encode_run, specs_of
@@ -25,7 +25,7 @@ def write_checkpoint(source: Checkpoint, folder: str | os.PathLike[str], tag: st
     for rank, state in enumerate(source.run.ranks):
         attachments |= encode_rank_state(rank, state)
     entries = {
-        key: Entry(stored, Layout.of(stored.shape, MeshShape(), shard_axes=(SHARD,)))
+        key: ManifestEntry(stored, Layout.of(stored.shape, MeshShape(), shard_axes=(SHARD,)))
         for key, stored in source.tensors.items()
     }
     manifest = draft_manifest(publication.save_id, entries, run, rank_states=len(source.run.ranks))

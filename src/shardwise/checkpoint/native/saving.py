@@ -32,7 +32,7 @@ _HOST = torch.device("cpu")
 _LONGEST_NAP = 0.02
 
 
-class Snapshot:
+class HostSnapshot:
     """Host memory for a copy of the state. It is kept between saves, since fresh pages cost more than the copy."""
 
     def __init__(self) -> None:

@@ -43,7 +43,7 @@ def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
-class Encoder:
+class ValueEncoder:
     """Collects the attachments of the values that it encodes, as rows of bytes named `prefix/0`, `prefix/1`..."""
 
     def __init__(self, prefix: str) -> None:
@@ -123,7 +123,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 def decode(value: Any, attachment: Callable[[str], torch.Tensor]) -> Any:
-    """Tensors come back on the CPU. What no `Encoder` wrote raises ValueError, KeyError, TypeError or RuntimeError."""
+    """Tensors come back on the CPU. What we did not encode raises ValueError, KeyError, TypeError or RuntimeError."""
     if isinstance(value, list):
         return [decode(item, attachment) for item in value]
     if not isinstance(value, dict):

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise.checkpoint.contents import Key, RankState, RunState, Stored
-from shardwise.checkpoint.native.manifest import Entry, Manifest, box_name, rank_file_name
+from shardwise.checkpoint.contents import Key, RankState, RunState, StoredSpec
+from shardwise.checkpoint.native.manifest import Manifest, ManifestEntry, box_name, rank_file_name
 from shardwise.checkpoint.native.rankfile import CHUNK_BYTES, FileRecord, write_rank_file
-from shardwise.checkpoint.native.values import Encoder, tensor_of
+from shardwise.checkpoint.native.values import ValueEncoder, tensor_of
 from shardwise.errors import CheckpointError
 from shardwise.layout import Layout
 from shardwise.storage import TensorSpec
@@ -41,14 +41,16 @@ def own_boxes(shards: Mapping[Key, Shard], rank: int) -> dict[str, torch.Tensor]
     }
 
 
-def entries_of(shards: Mapping[Key, Shard]) -> dict[Key, Entry]:
+def entries_of(shards: Mapping[Key, Shard]) -> dict[Key, ManifestEntry]:
     for key, shard in shards.items():
         if shard.values.dtype not in _CODES or shard.values.layout != torch.strided:
             raise CheckpointError(
                 f"Cannot save {key}: safetensors has no {shard.values.dtype} tensors of layout {shard.values.layout}. "
                 "Keep it as a dense tensor of another dtype."
             )
-    return {key: Entry(Stored(layout.shape, values.dtype), layout) for key, (layout, values) in shards.items()}
+    return {
+        key: ManifestEntry(StoredSpec(layout.shape, values.dtype), layout) for key, (layout, values) in shards.items()
+    }
 
 
 def encode_run(run: RunState) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
@@ -58,18 +60,18 @@ def encode_run(run: RunState) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     content["adapters"] = {name: vars(adapter) for name, adapter in run.adapters.items()}
     if run.huggingface is not None:
         content["huggingface"] = vars(run.huggingface) | {"export": [vars(step) for step in run.huggingface.export]}
-    encoder = Encoder("run")
+    encoder = ValueEncoder("run")
     return {name: encoder.encode(value, _WHAT.get(name, name)) for name, value in content.items()}, encoder.attachments
 
 
 def encode_rank_state(rank: int, state: RankState) -> dict[str, torch.Tensor]:
-    encoder = Encoder(f"rank/{rank}")
+    encoder = ValueEncoder(f"rank/{rank}")
     content = {name: encoder.encode(value, name) for name, value in vars(state).items()}
     return {f"rank/{rank}": tensor_of(json.dumps(content, separators=(",", ":")).encode()), **encoder.attachments}
 
 
 def specs_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, TensorSpec]:
-    return {name: TensorSpec(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+    return {name: TensorSpec.of(tensor) for name, tensor in tensors.items()}
 
 
 def write_tensors(
@@ -80,7 +82,7 @@ def write_tensors(
 
 def draft_manifest(
     save_id: str,
-    tensors: dict[Key, Entry],
+    tensors: dict[Key, ManifestEntry],
     run: dict[str, Any],
     *,
     data_size: int = 1,

@@ -24,7 +24,7 @@ class Dtype(StrEnum):
     float16 = "float16"
 
 
-class Target(StrEnum):
+class CheckpointFormat(StrEnum):
     shardwise = "shardwise"
     deepspeed = "deepspeed"
 
@@ -114,7 +114,7 @@ def export(
 def convert(
     folder: Folder,
     out: Out,
-    to: Annotated[Target | None, typer.Option(help="The format to write. Default: the other one.")] = None,
+    to: Annotated[CheckpointFormat | None, typer.Option(help="The format to write. Default: the other one.")] = None,
     config: Config = None,
     tag: Tag = None,
     as_json: Json = False,
@@ -140,7 +140,7 @@ def _summarize_export(result: dict[str, Any]) -> str:
 
 def _summarize_conversion(result: dict[str, Any]) -> str:
     text = f"Wrote step {result['step']:,} to {result['out']}"
-    if result["to"] == Target.shardwise:
+    if result["to"] == CheckpointFormat.shardwise:
         return f"{text}, in shardwise's format."
     return f'{text}. DeepSpeed loads it with "checkpoint": {{"load_universal": true}} in its config.'
 

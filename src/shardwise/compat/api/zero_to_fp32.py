@@ -11,6 +11,7 @@ from torch import nn
 from shardwise.checkpoint.opening import open_checkpoint
 from shardwise.errors import CheckpointError
 from shardwise.materialize.report import listing
+from shardwise.storage.publishing import publish, staged
 
 __all__ = [
     "convert_zero_checkpoint_to_fp32_state_dict",
@@ -60,9 +61,12 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     if safe_serialization:  # which cannot hold two names for one tensor
         first = {id(tensor): name for name, tensor in reversed(state.items())}
         state = {name: tensor if first[id(tensor)] == name else tensor.clone() for name, tensor in state.items()}
-    Path(output_dir).mkdir(parents=True, exist_ok=True)
-    limit = max_shard_size or 2**62
-    save_torch_state_dict(state, Path(output_dir), max_shard_size=limit, safe_serialization=safe_serialization)
+    folder, name = Path(output_dir), "model{}.safetensors" if safe_serialization else "pytorch_model{}.bin"
+    with staged(folder) as staging:
+        limit = max_shard_size or 2**62
+        save_torch_state_dict(state, staging, max_shard_size=limit, safe_serialization=safe_serialization)
+        earlier = (name.format(""), name.format("-?????-of-?????"), name.format("") + ".index.json")
+        publish(staging, folder, [path.name for pattern in earlier for path in folder.glob(pattern)])
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -22,7 +22,7 @@ from shardwise.export.model import FetchQueue
 from shardwise.export.publishing import Folder, as_destination, publishing
 from shardwise.export.writers.huggingface import Batch, check_dtype, write_file
 from shardwise.layout import Shape
-from shardwise.loading.outline import Outline, copy_with
+from shardwise.loading.outline import MetaCopy, copy_with
 from shardwise.materialize.precision import kept_in_float32
 from shardwise.models import Companions
 from shardwise.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, record_base_bits
@@ -51,7 +51,7 @@ def export_adapters(
 ) -> None:
     """Called like `export_model`. `trained` names weights that training has moved, even if they are frozen now."""
     check_dtype(dtype)
-    outline = Outline(model, shapes)
+    outline = MetaCopy(model, shapes)
     wrapped = _with_computed_inputs(outline, fetch)
     configs, files = _contents(wrapped, outline, base, trained)
     order = [outline.names[tensor] for tensors in files.values() for tensor in tensors.values() if tensor.is_meta]
@@ -93,7 +93,7 @@ def describe_adapters(
     model: nn.Module, shapes: Mapping[int, Shape], base: str | None, trained: Collection[str]
 ) -> dict[str, SavedAdapter]:
     """What `export_adapters` would write, with logical names in place of values."""
-    outline = Outline(model, shapes)
+    outline = MetaCopy(model, shapes)
     names = {buffer: name for name, buffer in model.named_buffers()} | outline.names
     if any(config.is_prompt_learning for config in outline.model.peft_config.values()):  # type: ignore[operator, union-attr]
         raise ModelError("A learned prompt is saved as its encoder computes it.")
@@ -107,7 +107,7 @@ def describe_adapters(
 
 
 def _contents(
-    model: Any, outline: Outline, base: str | None, trained: Collection[str]
+    model: Any, outline: MetaCopy, base: str | None, trained: Collection[str]
 ) -> tuple[dict[str, dict[str, Any]], dict[str, dict[str, torch.Tensor]]]:
     """By adapter, the content of its config and of its file."""
     configs = {name: _saved_config(model, config, base) for name, config in model.peft_config.items()}
@@ -157,7 +157,7 @@ def _prefix(model: Any) -> str:
     return "" if isinstance(model, peft.PeftModel | peft.PeftMixedModel) else _PREFIX
 
 
-def _with_computed_inputs(outline: Outline, fetch: Callable[[str], torch.Tensor]) -> Any:
+def _with_computed_inputs(outline: MetaCopy, fetch: Callable[[str], torch.Tensor]) -> Any:
     """Methods other than LoRA may compute what they save, such as a prompt. So their own weights get values."""
     from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
 

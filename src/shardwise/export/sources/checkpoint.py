@@ -21,7 +21,7 @@ from shardwise.checkpoint.state_dict import as_stored, extra_state_key
 from shardwise.errors import CheckpointError
 from shardwise.export.origin import Origin
 from shardwise.export.sources.adapters import write_adapters
-from shardwise.export.sources.from_config import Description, kept_wide, steps_that_keep_names
+from shardwise.export.sources.from_config import ModelDescription, kept_wide, steps_that_keep_names
 from shardwise.export.sources.steps import run_step
 from shardwise.export.writers.huggingface import Batch, batch_of, write_folder
 from shardwise.layout import Box, Piece, Shape
@@ -36,7 +36,7 @@ _PEFT_LAYER = re.compile(r"\.(base_layer|modules_to_save)\.")
 
 def export_checkpoint(
     checkpoint: Checkpoint,
-    description: Description,
+    description: ModelDescription,
     destination: Destination,
     dtype: torch.dtype | None,
     companions: Companions | None,
@@ -174,7 +174,7 @@ def _main_dtype(specs: dict[str, TensorSpec]) -> torch.dtype:
     return max(counts, key=counts.__getitem__, default=torch.float32)
 
 
-def _write_configs(description: Description, dtype: torch.dtype, folder: Path) -> None:
+def _write_configs(description: ModelDescription, dtype: torch.dtype, folder: Path) -> None:
     if description.model is None:
         return
     files = {

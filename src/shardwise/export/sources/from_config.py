@@ -33,7 +33,7 @@ Tensors = dict[tuple[str, ...], TensorSpec]
 
 
 @dataclass
-class Description:
+class ModelDescription:
     model: HuggingFaceModel | None  # None: not known to be a transformers model
     shapes: dict[str, Shape] = field(default_factory=dict)  # the model's, which a flat or padded tensor does not tell
     folder: Path | None = None  # of the config, where a tokenizer may lie too
@@ -50,12 +50,12 @@ def find_config(checkpoint: Checkpoint, given: str | os.PathLike[str] | None) ->
     return None
 
 
-def describe_from_config(checkpoint: Checkpoint, path: Path | None) -> Description:
+def describe_from_config(checkpoint: Checkpoint, path: Path | None) -> ModelDescription:
     """With no `path`, what the checkpoint recorded. A model is built on meta, and only of transformers' own classes."""
     recorded = checkpoint.run.huggingface
     if path is None:
         if recorded is None or not any(each.flat or each.vocabulary for each in checkpoint.tensors.values()):
-            return Description(recorded)
+            return ModelDescription(recorded)
         return _describe(checkpoint, recorded.config, recorded.generation_config, "its recorded config")
     config, generation = read_json(path), path.with_name("generation_config.json")
     if not isinstance(config.get("model_type"), str):
@@ -70,7 +70,7 @@ def steps_that_keep_names(checkpoint: Checkpoint) -> list[ExportStep]:
     return [ExportStep([name], [logical_name(name)]) for name in (keys or (*names, *checkpoint.run.ties))]
 
 
-def kept_wide(description: Description, dtype: torch.dtype | None) -> set[str]:
+def kept_wide(description: ModelDescription, dtype: torch.dtype | None) -> set[str]:
     """The weights that the model's class does not cast to `dtype`."""
     if description.model is not None and dtype is not None and dtype.itemsize < 4:
         with suppress(ModelError):  # its code comes with the model
@@ -78,11 +78,11 @@ def kept_wide(description: Description, dtype: torch.dtype | None) -> set[str]:
     return set()
 
 
-def _describe(checkpoint: Checkpoint, config: dict[str, Any], generation: Any, source: str) -> Description:
+def _describe(checkpoint: Checkpoint, config: dict[str, Any], generation: Any, source: str) -> ModelDescription:
     import transformers
 
     if config["model_type"] not in transformers.CONFIG_MAPPING:  # its code comes with the model, and is not run here
-        return Description(HuggingFaceModel(config, generation, steps_that_keep_names(checkpoint)))
+        return ModelDescription(HuggingFaceModel(config, generation, steps_that_keep_names(checkpoint)))
     differences = []
     for model in build_candidates(config, source):
         tensors = {
@@ -105,7 +105,7 @@ def _describe(checkpoint: Checkpoint, config: dict[str, Any], generation: Any, s
             differences.append(match.differences())
             continue
         described = describe_model(model, steps)
-        return Description(replace(described, generation_config=generation or described.generation_config), shapes)
+        return ModelDescription(replace(described, generation_config=generation or described.generation_config), shapes)
     raise CheckpointError(
         f"{checkpoint.path} is not of the model that {source} describes. {differences[0]} "
         "Give the model's own config.json with --config."

@@ -27,8 +27,8 @@ from shardwise.models import Companions
 from shardwise.parallel.tensor_parallel import is_split
 from shardwise.storage import SafetensorsWriter, TensorSpec
 from shardwise.storage.destination import Destination
+from shardwise.storage.durable import writing
 from shardwise.storage.folder import SAFETENSORS, SAFETENSORS_INDEX
-from shardwise.storage.safetensors import writing
 
 MAX_SHARD_BYTES = 5_000_000_000
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from shardwise.formats import Packed
 from shardwise.quant.contents import Item
-from shardwise.quant.folder import KIND, MANIFEST, VERSION, WEIGHTS, Entry, checksum
+from shardwise.quant.folder import KIND, MANIFEST, VERSION, WEIGHTS, PackedSpec, checksum
 from shardwise.quant.moq.runs import Runs, RunsItem
 from shardwise.storage import SafetensorsWriter, TensorSpec
 
@@ -29,7 +29,7 @@ def write_weights(folder: Path, items: Mapping[str, Item | RunsItem]) -> None:
                 file.write(name, made)
     with (folder / WEIGHTS).open("rb") as written:
         manifest: dict[str, Any] = {"format": KIND, "version": VERSION, "xxh3_64": checksum(written.fileno())}
-    manifest["matrices"] = {name: spec.to_json() for name, (spec, _) in items.items() if isinstance(spec, Entry)}
+    manifest["matrices"] = {name: spec.to_json() for name, (spec, _) in items.items() if isinstance(spec, PackedSpec)}
     if runs := {name: spec.to_json() for name, (spec, _) in items.items() if isinstance(spec, Runs)}:
         manifest["runs"] = runs
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")

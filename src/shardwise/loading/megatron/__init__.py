@@ -1,0 +1,1 @@
+"""Checkpoints that Megatron's tensor-parallel ranks saved in slices."""

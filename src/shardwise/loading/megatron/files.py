@@ -16,7 +16,7 @@ from shardwise.checkpoint.opening import candidates
 from shardwise.errors import ModelError
 from shardwise.layout import Box, Shape
 from shardwise.loading.megatron.ranks import VERSION_KEY, argument, check_ranks, version_of
-from shardwise.loading.megatron.slicing import Run, Slicing, runs_by_rank, slicings
+from shardwise.loading.megatron.slicing import IndexRun, Slicing, runs_by_rank, slicings
 from shardwise.materialize.adapters import without_adapters
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.materialize.pretrained import name_in_model
@@ -46,7 +46,7 @@ class MegatronFiles(Tensors):
     ) -> None:
         self.path, self._first, self.specs = path, files[0], {}
         self._slices: dict[str, list[StoredTensor]] = {}
-        self._runs: dict[str, tuple[int, list[list[Run]]]] = {}  # of the sliced ones, with their dimension
+        self._runs: dict[str, tuple[int, list[list[IndexRun]]]] = {}  # of the sliced ones, with their dimension
         check_ranks(files)
         base = without_adapters(model, model_tensors(model))
         params = {name: slot.tensor for slot in base.slots.values() for name in slot.saved_names}
@@ -127,7 +127,7 @@ def _transposed(tensor: StoredTensor) -> StoredTensor:
     return StoredTensor(tensor.path, spec, replace(extent, strides=extent.strides[::-1]))
 
 
-def _along(tensor: StoredTensor, dim: int, run: Run) -> StoredTensor:
+def _along(tensor: StoredTensor, dim: int, run: IndexRun) -> StoredTensor:
     """A view of the run's indices alone."""
     dtype, strides = tensor.spec.dtype, tensor.extent.strides
     offset = tensor.extent.offset + run.start * strides[dim] * dtype.itemsize

@@ -19,7 +19,7 @@ from shardwise.policy.splitting.vocabulary import declared_layers
 from shardwise.policy.tree import Tree
 
 
-class Run(NamedTuple):
+class IndexRun(NamedTuple):
     """`length` indices of the model's tensor from `at` on. In the source they go from `start` in steps of `step`."""
 
     at: int
@@ -27,12 +27,12 @@ class Run(NamedTuple):
     start: int
     step: int = 1
 
-    def within(self, start: int, stop: int) -> Run | None:
+    def within(self, start: int, stop: int) -> IndexRun | None:
         """The part whose source lies between two indices, counted from the first."""
         first, end = (min(self.length, max(0, -((self.start - edge) // self.step))) for edge in (start, stop))
         if end <= first:
             return None
-        return Run(self.at + first, end - first, self.start + first * self.step - start, self.step)
+        return IndexRun(self.at + first, end - first, self.start + first * self.step - start, self.step)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Slicing:
 
     dim: int
     parts: tuple[int, ...]
-    order: tuple[Run, ...] = ()  # from the joined parts to the model's tensor, if they differ
+    order: tuple[IndexRun, ...] = ()  # from the joined parts to the model's tensor, if they differ
     transposed: bool = False  # the model has it as [in, out]
     vocabulary: bool = False
     heads: int | None = None
@@ -82,7 +82,7 @@ def _fused_attentions(model: nn.Module, policy: Policy | None) -> Iterator[tuple
 def _of_layer(
     layer: Any, projection: Projection, is_column: bool, attention: Any, version: float
 ) -> dict[int, Slicing]:
-    parts, order, count = tuple(part.size for part in projection.parts), tuple[Run, ...](), None
+    parts, order, count = tuple(part.size for part in projection.parts), tuple[IndexRun, ...](), None
     if attention is not None:
         heads = Heads(attention.heads, attention.kv_heads, attention.head_size)
         if attention.layout == "codegen" or (version == 1 and heads.keys != heads.queries):
@@ -100,7 +100,7 @@ def _of_layer(
     return found
 
 
-def _order(heads: Heads, layout: str, version: float) -> tuple[Run, ...]:
+def _order(heads: Heads, layout: str, version: float) -> tuple[IndexRun, ...]:
     """Rows go by [kind, head, feature] in version 0, [head, feature, kind] in 1, and then [head, kind, feature]."""
     theirs = "concatenated" if version == 0 else "interleaved"
     if version != 1 and theirs == layout:
@@ -110,7 +110,7 @@ def _order(heads: Heads, layout: str, version: float) -> tuple[Run, ...]:
         return (head * 3 * heads.size + kind, 3) if version == 1 else (_first_row(heads, theirs, kind, head), 1)
 
     return tuple(
-        Run(_first_row(heads, layout, kind, head), heads.size, *source(kind, head))
+        IndexRun(_first_row(heads, layout, kind, head), heads.size, *source(kind, head))
         for kind, count in enumerate((heads.queries, heads.keys, heads.keys))
         for head in range(count)
     )
@@ -126,17 +126,17 @@ def _first_row(heads: Heads, layout: str, kind: int, head: int) -> int:
     return (group * (each + 2) + place) * size
 
 
-def runs_by_rank(slicing: Slicing, lengths: Sequence[int]) -> list[list[Run]] | None:
+def runs_by_rank(slicing: Slicing, lengths: Sequence[int]) -> list[list[IndexRun]] | None:
     """Where each rank's slice goes in the model's tensor. None if slices of these lengths do not make it up."""
     total = sum(slicing.parts)
     if slicing.vocabulary:  # the last rows are padding
         lengths = [min(stop, total) - min(start, total) for start, stop in pairwise(accumulate([0, *lengths]))]
     if sum(lengths) != total or any(part * length % total for part in slicing.parts for length in lengths):
         return None
-    order, ends = slicing.order or (Run(0, total, 0),), [0, *accumulate(slicing.parts)]
+    order, ends = slicing.order or (IndexRun(0, total, 0),), [0, *accumulate(slicing.parts)]
     by_rank = []
     for length in lengths:
-        runs, offset = list[Run](), 0
+        runs, offset = list[IndexRun](), 0
         for index, part in enumerate(slicing.parts):
             share = part * length // total
             held = (run.within(ends[index], ends[index] + share) for run in order)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from shardwise.export.output import Output
+from shardwise.export.output import QuantizedOutput
 from shardwise.models import companions_of
 from shardwise.quant.calibrated.pipeline import run
 from shardwise.quant.calibrated.settings import QuantizeSettings, check, check_values
@@ -41,7 +41,7 @@ def quantize(
     settings = QuantizeSettings(bits, method, format, embedding_bits)
     if out is None:
         return run(model, settings, calibration, evaluation=evaluation)
-    output = Output(out, format, overwrite)
+    output = QuantizedOutput(out, format, overwrite)
     check_values(model, check(model, settings))
     output, companions = output.of(model), companions_of(model)
     output.check_model(model, companions)

@@ -12,7 +12,7 @@ from torch import Tensor
 from shardwise.formats import UNIT, Format, Packed, pack
 from shardwise.layout import Box
 from shardwise.quant.contents import Item
-from shardwise.quant.folder import Entry
+from shardwise.quant.folder import PackedSpec
 from shardwise.quant.moq.grid import HALF_STEP_BITS, Grid, Levels
 from shardwise.quant.moq.groups import Groups, ShardGroups
 from shardwise.quant.moq.runs import Runs, RunsItem, pack_stream
@@ -23,7 +23,7 @@ def item_for(grid: Grid, transposed: bool | None, zeros_fit: bool, fetch: Callab
     if transposed is not None and zeros_fit and 2 <= grid.bits <= HALF_STEP_BITS:
         outputs, inputs = grid.groups.shape[:: -1 if transposed else 1]
         if size := _inputs_with_one_step(grid.groups, inputs, transposed):
-            entry = Entry(Format(grid.bits, size, grid.symmetric), (outputs, inputs), transposed)
+            entry = PackedSpec(Format(grid.bits, size, grid.symmetric), (outputs, inputs), transposed)
             return Item(entry, partial(_as_matrix, grid, entry, fetch))
     return RunsItem(Runs(grid.groups, grid.bits, grid.symmetric), partial(_as_runs, grid, fetch))
 
@@ -75,7 +75,7 @@ def _codes(grid: Grid, weight: Tensor) -> tuple[Tensor, Levels]:
     return codes, levels
 
 
-def _as_matrix(grid: Grid, entry: Entry, fetch: Callable[[], Tensor]) -> Packed:
+def _as_matrix(grid: Grid, entry: PackedSpec, fetch: Callable[[], Tensor]) -> Packed:
     codes, levels = _codes(grid, fetch())
     outputs, inputs = entry.shape
     rows = torch.arange(outputs, device=codes.device)[:, None]

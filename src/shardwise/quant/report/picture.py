@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from shardwise.errors import ConfigError
 from shardwise.quant.report.entries import MatrixCells, ReportData, as_text, layer_name, mean, size, widths
-from shardwise.storage.safetensors import writing
+from shardwise.storage.durable import writing
 
 _KINDS = ("png", "svg", "pdf")
 _GREY, _BLUE, _INK = "#b4b9c0", "#2a6fb0", "#22262b"

@@ -1,5 +1,6 @@
 """A run's `model/`, and a record beside it of the files that the command wrote there. It replaces no others."""
 
+import hashlib
 import json
 import secrets
 import shutil
@@ -14,8 +15,9 @@ from shardwise.errors import ModelError
 from shardwise.models.adapters import find_adapter_weights
 from shardwise.recipes.finetune.continuity import Taken
 from shardwise.storage import WeightFiles, read_json
-from shardwise.storage.durable import sync
+from shardwise.storage.destination import RECORD
 from shardwise.storage.folder import find_weights
+from shardwise.storage.publishing import files_in, publish, withdraw, write_record
 
 
 class ModelFolder:
@@ -58,27 +60,21 @@ class ModelFolder:
         """Moves the staged files in. Wherever it is cut short, each file in the folder is as the record says."""
         check_held()
         self.check(resuming=True)  # training may have taken days since the last look
-        files = {name: _digest(self.staging / name) for name in _files_in(self.staging)}
+        (self.staging / RECORD).unlink(missing_ok=True)  # the engine's: this folder's record lies beside it
+        files = {name: _digest(self.staging / name) for name in files_in(self.staging)}
         old = self._read_record()[1]
         if foreign := [name for name in files if name not in old and (self.path / name).exists()]:
             raise Taken(f"{self.path / foreign[0]} is not from this run. Move it away, and run again.")
-        for name in files:
-            sync(self.staging / name)
-        check_held()
-        # Readers start from the weights, so those go first and come last.
-        for name in sorted(old, key=_is_weights, reverse=True):
-            (self.path / name).unlink(missing_ok=True)
-        sync(self.path)
-        draft = self._record.with_suffix(".part")
-        draft.write_text(json.dumps({"origin": origin, "files": files}), encoding="utf-8")
-        sync(draft)
-        draft.replace(self._record)
-        sync(self._record.parent)
-        for name in sorted(files, key=lambda name: (_is_weights(name), name)):
-            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.staging / name).replace(self.path / name)
+
+        def commit() -> None:
+            check_held()
+            withdraw(self.path, old)
+            write_record(
+                self._record, json.dumps({"origin": origin, "files": files}), self._record.with_suffix(".part")
+            )
+
+        publish(self.staging, self.path, commit=commit)
         self.clear_staging()
-        sync(self.path)
 
     def _read_record(self) -> tuple[Any, dict[str, str]]:
         with suppress(ModelError):
@@ -109,13 +105,6 @@ def _is_inside(name: str) -> bool:
     return not Path(name).is_absolute() and ".." not in Path(name).parts
 
 
-def _is_weights(name: str) -> bool:
-    return ".safetensors" in name
-
-
 def _digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while chunk := file.read(1 << 22):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]

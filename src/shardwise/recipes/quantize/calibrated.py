@@ -17,7 +17,7 @@ from shardwise.data.encoding import ID_MASK, TARGET, Marked
 from shardwise.data.excerpts import SCORED_TOKENS, Rows, documents_in, hold_out, ids_of, sample_marked
 from shardwise.data.packing import count_targets
 from shardwise.errors import DataError, ModelError
-from shardwise.export.output import Output
+from shardwise.export.output import QuantizedOutput
 from shardwise.launch.events import Note, Progress, Report, Stage
 from shardwise.layout import Box, Piece
 from shardwise.loading import Weights, activation_dtype, build_model, open_weights
@@ -40,7 +40,7 @@ def quantize_in_memory(
     blank: Any,
     weights: Weights,
     companions: Companions,
-    output: Output,
+    output: QuantizedOutput,
     scratch: Path,
     report: Report,
 ) -> QuantizationReport:

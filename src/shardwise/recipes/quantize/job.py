@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.errors import ConfigError, ModelError
-from shardwise.export.output import Output
+from shardwise.export.output import QuantizedOutput
 from shardwise.formats import Format
 from shardwise.launch.events import Note, Progress, Report, Stage
 from shardwise.loading import Weights, build_model, find_model, open_weights
@@ -22,7 +22,7 @@ from shardwise.quant.report import QuantizationReport
 from shardwise.quant.restrictions import Restrictions, restrictions_for
 from shardwise.quant.targets import Target, formats_for, usual_targets, warn_of_floats, with_fixed_weights
 from shardwise.recipes.quantize.flags import QuantizeFlags
-from shardwise.storage.safetensors import writing
+from shardwise.storage.durable import writing
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Quantize:
 
     def __call__(self, report: Report) -> dict[str, Any]:
         request = self.request
-        output = Output(request.out, request.format, request.overwrite)
+        output = QuantizedOutput(request.out, request.format, request.overwrite)
         output.check()
         source = find_model(request.model)
         companions, model = self._companions(source, report), with_fixed_weights(build_model(source, None))

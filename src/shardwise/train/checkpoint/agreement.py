@@ -12,7 +12,7 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from shardwise.checkpoint.contents import Key, RankState, RunState
 from shardwise.checkpoint.folder import new_save_id
-from shardwise.checkpoint.native.values import Encoder, raw_bytes
+from shardwise.checkpoint.native.values import ValueEncoder, raw_bytes
 from shardwise.checkpoint.native.writer import (
     Shard,
 )
@@ -80,7 +80,7 @@ def agreed_candidates(mesh: Mesh, root: Path, tag: Any, options: str) -> Iterato
 
 
 def _digest_value(value: Any, name: str) -> int:
-    encoder = Encoder("")
+    encoder = ValueEncoder("")
     text = json.dumps(encoder.encode(value, name))
     return _digest(text, *encoder.attachments.values())
 

@@ -14,7 +14,7 @@ from torch import nn
 from shardwise.checkpoint.contents import Checkpoint, DamageError, Key, RankState, RunState
 from shardwise.checkpoint.folder import as_folder, as_tag
 from shardwise.checkpoint.native.publication import Publication
-from shardwise.checkpoint.native.saving import Save, Snapshot
+from shardwise.checkpoint.native.saving import HostSnapshot, Save
 from shardwise.checkpoint.native.writer import (
     Shard,
     draft_manifest,
@@ -74,7 +74,7 @@ class Checkpointer:
         self.history = History(configured(zero.optimizer, optim.scheduler), Origin.of(source))
         self.loader: Loader | None = None  # whose place in the data is kept
         self.guard: Callable[[], None] | None = None  # raises on rank 0 if the folder is no longer this job's
-        self._snapshot = Snapshot()
+        self._snapshot = HostSnapshot()
         self._background: Save | None = None  # the last one, which may be over
 
     def save(

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import optim
 
-from shardwise.checkpoint.contents import Checkpoint, Group, Key, RunState
+from shardwise.checkpoint.contents import Checkpoint, Key, OptimizerGroup, RunState
 from shardwise.checkpoint.native.writer import Shard
 from shardwise.comm.buffers import allocate, carve, packed_size
 from shardwise.errors import CheckpointError
@@ -63,7 +63,7 @@ def capture_optimizer(
                 run.scalars.setdefault(name, {})[key] = value
     for group in optimizer.param_groups:
         options = {key: value for key, value in group.items() if key not in ("params", "param_names")}
-        run.groups.append(Group([names[zero.params[id(param)]] for param in group["params"]], options))
+        run.groups.append(OptimizerGroup([names[zero.params[id(param)]] for param in group["params"]], options))
     return shards
 
 

@@ -25,7 +25,7 @@ from shardwise.quant.moq.packing import item_for
 from shardwise.quant.moq.runs import RunsItem
 from shardwise.storage import TensorSpec
 from shardwise.storage.destination import Destination
-from shardwise.storage.safetensors import writing
+from shardwise.storage.durable import writing
 from shardwise.train.moq.control import MoQ
 from shardwise.train.moq.weights import RoundedWeight
 from shardwise.train.offload.swap import fetched

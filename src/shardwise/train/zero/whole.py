@@ -8,6 +8,7 @@ import torch
 
 from shardwise.errors import ConfigError, UsageError
 from shardwise.kernels import wide_dtype
+from shardwise.storage.publishing import publishing
 from shardwise.train.zero.params import ShardedParam
 from shardwise.train.zero.state import Zero, owner_of
 
@@ -95,13 +96,8 @@ def save_state_dict(model: torch.nn.Module, zero: Zero, path: Path, skip_frozen:
             wholes[sharded] = whole.cpu() if zero.mesh.rank == 0 else None
         state[name] = value if sharded is None else wholes[sharded]
     if zero.mesh.rank == 0:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"{path.name}.partial")
-        try:
-            torch.save(state, partial)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with publishing(path) as draft:
+            torch.save(state, draft)
 
 
 def _state(zero: Zero, sharded: ShardedParam, key: str) -> torch.Tensor | None:

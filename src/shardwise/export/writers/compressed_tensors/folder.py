@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from shardwise.export.writers.compressed_tensors.serving import cannot_write, names_in_files
 from shardwise.formats import Format, Packed, row_blocks, unpack
 from shardwise.quant.contents import Item
-from shardwise.quant.folder import Entry
+from shardwise.quant.folder import PackedSpec
 from shardwise.storage import SafetensorsWriter, TensorSpec, read_json
 from shardwise.storage.folder import SAFETENSORS
 
@@ -32,7 +32,7 @@ def write_compressed(folder: Path, model: Any, items: Mapping[str, Item]) -> Non
 def _describe(model: nn.Module, items: Mapping[str, Item], keys: Mapping[str, str]) -> dict[str, Any]:
     layers: dict[Format, list[str]] = defaultdict(list)
     for name, (spec, _) in items.items():
-        if isinstance(spec, Entry):  # transformers looks for the module's name, and vLLM for the file's
+        if isinstance(spec, PackedSpec):  # transformers looks for the module's name, and vLLM for the file's
             layers[spec.format] += dict.fromkeys(each.removesuffix(".weight") for each in (name, keys[name]))
     packed = {name for names in layers.values() for name in names}
     floats = [name for name, each in model.named_modules() if isinstance(each, nn.Linear) and name not in packed]
@@ -59,7 +59,7 @@ def _scheme(format: Format, layers: list[str]) -> dict[str, Any]:
 def _write_weights(path: Path, items: Mapping[str, Item]) -> None:
     specs: dict[str, TensorSpec] = {}
     for name, (spec, _) in items.items():
-        if isinstance(spec, Entry):
+        if isinstance(spec, PackedSpec):
             outputs, inputs = spec.shape
             specs[f"{name}_packed"] = TensorSpec((outputs, inputs * spec.format.bits // 32), torch.int32)
             specs[f"{name}_scale"] = TensorSpec((outputs, spec.format.groups(inputs)), torch.float16)

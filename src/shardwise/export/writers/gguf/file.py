@@ -20,7 +20,7 @@ from shardwise.export.writers.gguf.vocabulary import describe_tokenizer
 from shardwise.formats import UNIT, Format, Packed
 from shardwise.materialize.conversion import is_transformers_model
 from shardwise.quant.contents import Item
-from shardwise.quant.folder import Entry
+from shardwise.quant.folder import PackedSpec
 from shardwise.quant.targets import Target
 from shardwise.storage import TensorSpec
 
@@ -34,7 +34,7 @@ def check_model(model: Any, targets: Sequence[Target]) -> None:
     for name, _ in model.named_parameters():
         architecture.tensor_name(name)
     for target in targets:
-        _announce(writer, target.name, Entry(Format(8), target.shape, target.transposed))
+        _announce(writer, target.name, PackedSpec(Format(8), target.shape, target.transposed))
 
 
 def check_tokenizer(model: Any, tokenizer: Any) -> None:
@@ -55,7 +55,7 @@ def write_gguf(path: Path, model: Any, tokenizer: Any, items: Mapping[str, Item]
     tensors |= {architecture.tensor_name(name): item for name, item in items.items()}
     for name, item in tensors.items():
         _announce(writer, name, item.spec)
-    widths = Counter(spec.format.bits for spec, _ in items.values() if isinstance(spec, Entry))
+    widths = Counter(spec.format.bits for spec, _ in items.values() if isinstance(spec, PackedSpec))
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_Q{widths.most_common()[0][0]}_0" if widths else "ALL_F32"])
     differences = _describe_generation(writer, tokenizer, model)
     with closing(writer):
@@ -78,7 +78,7 @@ def _describe_generation(writer: Any, tokenizer: Any, model: Any) -> list[str]:
     return differences + describe_sampling(writer, model.generation_config, Architecture(model).context_length)
 
 
-def _announce(writer: Any, name: str, spec: Entry | TensorSpec) -> None:
+def _announce(writer: Any, name: str, spec: PackedSpec | TensorSpec) -> None:
     if isinstance(spec, TensorSpec):
         writer.add_tensor_info(name, spec.shape, np.dtype(np.float32), spec.nbytes // spec.dtype.itemsize * 4)
         return
