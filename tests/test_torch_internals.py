@@ -302,3 +302,21 @@ def through_the_default_group():
 
 def test_process_groups():
     assert run_ranks(2, through_the_default_group) == [(b"1", [1, 2], 2), (b"0", [1, 2], 4)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_scheduler_leaves_step_as_it_is_and_can_be_told_of_an_update():
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert not it.has_own_step(optimizer)
+    it.note_step(optimizer)
+    scheduler.step()
+    optimizer.step = lambda: None
+    assert it.has_own_step(optimizer)
+
+
+def test_a_compiled_function_is_known():
+    def double(value):
+        return 2 * value
+
+    assert (it.is_compiled(double), it.is_compiled(torch.compile(double, backend="eager"))) == (False, True)

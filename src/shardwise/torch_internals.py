@@ -71,6 +71,20 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
     return [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
 
 
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    """After an update that went past its `step`. Torch's schedulers would warn that it has never stepped."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def has_own_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `step` was replaced on this object, other than by the wrapper that torch's schedulers put on."""
+    return "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def is_compiled(function: Callable[..., Any]) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
 # Tensors and their storage
 
 

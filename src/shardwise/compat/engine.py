@@ -12,6 +12,7 @@ from torch import nn
 from shardwise.comm.lockstep import EndOf
 from shardwise.errors import ConfigError
 from shardwise.materialize.marks import MarkedAsSharded
+from shardwise.torch_internals import is_compiled
 from shardwise.train import Engine
 from shardwise.train.zero.access.tensors import link_of
 from shardwise.train.zero.params import ShardedParam
@@ -57,7 +58,7 @@ class DeepSpeedEngine(Engine):
         blocks = [home for home in homes if any(True for child in home.children() for _ in child.parameters())]
         whole = self.zero.stage < 3 and self.tensor_size == 1
         for module in blocks or ([self.module] if whole else homes):
-            if not hasattr(module.forward, "_torchdynamo_orig_callable"):
+            if not is_compiled(module.forward):
                 module.forward = torch.compile(module.forward, **{"backend": backend, **(compile_kwargs or {})})
 
     def _consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:

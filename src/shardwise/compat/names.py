@@ -71,7 +71,7 @@ _MODULES: dict[str, dict[str, str]] = {
     "zero": _ZERO,
 }
 
-_ADAPTED_FOR_LIBRARIES = ("initialize", "Init")
+_ADAPTED_FOR_LIBRARIES = {"initialize": "initialize", "Init": "LibraryInit"}
 
 _SHARD_INSTEAD = "ZeRO stage 3 spreads a model's memory over the ranks."
 _REFUSED = {
@@ -109,8 +109,9 @@ def look_up(root: str, module: str, name: str) -> Any:
     if not name.startswith("_"):
         for home, names in _MODULES[module].items():
             if (ours := _spellings(home, names).get(name)) is not None:
-                adapted = root == "deepspeed" and name in _ADAPTED_FOR_LIBRARIES
-                return getattr(import_module("shardwise.compat.huggingface.setup" if adapted else home), ours)
+                if root == "deepspeed" and name in _ADAPTED_FOR_LIBRARIES:
+                    home, ours = "shardwise.compat.huggingface.setup", _ADAPTED_FOR_LIBRARIES[name]
+                return getattr(import_module(home), ours)
         if path in _MODULES:
             return import_module(f"{root}.{path}")
     raise MissingName(_refusal(root, path))

@@ -22,7 +22,7 @@ from shardwise.train.zero.state import owner_of
 from shardwise.train.zero.whole import read_weight
 
 
-class Init(zero.Init):
+class LibraryInit(zero.Init):
     def __enter__(self) -> None:
         serve_in_torchs_calls()
         super().__enter__()

@@ -6,10 +6,9 @@ from collections.abc import Generator, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from xxhash import xxh3_64_intdigest
 
 from shardwise.comm import Mesh
-from shardwise.comm.transports.base import as_bytes
+from shardwise.kernels.digest import digest
 from shardwise.quant.moq.grid import Grid, Levels, Reduction
 from shardwise.quant.moq.groups import Groups, Patch, ShardGroups
 from shardwise.train.offload.swap import editing, fetched
@@ -51,9 +50,9 @@ class RoundedWeight:
     @torch.no_grad()
     def adopt_edits(self, edited: Tensor) -> None:
         edited = fetched(edited).contiguous()
-        if (digest := _digest(edited)) is not None and digest == self._digest:
+        if (found := _digest(edited)) is not None and found == self._digest:
             return
-        self._digest, self.edited = digest, True
+        self._digest, self.edited = found, True
         with editing(self.sharded.precise) as master:
             for patch in self.share.patches(edited.device):
                 theirs, kept = patch.view(edited), patch.view(master)
@@ -115,5 +114,5 @@ def _reduce(mesh: Mesh, asked: dict[RoundedWeight, Reduction]) -> None:
 
 
 def _digest(values: Tensor) -> int | None:
-    """Far cheaper than rounding again. None on a GPU, where it would need a copy to the host."""
-    return xxh3_64_intdigest(as_bytes(values).numpy().data) if values.device.type == "cpu" else None
+    """Far cheaper than rounding again. None on a GPU, where it would wait for the device."""
+    return digest(values) if values.is_cpu else None

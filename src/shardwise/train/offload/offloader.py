@@ -98,9 +98,8 @@ class Offloader:
         for name, store in ("master", masters), ("working", weights), ("unrounded", weights):
             params = [sharded for sharded in unit.params if is_on_device(getattr(sharded, name))]
             params = [sharded for sharded in params if name != "master" or sharded.needs_separate_master]
-            for sharded, copy in zip(
-                params, self.moved(store, [getattr(sharded, name) for sharded in params]), strict=True
-            ):
+            copies = self.moved(store, [getattr(sharded, name) for sharded in params])
+            for sharded, copy in zip(params, copies, strict=True):
                 rebind(sharded, name, copy)
 
     def adopts_in_update(self, sharded: ShardedParam) -> bool:

@@ -11,7 +11,7 @@ from shardwise.comm.transports.base import Gather, Work
 from shardwise.kernels import sum_squares
 from shardwise.train.offload import swapper
 from shardwise.train.offload.offloader import Offloader
-from shardwise.train.offload.stores import Region
+from shardwise.train.offload.stores import StoreRegion
 from shardwise.train.offload.swap import Access, Swap, fetched
 from shardwise.train.offload.tensor import Offloaded
 from shardwise.train.zero.params import ShardedParam, Unit, by_group
@@ -106,7 +106,7 @@ class GradSwapper:
         self._offloader, self._mesh, self._reduced, self._prefetcher = offloader, mesh, reduced, _Prefetcher()
         self.end_pass = self._prefetcher.end
         # The squares of each shard, summed on its way out, and the version of it that they are of.
-        self._squares: dict[ShardedParam, tuple[tuple[Region, int], list[torch.Tensor]]] = {}
+        self._squares: dict[ShardedParam, tuple[tuple[StoreRegion, int], list[torch.Tensor]]] = {}
 
     def reduce(self, unit: Unit, start: Callable[[Sequence[torch.Tensor]], Work]) -> Work:
         """`start` gets the unit's shards. Those that are not yet among the reduced ones hold any values."""
@@ -133,9 +133,7 @@ class GradSwapper:
     def sum_squares(self, params: Sequence[ShardedParam]) -> torch.Tensor | float:
         """This rank's share of the squared norm."""
         if not self._offloader.active:
-            return sum_squares(
-                [part for sharded in params for part in sharded.counted_of(sharded.grad)], self._mesh.device
-            )
+            return sum_squares([part for each in params for part in each.counted_of(each.grad)], self._mesh.device)
         parts = []
         for sharded in params:
             version, known = self._squares.get(sharded, (None, []))
@@ -147,10 +145,9 @@ class GradSwapper:
         return [sum_squares([part], self._mesh.device) for part in sharded.counted_of(shard)]
 
     def _swap_in(self, unit: Unit) -> Swap:
-        return Swap(
-            self._offloader.swapper, [Access(sharded.grad, sharded in self._reduced, True) for sharded in unit.trained]
-        )
+        accesses = [Access(sharded.grad, sharded in self._reduced, True) for sharded in unit.trained]
+        return Swap(self._offloader.swapper, accesses)
 
 
-def _version(tensor: Offloaded) -> tuple[Region, int]:
+def _version(tensor: Offloaded) -> tuple[StoreRegion, int]:
     return tensor.region, tensor.region.changes

@@ -30,7 +30,7 @@ class Transfer(NamedTuple):
 
 
 @dataclass(eq=False)
-class Region:
+class StoreRegion:
     """The bytes of one tensor, padded to whole blocks."""
 
     store: Store
@@ -51,13 +51,13 @@ class Store:
         self._end = 0
         self._free: defaultdict[int, list[int]] = defaultdict(list)  # offsets, by size
 
-    def zeros(self, sizes: Sequence[int]) -> list[Region]:
+    def zeros(self, sizes: Sequence[int]) -> list[StoreRegion]:
         sizes = [whole_blocks(size) for size in sizes]
         if self.file is not None:
             return [self._in_file(self.file, size) for size in sizes]
         memory = host_zeros(sum(sizes), self._pin_for) if sizes else torch.empty(0)
         starts = accumulate(sizes, initial=0)
-        return [Region(self, size, memory=memory[at : at + size]) for at, size in zip(starts, sizes, strict=False)]
+        return [StoreRegion(self, size, memory=memory[at : at + size]) for at, size in zip(starts, sizes, strict=False)]
 
     def wait_until_writable(self) -> None:
         if self.saved is not None and not self.saved.wait(seconds := 2 * timeout_seconds()):
@@ -66,7 +66,7 @@ class Store:
                 "only slow, raise SHARDWISE_TIMEOUT (in seconds)."
             )
 
-    def _in_file(self, file: ScratchFile, size: int) -> Region:
+    def _in_file(self, file: ScratchFile, size: int) -> StoreRegion:
         if self._free[size]:
             offset = self._free[size].pop()
             zeros = bytes_of(self.swapper.buffers.take(min(size, swapping.BATCH_BYTES)).zero_())
@@ -74,6 +74,6 @@ class Store:
         else:
             file.reserve(self._end + size)
             offset, self._end = self._end, self._end + size
-        region = Region(self, size, offset)
+        region = StoreRegion(self, size, offset)
         weakref.finalize(region, self._free[size].append, offset).atexit = False
         return region

@@ -14,12 +14,12 @@ import torch
 from shardwise.errors import ShardwiseError
 from shardwise.storage.scratch import BLOCK, Part, ScratchFile, whole_blocks
 from shardwise.storage.tensorfile import bytes_of
-from shardwise.train.offload.stores import Region, Transfer
+from shardwise.train.offload.stores import StoreRegion, Transfer
 from shardwise.train.offload.swapper import AsyncSwapper
 
 
 class Stored(torch.Tensor):
-    region: Region
+    region: StoreRegion
     outline: torch.Tensor  # on the meta device, and lying in its storage as this tensor does in the region
 
 
@@ -34,7 +34,7 @@ class Access(NamedTuple):
 class _Span(NamedTuple):
     """Whole blocks of a region."""
 
-    region: Region
+    region: StoreRegion
     start: int
     stop: int
 
@@ -64,7 +64,7 @@ class Swap:
         self, swapper: AsyncSwapper, accesses: Sequence[Access], on_host: bool = False, background: bool = True
     ) -> None:
         self._swapper, self.accesses, self._background = swapper, accesses, background
-        sharing: dict[Region | int, list[int]] = defaultdict(list)
+        sharing: dict[StoreRegion | int, list[int]] = defaultdict(list)
         for index, (tensor, _, _) in enumerate(accesses):
             sharing[tensor.region if isinstance(tensor, Stored) else index].append(index)
         self._groups = list(sharing.values())

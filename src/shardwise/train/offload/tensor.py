@@ -22,7 +22,7 @@ from shardwise.torch_internals import (
     tree_leaves,
     tree_map_only,
 )
-from shardwise.train.offload.stores import Region, Store
+from shardwise.train.offload.stores import Store, StoreRegion
 from shardwise.train.offload.swap import Access, Stored, Swap, fetched
 
 _aten: Any = torch.ops.aten
@@ -39,7 +39,7 @@ class Offloaded(Stored):
 
     __torch_function__ = no_torch_function
 
-    def __new__(cls, region: Region, outline: torch.Tensor) -> Offloaded:
+    def __new__(cls, region: StoreRegion, outline: torch.Tensor) -> Offloaded:
         geometry = outline.shape, outline.stride(), outline.storage_offset()
         with torch.inference_mode(False):
             tensor = make_wrapper(cls, *geometry, dtype=outline.dtype, device=region.store.swapper.device)

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise.kernels import AdamRule, AdamShard, adam_step, adopt_edits
 from shardwise.storage.scratch import BLOCK
+from shardwise.torch_internals import has_own_step
 from shardwise.train.offload import swapper
 from shardwise.train.offload.offloader import Offloader
 from shardwise.train.offload.stores import Store
@@ -54,8 +55,8 @@ def stream_adam(offloader: Offloader, jobs: Iterable[AdamJob], grad_scale: float
 
 def updates_each_alone(optimizer: optim.Optimizer) -> bool:
     """Whether a step over all parameters is known to be the same as one step for each."""
-    patched = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
-    return not patched and inspect.unwrap(type(optimizer).step).__module__.startswith(("torch.optim.", "shardwise."))
+    home = inspect.unwrap(type(optimizer).step).__module__
+    return not has_own_step(optimizer) and home.startswith(("torch.optim.", "shardwise."))
 
 
 def stream_steps(
@@ -69,13 +70,9 @@ def stream_steps(
 
     def shards() -> Iterator[tuple[tuple[dict[str, Any], ShardedParam, list[str]], list[Access]]]:
         for group, sharded in members:
-            stored = {
-                key: value for key, value in states.get(sharded.param, {}).items() if isinstance(value, Offloaded)
-            }
-            accesses = [
-                Access(sharded.grad),
-                *(Access(tensor, writes=True) for tensor in (sharded.precise, *stored.values())),
-            ]
+            state = states.get(sharded.param, {})
+            stored = {key: value for key, value in state.items() if isinstance(value, Offloaded)}
+            accesses = [Access(sharded.grad), *(Access(t, writes=True) for t in (sharded.precise, *stored.values()))]
             if sharded.needs_separate_master and sharded.rounding is None:
                 accesses.append(Access(sharded.working, offloader.adopts_in_update(sharded), True))
             yield (group, sharded, list(stored)), accesses
@@ -117,9 +114,7 @@ def offload_state(offloader: Offloader, store: Store | None, sharded: ShardedPar
 
 
 def _is_like_shard(sharded: ShardedParam, value: torch.Tensor) -> bool:
-    return (
-        value.shape == sharded.kept_shape and value.layout == torch.strided and value.device == sharded.working.device
-    )
+    return (value.shape, value.layout, value.device) == (sharded.kept_shape, torch.strided, sharded.working.device)
 
 
 class NewStateIn(TorchFunctionMode):

@@ -110,9 +110,7 @@ def build_optimizer(settings: Component, params_or_groups: Parameters) -> torch.
     if isinstance(betas := options.get("betas"), list | tuple):
         if len(betas) != 2:
             raise ConfigError(f"'optimizer.params.betas' is {betas}. It should be two numbers, such as [0.9, 0.999].")
-        options["betas"] = tuple(
-            float(beta) if isinstance(beta, int) else beta for beta in betas
-        )  # Hjson reads 0.0 as 0
+        options["betas"] = tuple(float(b) if isinstance(b, int) else b for b in betas)  # Hjson reads 0.0 as 0
     cls = _adam_class(name, options) if name in ("adam", "adamw") else classes[name]
     return construct("optimizer", cls, params, options)
 

@@ -16,7 +16,7 @@ from torch import optim
 
 from shardwise.errors import ConfigError, UsageError
 from shardwise.kernels import AdamRule, AdamShard, adam_step
-from shardwise.torch_internals import step_hooks
+from shardwise.torch_internals import note_step, step_hooks
 from shardwise.train.offload import updating
 from shardwise.train.offload.offloader import Offloader
 from shardwise.train.optim.optimizers import PLAIN_ADAMS
@@ -47,20 +47,19 @@ class Updater:
     def step(self, params: Sequence[ShardedParam], grad_scale: float) -> None:
         """Updates these parameters alone, so that a parameter with no gradient is neither decayed nor counted."""
         with self._offloader.updating():
-            self._step(params, grad_scale)
+            if self._is_plain_adam() and not any(sharded.dtype.is_complex for sharded in params):
+                self._step_fused(params, grad_scale)
+            elif not self._offloader.active:
+                self._step_at_once(params, grad_scale)
+            elif updating.updates_each_alone(self._optimizer) and not self._is_hooked():
+                with self._allowing_steps():
+                    updating.stream_steps(self._offloader, self._optimizer, self._members(params), grad_scale)
+            else:
+                self._step_offloaded_at_once(params, grad_scale)
 
-    def _step(self, params: Sequence[ShardedParam], grad_scale: float) -> None:
-        if self._is_plain_adam() and not any(sharded.dtype.is_complex for sharded in params):
-            self._step_fused(params, grad_scale)
-        elif not self._offloader.active:
-            self._step_at_once(params, grad_scale)
-        elif updating.updates_each_alone(self._optimizer) and not self._is_hooked():
-            chosen = set(params)
-            members = [member for member in optimized_params(self._optimizer, self._params) if member[1] in chosen]
-            with self._allowing_steps():
-                updating.stream_steps(self._offloader, self._optimizer, members, grad_scale)
-        else:
-            self._step_offloaded_at_once(params, grad_scale)
+    def _members(self, params: Sequence[ShardedParam]) -> list[tuple[dict[str, Any], ShardedParam]]:
+        chosen = set(params)
+        return [member for member in optimized_params(self._optimizer, self._params) if member[1] in chosen]
 
     def _step_offloaded_at_once(self, params: Sequence[ShardedParam], grad_scale: float) -> None:
         """Right for any optimizer, but slow: each of its operators fetches and stores its own operands."""
@@ -93,12 +92,10 @@ class Updater:
         return type(optimizer) in PLAIN_ADAMS and not self._is_hooked() and not unusual
 
     def _step_fused(self, params: Sequence[ShardedParam], grad_scale: float) -> None:
-        states, chosen = self._optimizer.state, set(params)
+        states = self._optimizer.state
         self._add_moments([sharded for sharded in params if not states.get(sharded.param)])
         jobs = []
-        for group, sharded in optimized_params(self._optimizer, self._params):
-            if sharded not in chosen:
-                continue
+        for group, sharded in self._members(params):
             state = states[sharded.param]
             state["step"] = state["step"].cpu() + 1
             rule = AdamRule(
@@ -117,7 +114,7 @@ class Updater:
                 batches[rule, shard.weight.dtype].append(shard)
             for (rule, _), shards in batches.items():
                 adam_step(shards, rule, grad_scale)
-        self._optimizer._opt_called = True  # type: ignore[attr-defined]  # or torch's schedulers warn
+        note_step(self._optimizer)
 
     def _add_moments(self, params: Sequence[ShardedParam]) -> None:
         if not params:
