@@ -11,7 +11,6 @@ from pathlib import Path
 
 import psutil
 
-from tests.launch.test_local import is_gone
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -21,6 +20,13 @@ LAUNCH = [sys.executable, "-m", "shardwise", "launch"]
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return str(probe.getsockname()[1])
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class Command:

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,23 +9,11 @@ import psutil
 import pytest
 import torch
 
-from shardwise.launch.local import rank_environment
+from shardwise.launch.agent.processes import threads_for_each
 from shardwise.launch.mailbox import Mailbox
+from tests.launch.running import is_gone
 from tests.support.forks import fork_python
-
-
-def wait_until(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it hangs"
-        time.sleep(0.05)
-
-
-def is_gone(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+from tests.support.waiting import wait_until
 
 
 class Job:
@@ -42,7 +29,8 @@ class Job:
         stdout, output = self.launcher.communicate(timeout=60)
         assert not stdout
         wait_until(lambda: all(map(is_gone, self.ranks)), 30)
-        assert not list(self.temporary.glob("shardwise-job-*"))
+        was_killed = self.launcher.returncode < 0  # the ranks' guards then clean up, once the ranks are dead
+        wait_until(lambda: not list(self.temporary.glob("shardwise-job-*")), 30 if was_killed else 0)
         return self.launcher.returncode, output.partition("Starting 2 ranks\n")[2].splitlines()
 
 
@@ -93,13 +81,10 @@ def test_ranks_do_not_outlive_a_launcher_that_is_killed(start):
     assert job.finish() == (-signal.SIGKILL, [])
 
 
-def test_the_cores_are_divided_unless_the_user_has_chosen(monkeypatch):
+def test_the_cores_are_divided(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert [rank_environment(0, ranks, 1)["OMP_NUM_THREADS"] for ranks in (2, 3, 9)] == ["4", "2", "1"]
-    monkeypatch.setenv("OMP_NUM_THREADS", "5")
-    assert rank_environment(0, 2, 1)["OMP_NUM_THREADS"] == "5"
+    assert [threads_for_each(ranks) for ranks in (2, 3, 9)] == [4, 2, 1]
 
 
 def test_a_half_written_message_waits_for_its_end(tmp_path):

@@ -15,11 +15,12 @@ from shardwise.launch import signals
 from shardwise.launch.events import ignore
 from shardwise.recipes.finetune.request import TrainRequest
 from shardwise.recipes.finetune.settings import Flags
-from tests.launch.test_local import is_gone, wait_until
+from tests.launch.running import is_gone
 from tests.recipes.runs import DROPOUT, board_steps, logged, saved_steps, weights
 from tests.recipes.tiny import documents, save_tiny_model, write_records
 from tests.support.forks import fork_python
 from tests.support.ranks import run_ranks
+from tests.support.waiting import wait_until
 
 ENDLESS = 1_000_000
 CONSTANT_RATE = {"optimizer": {"type": "AdamW", "params": {"lr": 0.01}}}  # so that --steps changes nothing but the end

@@ -11,12 +11,15 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from multiprocessing.reduction import recv_handle, send_handle
 
+from shardwise.launch.agent import processes, starter
 from tests.support.ranks import context
 
 
 class Forked:
-    """As much of `subprocess.Popen` as the tests and torchrun use."""
+    """As much of `subprocess.Popen` as the tests and the launchers use."""
 
     def __init__(self, process, stdout=None, stderr=None):
         self._process, self.pid, self.stdout, self.stderr = process, process.pid, stdout, stderr
@@ -53,7 +56,7 @@ class Forked:
 
 
 def fork_python(*arguments, ranks=0, setup=None, **environment):
-    """The first `ranks` ranks that torch's process manager starts for it are forks too. Its output is piped.
+    """The first `ranks` ranks that torchrun or our agent starts for it are forks too. Its output is piped.
 
     `setup`, a module-level function, is called in it first, and so for those ranks as well.
     """
@@ -96,14 +99,17 @@ def _be_the_command(arguments, environment, ranks, setup, stdout, stderr):
         ours.recv()
         spares.append((ours, spare))
 
-    def start_rank(handler, command, variables):
+    def start_rank(usual, command, env, **options):
         if not spares:
-            return popen(handler, command, variables)
+            return usual(command, env=env, **options)
         pipe, spare = spares.pop(0)
-        pipe.send((command[1:], variables))
+        pipe.send((command[1:], env, "pass_fds" in options))
+        for leash in options.get("pass_fds", ()):
+            send_handle(pipe, leash, spare.pid)
         return Forked(spare)
 
-    SubprocessHandler._popen = start_rank
+    SubprocessHandler._popen = lambda handler, command, env: start_rank(partial(popen, handler), command, env)
+    processes.Popen = partial(start_rank, subprocess.Popen)
     _run(arguments, environment)
 
 
@@ -116,7 +122,10 @@ def _be_a_rank(pipe, others):
         orders = pipe.recv()
     except EOFError:
         return
-    _run(*orders)
+    arguments, environment, is_guarded = orders
+    if is_guarded:
+        starter.leave_guard(recv_handle(pipe), arguments[arguments.index(starter.__file__) + 2])
+    _run(arguments, environment)
 
 
 def _run(arguments, environment):

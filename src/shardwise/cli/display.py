@@ -1,6 +1,5 @@
 """A job's progress on standard error: a bar on a terminal, plain lines in a log."""
 
-import os
 import signal
 import sys
 import time
@@ -16,7 +15,7 @@ from rich.text import Text
 from shardwise.cli.text import gigabytes
 from shardwise.launch.events import Event, Note, Output, Progress
 from shardwise.launch.stopping import Interrupted
-from shardwise.launch.terminal import printable, write
+from shardwise.launch.terminal import discard, printable, write
 
 _LINES_IN_A_STAGE = 20
 _SECONDS_BETWEEN_LINES = 60
@@ -102,8 +101,8 @@ def _stream(output: Output) -> None:
     stream = sys.stderr if output.is_aside else sys.stdout
     try:
         write(output.text, stream, end="")
-    except BrokenPipeError:  # as after `| head`; Python would try again at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    except BrokenPipeError:  # as after `| head`
+        discard(stream)
         raise Interrupted(signal.SIGPIPE, ", as nobody reads the output.") from None
 
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import fcntl
 import ipaddress
 import os
 import select
 import socket
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-_SIOCGIFADDR = 0x8915  # Linux
+import psutil
 
 
 def address_towards(host: str) -> str | None:
@@ -29,21 +27,14 @@ def is_loopback(address: str | None) -> bool:
 
 
 def interface_with(address: str) -> str | None:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            with suppress(OSError):
-                if (
-                    socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24])
-                    == address
-                ):
-                    return name
-    return None
+    found = ((name, own) for name, each in psutil.net_if_addrs().items() for own in each)
+    return next((name for name, own in found if own.family == socket.AF_INET and own.address == address), None)
 
 
 def give_up_after(connection: socket.socket, seconds: float) -> None:
     """Lets the system end a connection whose other host is silent. A busy process is not: its kernel answers."""
-    pause = min(max(1, int(seconds / 6)), 600)
-    options = {"TCP_KEEPIDLE": pause, "TCP_KEEPINTVL": pause, "TCP_USER_TIMEOUT": min(int(seconds * 1000), 2**31 - 1)}
+    idle = min(max(1, int(seconds / 6)), 600)
+    options = {"TCP_KEEPIDLE": idle, "TCP_KEEPINTVL": idle, "TCP_USER_TIMEOUT": min(int(seconds * 1000), 2**31 - 1)}
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in options.items():
         if hasattr(socket, name):
@@ -73,6 +64,7 @@ def noticing_silence(seconds: float) -> Iterator[list[str]]:
 
 
 def _open_sockets() -> set[tuple[int, str]]:
+    """psutil would read the whole host's table of connections, which can skip entries while it changes."""
     found = set()
     for name in os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ():
         with suppress(OSError):

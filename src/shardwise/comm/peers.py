@@ -14,6 +14,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+import psutil
+
 from shardwise.comm.network import Lifeline
 from shardwise.comm.reminder import Reminder, name_ranks
 from shardwise.config.environment import host_timeout_seconds
@@ -77,19 +79,17 @@ class Peers:
         return self._has_ended_here(rank)
 
     def _has_ended_here(self, rank: int) -> bool:
-        return self._state_of(rank) in (b"Z", b"X")
+        return self._state_of(rank) in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 
     def _is_stopped(self, rank: int) -> bool:
-        return self._state_of(rank) in (b"T", b"t")
+        return self._state_of(rank) in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
-    def _state_of(self, rank: int) -> bytes | None:
-        """The kernel's letter for a process on this host."""
-        if self.host_of(rank) != self.host_of(self.rank) or not os.path.exists("/proc/self/stat"):
-            return None
+    def _state_of(self, rank: int) -> str | None:
+        """Of a process on this host."""
         try:
-            return Path(f"/proc/{self.pid(rank)}/stat").read_bytes().rpartition(b")")[2].split()[0]
-        except OSError:
-            return b"X"
+            return psutil.Process(self.pid(rank)).status() if self.host_of(rank) == self.host_of(self.rank) else None
+        except psutil.Error as error:
+            return psutil.STATUS_DEAD if isinstance(error, psutil.NoSuchProcess) else None
 
     def has_given_up(self, rank: int) -> bool:
         with suppress(RuntimeError):

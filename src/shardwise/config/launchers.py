@@ -10,7 +10,7 @@ from shardwise.config.slurm import expand_nodes, slurm_nodes, slurm_number, slur
 from shardwise.errors import ConfigError
 
 USUAL_PORT = 29500
-_LOOPBACK = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 
 
 class _Names(NamedTuple):
@@ -73,14 +73,14 @@ def _from_slurm() -> dict[str, int | str]:
 def _from_mpi(names: _Names, port: int, needs_address: bool) -> dict[str, int | str]:
     size, rank = launcher_number(names.size, 1), launcher_number(names.rank, 0)
     local_size = launcher_number(names.local_size, 0)
-    address = os.environ.get("MASTER_ADDR") or (_LOOPBACK if local_size == size else _first_allocated_node())
+    address = os.environ.get("MASTER_ADDR") or (LOOPBACK if local_size == size else _first_allocated_node())
     if needs_address and not address:
         raise ConfigError(
             f"MPI started {size} ranks, and does not say where rank 0 is. Give every rank that host's name, as in "
             "`mpirun -x MASTER_ADDR=HOST` or `mpiexec -genv MASTER_ADDR HOST`."
         )
     local_rank = launcher_number(names.local_rank, launcher_number("LOCAL_RANK", -1))
-    if local_rank < 0 and address not in (_LOOPBACK, "localhost"):
+    if local_rank < 0 and address not in (LOOPBACK, "localhost"):
         raise ConfigError(
             f"MPI started {size} ranks, and {names.local_rank} does not say which this one is on its host. Set "
             "LOCAL_RANK from the launcher's own variable, or start the job with torchrun."

@@ -1,7 +1,6 @@
 """A config's source (a dict, an Hjson file or base64 text) as a plain mapping that knows where its keys stand."""
 
 import base64
-import codecs
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -10,11 +9,11 @@ from typing import Any
 
 import hjson
 
+from shardwise.config.text import read_text
 from shardwise.errors import ConfigError
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 
-MAX_BYTES = 1 << 20
 _MAX_DEPTH = 32
 _BASE64 = re.compile(r"[A-Za-z0-9_+/-]+={0,2}")
 
@@ -50,7 +49,7 @@ def read_document(source: ConfigSource, example: str = '{"train_batch_size": 8}'
             return _parse(text, "Base64 config", example)
         if source.lstrip().startswith("{"):
             raise ConfigError("The config is JSON text, not a path. Pass json.loads() of it, or save it to a file.")
-    return _parse(_decode(_read(path), path), path, example)
+    return _parse(read_text(path, "config file"), path, example)
 
 
 def _error(name: str, line: int | None, message: str) -> ConfigError:
@@ -73,38 +72,7 @@ def _from_base64(text: str) -> str | None:
         decoded = base64.urlsafe_b64decode(text + "==").decode()
     except ValueError:
         return None
-    return decoded if decoded.lstrip().startswith("{") else None
-
-
-def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise ConfigError(f"Cannot read the config file '{path}': {cause}. Give the path of a JSON file.") from None
-    if len(data) > MAX_BYTES:
-        raise _error(path, None, f"the file is over {MAX_BYTES >> 20} MiB, too large for a config. Check the path.")
-    return data
-
-
-def _decode(data: bytes, name: str) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:  # a config starts with ASCII, so UTF-16 shows even with no mark
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise _error(name, line, "this is not UTF-8 or UTF-16 text. Check the path, or save it as UTF-8.") from None
-    if "\0" in text:
-        raise _error(name, None, "this is a binary file, not a JSON config. Check the path.")
-    return text
+    return re.sub(r"\r\n?", "\n", decoded) if decoded.lstrip().startswith("{") else None
 
 
 class _Block(dict[str, Any]):
@@ -156,7 +124,6 @@ def _lines(block: _Block, text: str, prefix: str = "") -> dict[str, int]:
 
 
 def _parse(text: str, name: str, example: str) -> Document:
-    text = re.sub(r"\r\n?", "\n", text)
     try:
         root = _decoder(name).decode(text)
     except hjson.HjsonDecodeError as error:

@@ -33,15 +33,12 @@ class Output:
 Event = Progress | Note | Output
 Report = Callable[[Event], None]
 Job = Callable[[Report], dict[str, Any]]  # each rank calls it, and rank 0's result counts
+Launch = Callable[[Job, int, Path, Report], dict[str, Any]]  # runs a job on so many new ranks, with a scratch folder
 
 
 class Request(Protocol):
     def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
         """Runs once on each host. The job may read what this leaves in `scratch`."""
-
-
-Job = Callable[[Report], dict[str, Any]]  # what every rank runs; it returns the result
-Launch = Callable[[Job, int, Path, Report], dict[str, Any]]  # runs a job on so many new ranks, with a scratch folder
 
 
 class Stage:

@@ -37,11 +37,7 @@ class JobFailed(Exception):
 
     @staticmethod
     def from_exit(rank: int, code: int) -> "JobFailed":
-        if code > 0:
-            return JobFailed(f"rank {rank} exited with status {code}.")
-        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-        hint = f" If nobody sent that, the machine ran out of memory. {_LESS_MEMORY}" if name == "SIGKILL" else ""
-        return JobFailed(f"rank {rank} was killed by {name}.{hint}")
+        return JobFailed(f"rank {rank} {describe_exit(code, _LESS_MEMORY)}")
 
     def explain(self) -> str:
         """The message. A traceback goes to a file that it names."""
@@ -52,6 +48,14 @@ class JobFailed(Exception):
                     file.write(self.trace)
                 return f"{self.message}\nThe traceback is in {path}"
         return f"{self.message}\n{self.trace}" if self.trace else self.message
+
+
+def describe_exit(code: int, memory_advice: str) -> str:
+    if code > 0:
+        return f"exited with status {code}."
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    hint = f" If nobody sent that, the machine ran out of memory. {memory_advice}" if name == "SIGKILL" else ""
+    return f"was killed by {name}.{hint}"
 
 
 _LESS_MEMORY = (

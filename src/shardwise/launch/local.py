@@ -1,38 +1,29 @@
-"""Run a job on local ranks, started and watched by torchrun's process manager."""
+"""Runs a job on new ranks of this host. The agent runs in this process, which has imported torch already."""
 
-import logging
 import os
 import signal
-import socket
 import sys
 import time
+import uuid
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed import TCPStore
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext
 
+from shardwise.comm.network import interface_with
+from shardwise.config.environment import host_timeout_seconds
+from shardwise.config.launchers import LOOPBACK
 from shardwise.errors import ConfigError
+from shardwise.launch.agent.agent import Agent
+from shardwise.launch.agent.orders import Orders
+from shardwise.launch.agent.processes import SECONDS_TO_END
 from shardwise.launch.events import Job, Progress, Report
 from shardwise.launch.failure import JobFailed
 from shardwise.launch.mailbox import Mailbox
 from shardwise.launch.signals import before_abrupt_exit
 from shardwise.launch.stopping import Interrupted, stop_request
 
-_LOOPBACK = "127.0.0.1"
-_POLL_SECONDS = 0.05
-_SECONDS_TO_STOP = 3
 _DISMISSAL = signal.SIGUSR2  # ends a rank at once, unlike SIGTERM, and cannot be mistaken for the system's SIGKILL
-
-
-class _Ranks(SubprocessContext):
-    def close(self, death_sig: signal.Signals | None = None, timeout: int = _SECONDS_TO_STOP) -> None:
-        super().close(_DISMISSAL, timeout)
-
-    def send_signal(self, number: int) -> None:
-        for handler in self.subprocess_handlers.values():
-            handler.proc.send_signal(number)
 
 
 def usable_gpus() -> int:
@@ -48,72 +39,36 @@ def launch(job: Job, ranks: int, scratch: Path, report: Report) -> dict[str, Any
         )
     report(Progress(f"Starting {ranks} ranks"))
     Mailbox(scratch, "job").send(job)
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # it would tell each failure again
-    store = _open_store()
-    command = ("-P", "-m", "shardwise.launch.worker", str(scratch), str(os.getpid()))
-    processes = _Ranks(
-        name="shardwise",
-        entrypoint=sys.executable,
-        args=dict.fromkeys(range(ranks), command),
-        envs={rank: rank_environment(rank, ranks, store.port) for rank in range(ranks)},
-        logs_specs=DefaultLogsSpecs(log_dir=str(scratch / "logs")),
-    )
-    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT"  # the command handles the others itself
-    # The ranks know whether they have something to save, so a signal is theirs to act on.
-    with stop_request.deferred(), before_abrupt_exit(processes.close):
-        try:
-            processes.start()
-            return _supervise(processes, scratch, report)
-        finally:
-            processes.close()
+    inbox, results = Mailbox(scratch, 0), list[dict[str, Any]]()
 
-
-def _supervise(processes: _Ranks, scratch: Path, report: Report) -> dict[str, Any]:
-    inbox, result, outcome, passed_on = Mailbox(scratch, 0), None, None, False
-    while outcome is None:
-        time.sleep(_POLL_SECONDS)
-        if stop_request.number and not passed_on:
-            processes.send_signal(signal.SIGTERM)  # SIGINT would get a traceback from a rank that is still starting
-            passed_on = True
-        outcome = processes.wait(0)
+    def relay() -> None:
+        if stop_request.number:
+            agent.stop(signal.SIGTERM)  # SIGINT would get a traceback from a rank that is still starting
         for message in inbox.receive():
             if isinstance(message, dict):
-                result = message
+                results.append(message)
             else:
                 report(message)
-    if outcome.failures:
-        raise _first_cause({rank: failure.exitcode for rank, failure in outcome.failures.items()}, scratch)
-    if result is None:
-        raise JobFailed("rank 0 exited before it had finished.")
-    return result
+
+    agent = Agent(_orders(ranks, scratch), str(scratch), on_poll=relay)
+    # The ranks know whether they have something to save, so a signal is theirs to act on.
+    with stop_request.deferred(), before_abrupt_exit(agent.ranks.kill):
+        outcome = agent.run()
+        if agent.ranks.failures and not outcome.apart:  # or it is the agent that failed
+            raise _first_cause(agent.ranks.failures, scratch)
+        if outcome.apart or not results:
+            raise JobFailed(outcome.message or "rank 0 exited before it had finished.")
+        return results[0]
 
 
-def rank_environment(rank: int, ranks: int, port: int) -> dict[str, str]:
-    """What torchrun would set, and a share of the cores."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # torch counts physical cores, and a second thread on one core does not help a matrix product.
-    threads = max(1, min(cores, torch.get_num_threads()) // ranks)
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    defaults = {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
-        "RANK": str(rank),
-        "LOCAL_RANK": str(rank),
-        "WORLD_SIZE": str(ranks),
-        "LOCAL_WORLD_SIZE": str(ranks),
-        "GROUP_RANK": "0",
-        "MASTER_ADDR": _LOOPBACK,
-        "MASTER_PORT": str(port),
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
-        "TORCHELASTIC_RESTART_COUNT": "0",
+def _orders(ranks: int, scratch: Path) -> Orders:
+    command = [sys.executable, "-P", "-m", "shardwise.launch.worker", str(scratch)]
+    variables = {
+        "NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", interface_with(LOOPBACK) or "lo"),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     }
-
-
-def _open_store() -> TCPStore:
-    """Given a bound socket, the store listens on loopback only, and nobody can take the port first."""
-    listener = socket.create_server((_LOOPBACK, 0))
-    port = listener.getsockname()[1]
-    return TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    name, timeout = uuid.uuid4().hex, host_timeout_seconds()
+    return Orders(name, command, variables, ranks, timeout, dismissal=_DISMISSAL, grace_seconds=SECONDS_TO_END)
 
 
 def _first_cause(exit_codes: dict[int, int], scratch: Path) -> JobFailed | Interrupted:

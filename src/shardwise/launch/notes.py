@@ -1,15 +1,14 @@
 """Libraries' logs and warnings as plain text, and ours as a job's notes, which are shown once."""
 
 import logging
-import sys
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from shardwise.launch.events import Note, Report
-from shardwise.launch.terminal import printable, write
+from shardwise.launch.terminal import printable, write_aside
 
 
 class _Forward(logging.Handler):
@@ -19,8 +18,7 @@ class _Forward(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "for_rank_0", False):  # which would have shown it
-            with suppress(OSError):
-                write(record.getMessage(), sys.stderr)
+            write_aside(record.getMessage())
         elif record.levelno < logging.ERROR:  # an error is also raised, and is told then
             self._report(Note(record.getMessage()))
 

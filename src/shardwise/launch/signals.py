@@ -12,7 +12,7 @@ from shardwise.config.environment import stop_timeout_seconds
 from shardwise.launch.events import Note, Report
 from shardwise.launch.stopping import Interrupted, stop_request
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Slurm, systemd and `timeout` signal every process, and a launcher passes the signal on too: one request, told twice.
 ECHO_SECONDS = 1.0
 _UNHARMED = "Checkpoints that were complete are unharmed."
@@ -36,7 +36,7 @@ def watching_signals(report: Report, tell: Callable[[Interrupted], None]) -> Ite
     seconds = stop_timeout_seconds()
     # An ignored signal stays ignored, or nohup would not work.
     usual = (signal.SIG_DFL, signal.default_int_handler)
-    handlers = {number: handler for number in _SIGNALS if (handler := signal.getsignal(number)) in usual}
+    handlers = {number: handler for number in STOP_SIGNALS if (handler := signal.getsignal(number)) in usual}
 
     def watch() -> None:
         if reason := _wait_for_impatience(arrivals, seconds, report):
@@ -76,7 +76,7 @@ def _wait_for_impatience(arrivals: int, seconds: float, report: Report) -> Inter
         byte = os.read(arrivals, 1)
         if not byte:
             return None
-        if byte[0] not in _SIGNALS or stop_request.settled:
+        if byte[0] not in STOP_SIGNALS or stop_request.settled:
             continue
         if not first:
             first, began = byte[0], time.monotonic()

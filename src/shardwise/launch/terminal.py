@@ -1,6 +1,8 @@
 """Text that is safe to print."""
 
+import os
 import re
+import sys
 from typing import TextIO
 
 # Control characters drive the terminal, direction overrides reorder a line, and lone surrogates cannot be encoded.
@@ -15,3 +17,16 @@ def printable(text: str) -> str:
 def write(text: str, stream: TextIO, end: str = "\n") -> None:
     encoding = stream.encoding or "utf-8"
     print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, end=end, flush=True)
+
+
+def write_aside(text: str) -> None:
+    """To standard error, even if nobody reads that any more."""
+    try:
+        write(text, sys.stderr)
+    except OSError:
+        discard(sys.stderr)
+
+
+def discard(stream: TextIO) -> None:
+    """Or Python would try to write to it again at exit, and change the exit status."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,15 +1,12 @@
-"""One rank that `--ranks` started: python -m shardwise.launch.worker SCRATCH LAUNCHER_PID"""
+"""One rank that `--ranks` started: python -m shardwise.launch.worker SCRATCH"""
 
 import os
-import shutil
 import sys
-import threading
 import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
-import shardwise as sw
 from shardwise.launch.events import ignore
 from shardwise.launch.failure import JobFailed
 from shardwise.launch.mailbox import Mailbox
@@ -18,24 +15,13 @@ from shardwise.launch.signals import watching_signals
 from shardwise.launch.stopping import Interrupted
 
 
-def _end_with(launcher: int, scratch: Path) -> None:
-    """A launcher that is killed outright cannot stop its ranks or clean up, so they do both."""
-    while os.getppid() == launcher:
-        time.sleep(0.2)
-    shutil.rmtree(scratch, ignore_errors=True)
-    os._exit(1)
-
-
-def main(scratch: Path, launcher: int) -> None:
-    threading.Thread(target=_end_with, args=(launcher, scratch), daemon=True).start()
+def main(scratch: Path) -> None:
     rank = int(os.environ["RANK"])
     outbox = Mailbox(scratch, rank)
     report = outbox.send if rank == 0 else ignore
 
     def leave(cause: Interrupted | JobFailed) -> NoReturn:
         try:
-            if os.getppid() != launcher:  # a peer noticed first, and left
-                _end_with(launcher, scratch)
             told = cause if isinstance(cause, Interrupted) else asdict(cause)
             Mailbox(scratch, f"failure-{rank}").send((time.monotonic(), told))
             sys.stdout.flush()
@@ -44,8 +30,10 @@ def main(scratch: Path, launcher: int) -> None:
 
     try:
         with watching_signals(report, leave), warnings_as_notes(report):
+            from shardwise.comm import init_distributed
+
             (job,) = Mailbox(scratch, "job").receive()
-            sw.init_distributed()
+            init_distributed()
             outbox.send(job(report))
     except Interrupted as stop:
         leave(stop)
@@ -54,4 +42,4 @@ def main(scratch: Path, launcher: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(Path(sys.argv[1]))

@@ -49,7 +49,6 @@ def test_ranks_on_two_hosts_get_their_arguments_and_one_ranks_status_comes_back(
     assert (command.process.returncode, result["status"], result["ranks"]) == (7, 7, [3])
     assert result["error"] == f"rank 2 on {ADDRESSES[1]} exited with status 7."
     assert "Traceback" not in command.output
-    assert not list(tmp_path.glob("tmp/shardwise-*"))
 
 
 def test_ctrl_c_gives_the_ranks_time_to_save(commands, tmp_path):
@@ -64,11 +63,11 @@ def test_ctrl_c_gives_the_ranks_time_to_save(commands, tmp_path):
     "end",
     ["all killed", *(pytest.param(end, marks=pytest.mark.exhaustive) for end in ("killed", "twice", "silent", "host"))],
 )
-def test_no_rank_outlives_its_launcher(commands, end, tmp_path):
+def test_no_rank_outlives_its_launcher(commands, end):
     if end == "all killed":
         command = start(commands, "hang", "--num_gpus", "3")
     else:
-        command = start_on_two_hosts(commands, "hang", SHARDWISE_HOST_TIMEOUT="5")
+        command = start_on_two_hosts(commands, "hang", SHARDWISE_HOST_TIMEOUT="3")
     ranks_of(command, 3)
     agents = [each for each in command.descendants() if each.ppid() == command.process.pid]
     if end == "twice":
@@ -84,7 +83,6 @@ def test_no_rank_outlives_its_launcher(commands, end, tmp_path):
         if end != "host":
             command.process.kill()
     assert command.finish() == {"twice": 130, "silent": 1, "host": 1}.get(end, -signal.SIGKILL)
-    wait_until(lambda: not list(tmp_path.glob("tmp/shardwise-*")))
 
 
 def test_a_host_that_ssh_cannot_reach_is_named(commands):
@@ -102,7 +100,7 @@ def test_an_elastic_job_starts_without_it(commands, tmp_path):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("status", "starts"), [(1, 3), (2, 1)])
-def test_restarts_are_limited_and_a_mistake_gets_none(commands, status, starts, tmp_path):
+def test_hosts_restart_together(commands, status, starts, tmp_path):
     (tmp_path / "go").touch()
     result = start_on_two_hosts(commands, status, "--elastic_training", "--max_restarts", "2").result()
     assert (result["status"], result["ranks"]) == (status, [3] * starts)

@@ -15,10 +15,9 @@ from typer.testing import CliRunner
 from shardwise import ConfigError
 from shardwise.cli.app import app
 from shardwise.config.slurm import expand_nodes
-from shardwise.launch.agent.orders import split_reports
-from shardwise.launch.hosts.flags import Flags
-from shardwise.launch.hosts.link import ssh_command
-from shardwise.launch.hosts.plan import make_job
+from shardwise.launch.hosts.flags import LaunchFlags
+from shardwise.launch.hosts.link import split_reports, ssh_command
+from shardwise.launch.hosts.plan import plan_launch
 
 HOSTFILE = "# the cluster\n\na slots=2\n  b\tslots=3  # new\nc slots=1\n"
 SRUN = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1", "SLURM_LOCALID": "0", "SLURM_NODEID": "1"}
@@ -39,7 +38,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def job(**flags):
-    return make_job(Flags(**{"script": "train.py", "hostfile": Path("hosts")} | flags))
+    return plan_launch(LaunchFlags(**{"script": "train.py", "hostfile": Path("hosts")} | flags))
 
 
 @pytest.mark.parametrize(
@@ -77,7 +76,7 @@ def test_a_hostfile_from_windows_reads_like_a_clean_one(encoding):
         ("", "-oProxyCommand=x slots=1", "is not a host's name"),
         ("", "a;b slots=1", "is not a host's name"),
         ("", "a slots=99999999", "at most 1,024 slots"),
-        ("-H missing", None, "cannot read missing"),
+        ("-H missing", None, "Cannot read the hostfile 'missing'"),
         ("-i d", None, "'d' is not among the hosts"),
         ("-i a:2", None, "a has 2 slot(s)"),
         ("-i a:x", None, "cannot read 'a:x'"),
@@ -136,7 +135,7 @@ def test_the_variables_that_go_to_every_host():
 
 def test_ssh_gets_everything_quoted_and_no_secret():
     variables = {"PYTHONPATH": "a b;'$(c)", "HF_TOKEN": "secret"}
-    *options, host, line = ssh_command("a", Flags("train.py", ssh_port=2222), variables, 60)
+    *options, host, line = ssh_command("a", LaunchFlags("train.py", ssh_port=2222), variables, 60)
     assert (options[-3:], host) == (["-p", "2222", "--"], "a")
     assert "PYTHONPATH=a b;'$(c)" in shlex.split(line)
     assert "secret" not in line

@@ -1,4 +1,4 @@
-"""Going on from a checkpoint. Signals and kills are in tests/cli/test_stopping.py."""
+"""Going on from a checkpoint. Signals and kills are in tests/launch/test_stopping.py."""
 
 import errno
 import fcntl

@@ -1,13 +1,21 @@
 """shardwise launch"""
 
+import sys
+import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from shardwise.cli.options import Json
+from shardwise.cli.text import json_line
+from shardwise.errors import ConfigError
+from shardwise.launch.events import Note
+from shardwise.launch.hosts.flags import LaunchFlags
+from shardwise.launch.terminal import write, write_aside
 
 LAUNCH_SETTINGS = {"allow_interspersed_args": False}  # what follows SCRIPT is the script's, even --help
+_STOPPING = "Stopping the ranks. A second signal kills them at once."
 
 
 def _option(name: str, *aliases: str, **settings: Any) -> Any:
@@ -75,8 +83,45 @@ def launch(
       shardwise launch --num_gpus 2 --as-deepspeed train.py --deepspeed_config ds_config.json
       shardwise launch -H hostfile --elastic_training shardwise train MODEL --data notes.txt --out run
     """
-    given = locals().copy()
-    from shardwise.launch.hosts.command import run
-    from shardwise.launch.hosts.flags import Flags
+    _run(LaunchFlags(**locals()))
 
-    run(Flags(**given))
+
+def _run(flags: LaunchFlags) -> NoReturn:
+    from shardwise.launch.agent.orders import Outcome
+    from shardwise.launch.failure import MISTAKE
+    from shardwise.launch.hosts.plan import plan_launch
+    from shardwise.launch.hosts.supervisor import Supervisor
+    from shardwise.launch.signals import watching_signals
+    from shardwise.launch.stopping import Interrupted, stop_request
+
+    def report(note: object) -> None:
+        if isinstance(note, Note) and not flags.silent:
+            write_aside(note.text)
+
+    began, supervisor = time.monotonic(), None
+    try:
+        with watching_signals(report, lambda stop: write_aside(str(stop))):
+            plan = plan_launch(flags)
+            supervisor = Supervisor(plan, report)
+            with stop_request.deferred(_STOPPING):
+                outcome = supervisor.run()
+        if outcome.status:
+            write_aside(f"Error: {outcome.message}")
+    except ConfigError as error:
+        write_aside(f"Error: {error}")
+        sys.exit(MISTAKE)
+    except Interrupted as stop:
+        outcome = Outcome(128 + stop.number, str(stop))
+        write_aside(outcome.message)
+    if flags.as_json and supervisor is not None:
+        result = {
+            "status": outcome.status,
+            "error": outcome.message if outcome.status else None,
+            "hosts": plan.slots,
+            "lost_hosts": supervisor.lost,
+            "ranks": supervisor.rounds,
+            "restarts": max(0, len(supervisor.rounds) - 1),
+            "seconds": time.monotonic() - began,
+        }
+        write(f"\n{json_line(result)}", sys.stdout)  # the script's last line may lack its end
+    sys.exit(outcome.status)

@@ -1,6 +1,5 @@
 """shardwise quantize"""
 
-from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,8 +7,6 @@ from typing import Annotated, Any
 import typer
 
 from shardwise.cli.options import Json
-from shardwise.errors import CheckpointError
-from shardwise.launch.events import Job, Report
 from shardwise.recipes.quantize.flags import SEQ_LEN, TOKENS
 from shardwise.recipes.quantize.request import QuantizeRequest
 
@@ -72,27 +69,7 @@ def quantize(
     from shardwise.cli.execute import execute
 
     asked = method.value, file_format.value, embedding_bits, tokenizer, tokens, seq_len, held_out, overwrite
-    execute(
-        _Request(QuantizeRequest(model, bits, out.expanduser(), data, *asked)), None, as_json, summarize, alone=True
-    )
-
-
-@dataclass(frozen=True)
-class _Request:
-    request: QuantizeRequest
-
-    def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
-        from shardwise.launch.failure import MISTAKE, JobFailed
-
-        job = self.request.prepare(ranks, scratch, report)
-
-        def run(report: Report) -> dict[str, Any]:
-            try:
-                return job(report)
-            except CheckpointError as error:  # here the checkpoint is what the user gave, like a data file
-                raise JobFailed(str(error), MISTAKE) from error
-
-        return run
+    execute(QuantizeRequest(model, bits, out.expanduser(), data, *asked), None, as_json, summarize, alone=True)
 
 
 def summarize(result: dict[str, Any]) -> str:

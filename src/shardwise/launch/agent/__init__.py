@@ -1,0 +1,1 @@
+"""What starts, watches, stops and restarts the ranks of one host."""

@@ -1,1 +1,1 @@
-"""`shardwise launch`: a supervisor here, torchrun's agent on each host, and the ranks under the agents."""
+"""`shardwise launch`: a supervisor here, an agent on each host, and the ranks under the agents."""

@@ -1,25 +1,22 @@
-"""One host's agent: python -m shardwise.launch.hosts.control ORDERS_FD REPORTS_FD"""
+"""The process of one host's agent: python -m shardwise.launch.hosts.control ORDERS_FD REPORTS_FD"""
 
 import json
 import os
 import queue
 import select
-import shutil
 import signal
 import sys
 import threading
-import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, NoReturn
 
-from shardwise.launch.agent.orders import Orders, Outcome, send_report
-from shardwise.launch.scratch import scratch_folder
+from shardwise.launch.agent.orders import Orders, Outcome
+from shardwise.launch.hosts.link import send_report
+from shardwise.launch.signals import STOP_SIGNALS
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
-
-class Control:
+class _Control:
     """Listens to the supervisor and to signals on a thread of its own, since the main one blocks inside torch."""
 
     def __init__(self, orders: int, reports: int) -> None:
@@ -30,14 +27,12 @@ class Control:
         else:
             os.close(orders)
             os.close(reports)
-        self._held = ExitStack()  # until the process ends
-        self.scratch = self._held.enter_context(scratch_folder("launch"))
         self.orders: queue.SimpleQueue[Orders] = queue.SimpleQueue()
         self.agent: Any = None
         self._signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         signal.set_wakeup_fd(wakeup)
-        for number in _SIGNALS:
+        for number in STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda *_: None)
         threading.Thread(target=self._listen, daemon=True).start()
@@ -49,8 +44,7 @@ class Control:
     def leave(self, outcome: Outcome | None = None) -> NoReturn:
         try:
             if self.agent is not None:
-                self.agent.signal_ranks(signal.SIGKILL)
-            shutil.rmtree(self.scratch, ignore_errors=True)
+                self.agent.ranks.kill()
             if outcome is not None:
                 self.report("outcome", asdict(outcome))
         finally:
@@ -78,26 +72,19 @@ class Control:
             self.leave(Outcome(128 + number, f"the launcher's agent got {signal.Signals(number).name}."))
 
 
-def main(control: Control) -> NoReturn:
+def main(control: _Control) -> NoReturn:
     control.report("hello", os.environ.get("SSH_CONNECTION", "").split() if sys.argv[1] == "0" else [])
     orders = control.orders.get()
     os.environ.update(orders.variables)
     level = os.environ.get("TORCH_CPP_LOG_LEVEL")
     os.environ["TORCH_CPP_LOG_LEVEL"] = level or "FATAL"  # torch reads it once; the ranks keep their warnings
-    from shardwise.launch.agent.agent import HostAgent
-    from shardwise.launch.agent.rendezvous import Refusal, open_rendezvous
+    from shardwise.launch.agent.agent import Agent
 
     if level is None:
         del os.environ["TORCH_CPP_LOG_LEVEL"]
-    try:
-        control.agent = HostAgent(orders, open_rendezvous(orders), control.scratch, control.report)
-        outcome = control.agent.conclude()
-    except Refusal as refusal:
-        outcome = refusal.outcome
-    if orders.host_number == 0 < orders.hosts - 1:
-        time.sleep(1.5)  # the others have yet to read the outcome from this host's store
-    control.leave(outcome)
+    control.agent = Agent(orders, on_round=lambda *facts: control.report("round", facts))
+    control.leave(control.agent.run())
 
 
 if __name__ == "__main__":
-    main(Control(int(sys.argv[1]), int(sys.argv[2])))
+    main(_Control(int(sys.argv[1]), int(sys.argv[2])))

@@ -9,7 +9,7 @@ _LOUD, _QUIET = ("debug", "info"), ("warning", "error", "critical")
 
 
 @dataclass(frozen=True)
-class Flags:
+class LaunchFlags:
     """As in DeepSpeed, a count of -1 is not given."""
 
     script: str
@@ -65,7 +65,7 @@ class Flags:
                 raise ConfigError(f"{_spelt(name)} has no effect without {_spelt(needed)}. Add that, or drop it.")
 
     def _is_given(self, name: str) -> bool:
-        return getattr(self, name) != getattr(Flags, name)
+        return getattr(self, name) != getattr(LaunchFlags, name)
 
     def _refuse_what_we_lack(self) -> None:
         if self.launcher.lower() not in ("pdsh", "ssh"):

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from shardwise.config import did_you_mean
+from shardwise.config.text import read_lines
 from shardwise.errors import ConfigError
-from shardwise.launch.hosts.lines import read_lines
 
 Slots = dict[str, list[int]]  # by host, in the order of the ranks
 
@@ -30,7 +30,7 @@ def check_slot_count(count: int, where: str) -> list[int]:
 
 def read_hostfile(path: Path) -> Slots:
     hosts: Slots = {}
-    for where, line in read_lines(path):
+    for where, line in read_lines(path, "hostfile"):
         if not (match := _LINE.fullmatch(line)):
             raise ConfigError(f"{where}: cannot read {line[:80]!r}. Write a host a line, as in `worker-1 slots=8`.")
         if check_host(match[1], where) in hosts:

@@ -1,4 +1,8 @@
-"""The supervisor's line to one host's agent: two pipes here, or ssh."""
+"""The supervisor's line to one host's agent: two pipes here, or ssh.
+
+The supervisor writes lines: the `Orders`, then empty ones to show that it lives, and perhaps a signal's number. When
+they end, the agent kills its ranks. Its reports share ssh's error stream with the ranks' output, so each has a mark.
+"""
 
 import json
 import math
@@ -13,12 +17,15 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+import psutil
+
 from shardwise.errors import ConfigError
-from shardwise.launch.agent.orders import Orders, split_reports
-from shardwise.launch.hosts.flags import Flags
+from shardwise.launch.agent.orders import Orders
+from shardwise.launch.hosts.flags import LaunchFlags
 
 Reports = queue.SimpleQueue[tuple[str, str, Any]]  # host, kind, content; a link's last is "closed"
 
+_MARK = b"\0shardwise:"
 _AGENT = [sys.executable, "-P", "-m", "shardwise.launch.hosts.control"]
 # Python needs these to start. The others travel with the orders, where no list of processes shows them.
 _AT_START = ("PYTHONPATH", "LD_LIBRARY_PATH")
@@ -28,30 +35,44 @@ def is_this_host(name: str) -> bool:
     if name in ("localhost", socket.gethostname()):
         return True
     with suppress(OSError, UnicodeError):
-        family, kind, _, _, address = socket.getaddrinfo(name, 0, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as probe:
-            probe.connect((address[0], 9))  # sends nothing, and finds the route
-            return probe.getsockname()[0] == address[0]
+        address = socket.getaddrinfo(name, 0, type=socket.SOCK_DGRAM)[0][4][0]
+        return any(own.address == address for each in psutil.net_if_addrs().values() for own in each)
     return False
 
 
-def ssh_command(host: str, flags: Flags, variables: dict[str, str], timeout: float) -> list[str]:
-    options = {"BatchMode": "yes", "ConnectTimeout": math.ceil(timeout)}
-    options |= {"ServerAliveInterval": math.ceil(timeout / 4), "ServerAliveCountMax": 3}
+def ssh_command(host: str, flags: LaunchFlags, variables: dict[str, str], timeout: float) -> list[str]:
+    options = ["-T", "-oBatchMode=yes", f"-oConnectTimeout={math.ceil(timeout)}"]
+    options += f"-oServerAliveInterval={math.ceil(timeout / 4)}", "-oServerAliveCountMax=3"
     start = ["env", *(f"{name}={variables[name]}" for name in _AT_START if name in variables), *_AGENT, "0", "2"]
     steps = [f"cd {shlex.quote(os.getcwd())}", f"exec {shlex.join(start)}"]
     if flags.venv_script:
         steps.insert(1, f". {shlex.quote(os.path.abspath(os.path.expanduser(flags.venv_script)))}")
     port = ["-p", str(flags.ssh_port)] if flags.ssh_port else []
-    return [
-        "ssh",
-        "-T",
-        *(f"-o{name}={value}" for name, value in options.items()),
-        *port,
-        "--",
-        host,
-        " && ".join(steps),
-    ]
+    return ["ssh", *options, *port, "--", host, " && ".join(steps)]
+
+
+def send_report(descriptor: int, kind: str, content: Any) -> None:
+    os.write(descriptor, _MARK + json.dumps([kind, content]).encode() + b"\n")  # one short write is not torn apart
+
+
+def split_reports(data: bytes) -> tuple[bytes, list[Any], bytes]:
+    """Output to pass on, reports, and an end that may be the start of a report."""
+    output, reports = b"", list[Any]()
+    while True:
+        before, mark, rest = data.partition(_MARK)
+        if not mark:
+            cut = data.rfind(b"\0", -len(_MARK))
+            cut = cut if cut >= 0 and _MARK.startswith(data[cut:]) else len(data)
+            return output + data[:cut], reports, data[cut:]
+        output += before
+        text, newline, data = rest.partition(b"\n")
+        if not newline:
+            return output, reports, mark + rest
+        try:
+            kind, content = json.loads(text)
+            reports.append((kind, content))
+        except (ValueError, TypeError):
+            output += mark + text + newline
 
 
 class Link:

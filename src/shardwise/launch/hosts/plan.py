@@ -1,4 +1,4 @@
-"""From the flags and their files to a checked job."""
+"""From the flags and their files to a checked plan: which hosts run what."""
 
 import os
 import re
@@ -12,8 +12,8 @@ from shardwise.config.environment import host_timeout_seconds, seconds_from
 from shardwise.config.launchers import USUAL_PORT, mpi_processes, started_by_mpi
 from shardwise.config.slurm import slurm_nodes, slurm_number, slurm_port, slurm_tasks
 from shardwise.errors import ConfigError
-from shardwise.launch.agent.orders import Orders
-from shardwise.launch.hosts.flags import Flags
+from shardwise.launch.agent.orders import LOCAL_RANK, Orders
+from shardwise.launch.hosts.flags import LaunchFlags
 from shardwise.launch.hosts.hostfile import MAX_SLOTS, Slots, check_host, check_slot_count, choose, read_hostfile
 from shardwise.launch.hosts.link import is_this_host
 from shardwise.launch.hosts.variables import job_variables
@@ -23,8 +23,8 @@ _USUAL_RESTARTS = 10
 
 
 @dataclass(frozen=True)
-class Job:
-    flags: Flags
+class LaunchPlan:
+    flags: LaunchFlags
     slots: Slots
     remote: set[str]  # the hosts that ssh reaches
     command: list[str]
@@ -57,7 +57,7 @@ class Job:
         )
 
 
-def make_job(flags: Flags) -> Job:
+def plan_launch(flags: LaunchFlags) -> LaunchPlan:
     flags, nodes = _under_slurm(flags)
     flags.check()
     if flags.master_addr:
@@ -76,12 +76,11 @@ def make_job(flags: Flags) -> Job:
     # Launchers that were started one by one must come to the same name.
     name = f"{flags.master_addr or next(iter(slots))}:{flags.master_port}" if flags.no_ssh else uuid.uuid4().hex
     command = _command(flags, check=len(remote) < len(slots))
-    return Job(
-        flags, slots, remote, command, variables, _elastic(flags, len(slots)), cores, host_timeout_seconds(), name
-    )
+    elastic = _elastic(flags, len(slots))
+    return LaunchPlan(flags, slots, remote, command, variables, elastic, cores, host_timeout_seconds(), name)
 
 
-def _under_slurm(flags: Flags) -> tuple[Flags, list[str]]:
+def _under_slurm(flags: LaunchFlags) -> tuple[LaunchFlags, list[str]]:
     """`srun shardwise launch` runs once on each node, so it is --no_ssh with Slurm's nodes."""
     if flags.node_rank >= 0:
         return flags, []
@@ -101,7 +100,7 @@ def _under_slurm(flags: Flags) -> tuple[Flags, list[str]]:
     return replace(flags, no_ssh=True, node_rank=slurm_number("SLURM_NODEID"), master_port=port), nodes
 
 
-def _slots(flags: Flags, nodes: list[str], variables: dict[str, str]) -> Slots:
+def _slots(flags: LaunchFlags, nodes: list[str], variables: dict[str, str]) -> Slots:
     hostfile = flags.hostfile or (_USUAL_HOSTFILE if not nodes and os.path.isfile(_USUAL_HOSTFILE) else None)
     if hostfile is not None:
         slots = read_hostfile(hostfile)
@@ -125,7 +124,7 @@ def _devices(variables: dict[str, str]) -> int:
     return torch.cuda.device_count() or 1
 
 
-def _command(flags: Flags, check: bool) -> list[str]:
+def _command(flags: LaunchFlags, check: bool) -> list[str]:
     script, arguments = flags.script, flags.arguments or []
     if script == "shardwise" and not os.path.isfile(script):
         return [sys.executable, "-u", "-P", "-m", "shardwise", *arguments]
@@ -138,12 +137,12 @@ def _command(flags: Flags, check: bool) -> list[str]:
     return [
         *([] if flags.no_python else python),
         script,
-        *([] if flags.no_local_rank else [Orders.LOCAL_RANK]),
+        *([] if flags.no_local_rank else [LOCAL_RANK]),
         *arguments,
     ]
 
 
-def _elastic(flags: Flags, hosts: int) -> list[int] | None:
+def _elastic(flags: LaunchFlags, hosts: int) -> list[int] | None:
     if not flags.elastic_training:
         return None
     least, most = max(1, flags.min_elastic_nodes), flags.max_elastic_nodes if flags.max_elastic_nodes > 0 else hosts
@@ -153,7 +152,7 @@ def _elastic(flags: Flags, hosts: int) -> list[int] | None:
     return [least, min(most, hosts)]
 
 
-def _cores(flags: Flags) -> list[int] | None:
+def _cores(flags: LaunchFlags) -> list[int] | None:
     if not flags.bind_cores_to_rank:
         return None
     if not hasattr(os, "sched_setaffinity"):

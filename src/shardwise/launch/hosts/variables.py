@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from shardwise.config.text import read_lines
 from shardwise.errors import ConfigError
-from shardwise.launch.hosts.lines import read_lines
 
 _FORWARDED = ("SHARDWISE_", "NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "PYTHON", "OMP_", "UCX_", "MV2_", "MLFLOW_")
 _ASSIGNMENT = re.compile(r"""(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=\s*(?:"([^"]*)"|'([^']*)'|(.*))""")
@@ -30,8 +30,8 @@ def job_variables() -> dict[str, str]:
 def read_variables(path: Path) -> dict[str, str]:
     """A value is taken as it stands, less any quotes around it. No shell sees it."""
     variables = {}
-    for where, line in read_lines(path):
-        if "\0" in line or not (match := _ASSIGNMENT.fullmatch(line)):  # the line is not shown: it may hold a secret
+    for where, line in read_lines(path, "file of variables"):
+        if not (match := _ASSIGNMENT.fullmatch(line)):  # the line is not shown: it may hold a secret
             raise ConfigError(f"{where} is not of the form NAME=value. Correct it.")
         if match[1] in _PER_RANK:
             raise ConfigError(f"{where}: the launcher sets {match[1]} itself. Remove the line, and see its flags.")

@@ -1,7 +1,6 @@
 """One command at a time in a run's folder."""
 
 import errno
-import fcntl
 import logging
 import os
 import time
@@ -9,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
+
+from filelock import lock_descriptor
 
 from shardwise.config.environment import host_timeout_seconds, is_elastic
 from shardwise.errors import CheckpointError, ConfigError
@@ -77,23 +78,22 @@ def _elastic_job() -> bytes:
 
 
 def _take(file: IO[bytes], out: Path) -> bool:
-    """False if the file system has no locks."""
-    began, patience = time.monotonic(), _PATIENCE_SECONDS
-    while True:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    """False if the file system has no locks. The file names the job that holds it, so only its descriptor is locked."""
+    try:
+        if _lock_within(file, _PATIENCE_SECONDS):
             return True
-        except BlockingIOError:
-            if time.monotonic() - began > patience:
-                job = _elastic_job()
-                if patience == _PATIENCE_SECONDS and job and os.pread(file.fileno(), len(job) + 1, 0) == job:
-                    # On a host that was cut off, it may still be writing. So it is waited for, not pushed aside.
-                    logger.warning("Waiting for this job's last attempt to let go of %s.", out)
-                    patience = 2 * host_timeout_seconds() + _LEASE_SECONDS
-                    continue
-                raise ConfigError(
-                    f"another `shardwise train` is running in {out}. Wait for it, stop it, or choose another --out."
-                ) from None
-            time.sleep(0.05)
-        except OSError:
-            return False
+        if (job := _elastic_job()) and os.pread(file.fileno(), len(job) + 1, 0) == job:
+            # On a host that was cut off, it may still be writing. So it is waited for, not pushed aside.
+            logger.warning("Waiting for this job's last attempt to let go of %s.", out)
+            if _lock_within(file, 2 * host_timeout_seconds() + _LEASE_SECONDS):
+                return True
+    except OSError:
+        return False
+    raise ConfigError(f"another `shardwise train` is running in {out}. Wait for it, stop it, or choose another --out.")
+
+
+def _lock_within(file: IO[bytes], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (locked := lock_descriptor(file.fileno(), blocking=False)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return locked
