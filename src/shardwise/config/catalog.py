@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 _ZERO = "zero_optimization."
 
 
-def _keys(prefix: str, names: str) -> list[str]:
+def keys_under(prefix: str, names: str) -> list[str]:
     return [prefix + name for name in names.split()]
 
 
@@ -34,7 +34,7 @@ OLD_SPELLINGS = {
 
 # A hint that names a block covers all that is in it.
 HINTS = frozenset(
-    _keys(
+    keys_under(
         "",
         """
         steps_per_print wall_clock_breakdown memory_breakdown dump_state prescale_gradients gradient_predivide_factor
@@ -44,7 +44,7 @@ HINTS = frozenset(
         torch_autocast.lower_precision_safe_modules
         """,
     )
-    + _keys(
+    + keys_under(
         _ZERO,
         """
         contiguous_gradients overlap_comm reduce_scatter reduce_bucket_size allgather_partitions allgather_bucket_size
@@ -55,13 +55,13 @@ HINTS = frozenset(
         save_muon_momentum_buffer_in_memory mics_hierarchical_params_gather
         """,
     )
-    + _keys(_ZERO, _STAGE3_HINTS)
-    + _keys(_ZERO + "stage3_", _STAGE3_HINTS)
-    + _keys(_ZERO + "offload_optimizer.", _OFFLOAD_HINTS)
-    + _keys(_ZERO + "offload_param.", _OFFLOAD_HINTS)
-    + _keys("bf16.", "immediate_grad_update check_grad_overflow")
-    + _keys("checkpoint.", "load_universal tag_validation parallel_write")
-    + _keys(
+    + keys_under(_ZERO, _STAGE3_HINTS)
+    + keys_under(_ZERO + "stage3_", _STAGE3_HINTS)
+    + keys_under(_ZERO + "offload_optimizer.", _OFFLOAD_HINTS)
+    + keys_under(_ZERO + "offload_param.", _OFFLOAD_HINTS)
+    + keys_under("bf16.", "immediate_grad_update check_grad_overflow")
+    + keys_under("checkpoint.", "load_universal tag_validation parallel_write")
+    + keys_under(
         "tensor_parallel.",
         """
         dtype tp_overlap_comm vocab_parallel_lm_head vocab_parallel_embedding vocab_parallel_ce_backend
@@ -88,12 +88,12 @@ def is_on(value: Any) -> bool:
     return value.lower() not in ("", "0", "false", "none", "auto") if isinstance(value, str) else bool(value)
 
 
-def _above_one(value: Any) -> bool:
+def is_above_one(value: Any) -> bool:
     return is_on(value) and value not in (1, -1, "1")
 
 
 def _has_stages(block: Any) -> bool:
-    return _above_one(block["stages"]) if isinstance(block, Mapping) and "stages" in block else is_on(block)
+    return is_above_one(block["stages"]) if isinstance(block, Mapping) and "stages" in block else is_on(block)
 
 
 def _is_given(value: Any) -> bool:
@@ -107,17 +107,20 @@ class Refusal(NamedTuple):
     remedy: str = "Remove it."
     is_on: Callable[[Any], bool] = is_on
 
+    def message(self, key: str) -> str:
+        return f"'{key}' asks for {self.feature}, which shardwise does not support. {self.remedy}"
+
 
 _SHARD_INSTEAD = "Remove it; zero_optimization.stage 3 spreads a model's memory over the ranks."
 _PLAIN_OFFLOAD = "Remove it; offload_optimizer.device alone moves the state to the host or a disk."
 
 _REFUSED = {
-    Refusal("SuperOffload", _PLAIN_OFFLOAD): _keys(_ZERO, "offload_optimizer.super_offload super_offload"),
-    Refusal("delayed or partial updates", _PLAIN_OFFLOAD, _is_given): _keys(_ZERO, "zenflow reflow"),
+    Refusal("SuperOffload", _PLAIN_OFFLOAD): keys_under(_ZERO, "offload_optimizer.super_offload super_offload"),
+    Refusal("delayed or partial updates", _PLAIN_OFFLOAD, _is_given): keys_under(_ZERO, "zenflow reflow"),
     Refusal("pipeline parallelism", _SHARD_INSTEAD, _has_stages): ["pipeline"],
     Refusal("expert parallelism", _SHARD_INSTEAD): ["expert_parallel"],
-    Refusal("sequence parallelism", "Remove it, or set it to 1.", _above_one): ["sequence_parallel_size"],
-    Refusal("quantized communication (ZeRO++)"): _keys(
+    Refusal("sequence parallelism", "Remove it, or set it to 1.", is_above_one): ["sequence_parallel_size"],
+    Refusal("quantized communication (ZeRO++)"): keys_under(
         _ZERO, "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zeropp_loco_param"
     ),
     Refusal("weights that are packed as they load", "To train quantized, move it into compression_training."): [
@@ -130,7 +133,7 @@ _REFUSED = {
         "bf16.bf16_master_weights_and_grads",
         "bf16.bf16_optimizer_states",
     ],
-    Refusal("a dtype for part of the model", "Remove it, and cast that part in Python."): _keys(
+    Refusal("a dtype for part of the model", "Remove it, and cast that part in Python."): keys_under(
         "data_types.", "buffer_dtype keep_in_fp32_modules"
     ),
     Refusal("checkpoints on each host's own disk", "Remove it, and save to shared storage."): [

@@ -1,15 +1,15 @@
 """The settings of `init_inference`, in DeepSpeed's schema. Every key takes effect, is a hint, or is an error."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from shardwise.config import quantization
-from shardwise.config.catalog import Refusal, _above_one, _keys
+from shardwise.config.catalog import Refusal, is_above_one, keys_under
 from shardwise.config.reader import ConfigSource, Document, read_document
-from shardwise.config.schema import _short_dtype_name
-from shardwise.config.sift import _COMMENT_STARTS
+from shardwise.config.schema import short_dtype_name
+from shardwise.config.sift import is_comment, leaves
 from shardwise.config.spelling import nearest
 from shardwise.errors import ConfigError
 
@@ -31,7 +31,7 @@ _OTHER_SPELLINGS = {
     **dict.fromkeys(("ep_group", "expert_group"), "moe.ep_group"),
     **dict.fromkeys(("ep_mp_group", "expert_mp_group"), "moe.ep_mp_group"),
 }
-_HINTS = quantization.HINTS + _keys(
+_HINTS = quantization.HINTS + keys_under(
     "",
     """
     replace_with_kernel_inject kernel_inject replace_method use_triton triton_autotune
@@ -50,7 +50,7 @@ _OWN_GROUPS = Refusal("process groups of your own", "Remove it: tp_size adjacent
 _REFUSALS = {
     "tensor_parallel.mpu": _OWN_GROUPS,
     "tensor_parallel.tp_group": _OWN_GROUPS,
-    "moe.ep_size": Refusal("expert parallelism", "Remove it, or set it to 1.", _above_one),
+    "moe.ep_size": Refusal("expert parallelism", "Remove it, or set it to 1.", is_above_one),
     "moe.ep_group": Refusal("expert parallelism", is_on=_is_set),
     "moe.ep_mp_group": Refusal("expert parallelism", is_on=_is_set),
     **quantization.REFUSALS,
@@ -63,7 +63,7 @@ _REFUSALS = {
 
 
 def _dtype(value: Any) -> str | None:
-    name = _short_dtype_name(value).strip()
+    name = short_dtype_name(value).strip()
     if name in _DTYPES:
         return _DTYPES[name]
     if name in quantization.WIDTHS:
@@ -92,8 +92,8 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "dtype": _dtype,
     **quantization.READERS,
     _SIZE: _count,
-    _SWITCH: _instance_of(bool, "true or false"),
-    "enable_cuda_graph": _instance_of(bool, "true or false"),
+    _SWITCH: quantization.switch,
+    "enable_cuda_graph": quantization.switch,
     "checkpoint": _instance_of(str | os.PathLike | Mapping, "a hub id, a path, or the dict of a checkpoint JSON"),
     "base_dir": _instance_of(str | os.PathLike, "a path"),
     "injection_policy": _instance_of(Mapping, "a dict such as {Block: ('attention.out', 'mlp.down')}"),
@@ -119,8 +119,10 @@ def load_inference_config(source: ConfigSource | None, keywords: Mapping[str, An
     values: dict[str, Any] = {}
     seen: dict[str, tuple[str, Any]] = {}  # each key: how it was written, and its value
     for document in (config, Document(dict(keywords), "init_inference")):
-        for key, written, value in _leaves(document, document.values):
-            if value is None and key in _READERS:
+        for key, written, value in leaves(document.values, _BLOCKS, _OTHER_SPELLINGS):
+            if key in ("moe", "quant") and isinstance(value, bool):
+                key, written = f"{key}.enabled", f"{written}.enabled"
+            if value is None and (key in _READERS or key in _BLOCKS):
                 continue
             if key in _READERS:
                 value = values[key] = _read(document, key, written, value)
@@ -133,9 +135,9 @@ def load_inference_config(source: ConfigSource | None, keywords: Mapping[str, An
                 )
     if values.get("base_dir") and not values.get("checkpoint"):
         raise ConfigError("base_dir says where the files of a checkpoint are, but there is no checkpoint=. Give both.")
-    hints = [written for key, (written, _) in seen.items() if key not in _READERS]
-    if (quantized := quantization.quantization_of(values)) is None:
-        hints = [written for key, (written, _) in seen.items() if key not in _READERS or key in quantization.READERS]
+    quantized = quantization.quantization_of(values)
+    effective = _READERS.keys() - (() if quantized else quantization.READERS)
+    hints = [written for key, (written, _) in seen.items() if key not in effective]
     switched_off = values.get(_SWITCH) is False
     return InferenceConfig(
         dtype=None if quantized else values.get("dtype"),
@@ -149,22 +151,6 @@ def load_inference_config(source: ConfigSource | None, keywords: Mapping[str, An
     )
 
 
-def _leaves(
-    document: Document, block: Mapping[str, Any], prefix: str = "", written_prefix: str = ""
-) -> Iterator[tuple[str, str, Any]]:
-    for name, value in block.items():
-        key, written = _OTHER_SPELLINGS.get(f"{prefix}{name}", f"{prefix}{name}"), f"{written_prefix}{name}"
-        if key in ("moe", "quant") and isinstance(value, bool):
-            value = {"enabled": value}
-        if key not in _BLOCKS:
-            yield key, written, value
-        elif isinstance(value, Mapping):
-            yield from _leaves(document, value, f"{key}.", f"{written}.")
-        elif value is not None:
-            example = ' such as {"tp_size": 2}' if key == "tensor_parallel" else ""
-            raise document.error(written, f"'{written}' must be a block{example}, not {value!r}.")
-
-
 def _read(document: Document, key: str, written: str, value: Any) -> Any:
     try:
         return _READERS[key](value)
@@ -174,11 +160,12 @@ def _read(document: Document, key: str, written: str, value: Any) -> Any:
 
 def _check_hint(document: Document, key: str, written: str, value: Any) -> None:
     name = key.rpartition(".")[2]
-    if key in _REFUSALS:
-        feature, remedy, is_on = _REFUSALS[key]
-        if is_on(value):
-            raise document.error(written, f"'{written}' asks for {feature}, which shardwise does not support. {remedy}")
-    elif key not in _HINTS and not name.startswith(_COMMENT_STARTS):
+    if key in _BLOCKS:
+        example = ' such as {"tp_size": 2}' if key == "tensor_parallel" else ""
+        raise document.error(written, f"'{written}' must be a block{example}, not {value!r}.")
+    if key in _REFUSALS and _REFUSALS[key].is_on(value):
+        raise document.error(written, _REFUSALS[key].message(written))
+    if key not in _HINTS and key not in _REFUSALS and not is_comment(name):
         by_last_name = {known.rpartition(".")[2]: known for known in reversed(_KNOWN)}
         match = nearest(name, by_last_name)
         remedy = f"Did you mean '{by_last_name[match]}'?" if match else "Remove it."

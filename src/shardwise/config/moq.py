@@ -4,9 +4,15 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardwise.config.catalog import is_on
-from shardwise.config.moq_keys import given, read_block
-from shardwise.config.moq_schema import EigenvalueSettings, QuantizeTraining, Shared, WeightQuantization
+from shardwise.config.catalog import Refusal, is_on
+from shardwise.config.moq_schema import (
+    EigenvalueSettings,
+    QuantizeTraining,
+    Shared,
+    WeightQuantization,
+    given,
+    read_block,
+)
 from shardwise.config.reader import Document
 from shardwise.config.sift import is_comment
 from shardwise.config.spelling import did_you_mean
@@ -95,11 +101,8 @@ def _weights(document: Document, hints: list[str]) -> Any:
             advice = did_you_mean(name, ["weight_quantization", *_OTHER_COMPRESSION])
             raise document.error(key, f"unknown key '{key}'. {advice}")
         if name in _OTHER_COMPRESSION and is_on(block):
-            raise document.error(
-                key,
-                f"'{key}' asks for {name.replace('_', ' ')}, which shardwise does not support. Remove it; "
-                "weight_quantization works alone.",
-            )
+            refusal = Refusal(name.replace("_", " "), "Remove it; weight_quantization works alone.")
+            raise document.error(key, refusal.message(key))
         hints.append(key)
     return weights
 

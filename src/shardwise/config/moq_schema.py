@@ -1,11 +1,20 @@
-"""The keys of DeepSpeed's two spellings of quantized training (MoQ), with their types and defaults."""
+"""The keys of DeepSpeed's two spellings of quantized training (MoQ), with their types and defaults.
 
-from typing import Annotated, ClassVar, Literal
+They are not sifted with the others, since a group has a name of the user's choosing.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BeforeValidator, Field
 
+from shardwise.config.reader import Document
 from shardwise.config.schema import Amount, Block, Count, Int
+from shardwise.config.sift import is_auto, is_comment, validate
+from shardwise.config.spelling import did_you_mean
 
+_OLD_SPELLINGS = {"quantize-algo": "quantize_algo"}
+_K = TypeVar("_K", bound="Keys")
 _Bits = Annotated[Int, Field(ge=1, le=16)]
 _Steps = Annotated[Int, Field(ge=0)]
 _Size = Annotated[Count, Field(lt=2**31)]
@@ -93,3 +102,43 @@ class _Group(Keys):
 class WeightQuantization(Keys):
     shared_parameters: _SharedParameters = _SharedParameters()
     different_groups: dict[str, _Group] = Field({})
+
+
+def given(document: Document, key: str, block: Any) -> dict[str, Any]:
+    """The keys of a block that have a value."""
+    if block is None or block is False or is_auto(block):
+        return {}
+    if not isinstance(block, Mapping):
+        raise document.error(key, f"'{key}' must be a block in braces, not {block!r}.")
+    return {str(name): value for name, value in block.items() if value is not None and not is_auto(value)}
+
+
+def read_block(document: Document, key: str, block: Any, kind: type[_K], hints: list[str]) -> _K:
+    return validate(document, kind, _sifted(document, key, block, kind, hints), lambda inner: f"{key}.{inner}")
+
+
+def _sifted(document: Document, prefix: str, block: Any, kind: type[Keys], hints: list[str]) -> dict[str, Any]:
+    values = {}
+    for written, value in given(document, prefix, block).items():
+        name, key = _OLD_SPELLINGS.get(written, written), f"{prefix}.{written}"
+        if name in kind.hints or is_comment(name):
+            hints.append(key)
+            continue
+        if name not in kind.model_fields:
+            raise document.error(key, f"unknown key '{key}'. {did_you_mean(name, [*kind.model_fields, *kind.hints])}")
+        if name in values:
+            raise document.error(key, f"'{key}' is given in two spellings. Keep one.")
+        inner: Any = kind.model_fields[name].annotation
+        if get_origin(inner) is dict:
+            named = given(document, key, value)
+            notes = [each for each in named if is_comment(each) and not isinstance(named[each], Mapping)]
+            hints += (f"{key}.{each}" for each in notes)
+            value = {
+                each: _sifted(document, f"{key}.{each}", named[each], get_args(inner)[1], hints)
+                for each in named
+                if each not in notes
+            }
+        elif isinstance(inner, type) and issubclass(inner, Keys):
+            value = _sifted(document, key, value, inner, hints)
+        values[name] = value
+    return values

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardwise.config.catalog import Refusal, _keys
+from shardwise.config.catalog import Refusal, keys_under
 from shardwise.errors import ConfigError
 
 WIDTHS = {f"int{bits}": bits for bits in range(2, 9)}  # by dtype
@@ -37,7 +37,7 @@ def _group_size(value: Any) -> int:
     return value
 
 
-def _switch(value: Any) -> bool:
+def switch(value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError("it must be true or false.")
     return value
@@ -53,13 +53,15 @@ BLOCKS = ("quant", "quant.weight", "quant.activation", "quant.qkv")
 READERS: dict[str, Callable[[Any], Any]] = {
     "quant.bits": _widths_by_name,
     "quant.group_size": _group_size,
-    "quant.symmetric": _switch,
-    "quant.enabled": _switch,
-    "quant.weight.enabled": _switch,
+    "quant.symmetric": switch,
+    "quant.enabled": switch,
+    "quant.weight.enabled": switch,
     "quant.weight.num_bits": _width,
     "quant.weight.q_type": _is_symmetric,
 }
-HINTS = _keys("quant.", "weight.q_groups activation.enabled activation.num_bits activation.q_type activation.q_groups")
+HINTS = keys_under(
+    "quant.", "weight.q_groups activation.enabled activation.num_bits activation.q_type activation.q_groups"
+)
 REFUSALS = {
     "quant.qkv.enabled": Refusal("floats in Q, K and V alone", _BY_NAME, lambda value: not value),
     "quant.weight.post_init_quant": Refusal("ZeRO-Inference's quantization", _BY_NAME, bool),

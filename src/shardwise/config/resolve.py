@@ -3,17 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import ValidationError
-
 from shardwise.config.environment import is_elastic
 from shardwise.config.moq import MoQSettings, moq_of
-from shardwise.config.placement import divisor_from, offload_of, shard_size_of
 from shardwise.config.reader import ConfigSource, Document, read_document
-from shardwise.config.schema import Component, Fp16Settings, HalfType, Offload, Settings
-from shardwise.config.sift import Sifted, explain, sift
+from shardwise.config.schema import Component, Fp16Settings, HalfType, Offload, TrainingKeys
+from shardwise.config.sift import sift, validate
 from shardwise.errors import ConfigError
 
 _TOTAL, _MICRO, _STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+_OLD_SWITCHES = {"offload_optimizer": "cpu_offload", "offload_param": "cpu_offload_param"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +50,7 @@ def load_config(source: ConfigSource, ranks: int) -> Config:
         raise ConfigError(f"The number of ranks must be positive, not {ranks}.")
     document = read_document(source)
     sifted = sift(document)
-    settings = _validate(document, sifted)
+    settings = validate(document, TrainingKeys, sifted.values, lambda key: sifted.written.get(key, key))
     moq = moq_of(document, sifted.hints)
     tensor_size = _tensor_size(document, settings, ranks)
     data_size = ranks // tensor_size
@@ -69,9 +67,9 @@ def load_config(source: ConfigSource, ranks: int) -> Config:
         drop_last=settings.dataloader_drop_last,
         stage=settings.zero_optimization.stage,
         tensor_size=tensor_size,
-        shard_size=shard_size_of(document, settings, data_size, sifted.hints),
-        offload_optimizer=offload_of(document, settings, "offload_optimizer"),
-        offload_param=offload_of(document, settings, "offload_param"),
+        shard_size=_shard_size(document, settings, data_size, sifted.hints),
+        offload_optimizer=_offload(document, settings, "offload_optimizer"),
+        offload_param=_offload(document, settings, "offload_param"),
         gather_16bit_on_save=settings.zero_optimization.gather_16bit_weights_on_model_save,
         clip_norm=settings.gradient_clipping,
         precision=_precision(document, settings),
@@ -88,16 +86,7 @@ def load_config(source: ConfigSource, ranks: int) -> Config:
     )
 
 
-def _validate(document: Document, sifted: Sifted) -> Settings:
-    try:
-        return Settings.model_validate(sifted.values)
-    except ValidationError as errors:
-        error = errors.errors()[0]
-        key = ".".join(map(str, error["loc"]))
-        raise explain(document, sifted.written.get(key, key), error) from None
-
-
-def _tensor_size(document: Document, settings: Settings, ranks: int) -> int:
+def _tensor_size(document: Document, settings: TrainingKeys, ranks: int) -> int:
     block = settings.tensor_parallel
     sizes = {"tensor_parallel.autotp_size": block.autotp_size, "tensor_parallel.tp.tp_size": block.tp.tp_size}
     key, size = max(sizes.items(), key=lambda item: item[1])
@@ -110,7 +99,7 @@ def _tensor_size(document: Document, settings: Settings, ranks: int) -> int:
     return size
 
 
-def _batch_sizes(document: Document, settings: Settings, ranks: int, hints: list[str]) -> tuple[int, int]:
+def _batch_sizes(document: Document, settings: TrainingKeys, ranks: int, hints: list[str]) -> tuple[int, int]:
     """The micro-batch size and the accumulation steps. Any two of the three batch keys give the third."""
     total, micro = settings.train_batch_size, settings.train_micro_batch_size_per_gpu
     steps = settings.gradient_accumulation_steps
@@ -133,7 +122,7 @@ def _batch_sizes(document: Document, settings: Settings, ranks: int, hints: list
     return (micro, total // (micro * ranks)) if micro else (total // known, steps or 1)
 
 
-def _precision(document: Document, settings: Settings) -> HalfType | None:
+def _precision(document: Document, settings: TrainingKeys) -> HalfType | None:
     if settings.fp16.enabled and settings.bf16.enabled:
         raise document.error("fp16.enabled", "'fp16' and 'bf16' are both enabled. Switch one off.")
     precision: HalfType | None = "fp16" if settings.fp16.enabled else "bf16" if settings.bf16.enabled else None
@@ -147,3 +136,36 @@ def _precision(document: Document, settings: Settings) -> HalfType | None:
             choices = " or ".join(sorted(allowed))
             raise document.error(key, f"'{key}' is {dtype}, but {cause}. Remove the key, or set it to {choices}.")
     return precision
+
+
+def _offload(document: Document, settings: TrainingKeys, name: str) -> Offload:
+    zero, key = settings.zero_optimization, f"zero_optimization.{name}.device"
+    block: Offload = getattr(zero, name)
+    if block.device == "none" and getattr(zero, _OLD_SWITCHES[name]):
+        block, key = Offload(device="cpu"), f"zero_optimization.{_OLD_SWITCHES[name]}"
+    if block.device != "none" and name == "offload_param" and zero.stage != 3:
+        raise document.error(
+            key, f"'{key}' needs sharded parameters, which stage {zero.stage} lacks. Use stage 3, or remove it."
+        )
+    if block.device == "nvme" and not block.nvme_path:
+        raise document.error(key, f"'{key}' is nvme, but no folder is given. Set 'nvme_path' beside it.")
+    return block
+
+
+def _shard_size(document: Document, settings: TrainingKeys, data_size: int, hints: list[str]) -> int:
+    size, key = settings.zero_optimization.mics_shard_size, "zero_optimization.mics_shard_size"
+    if size < 1 or size >= data_size:  # a job that has lost hosts may have fewer ranks than a group
+        return data_size
+    if data_size % size and is_elastic():  # larger groups, since smaller ones might not hold the state
+        size = divisor_from(data_size, size)
+        hints.append(f"{key} (an elastic job takes groups of {size} on these ranks)")
+    if data_size % size:
+        raise document.error(
+            key, f"'{key}' is {size}, which does not divide {data_size} data rank(s). Use a divisor, or remove it."
+        )
+    return size
+
+
+def divisor_from(number: int, least: int) -> int:
+    """The first divisor of `number` from `least` on, or else `number` itself."""
+    return next((each for each in range(least, number) if number % each == 0), number)

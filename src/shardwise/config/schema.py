@@ -18,7 +18,7 @@ _DTYPE_NAMES = {
 }
 
 
-def _short_dtype_name(value: object) -> str:
+def short_dtype_name(value: object) -> str:
     name = str(value).lower().removeprefix("torch.")
     return _DTYPE_NAMES.get(name, name)
 
@@ -45,7 +45,7 @@ def _from_text(value: Any) -> Any:
 Int = Annotated[int, BeforeValidator(_not_bool)]
 Count = Annotated[Int, Field(gt=0)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
-_Dtype = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(_short_dtype_name)]
+_Dtype = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(short_dtype_name)]
 
 
 class Block(BaseModel):
@@ -78,7 +78,7 @@ class _Bf16(Block):
 
 class _Autocast(Block):
     enabled: bool = False
-    dtype: Annotated[HalfType, BeforeValidator(_short_dtype_name)] = "bf16"
+    dtype: Annotated[HalfType, BeforeValidator(short_dtype_name)] = "bf16"
 
 
 class _DataTypes(Block):
@@ -113,7 +113,7 @@ class _TensorParallel(Block):
     tp: _Tp = _Tp()
 
 
-class Settings(Block):
+class TrainingKeys(Block):
     train_batch_size: Count | None = None
     train_micro_batch_size_per_gpu: Count | None = None
     gradient_accumulation_steps: Count | None = None
@@ -133,7 +133,7 @@ class Settings(Block):
     scheduler: Component | None = None
 
 
-def effective_keys(block: type[BaseModel] = Settings, prefix: str = "") -> Iterator[str]:
+def effective_keys(block: type[BaseModel] = TrainingKeys, prefix: str = "") -> Iterator[str]:
     """The dotted name of every key above."""
     for name, info in block.model_fields.items():
         if isinstance(info.default, BaseModel):

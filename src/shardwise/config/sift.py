@@ -1,15 +1,17 @@
 """Sorts every key of a config: it takes effect, it is a hint, or it is an error."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from shardwise.config.catalog import HINTS, MOQ_BLOCKS, OLD_SPELLINGS, REFUSALS
 from shardwise.config.reader import Document
 from shardwise.config.schema import effective_keys
 from shardwise.config.spelling import nearest
-from shardwise.errors import ConfigError
 
+_Model = TypeVar("_Model", bound=BaseModel)
 _EFFECTIVE = frozenset(effective_keys())
 _LEAVES = _EFFECTIVE | HINTS | REFUSALS.keys()
 _BLOCKS = frozenset(key[:end] for key in _LEAVES for end, letter in enumerate(key) if letter == ".")
@@ -26,14 +28,20 @@ class Sifted:
 
 def sift(document: Document) -> Sifted:
     sifted = Sifted()
-    for key, written, value in _leaves(document, document.values):
-        if key in _EFFECTIVE:
+    for key, written, value in leaves(document.values, _BLOCKS, OLD_SPELLINGS):
+        if key == "zero_optimization" and isinstance(value, bool):
+            key, value = f"{key}.stage", int(value)
+        if key in _BLOCKS:
+            if value is not None and not is_auto(value):
+                inner = next(leaf for leaf in (*effective_keys(), *REFUSALS) if leaf.startswith(f"{key}."))
+                example = f'{{"{inner[len(key) + 1 :]}": ...}}'
+                raise document.error(written, f"'{written}' must be a block such as {example}, not {value!r}.")
+        elif key in _EFFECTIVE:
             # A null clipping limit could mean "off" or "the default", so it goes on to be rejected.
             if not (is_auto(value) or (value is None and key != "gradient_clipping")):
                 _store(document, sifted, key, written, value)
         elif key in REFUSALS and REFUSALS[key].is_on(value):
-            feature, remedy, _ = REFUSALS[key]
-            raise document.error(written, f"'{written}' asks for {feature}, which shardwise does not support. {remedy}")
+            raise document.error(written, REFUSALS[key].message(written))
         elif key in _LEAVES or is_comment(key.rpartition(".")[2]):
             sifted.hints.append(written)
         elif key not in MOQ_BLOCKS:
@@ -41,12 +49,17 @@ def sift(document: Document) -> Sifted:
     return sifted
 
 
-def explain(document: Document, key: str, error: Mapping[str, Any]) -> ConfigError:
-    """One of pydantic's errors, in our words."""
+def validate(document: Document, kind: type[_Model], values: Any, as_written: Callable[[str], str]) -> _Model:
+    """Raises the first of pydantic's errors, in our words."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+    key = as_written(".".join(map(str, error["loc"])))
     if error["type"] == "missing":
-        return document.error(key, f"'{key}' is missing. Add it, or remove the block.")
+        raise document.error(key, f"'{key}' is missing. Add it, or remove the block.")
     rule = error["msg"].removeprefix("Value error, ").replace("Input should", "It should")
-    return document.error(key, f"'{key}' is {error['input']!r}. {rule}.")
+    raise document.error(key, f"'{key}' is {error['input']!r}. {rule}.")
 
 
 def is_comment(name: str) -> bool:
@@ -57,23 +70,16 @@ def is_auto(value: Any) -> bool:
     return isinstance(value, str) and value == "auto"
 
 
-def _leaves(
-    document: Document, block: Mapping[str, Any], prefix: str = "", written_prefix: str = ""
+def leaves(
+    block: Mapping[str, Any], blocks: Container[str], spellings: Mapping[str, str], prefix: str = "", spelt: str = ""
 ) -> Iterator[tuple[str, str, Any]]:
-    """Each key that is not a block, as (today's dotted name, the name as written, the value)."""
+    """Each key but those of `blocks` that hold one, as (today's dotted name, the name as written, the value)."""
     for name, value in block.items():
-        key, written = f"{prefix}{name}", f"{written_prefix}{name}"
-        key = OLD_SPELLINGS.get(key, key)
-        if key not in _BLOCKS:
+        key, written = spellings.get(f"{prefix}{name}", f"{prefix}{name}"), f"{spelt}{name}"
+        if key in blocks and isinstance(value, Mapping):
+            yield from leaves(value, blocks, spellings, f"{key}.", f"{written}.")
+        else:
             yield key, written, value
-        elif isinstance(value, Mapping):
-            yield from _leaves(document, value, f"{key}.", f"{written}.")
-        elif key == "zero_optimization" and isinstance(value, bool):
-            yield f"{key}.stage", written, int(value)
-        elif value is not None and not is_auto(value):
-            inner = next(leaf for leaf in (*effective_keys(), *REFUSALS) if leaf.startswith(f"{key}."))
-            example = inner.removeprefix(f"{key}.")
-            raise document.error(written, f"'{written}' must be a block such as {{\"{example}\": ...}}, not {value!r}.")
 
 
 def _store(document: Document, sifted: Sifted, key: str, written: str, value: Any) -> None:

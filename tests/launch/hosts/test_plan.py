@@ -28,7 +28,7 @@ SRUN |= {"SLURM_STEP_NODELIST": "gpu[09-10]", "SLURM_JOB_ID": "7", "SLURM_STEP_I
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("shardwise.launch.hosts.plan.is_this_host", lambda name: name == "localhost")
-    monkeypatch.setattr("shardwise.launch.hosts.supervisor.Link", None)
+    monkeypatch.setattr("shardwise.launch.hosts.supervisor.AgentLink", None)
     for name, text in {"train.py": "", "hosts": HOSTFILE, "home/keep": ""}.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text)

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwise.cli.commands.checkpoint_table import size, summarize_inspection
+from shardwise.cli.commands.checkpoint_table import summarize_inspection
 from shardwise.cli.options import Json
+from shardwise.cli.text import size
 from shardwise.launch.events import Report, Stage
 
 checkpoint_app = typer.Typer(no_args_is_help=True, rich_markup_mode=None)

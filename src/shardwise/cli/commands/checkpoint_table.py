@@ -3,22 +3,12 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
-from rich.cells import cell_len
-
-from shardwise.launch.terminal import printable
+from shardwise.cli.text import size, table
 
 _NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 _SHOWN_OPTIONS = ("lr", "betas", "momentum", "eps", "weight_decay")
-
-
-def size(count: int) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} B"
 
 
 def summarize_inspection(result: dict[str, Any]) -> str:
@@ -79,11 +69,3 @@ def _value(value: Any) -> str:
     if isinstance(value, list):
         return f"({', '.join(map(_value, value))})"
     return f"{value:.6g}" if isinstance(value, float) and math.isfinite(value) else str(value)
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    # A name comes from the file, and must not start a line or a column of its own.
-    cells = [[printable(cell).replace("\n", r"\n").replace("\t", r"\t") for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    lines = ("".join(c + " " * (w + 2 - cell_len(c)) for c, w in zip(row, widths, strict=True)) for row in cells)
-    return "\n".join(line.rstrip() for line in lines)

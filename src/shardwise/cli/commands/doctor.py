@@ -5,6 +5,7 @@ from typing import Any
 import typer
 
 from shardwise.cli.options import Json
+from shardwise.cli.text import table
 
 
 def doctor(as_json: Json = False) -> None:
@@ -30,8 +31,6 @@ def _launch(*arguments: Any) -> dict[str, Any]:
 
 
 def _summarize(result: dict[str, Any]) -> str:
-    from shardwise.cli.commands.checkpoint_table import table
-
     rows = []
     for check in result["checks"]:
         rows.append((check["status"], check["name"], check["detail"]))

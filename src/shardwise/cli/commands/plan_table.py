@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from typing import Any
 
-from shardwise.cli.commands.checkpoint_table import size, table
+from shardwise.cli.text import size, table
 
 Row = dict[str, Any]
 

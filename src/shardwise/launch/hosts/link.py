@@ -75,7 +75,7 @@ def split_reports(data: bytes) -> tuple[bytes, list[Any], bytes]:
             output += mark + text + newline
 
 
-class Link:
+class AgentLink:
     def __init__(self, host: str, ssh: list[str] | None, variables: dict[str, str], reports: Reports) -> None:
         self.host, self._reports, self._lock = host, reports, threading.Lock()
         (their_orders, orders), (self._stream, their_reports) = os.pipe(), os.pipe()

@@ -10,7 +10,7 @@ from typing import Any
 from shardwise.config.launchers import LOOPBACK
 from shardwise.launch.agent.orders import Outcome
 from shardwise.launch.events import Note, Report
-from shardwise.launch.hosts.link import Link, Reports, ssh_command
+from shardwise.launch.hosts.link import AgentLink, Reports, ssh_command
 from shardwise.launch.hosts.plan import LaunchPlan
 from shardwise.launch.signals import before_abrupt_exit
 from shardwise.launch.stopping import stop_request
@@ -22,7 +22,7 @@ _LAST_WORDS_SECONDS = 5.0  # for the other hosts to tell their side of a failure
 class Supervisor:
     def __init__(self, plan: LaunchPlan, report: Report) -> None:
         self._plan, self._report = plan, report
-        self._links: dict[str, Link] = {}
+        self._links: dict[str, AgentLink] = {}
         self._reports: Reports = queue.SimpleQueue()
         self._least = plan.elastic[0] if plan.elastic else len(plan.slots)
         self.lost: list[str] = []
@@ -45,7 +45,7 @@ class Supervisor:
         hosts = [host for host in plan.slots if host not in self.lost]
         for host in [hosts[flags.node_rank]] if flags.no_ssh else hosts:
             ssh = ssh_command(host, flags, plan.variables, plan.host_timeout) if host in plan.remote else None
-            self._links[host] = Link(host, ssh, plan.variables, self._reports)
+            self._links[host] = AgentLink(host, ssh, plan.variables, self._reports)
         connections: dict[str, list[str]] = {}
         deadline = time.monotonic() + plan.host_timeout + 60
         for host, kind, content in self._listen():

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from shardwise.config import load_config, read_config
 from shardwise.config.environment import is_elastic
-from shardwise.config.placement import divisor_from
+from shardwise.config.resolve import divisor_from
 from shardwise.errors import ConfigError
 from shardwise.recipes.lora import LoraFlags
 
