@@ -216,6 +216,14 @@ def test_dispatch_modes_are_seen_and_left():
     assert mode.seen == [it.cast_operator()]
 
 
+def test_the_experts_product_is_one_operator():
+    rows, experts = torch.ones(4, 8, dtype=torch.bfloat16), torch.ones(2, 8, 8, dtype=torch.bfloat16)
+    ends = torch.tensor([1, 4], dtype=torch.int32)
+    with Recording() as mode:
+        nn.functional.grouped_mm(rows, experts, offs=ends)
+    assert mode.seen == [it.grouped_product_operator()]
+
+
 def test_transforms_are_seen_and_left():
     seen = []
 

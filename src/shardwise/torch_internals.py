@@ -193,6 +193,11 @@ def is_composite(operator: Any) -> bool:
     return operator.has_kernel_for_dispatch_key(_C.DispatchKey.CompositeImplicitAutograd)
 
 
+def grouped_product_operator() -> Any:
+    """The experts' product, with each group of rows by its own matrix."""
+    return torch.ops.aten._grouped_mm.default
+
+
 def cast_operator() -> Any:
     """What `Tensor.to` and autocast come down to."""
     return torch.ops.aten._to_copy.default

@@ -35,8 +35,12 @@ def allocate(size: int, device: torch.device) -> torch.Tensor:
 Spec = tuple[Sequence[int], torch.dtype]
 
 
+def sizes_of(specs: Sequence[Spec]) -> list[int]:
+    return [math.prod(shape) * dtype.itemsize for shape, dtype in specs]
+
+
 def packed_size(specs: Sequence[Spec]) -> int:
-    return sum(aligned(math.prod(shape) * dtype.itemsize) for shape, dtype in specs)
+    return sum(map(aligned, sizes_of(specs)))
 
 
 def carve(memory: torch.Tensor, specs: Sequence[Spec]) -> list[torch.Tensor]:

@@ -1,7 +1,7 @@
 """Cross-entropy through a language model's head, a chunk of tokens at a time, so that the logits never exist whole."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,8 +33,15 @@ class LogitRule:
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
 
-def chunk_tokens(width: int, device: torch.device) -> int:
-    return max(1, (CPU_CHUNK_LOGITS if device.type == "cpu" else GPU_CHUNK_LOGITS) // width)
+class _Options(NamedTuple):
+    rule: LogitRule
+    share: LayerSplit | None
+    chunk: int
+
+
+def chunk_tokens(width: int, device: torch.device, share: LayerSplit | None = None) -> int:
+    usual_width = -(-width // (share.group.size if share else 1))  # the ranks must cut the same chunks
+    return max(1, (CPU_CHUNK_LOGITS if device.type == "cpu" else GPU_CHUNK_LOGITS) // usual_width)
 
 
 def head_cross_entropy(
@@ -45,10 +52,12 @@ def head_cross_entropy(
     rule: LogitRule,
     factor: float = 1.0,
     share: LayerSplit | None = None,
+    chunk: int | None = None,
 ) -> Tensor:
     """`factor` times the summed loss, in fp32. `hidden` is [tokens, features] and `weight` [vocabulary, features].
 
     With a `share`, the head has only this tensor rank's tokens, and the ranks exchange three numbers a target.
+    `chunk` is the most tokens at a time, by default as many as suit the device.
     """
     device = hidden.device.type
     if share is not None:
@@ -57,7 +66,8 @@ def head_cross_entropy(
         dtype = torch.get_autocast_dtype(device)
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     hidden = hidden.to(weight.dtype)
-    return _HeadCrossEntropy.apply(hidden, weight, bias, targets, rule, factor, share, torch.is_grad_enabled())
+    options = _Options(rule, share, chunk or chunk_tokens(rule.width, hidden.device, share))
+    return _HeadCrossEntropy.apply(hidden, weight, bias, targets, options, factor, torch.is_grad_enabled())
 
 
 def plain_head_cross_entropy(
@@ -94,17 +104,16 @@ class _HeadCrossEntropy(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        rule: LogitRule,
+        options: _Options,
         factor: float,
-        share: LayerSplit | None,
         grad_enabled: bool,
     ) -> Tensor:
         ctx.deferred = weight.dtype == torch.float16
         if ctx.deferred:
             ctx.save_for_backward(hidden, weight, bias, targets)
-            ctx.rule, ctx.factor, ctx.share = rule, factor, share
+            ctx.options, ctx.factor = options, factor
         wanted = ctx.needs_input_grad[:3] if grad_enabled and not ctx.deferred else (False, False, False)
-        loss, ctx.gradients = _sweep(hidden, weight, bias, targets, rule, factor, share, wanted)
+        loss, ctx.gradients = _sweep(hidden, weight, bias, targets, options, factor, wanted)
         return loss * factor
 
     @staticmethod
@@ -113,7 +122,7 @@ class _HeadCrossEntropy(torch.autograd.Function):
         if ctx.deferred:
             hidden, weight, bias, targets = ctx.saved_tensors
             wanted = ctx.needs_input_grad[:3]
-            _, gradients = _sweep(hidden, weight, bias, targets, ctx.rule, upstream * ctx.factor, ctx.share, wanted)
+            _, gradients = _sweep(hidden, weight, bias, targets, ctx.options, upstream * ctx.factor, wanted)
         elif ctx.gradients is None:
             raise UsageError("the chunked loss gives its gradients away in one backward pass. Compute it again.")
         else:
@@ -122,7 +131,7 @@ class _HeadCrossEntropy(torch.autograd.Function):
             for gradient in gradients:
                 if gradient is not None:
                     gradient.mul_(upstream)
-        return (*gradients, None, None, None, None, None)
+        return (*gradients, None, None, None, None)
 
 
 def _sweep(
@@ -130,16 +139,15 @@ def _sweep(
     weight: Tensor,
     bias: Tensor | None,
     targets: Tensor,
-    rule: LogitRule,
+    options: _Options,
     factor: Tensor | float,
-    share: LayerSplit | None,
     wanted: tuple[bool, ...],
 ) -> tuple[Tensor, _Gradients]:
     """The summed loss, and `factor` times the `wanted` gradients."""
+    rule, share, chunk = options
     first, stop = (0, rule.width) if share is None else share.span
     tokens, width = len(hidden), max(0, min(stop, rule.width) - first)
-    usual_width = -(-rule.width // (share.group.size if share else 1))  # the ranks must cut the same chunks
-    chunks = max(1, -(-tokens // chunk_tokens(usual_width, hidden.device)))
+    chunks = max(1, -(-tokens // chunk))
     size = max(1, -(-tokens // chunks))
     grad_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
     grad_weight = hidden.new_empty(weight.shape) if wanted[1] else None

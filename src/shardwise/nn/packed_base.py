@@ -6,7 +6,7 @@ tensor-parallel rank cuts it, like any other.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -99,24 +99,25 @@ class _PackedProduct(torch.autograd.Function):
     """Unpacks the weight for the forward pass, and again for the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, rows: Tensor, format: Format) -> Tensor:
+    def forward(ctx: Any, input: Tensor, rows: Tensor, format: Format, unpack: Callable[..., Tensor]) -> Tensor:
         ctx.save_for_backward(rows)
-        ctx.format, ctx.inputs = format, input.shape[-1]
+        ctx.format, ctx.unpack, ctx.inputs = format, unpack, input.shape[-1]
         # Not a view, or the model could not change it in place.
-        return nn.functional.linear(input, _in_floats(rows, format, ctx.inputs, input.dtype)).detach()
+        return nn.functional.linear(input, unpack(rows, format, ctx.inputs, input.dtype)).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad @ _in_floats(ctx.saved_tensors[0], ctx.format, ctx.inputs, grad.dtype), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return grad @ ctx.unpack(ctx.saved_tensors[0], ctx.format, ctx.inputs, grad.dtype), None, None, None
 
 
 class PackedSplit(nn.Module):
     """Goes over a tensor-parallel layer."""
 
     format: Format
+    unpack = staticmethod(_in_floats)  # a dry run has a quicker one
 
     def product(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        output = _PackedProduct.apply(input, weight, self.format)
+        output = _PackedProduct.apply(input, weight, self.format, self.unpack)
         return output if bias is None else output + bias.to(output.dtype)
 
 

@@ -55,8 +55,11 @@ class TensorParallel:
     def cut_of(self, param: Tensor) -> Cut | None:
         return self._cuts.get(id(param))
 
-    def install(self, trainable: bool = True) -> None:
-        """Once the parameters have their local shapes. A model that is not `trainable` must stay in eval mode."""
+    def install(self, trainable: bool = True, checks_calls: bool = True) -> None:
+        """Once the parameters have their local shapes. A model that is not `trainable` must stay in eval mode.
+
+        Comparing the ranks' inputs takes values, which a dry run lacks.
+        """
         if self._group.size == 1:
             return
         for change in self._changes:
@@ -66,12 +69,12 @@ class TensorParallel:
         for region, entry in self._regions if trainable else ():
             columns = [self._at(column.name) for column in region.columns]
             OwnDropout(self._group.rank, entry).attach(self._at(region.owner), columns, self._at(region.row.name))
-        for module in self._entry_points():
+        for module in self._entry_points() if checks_calls else ():
             heads = [inner for inner in module.modules() if isinstance(inner, OutputParallel)]
             check = CallCheck(self._group, heads, outermost=module is self._model)
             module.register_forward_pre_hook(check, with_kwargs=True, prepend=True)
             vars(module).update({name: method for name, method in _OVERRIDES.items() if hasattr(type(module), name)})
-        for module in self._model.modules() if trainable else ():
+        for module in self._model.modules() if trainable and checks_calls else ():
             if isinstance(module, VocabularyParallel):  # called on its own, to make `inputs_embeds`
                 module.register_forward_pre_hook(CallCheck(self._group, (), outermost=False), with_kwargs=True)
 

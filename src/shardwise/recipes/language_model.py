@@ -7,6 +7,7 @@ apart. Neither is declared anywhere, so both are measured on the model itself.
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,6 +39,7 @@ class LanguageModel:
         self.plain = module.get_base_model() if hasattr(module, "get_base_model") else module
         self._module, self._call, self.device = module, call, device
         self.is_quantized = any(isinstance(param, QuantizedWeight) for param in module.parameters())
+        self._chunk: int | None = None  # the tokens that the loss takes at a time, if not as many as suit the device
         self._takes_modalities = "mm_token_type_ids" in inspect.signature(self.plain.forward).parameters
         self._head: Any = self.plain.get_output_embeddings()
         if hasattr(self._head, "modules_to_save"):  # PEFT's trained copy
@@ -67,7 +69,7 @@ class LanguageModel:
             output = self.run(batch.input_ids, batch.position_ids)
             logits = output.logits.flatten(0, 1).index_select(0, batch.places).float()
             return nn.functional.cross_entropy(logits, batch.targets, reduction="sum") * factor, output
-        entropy = plain_head_cross_entropy if second_order else head_cross_entropy
+        entropy = plain_head_cross_entropy if second_order else partial(head_cross_entropy, chunk=self._chunk)
 
         def compute(hidden: Tensor) -> Tensor:
             picked, head = hidden.flatten(0, 1).index_select(0, batch.places), self._head

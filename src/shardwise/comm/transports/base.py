@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from shardwise.comm.buffers import Spec
 from shardwise.kernels import sum_into
 
 ReduceOp = Literal["sum", "max"]
@@ -80,6 +81,16 @@ class Transport(ABC):
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
+
+    @staticmethod
+    def gather_staging(ranks: int, chunks: Sequence[Spec]) -> int:
+        """The bytes of scratch memory that an all-gather holds in flight. A chunk is one rank's part of an item."""
+        return 0
+
+    @staticmethod
+    def reduce_staging(ranks: int, chunks: Sequence[Spec]) -> int:
+        """The same for a reduce-scatter, whose chunks have the dtypes in which they travel."""
+        return 0
 
     @abstractmethod
     def all_gather(self, items: Sequence[Gather]) -> Work: ...

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from shardwise.comm.buffers import Spec, Staging, aligned, carve, packed_size
+from shardwise.comm.buffers import Spec, Staging, aligned, carve, packed_size, sizes_of
 from shardwise.comm.peers import Peers
 from shardwise.comm.transports.base import Gather, Messages, Reduce, ReduceOp, Transport, Work, as_bytes, chunk_of
 from shardwise.kernels import sum_into, wide_dtype
@@ -49,6 +51,10 @@ class PointToPoint(_OnProcessGroup):
 
     name = "gloo"
 
+    @staticmethod
+    def reduce_staging(ranks: int, chunks: Sequence[Spec]) -> int:
+        return packed_size(_inboxes(ranks, chunks))
+
     def all_gather(self, items: Sequence[Gather]) -> Work:
         sends, receives = [], []
         for shard, whole, chunk in items:
@@ -61,7 +67,7 @@ class PointToPoint(_OnProcessGroup):
         return self.post(sends, receives)
 
     def reduce_scatter(self, items: Sequence[Reduce], scale: float) -> Work:
-        specs: list[Spec] = [((self.size - 1, item.shard.numel()), item.dtype) for item in items]
+        specs = _inboxes(self.size, [((item.shard.numel(),), item.dtype) for item in items])
         zero_bytes = max((item.numel * item.dtype.itemsize for item in items if item.whole is None), default=0)
         specs.append(((zero_bytes,), torch.uint8))
         *inboxes, zeros = carve(self._staging.acquire(packed_size(specs)), specs)
@@ -107,9 +113,18 @@ class Bucketed(_OnProcessGroup):
 
     name = "nccl"
 
+    @staticmethod
+    def gather_staging(ranks: int, chunks: Sequence[Spec]) -> int:
+        return ranks * sum(_padded(sizes_of(chunks)))
+
+    @staticmethod
+    def reduce_staging(ranks: int, chunks: Sequence[Spec]) -> int:
+        """A further row gets the sum."""
+        return (ranks + 1) * sum(_padded([math.prod(shape) for shape, _ in chunks])) * _common_dtype(chunks).itemsize
+
     def all_gather(self, items: Sequence[Gather]) -> Work:
-        widths = [item.chunk * item.whole.itemsize for item in items]
-        rows, columns = self._table(widths, torch.uint8, self.size)
+        chunks = [((item.chunk,), item.whole.dtype) for item in items]
+        rows, columns = self._table(sizes_of(chunks), torch.uint8, self.gather_staging(self.size, chunks))
         for item, column in zip(items, columns, strict=True):
             column[self.rank, : item.shard.nbytes].copy_(as_bytes(item.shard))
         with self._peers.watching():
@@ -123,10 +138,9 @@ class Bucketed(_OnProcessGroup):
         return self._work([request], unpack)
 
     def reduce_scatter(self, items: Sequence[Reduce], scale: float) -> Work:
-        dtype = items[0].dtype
-        for item in items:
-            dtype = torch.promote_types(dtype, item.dtype if item.may_round else wide_dtype(item.dtype))
-        rows, columns = self._table([item.chunk for item in items], dtype, self.size + 1)
+        chunks = [((item.chunk,), item.dtype if item.may_round else wide_dtype(item.dtype)) for item in items]
+        dtype = _common_dtype(chunks)
+        rows, columns = self._table([item.chunk for item in items], dtype, self.reduce_staging(self.size, chunks))
         for item, column in zip(items, columns, strict=True):
             if item.whole is None:
                 column.zero_()
@@ -153,11 +167,23 @@ class Bucketed(_OnProcessGroup):
             lengths = list(received.lengths), list(sent.lengths)
             return self._work([dist.all_to_all_single(received.data, sent.data, *lengths, self._group, async_op=True)])
 
-    def _table(self, widths: Sequence[int], dtype: torch.dtype, height: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """Scratch rows, one for each rank, and the columns of them that belong to each item."""
-        padded = [aligned(max(1, width)) for width in widths]
-        rows = self._staging.acquire(height * sum(padded) * dtype.itemsize).view(dtype).view(height, -1)
+    def _table(self, widths: Sequence[int], dtype: torch.dtype, size: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """`size` bytes of scratch rows, one for each rank, and the columns of them that belong to each item."""
+        padded = _padded(widths)
+        rows = self._staging.acquire(size).view(dtype).view(-1, sum(padded))
         return rows, [column[:, :width] for column, width in zip(rows.split(padded, 1), widths, strict=True)]
+
+
+def _inboxes(ranks: int, chunks: Sequence[Spec]) -> list[Spec]:
+    return [((ranks - 1, *shape), dtype) for shape, dtype in chunks]
+
+
+def _padded(widths: Sequence[int]) -> list[int]:
+    return [aligned(max(1, width)) for width in widths]
+
+
+def _common_dtype(chunks: Sequence[Spec]) -> torch.dtype:
+    return functools.reduce(torch.promote_types, (dtype for _, dtype in chunks))
 
 
 def _without_padding(flat: torch.Tensor, column: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:

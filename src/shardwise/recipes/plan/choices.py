@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from typing import Any, Literal
 
+from shardwise.layout import MeshShape
 from shardwise.recipes.finetune.settings import Flags, resolve_settings
 from shardwise.recipes.plan.hardware import Hardware
 
@@ -33,9 +34,8 @@ class Choice(Batching):
     offload_param: Place
 
     @property
-    def state_ranks(self) -> int:
-        """How many ways the gradients and the optimizer's state are cut."""
-        return self.shard_size if self.stage else 1
+    def mesh_shape(self) -> MeshShape:
+        return MeshShape.of(replica=self.data_size // self.shard_size, shard=self.shard_size, tensor=self.tensor_size)
 
     @property
     def uses_disk(self) -> bool:

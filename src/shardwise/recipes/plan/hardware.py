@@ -44,10 +44,6 @@ class Hardware:
     def on_gpu(self) -> bool:
         return self.device == "cuda"
 
-    def spans_hosts(self, adjacent_ranks: int) -> bool:
-        """Whether some group of so many adjacent ranks lies on several hosts."""
-        return self.ranks > self.ranks_per_host and self.ranks_per_host % adjacent_ranks != 0
-
 
 def ranks_per_host(ranks: int, given: int | None) -> int:
     if given is None:

@@ -8,13 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import flop_registry
 
 from shardwise.errors import ConfigError
-from shardwise.torch_internals import DataDependentOutputException, TorchDispatchMode, storage_address, tree_leaves
+from shardwise.torch_internals import (
+    DataDependentOutputException,
+    TorchDispatchMode,
+    grouped_product_operator,
+    storage_address,
+    tree_leaves,
+)
 
-aten = torch.ops.aten
+_GROUPED_PRODUCT = grouped_product_operator()
 _MOST_EVENTS = 50_000  # a transformer has a few thousand, at any length
 
 
@@ -36,6 +41,7 @@ class Ledger(TorchDispatchMode):
         self.events: list[tuple[Allocation, int]] = []  # with 1 where it is made, and -1 where it is freed
         self.repeats = 1  # how many of the model's blocks the running one stands for
         self.operations = 0  # floating-point ones, in matrix products
+        self.sent = 0  # bytes, to other ranks
         self._live: dict[int, Allocation] = {}
         self._last_operator: Any = None
 
@@ -46,44 +52,42 @@ class Ledger(TorchDispatchMode):
         if len(self.events) > _MOST_EVENTS:
             raise ConfigError("This model loops over its tokens, so rows this long cannot be traced. Lower --seq-len.")
         try:
-            result = _grouped_product(*args, **kwargs) if func is aten._grouped_mm.default else func(*args, **kwargs)
+            result = _grouped_product(*args, **kwargs) if func is _GROUPED_PRODUCT else func(*args, **kwargs)
         except DataDependentOutputException:
             # There are no values. A check that all is well passes, and no special case (a dropped layer) applies.
-            return args[0].dtype == torch.bool and self._last_operator is aten.all
+            return args[0].dtype == torch.bool and self._last_operator is torch.ops.aten.all
         self._last_operator = operator = func.overloadpacket
         if operator in flop_registry:
             self.operations += self.repeats * flop_registry[operator](*args, **kwargs, out_val=result)
         if not func.is_view:
-            given = {_address(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
+            given = {storage_address(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
             for leaf in tree_leaves(result):
-                if isinstance(leaf, torch.Tensor) and _address(leaf) not in given:
-                    self._note(leaf.untyped_storage(), operator)
+                if isinstance(leaf, torch.Tensor) and storage_address(leaf) not in given:
+                    self._note(leaf, operator)
         return result
 
     def made_since(self, start: int) -> Iterator[Allocation]:
         """Those that are still held."""
         return (allocation for allocation, _ in self.events[start:] if not allocation.freed)
 
+    def note_sent(self, size: int) -> None:
+        self.sent += self.repeats * size
+
     def mark_gradient(self, tensor: torch.Tensor) -> None:
-        if (allocation := self._live.get(_address(tensor))) is not None:
+        if (allocation := self._live.get(storage_address(tensor))) is not None:
             allocation.is_gradient = True
 
-    def _note(self, storage: torch.UntypedStorage, operator: Any) -> None:
-        if StorageWeakRef(storage).cdata not in self._live:
-            allocation = self._live[StorageWeakRef(storage).cdata] = Allocation(
-                storage.nbytes(), operator, self.repeats
-            )
+    def _note(self, tensor: torch.Tensor, operator: Any) -> None:
+        if (address := storage_address(tensor)) not in self._live:
+            storage = tensor.untyped_storage()
+            allocation = self._live[address] = Allocation(storage.nbytes(), operator, self.repeats)
             self.events.append((allocation, 1))
-            weakref.finalize(storage, self._release, StorageWeakRef(storage).cdata).atexit = False
+            weakref.finalize(storage, self._release, address).atexit = False
 
     def _release(self, address: int) -> None:
         allocation = self._live.pop(address)
         allocation.freed = True
         self.events.append((allocation, -1))
-
-
-def _address(tensor: torch.Tensor) -> int:
-    return storage_address(tensor)
 
 
 def _grouped_product(left: torch.Tensor, right: torch.Tensor, offs: Any = None, *_: Any, **__: Any) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""A rank's memory, following what `train/` and `comm/` allocate."""
+"""A rank's memory: what the engine's parts would allocate, a micro-batch's peak, and the process around them."""
 
 from __future__ import annotations
 
@@ -8,10 +8,19 @@ from dataclasses import dataclass
 import torch
 
 from shardwise.recipes.plan.choices import Choice, Place
-from shardwise.recipes.plan.hardware import Hardware
-from shardwise.recipes.plan.share import Share
+from shardwise.recipes.plan.fake_model import FakeModel, RankUnits
 from shardwise.recipes.plan.transient import Transient
-from shardwise.train.offload import swapper
+from shardwise.train.offload.swapper import stream_size
+from shardwise.train.zero.all_gather import SPARES, buffer_sizes
+from shardwise.train.zero.specs import (
+    chunk_specs,
+    gradient_specs,
+    master_specs,
+    moment_specs,
+    whole_specs,
+    widened,
+    working_specs,
+)
 
 # Resident in a rank of `shardwise train` before any model: Python, the CPU build of torch, transformers, a tokenizer.
 _PROCESS = 490_000_000
@@ -19,7 +28,6 @@ _PEFT = 40_000_000
 _GPU_CONTEXT = 1_500_000_000  # CUDA's and NCCL's own memory, which torch does not count
 _GPU_HOST_PROCESS = 2_000_000_000
 _HEADROOM = 0.1  # for this model's error, and for what a GPU's allocator holds but cannot use
-_MOST_BUFFERS = 3  # of one size, where gathers run ahead
 
 
 @dataclass(frozen=True)
@@ -41,33 +49,31 @@ class Memory:
         return self.weights + self.gradients + self.optimizer + self.gathered + self.activations + self.process
 
 
-def memory_of(share: Share, transient: Transient, choice: Choice, hardware: Hardware) -> Memory:
-    trained = share.trained_elements(choice.state_ranks)
-    is_half = share.dtype != torch.float32
-    weights = share.size(choice.shard_size if choice.stage == 3 else 1)
-    gradients, optimizer = 4 * trained, (12 if is_half else 8) * trained
+def memory_of(model: FakeModel, transient: Transient, choice: Choice) -> Memory:
+    units, on_gpu = model.units(choice.mesh_shape, choice.stage), model.mesh.device.type == "cuda"
+    weights = units.total(working_specs if choice.stage == 3 else whole_specs)
+    gradients = units.total(gradient_specs, trained=True)
+    optimizer = units.total(master_specs, trained=True) + units.total(moment_specs, trained=True)
     away: Counter[Place] = Counter()
+    buffers = 0  # of offload. A unit's gradients or weights move in one piece
     if choice.offload_optimizer != "none":
         away[choice.offload_optimizer] += gradients + optimizer
-        gradients = optimizer = 0
+        gradients, optimizer, buffers = 0, 0, stream_size() + units.largest(gradient_specs, trained=True)
     if choice.offload_param != "none":
         away[choice.offload_param] += weights
-        weights = 0
+        weights, buffers = 0, buffers + units.largest(working_specs)
     if choice.stage < 2 and choice.accumulation_steps > 1:  # whole gradients add up until the last micro-batch
-        gradients += share.size(trained_only=True)
-    overlaps = choice.shard_size > 1 and (hardware.on_gpu or _gathers_cross_hosts(choice, hardware))
-    gathered = _gather_buffers(share, overlaps) if choice.stage == 3 else 0
-    if overlaps:
-        gathered += _staging(share, choice, hardware)
-        gradients += share.largest(blocks_only=True, trained_only=True)  # one reduction stays in flight
-    if not hardware.on_gpu and choice.stage < 3:
-        gradients += share.table_size
-    passing = transient.with_export(_export(share, choice))
-    process = 0 if hardware.on_gpu else _PROCESS + _PEFT * share.has_adapter + passing.holes
-    buffers = _offload_buffers(share, choice) if away else 0
-    parts = [weights + share.buffer_bytes, gradients + passing.gradients, optimizer, gathered, passing.activations]
-    snapshot = _snapshot(share, choice)
-    if hardware.on_gpu:
+        gradients += units.total(whole_specs, trained=True)
+    if any(unit.overlaps for unit in units.blocks):  # one reduction stays in flight
+        gradients += units.largest(whole_specs, trained=True, blocks=True)
+    if not on_gpu and choice.stage < 3:
+        gradients += model.table_size
+    gathered = _staging(units, choice.stage) + (_gather_buffers(units) if choice.stage == 3 else 0)
+    passing = transient.with_export(_export(units))
+    process = 0 if on_gpu else _PROCESS + _PEFT * model.has_adapter + passing.holes
+    parts = [weights + model.buffer_bytes, gradients + passing.gradients, optimizer, gathered, passing.activations]
+    snapshot = _snapshot(model, choice)
+    if on_gpu:
         outside, host = _GPU_CONTEXT, _GPU_HOST_PROCESS + away["cpu"] + buffers + snapshot
     else:
         outside, host, process = snapshot, 0, process + buffers
@@ -75,47 +81,34 @@ def memory_of(share: Share, transient: Transient, choice: Choice, hardware: Hard
     return Memory(*parts, process, needed, host, away["nvme"])  # type: ignore[call-arg]
 
 
-def _offload_buffers(share: Share, choice: Choice) -> int:
-    """The stream of the update, and room for the largest unit's gradients and weights, which move in one piece."""
-    stream = swapper.AHEAD_BYTES + swapper.BEHIND_BYTES + 2 * swapper.BATCH_BYTES
-    gradients = 4 * max(unit.trained_elements(choice.state_ranks) for unit in share.distinct_units)
-    weights = max(unit.size(choice.shard_size) for unit in share.distinct_units)
-    return stream + gradients * (choice.offload_optimizer != "none") + weights * (choice.offload_param != "none")
-
-
-def _snapshot(share: Share, choice: Choice) -> int:
+def _snapshot(model: FakeModel, choice: Choice) -> int:
     """A periodic save copies the fp32 weights and moments that are not offloaded to the host, and keeps the room."""
-    place_of_weights = choice.offload_param if share.dtype == torch.float32 else choice.offload_optimizer
-    each = 4 * (place_of_weights == "none") + 8 * (choice.offload_optimizer == "none")
-    return each * share.trained_elements(choice.shard_size)
+    units = model.units(choice.mesh_shape, choice.stage or 1)  # at stage 0 too, a rank saves only its own rows
+    place_of_weights = choice.offload_param if model.dtype == torch.float32 else choice.offload_optimizer
+    weights = units.total(lambda params: widened(working_specs(params)), trained=True) * (place_of_weights == "none")
+    return weights + units.total(moment_specs, trained=True) * (choice.offload_optimizer == "none")
 
 
-def _gathers_cross_hosts(choice: Choice, hardware: Hardware) -> bool:
-    return hardware.spans_hosts(choice.shard_size * choice.tensor_size)
+def _gather_buffers(units: RankUnits) -> int:
+    """One of each size, and its spares where blocks are prefetched."""
+    sizes = buffer_sizes(units.counts)
+    prefetched = {sizes[unit] for unit in units.blocks if unit.overlaps}
+    return sum(size * (SPARES if size in prefetched else 1) for size in set(sizes.values()))
 
 
-def _gather_buffers(share: Share, overlaps: bool) -> int:
-    """Units within a factor of two of each other share their buffers."""
-    counts: dict[int, int] = {}
-    size = 0
-    for unit in sorted(share.distinct_units, key=lambda unit: -unit.size()):
-        size = unit.size() if 2 * unit.size() <= size or not size else size
-        counts[size] = max(counts.get(size, 1), _MOST_BUFFERS if overlaps and unit.is_block else 1)
-    return sum(size * count for size, count in counts.items())
+def _staging(units: RankUnits, stage: int) -> int:
+    """For the largest unit in flight, and for a block beside it if the transport stages gathers too."""
+    shards, gathers, needs = units.mesh.param_groups().shards, {}, {}
+    for unit in units.counts:
+        reduced = chunk_specs(unit.trained)
+        gathered = chunk_specs(unit.params) if stage else widened(reduced)  # stage 0 gathers the gradients' sums
+        gathers[unit] = shards.gather_staging(shards.size, gathered)
+        needs[unit] = max(gathers[unit], shards.reduce_staging(shards.size, reduced) if reduced else 0)
+    return max(needs.values()) + max((needs[unit] for unit in units.blocks if gathers[unit]), default=0)
 
 
-def _staging(share: Share, choice: Choice, hardware: Hardware) -> int:
-    """NCCL packs each unit in flight into a table. Gloo needs room only for the gradients that it receives."""
-    ranks = choice.shard_size
-    if not hardware.on_gpu:
-        return share.largest(trained_only=True) * (ranks - 1) // ranks
-    tables = share.largest() + share.largest(blocks_only=True)
-    return tables * (ranks + 1) // ranks * (4 // share.dtype.itemsize if choice.stage == 0 else 1)
-
-
-def _export(share: Share, choice: Choice) -> int:
-    """Writing the model assembles one weight at a time, and under tensor parallelism joins the ranks' cuts."""
-    logical = 4 * max(
-        (w.logical_elements for unit in share.distinct_units for w in unit.weights if w.trained), default=0
-    )
-    return logical if choice.tensor_size == 1 else 2 * logical + logical // choice.tensor_size
+def _export(units: RankUnits) -> int:
+    """Writing the model assembles one weight at a time, and under tensor parallelism puts the ranks' cuts together."""
+    logical = 4 * max((sharded.param.numel() for unit in units.counts for sharded in unit.trained), default=0)
+    cuts = units.mesh.partners.size
+    return logical if cuts == 1 else 2 * logical + logical // cuts

@@ -12,15 +12,17 @@ import torch
 
 from shardwise.errors import ConfigError, ModelError, ShardwiseError
 from shardwise.launch.events import Progress, Report
+from shardwise.layout import MeshShape
 from shardwise.models import build_language_model
 from shardwise.recipes.lora import Lora
 from shardwise.recipes.plan.choices import Batching, Choice, batching, choices
+from shardwise.recipes.plan.fake_model import FakeModel
 from shardwise.recipes.plan.hardware import Hardware
 from shardwise.recipes.plan.memory import Memory, memory_of
 from shardwise.recipes.plan.rehearsal import rehearse
-from shardwise.recipes.plan.share import Share
 from shardwise.recipes.plan.traffic import Traffic, nominal_seconds, traffic_of
 from shardwise.recipes.plan.transient import transient_of
+from shardwise.torch_internals import FakeTensorMode
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -55,15 +57,17 @@ class Search:
 
     def run(self, report: Report) -> tuple[int, list[Estimate], list[str]]:
         """The model's parameter count, the estimates, and why any tensor size was left out."""
-        shares, left_out = {}, []
+        models, left_out = {}, []
         estimates: list[Estimate] = []
         for done, size in enumerate(self.tensor_sizes):
             report(Progress("Tracing the model", done, len(self.tensor_sizes)))
             try:
                 with self._tracing():
-                    share = Share(self._build(), size, _DTYPES[self.precision])
-                    estimates += self._estimates(share, self._batching(size, self.micro_batch_size))
-                shares[size] = share
+                    batch = self._batching(size, self.micro_batch_size)
+                    shape = MeshShape.of(shard=batch.data_size, tensor=size)
+                    model = FakeModel(self._build(), shape, self.hardware, _DTYPES[self.precision])
+                    estimates += self._estimates(model, batch)
+                models[size] = model
             except (ConfigError, ModelError) as error:
                 if size == self.tensor_sizes[0]:
                     raise
@@ -72,11 +76,10 @@ class Search:
                     break
         if self.micro_batch_size is None and not min(estimates, key=lambda each: each.seconds).fits:
             with self._tracing():
-                for size, share in shares.items():
+                for size, model in models.items():
                     if (single := self._batching(size, 1)) != self._batching(size, None):
-                        estimates += self._estimates(share, single)
-        units = shares[self.tensor_sizes[0]].units
-        return sum(weight.logical_elements for unit in units for weight in unit.weights), estimates, left_out
+                        estimates += self._estimates(model, single)
+        return models[self.tensor_sizes[0]].parameter_count, estimates, left_out
 
     def _batching(self, tensor_size: int, micro_batch_size: int | None) -> Batching:
         return batching(self.hardware.ranks, tensor_size, self.batch_size, micro_batch_size, self.seq_len)
@@ -86,24 +89,24 @@ class Search:
             model = build_language_model(self.config, self.name)
             return model if self.lora is None else self.lora.resolved(model).wrap(model, self.name)
 
-    def _estimates(self, share: Share, batch: Batching) -> Iterator[Estimate]:
-        hardware, can_recompute = self.hardware, share.model.supports_gradient_checkpointing
+    def _estimates(self, model: FakeModel, batch: Batching) -> Iterator[Estimate]:
+        hardware, can_recompute = self.hardware, model.module.supports_gradient_checkpointing
         if self.recomputations == [True] and not can_recompute:
             raise ConfigError(f"{self.name} cannot recompute. Drop --activation-checkpointing.")
         for recompute in self.recomputations if can_recompute else [False]:
-            rehearsal = rehearse(share, batch.micro_batch_size, self.seq_len, recompute, hardware.on_gpu)
-            transient = transient_of(rehearsal, hardware.on_gpu, share.table_size)
+            rehearsal = rehearse(model, batch.micro_batch_size, self.seq_len, recompute)
+            transient = transient_of(rehearsal, hardware.on_gpu, model.table_size)
             for choice in choices(batch, recompute, self.stages, hardware):
-                memory = memory_of(share, transient, choice, hardware)
-                traffic = traffic_of(share, rehearsal, choice, hardware)
-                seconds = nominal_seconds(share, rehearsal, traffic, choice, hardware)
+                memory = memory_of(model, transient, choice)
+                traffic = traffic_of(model, rehearsal, choice)
+                seconds = nominal_seconds(model, rehearsal, traffic, choice, hardware)
                 on_host = hardware.ranks_per_host * (memory.host if hardware.on_gpu else memory.needed)
                 excess = max(memory.needed / hardware.memory, on_host / (hardware.host_memory or torch.inf))
                 yield Estimate(choice, memory, traffic, seconds, on_host, excess)
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:
-        logger = logging.getLogger("torch._subclasses.fake_tensor")  # it logs each error that it raises
+        logger = logging.getLogger(FakeTensorMode.__module__)  # it logs each error that it raises
         was_disabled, logger.disabled = logger.disabled, True
         try:
             yield

@@ -4,12 +4,22 @@ from dataclasses import dataclass
 
 import torch
 
+from shardwise.layout import DATA
 from shardwise.recipes.plan.choices import Choice
+from shardwise.recipes.plan.fake_model import FakeModel, RankUnits
 from shardwise.recipes.plan.hardware import RATES, Hardware
 from shardwise.recipes.plan.rehearsal import Rehearsal
-from shardwise.recipes.plan.share import Share
+from shardwise.train.zero.specs import (
+    chunk_specs,
+    gradient_specs,
+    master_specs,
+    moment_specs,
+    whole_specs,
+    widened,
+    working_specs,
+)
 
-_ADAM_BYTES = 28  # for each element: it reads four fp32 values, and writes three
+_ADAM_PASSES = 7  # it reads four tensors like the gradient, and writes three
 
 
 @dataclass(frozen=True)
@@ -24,58 +34,62 @@ class Traffic:
     disk: int
 
 
-def traffic_of(share: Share, rehearsal: Rehearsal, choice: Choice, hardware: Hardware) -> Traffic:
-    ranks, turns = choice.shard_size, choice.accumulation_steps
-    others, groups = ranks - 1, choice.data_size // ranks
-    own_trained, own_elements = share.size(ranks, trained_only=True), share.trained_elements(ranks)
+def traffic_of(model: FakeModel, rehearsal: Rehearsal, choice: Choice) -> Traffic:
+    units, turns = model.units(choice.mesh_shape, choice.stage), choice.accumulation_steps
+    groups = units.mesh.param_groups()
+    others, replicas = groups.shards.size - 1, groups.replicas.size
+    own_trained = units.total(chunk_specs, trained=True)
+    own_sums = units.total(lambda params: widened(chunk_specs(params)), trained=True)
     # A block is gathered for the forward pass, and again for the backward pass.
-    fetched = turns * (share.size(ranks) + share.size(ranks, blocks_only=True))
-    gathered = {0: 4 * own_elements, 3: fetched}.get(choice.stage, own_trained)
+    fetched = turns * (units.total(chunk_specs) + units.total(chunk_specs, blocks=True))
     reductions = turns if choice.stage > 1 else 1
-    host, disk = _offloaded(share, choice, fetched, reductions)
+    host, disk = _offloaded(units, choice, fetched, reductions)
     return Traffic(
-        gathers=others * gathered,
+        gathers=others * {0: own_sums, 3: fetched}.get(choice.stage, own_trained),
         reductions=others * reductions * own_trained,
-        replicas=2 * 4 * own_elements * (groups - 1) // groups,
-        tensor=turns * rehearsal.tensor_traffic,
-        host=host if hardware.on_gpu else 0,
+        replicas=2 * own_sums * (replicas - 1) // replicas,
+        tensor=turns * rehearsal.sent,
+        host=host if units.mesh.device.type == "cuda" else 0,
         disk=disk,
     )
 
 
-def _offloaded(share: Share, choice: Choice, fetched: int, reductions: int) -> tuple[int, int]:
+def _offloaded(units: RankUnits, choice: Choice, fetched: int, reductions: int) -> tuple[int, int]:
     """Bytes between the device and the host, and between the host and the disk. The update runs on the host."""
     if choice.offload_optimizer == "none":
         return 0, 0
-    kept, is_half = share.trained_elements(choice.state_ranks), share.dtype != torch.float32
+    sums, masters = units.total(gradient_specs, trained=True), units.total(master_specs, trained=True)
     # The first reduction only writes its shard. Stage 0 then gathers the other ranks' sums into it.
-    gradients = 4 * kept * (2 * (reductions + (choice.stage == 0 and choice.data_size > 1)) - 1)
-    state = kept * (4 + 16 + 8 * is_half)  # the gradient is read; the moments and any master copy also go back
+    gradients = sums * (2 * (reductions + (choice.stage == 0 and choice.data_size > 1)) - 1)
+    state = sums + 2 * (masters + units.total(moment_specs, trained=True))  # all are read, and the last two go back
     # The update reads a weight too, if that is its own master or may have been edited.
-    updated = kept * share.dtype.itemsize * (1 if is_half and choice.stage == 3 else 2)
+    updated = units.total(working_specs, trained=True) * (1 if masters and choice.stage == 3 else 2)
     host = gradients + (updated if choice.offload_param == "none" else fetched)
     disk = (gradients + state) * (choice.offload_optimizer == "nvme")
     return host, disk + (fetched + updated) * (choice.offload_param == "nvme")
 
 
-def nominal_seconds(share: Share, rehearsal: Rehearsal, traffic: Traffic, choice: Choice, hardware: Hardware) -> float:
+def nominal_seconds(
+    model: FakeModel, rehearsal: Rehearsal, traffic: Traffic, choice: Choice, hardware: Hardware
+) -> float:
     """Of a step, if nothing overlapped."""
     rates, turns = RATES[hardware.device], choice.accumulation_steps
+    units = model.units(choice.mesh_shape, choice.stage)
 
-    def link(adjacent_ranks: int) -> float:
-        return rates.between_hosts if hardware.spans_hosts(adjacent_ranks) else rates.within_host
+    def link(*axes: str) -> float:
+        return rates.between_hosts if units.mesh.spans_hosts(*axes) else rates.within_host
 
-    computing = turns * rehearsal.operations / (rates.fp32 if share.dtype == torch.float32 else rates.half)
+    computing = turns * rehearsal.operations / (rates.fp32 if model.dtype == torch.float32 else rates.half)
     # Each micro-batch reads the weights twice and writes their gradients. Stage 3 also copies them, twice.
     passes = turns * (7 if choice.stage == 3 else 3)
     updater = rates if choice.offload_optimizer == "none" else RATES["cpu"]
     return (
         computing
-        + passes * share.size() / rates.memory
-        + _ADAM_BYTES * share.trained_elements(choice.state_ranks) / updater.memory
-        + (traffic.gathers + traffic.reductions) / link(choice.shard_size * choice.tensor_size)
+        + passes * units.total(whole_specs) / rates.memory
+        + _ADAM_PASSES * units.total(gradient_specs, trained=True) / updater.memory
+        + (traffic.gathers + traffic.reductions) / link(*units.mesh.param_groups().shard_axes)
         + traffic.replicas / rates.between_hosts
-        + traffic.tensor / link(choice.tensor_size)
+        + traffic.tensor / link(*units.mesh.shape.other(*DATA))
         + traffic.host / rates.to_host
         + traffic.disk * hardware.ranks_per_host / rates.disk
     )

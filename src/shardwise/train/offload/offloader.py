@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import math
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,9 +11,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from shardwise.comm import Mesh
-from shardwise.comm.buffers import Spec, zeros_back_to_back
+from shardwise.comm.buffers import Spec, sizes_of, zeros_back_to_back
 from shardwise.config import Config, Offload
-from shardwise.kernels import wide_dtype
 from shardwise.storage.scratch import ScratchFile, whole_blocks
 from shardwise.train.offload import swapper as swapping
 from shardwise.train.offload.stores import Store
@@ -22,6 +20,7 @@ from shardwise.train.offload.swap import Access, Swap
 from shardwise.train.offload.swapper import AsyncSwapper
 from shardwise.train.offload.tensor import Offloaded, zeros_in
 from shardwise.train.zero.params import ShardedParam, Unit
+from shardwise.train.zero.specs import gradient_specs, master_specs, moment_specs, working_specs
 
 logger = logging.getLogger("shardwise")
 
@@ -58,16 +57,13 @@ class Offloader:
 
         Other optimizers than Adam show only in their first step how much they need.
         """
-
-        def size(sharded: ShardedParam, dtype: torch.dtype) -> int:
-            return whole_blocks(math.prod(sharded.kept_shape) * dtype.itemsize)
-
-        wide = sum(size(sharded, wide_dtype(sharded.dtype)) for sharded in trained)
-        masters = sum(size(sharded, wide_dtype(sharded.dtype)) for sharded in trained if sharded.needs_separate_master)
-        moments = 2 * wide if isinstance(optimizer, torch.optim.Adam) else 0
-        weights = sum(size(sharded, sharded.dtype) for sharded in params)
-        needs = (self.weights, weights), (self.state, masters + moments), (self.gradients, wide)
-        files = {store.file: needed for store, needed in needs if store is not None and store.file is not None}
+        state = master_specs(trained) + (moment_specs(trained) if isinstance(optimizer, torch.optim.Adam) else [])
+        needs = (self.weights, working_specs(params)), (self.state, state), (self.gradients, gradient_specs(trained))
+        files = {
+            store.file: sum(map(whole_blocks, sizes_of(specs)))
+            for store, specs in needs
+            if store is not None and store.file is not None
+        }
         try:
             for file, needed in files.items():
                 file.reserve(needed)

@@ -16,6 +16,11 @@ AHEAD_BYTES = 64 << 20  # no further read starts once so much waits to be used
 BEHIND_BYTES = 64 << 20  # the caller waits while more than this, besides its last write, is still to be written
 
 
+def stream_size() -> int:
+    """The bytes in buffers while an update streams: what waits on either side, a batch in work, and the last write."""
+    return AHEAD_BYTES + BEHIND_BYTES + 2 * BATCH_BYTES
+
+
 def is_apart(device: torch.device) -> bool:
     """Whether the device has a memory of its own."""
     return device.type != "cpu"

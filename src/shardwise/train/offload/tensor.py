@@ -5,13 +5,12 @@ That serves all code that seldom runs. The paths that run in every step swap in 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from shardwise.comm.buffers import Spec
+from shardwise.comm.buffers import Spec, sizes_of
 from shardwise.errors import UsageError
 from shardwise.torch_internals import (
     forbid_data_ptr,
@@ -118,7 +117,7 @@ def _compute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def zeros_in(store: Store, specs: Sequence[Spec]) -> list[torch.Tensor]:
-    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in specs]
+    sizes = sizes_of(specs)
     regions = iter(store.zeros([size for size in sizes if size]))
     with torch.inference_mode(False):
         return [

@@ -21,6 +21,7 @@ from shardwise.train.offload import updating
 from shardwise.train.offload.offloader import Offloader
 from shardwise.train.optim.optimizers import PLAIN_ADAMS
 from shardwise.train.zero.params import ShardedParam
+from shardwise.train.zero.specs import moment_specs
 
 SCALAR_STATE = ("step", "mu_product", "eta", "mu")
 
@@ -119,8 +120,7 @@ class Updater:
     def _add_moments(self, params: Sequence[ShardedParam]) -> None:
         if not params:
             return
-        specs = [(sharded.kept_shape, sharded.precise.dtype) for sharded in params for _ in range(2)]
-        moments = iter(self._offloader.zeros(self._offloader.state, specs))
+        moments = iter(self._offloader.zeros(self._offloader.state, moment_specs(params)))
         for sharded in params:
             step = torch.zeros((), dtype=torch.float32, device="cpu")
             self._optimizer.state[sharded.param] = {"step": step, "exp_avg": next(moments), "exp_avg_sq": next(moments)}

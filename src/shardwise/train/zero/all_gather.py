@@ -6,12 +6,12 @@ under them. Until then it keeps its unit, which spares the next gather of that u
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import torch
 
 from shardwise.comm import Mesh
-from shardwise.comm.buffers import Buffer, Spec, carve, packed_size
+from shardwise.comm.buffers import Buffer, carve, packed_size
 from shardwise.comm.transports.base import Work
 from shardwise.errors import RankError, UsageError
 from shardwise.torch_internals import version_of
@@ -19,12 +19,18 @@ from shardwise.train.offload.offloader import Offloader
 from shardwise.train.offload.prefetch import ParamSwapper
 from shardwise.train.offload.swap import Stored
 from shardwise.train.zero.params import ShardedParam, Unit
+from shardwise.train.zero.specs import whole_specs
 
-_SPARES = 3  # of one size: the unit in use, the next one, and one that autograd has yet to let go
+SPARES = 3  # of one size: the unit in use, the next one, and one that autograd has yet to let go
 
 
-def _specs(unit: Unit) -> list[Spec]:
-    return [(sharded.shape, sharded.dtype) for sharded in unit.params]
+def buffer_sizes(units: Iterable[Unit]) -> dict[Unit, int]:
+    """The bytes of the buffers that each unit is gathered into. Units of about one size share their buffers."""
+    needs = {unit: packed_size(whole_specs(unit.params)) for unit in units}
+    sizes, size = {}, 0
+    for unit, needed in sorted(needs.items(), key=lambda item: -item[1]):
+        sizes[unit] = size = needed if 2 * needed <= size or not size else size
+    return sizes
 
 
 class UnshardedUnit(Buffer):
@@ -42,7 +48,7 @@ class UnshardedUnit(Buffer):
 
     def start(self, unit: Unit, swapper: ParamSwapper) -> None:
         self.unit, self.current, self.outdated = unit, False, set()
-        self.wholes = dict(zip(unit.params, carve(self.memory, _specs(unit)), strict=True))
+        self.wholes = dict(zip(unit.params, carve(self.memory, whole_specs(unit.params)), strict=True))
         self._versions = [version_of(whole) for whole in self.wholes.values()]  # in case the shards cannot be read
         self._work = swapper.gather(unit, list(self.wholes.values()))
         self.current = True
@@ -75,11 +81,7 @@ class UnshardedUnit(Buffer):
 class AllGatherBuffers:
     def __init__(self, units: Sequence[Unit], mesh: Mesh, offloader: Offloader) -> None:
         self._mesh, self._swapper = mesh, ParamSwapper(offloader)
-        self._size_for: dict[Unit, int] = {}
-        size = 0
-        for needed, unit in sorted(((packed_size(_specs(unit)), unit) for unit in units), key=lambda pair: -pair[0]):
-            size = needed if 2 * needed <= size or not size else size  # units of about one size share their buffers
-            self._size_for[unit] = size
+        self._size_for = buffer_sizes(units)
         self._buffers: dict[int, UnshardedUnit] = {}  # by the address of their storage, the least recently used first
         self._history: tuple[Unit | None, Unit | None] = (None, None)
         self._in_backward = False
@@ -111,7 +113,7 @@ class AllGatherBuffers:
 
         Returns a function that keeps those of the two that have come, and lists the others.
         """
-        prefetches = in_pass and any(sharded.groups.shards.overlaps for sharded in unit.params)
+        prefetches = in_pass and unit.overlaps
         upcoming = self._predict_after(unit, backward) if prefetches and not self._is_in_use(unit) else None
 
         def missing() -> list[int]:
@@ -183,7 +185,7 @@ class AllGatherBuffers:
         """Between passes: the current buffers on which a tensor still lies."""
         return [gathered for gathered in self if gathered.current and gathered.is_held]
 
-    def expire(self, params: Collection[ShardedParam] = (), spares: int = _SPARES) -> None:
+    def expire(self, params: Collection[ShardedParam] = (), spares: int = SPARES) -> None:
         """Call this before the shards of `params` change."""
         self.end_pass()
         self._swapper.expire()

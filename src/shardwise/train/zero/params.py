@@ -159,6 +159,11 @@ class Unit:
     params: list[ShardedParam] = field(default_factory=list)
     trained: list[ShardedParam] = field(default_factory=list)
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether its collectives make progress while the rank computes."""
+        return any(sharded.groups.shards.overlaps for sharded in self.params)
+
 
 def make_units(
     model: nn.Module,
@@ -168,16 +173,32 @@ def make_units(
     stage: int,
     split: TensorParallel,
 ) -> list[Unit]:
-    """One unit for each block, and one for each other module with parameters. A tied weight is its first owner's."""
-    units: dict[str, Unit] = {}
     dtypes = cast_dtypes(model, dtype)
+    return [make_unit(*item, dtypes, mesh, stage, split) for item in unit_members(model, blocks).items()]
+
+
+def unit_members(model: nn.Module, blocks: Mapping[str, nn.Module]) -> dict[str, dict[str, nn.Parameter]]:
+    """One unit for each block, and one for each other module with parameters. A tied weight is its first owner's."""
+    members: dict[str, dict[str, nn.Parameter]] = {}
     for name, param in model.named_parameters():
         owners = list(enclosing_names(name))
-        home = next((owner for owner in owners if owner in blocks), owners[-1])
-        unit = units.setdefault(home, Unit(home))
+        members.setdefault(next((owner for owner in owners if owner in blocks), owners[-1]), {})[name] = param
+    return members
+
+
+def make_unit(
+    home: str,
+    members: Mapping[str, nn.Parameter],
+    dtypes: Mapping[str, torch.dtype],
+    mesh: Mesh,
+    stage: int,
+    split: TensorParallel,
+) -> Unit:
+    unit = Unit(home)
+    for name, param in members.items():
         groups, cut = mesh.param_groups(), split.cut_of(param)
         unit.params.append(ShardedParam(name, param, unit, dtypes[name], mesh, groups, stage, cut))
-    return list(units.values())
+    return unit
 
 
 def by_group(params: Sequence[ShardedParam], items: Iterable[T], start: Callable[[ParamGroups, list[T]], Work]) -> Work:

@@ -11,7 +11,6 @@ from torch import nn
 from shardwise.comm import Mesh
 from shardwise.comm.buffers import allocate, zeros_back_to_back
 from shardwise.errors import ModelError
-from shardwise.kernels import wide_dtype
 from shardwise.layout import Box, Piece, overlaps
 from shardwise.materialize import replace_data
 from shardwise.nn.packed_base import Packing
@@ -19,6 +18,7 @@ from shardwise.nn.placeholder import poison
 from shardwise.train.offload.offloader import Offloader
 from shardwise.train.offload.stores import Store
 from shardwise.train.zero.params import ShardedParam, Unit
+from shardwise.train.zero.specs import master_specs, working_specs
 
 
 def check_placeable(model: nn.Module) -> None:
@@ -45,7 +45,7 @@ def place_parameters(
     unequal = _initialized_unequally([sharded for unit in units for sharded in unit.params], source, mesh)
     for unit in units:
         if stage == 3:
-            shards = zeros_back_to_back([(sharded.kept_shape, sharded.dtype) for sharded in unit.params], mesh.device)
+            shards = zeros_back_to_back(working_specs(unit.params), mesh.device)
             for sharded, shard in zip(unit.params, shards, strict=True):
                 sharded.working = shard
         masters = _allocate_masters([sharded for sharded in unit.params if sharded in trained], offloader, None)
@@ -135,5 +135,5 @@ def _allocate_masters(
     params: Sequence[ShardedParam], offloader: Offloader, store: Store | None
 ) -> dict[ShardedParam, torch.Tensor]:
     narrow = [sharded for sharded in params if sharded.needs_separate_master]
-    masters = offloader.zeros(store, [(sharded.kept_shape, wide_dtype(sharded.dtype)) for sharded in narrow])
+    masters = offloader.zeros(store, master_specs(narrow))
     return dict(zip(narrow, masters, strict=True))

@@ -19,12 +19,12 @@ from shardwise.comm.mesh import ParamGroups
 from shardwise.comm.transports.base import Reduce, Work
 from shardwise.config import Config
 from shardwise.errors import UsageError
-from shardwise.kernels import wide_dtype
 from shardwise.torch_internals import plain_subclasses
 from shardwise.train.offload.offloader import Offloader
 from shardwise.train.offload.prefetch import GradSwapper
 from shardwise.train.zero.params import ShardedParam, Unit, by_group
 from shardwise.train.zero.replicas import ReplicaSums
+from shardwise.train.zero.specs import gradient_specs
 
 _MAX_INCOMPLETE_UNITS = 2  # beyond this, the oldest is taken to have unused parameters and is not waited for
 
@@ -52,8 +52,7 @@ class GradReducer:
         self._hooks: dict[ShardedParam, list[RemovableHandle]] = {}
 
     def track(self, unit: Unit, params: Sequence[ShardedParam]) -> None:
-        specs = [(sharded.kept_shape, wide_dtype(sharded.dtype)) for sharded in params]
-        shards = self._offloader.zeros(self._offloader.gradients, specs)
+        shards = self._offloader.zeros(self._offloader.gradients, gradient_specs(params))
         for sharded, shard in zip(params, shards, strict=True):
             sharded.grad = shard
             unit.trained.append(sharded)

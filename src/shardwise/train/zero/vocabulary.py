@@ -33,14 +33,17 @@ class Table:
     last_lookup: weakref.ref[Any] | None = None  # its node in the graph
 
 
+def larger_than_blocks(units: Collection[Unit], blocks: Collection[str]) -> list[ShardedParam]:
+    sizes = (sum(sharded.numel for sharded in unit.params) for unit in units if unit.name in blocks)
+    largest = max(sizes, default=torch.inf)
+    return [sharded for unit in units for sharded in unit.params if sharded.numel > largest]
+
+
 def hook_tables(
     model: nn.Module, blocks: Collection[str], units: Sequence[Unit], spare: Callable[[ShardedParam], torch.Tensor]
 ) -> list[RemovableHandle]:
     """Takes on the trained embeddings and linear layers whose weight is larger than any block."""
-    largest = max(
-        (sum(sharded.numel for sharded in unit.params) for unit in units if unit.name in blocks), default=torch.inf
-    )
-    large = (sharded for unit in units for sharded in unit.params if sharded.numel > largest and sharded.trained)
+    large = (sharded for sharded in larger_than_blocks(units, blocks) if sharded.trained)
     tables = {id(sharded.param): Table(sharded, spare) for sharded in large if sharded.dtype.is_floating_point}
     handles = []
     for module in model.modules():
