@@ -24,6 +24,7 @@ SAVED_AS = {
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "utf-16-le unmarked": lambda text: text.encode("utf-16-le"),
     "utf-16-be unmarked": lambda text: text.encode("utf-16-be"),
+    "utf-32-be unmarked": lambda text: text.encode("utf-32-be"),
     "utf-32": lambda text: text.encode("utf-32"),
 }
 
@@ -72,6 +73,8 @@ GOOD = b'{"text": "fine"}\n\n'
         ("a.txt", b"one stray\nzero\0\nbyte\n", "line 2: .*NUL"),
         ("a.txt", b"fine\r\n\r\ncaf\xe9\r\n", "line 3: .*invalid UTF-8"),
         ("a.txt", "fine\nodd".encode("utf-16")[:-1], "line 2: .*invalid UTF-16"),
+        ("a.txt", "Привет, мир\n".encode("utf-16-le"), "line 1: .*another encoding. Save it as UTF-8"),
+        ("a.txt", "一个字\n".encode("utf-16-le"), "line 1: .*another encoding. Save it as UTF-8"),
         ("a.jsonl", GOOD + b'{"text": "cut', "line 3, column 10: not valid JSON"),
         ("a.jsonl", GOOD + b'"text"', "line 3: .*not a JSON object"),
         ("a.json", b'[\n{"text": "a"}\n]', "line 1: .*JSON array"),

@@ -31,7 +31,7 @@ def _shuffled(index: int, size: int, key: str) -> int:
 
 
 @dataclass(frozen=True)
-class Batch:
+class TokenBatch:
     input_ids: Tensor  # [rows, length]
     position_ids: Tensor | None  # restart at each document; None where every row is one document
     places: Tensor  # [targets], into the flattened inputs: where each target is predicted
@@ -39,7 +39,7 @@ class Batch:
     tokens: Tensor | None = None  # into the flattened inputs: all but the padding. Only with `last_tokens`
 
 
-def make_batch(rows: Marked, device: torch.device, packed: bool = True, last_tokens: bool = False) -> Batch:
+def make_batch(rows: Marked, device: torch.device, packed: bool = True, last_tokens: bool = False) -> TokenBatch:
     """Tensors for `rows`. Unless `packed`, each document gets a row of its own, padded on the right.
 
     The last column predicts nothing, so it is an input only with `last_tokens`.
@@ -61,7 +61,7 @@ def make_batch(rows: Marked, device: torch.device, packed: bool = True, last_tok
 
     position_ids = tensor(columns - offsets) if offsets.any() else None
     tokens = tensor(np.flatnonzero(in_documents(inputs))) if last_tokens else None
-    return Batch(tensor(inputs & ID_MASK), position_ids, tensor(places), tensor(labels[places] & ID_MASK), tokens)
+    return TokenBatch(tensor(inputs & ID_MASK), position_ids, tensor(places), tensor(labels[places] & ID_MASK), tokens)
 
 
 def in_documents(rows: Marked) -> np.ndarray:

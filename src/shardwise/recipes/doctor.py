@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Literal
 from unittest.mock import patch
 
-from shardwise.launch.events import Job, Launch, Progress, Report, ignore
+from shardwise.launch.events import Job, Progress, Report, ignore
 
 _SHOWN_PACKAGES = ("torch", "transformers", "peft", "triton", "accelerate", "trl")
 _VARIABLES = ("SHARDWISE_", "NCCL_", "GLOO_", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "HF_HUB_OFFLINE")
@@ -25,7 +25,7 @@ _RANKS_FIX = (
     "Ranks must reach each other over the loopback interface: check GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. On "
     "GPUs, NCCL_DEBUG=INFO says more."
 )
-_SECONDS_TO_MEET = "120"
+_SECONDS_TO_CONNECT = "120"
 _TOLERANCE = 0.02  # of the largest output; the kernels round their activations
 
 
@@ -39,10 +39,7 @@ class Finding:
     fix: str | None = None
 
 
-@dataclass(frozen=True)
 class DoctorRequest:
-    launch: Launch
-
     def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
         return lambda report: self._examine(scratch, report)
 
@@ -52,7 +49,7 @@ class DoctorRequest:
             ("processor", _processor, _REINSTALL),
             ("devices", _devices, "Install a build of torch that suits this machine and its driver."),
             ("kernels", _kernels, _REINSTALL),
-            ("transport", lambda: _training(self.launch, scratch), _RANKS_FIX),
+            ("transport", lambda: _training(scratch), _RANKS_FIX),
             ("disk", _disks, "Set TMPDIR and HF_HOME to folders that you can write."),
             ("environment", _environment, ""),
         ]
@@ -176,12 +173,14 @@ def _kernels() -> Iterator[Finding]:
         yield Finding("kernels", f"quantized weights run slowly on the GPU, without Triton ({fault})", "warning", fix)
 
 
-def _training(launch: Launch, scratch: Path) -> Iterator[Finding]:
+def _training(scratch: Path) -> Iterator[Finding]:
     """On new ranks: one for each GPU, or two."""
     import torch
 
+    from shardwise.launch.local import launch
+
     ranks = torch.cuda.device_count() if torch.cuda.is_available() else 2
-    with patch.dict(os.environ, SHARDWISE_TIMEOUT=os.environ.get("SHARDWISE_TIMEOUT") or _SECONDS_TO_MEET):
+    with patch.dict(os.environ, SHARDWISE_TIMEOUT=os.environ.get("SHARDWISE_TIMEOUT") or _SECONDS_TO_CONNECT):
         result = launch(train_a_step, ranks, scratch, ignore)
     transport = result["transport"]
     detail = f"{transport}; a stage-3 step on {ranks} rank(s)"

@@ -6,14 +6,14 @@ apart. Neither is declared anywhere, so both are measured on the model itself.
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.data.batches import Batch, make_batch
+from shardwise.data.batches import TokenBatch, make_batch
 from shardwise.data.encoding import Marked
 from shardwise.errors import ModelError, ShardwiseError
 from shardwise.nn.frozen import FrozenWhole
@@ -54,15 +54,15 @@ class LanguageModel:
             # A policy vouches for plain attention, which treats a long row as it does a short one.
             self.packs = self._keeps_documents_apart(0 if policy_for(self.plain) else seq_len)
 
-    def batch(self, rows: Marked, last_tokens: bool = False) -> Batch:
+    def batch(self, rows: Marked, last_tokens: bool = False) -> TokenBatch:
         return make_batch(rows, self.device, self.packs, last_tokens)
 
-    def loss(self, batch: Batch, factor: float = 1.0, second_order: bool = False) -> Tensor:
+    def loss(self, batch: TokenBatch, factor: float = 1.0, second_order: bool = False) -> Tensor:
         """`factor` times the summed cross-entropy of the batch's targets."""
         return self.loss_and_output(batch, factor, second_order)[0]
 
     def loss_and_output(
-        self, batch: Batch, factor: float, second_order: bool = False, with_logits: bool = False
+        self, batch: TokenBatch, factor: float, second_order: bool = False, with_logits: bool = False
     ) -> tuple[Tensor, Any]:
         """Also what the model returns, whose logits are real only `with_logits`."""
         if with_logits or self._head is None:
@@ -78,12 +78,12 @@ class LanguageModel:
 
         return self._at_head(compute, batch.input_ids, batch.position_ids)
 
-    def output(self, batch: Batch) -> Any:
+    def output(self, batch: TokenBatch) -> Any:
         """What the model returns, at no cost for logits where that can be helped."""
         inputs = batch.input_ids, batch.position_ids
         return self.run(*inputs) if self._head is None else self._at_head(Tensor.detach, *inputs)[1]
 
-    def hidden(self, batch: Batch) -> Tensor:
+    def hidden(self, batch: TokenBatch) -> Tensor:
         """What `logits` takes, for each target."""
         return self._features(batch.input_ids, batch.position_ids).flatten(0, 1)[batch.places]
 
@@ -194,6 +194,10 @@ class LanguageModel:
 def _as_the_head_reads(hidden: Tensor) -> Tensor:
     kind = hidden.device.type
     return hidden.to(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype, copy=True)
+
+
+def keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 def attempt(trial: Callable[[], Any]) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardwise.data.packing import TokenFile
-from shardwise.errors import ConfigError, ModelError
+from shardwise.errors import ConfigError
 from shardwise.export.origin import Origin
 from shardwise.loading import find_model, open_source
 from shardwise.loading.adapters import check_adapter, with_layers_of
@@ -19,16 +19,8 @@ from shardwise.materialize import OnDevice
 from shardwise.models import ModelSource, build_language_model, language_model_class
 from shardwise.models.adapters import record_base_bits
 from shardwise.recipes.lora import Lora
+from shardwise.recipes.tokenizing import check_ids, row_length
 from shardwise.train import Engine, initialize
-
-
-def row_length(config: Any, name: str, asked: int | None, default: int) -> int:
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-    if not isinstance(limit, int) or limit < 1:
-        return asked or default
-    if asked and asked > limit:
-        raise ConfigError(f"--seq-len {asked} is more than the {limit} positions of {name}. Lower it.")
-    return asked or min(default, limit)
 
 
 @dataclass(frozen=True)
@@ -70,12 +62,8 @@ class Pretrained:
         return row_length(self.config(), self.name, asked, default)
 
     def check_tokens(self, tokens: TokenFile) -> None:
-        size = self.config().get_text_config().vocab_size
-        if tokens.largest_id >= size:
-            raise ModelError(
-                f"the tokenizer gives id {tokens.largest_id}, but {self.name} has only {size} embeddings. "
-                "Save the model with its own tokenizer, or resize its embeddings."
-            )
+        remedy = "Save the model with its own tokenizer, or resize its embeddings."
+        check_ids(self.config(), self.name, tokens.largest_id, remedy)
 
     def check_lora(self, lora: Lora) -> Lora:
         """`lora` with its targets resolved, once PEFT has accepted it."""

@@ -1,4 +1,4 @@
-"""A command's data file on its way to tokens, with the progress and the notes that the user sees."""
+"""A command's data file on its way to tokens that the model can take, with what the user is told of it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardwise.data.documents import check_data
+from shardwise.errors import ConfigError, ModelError
 from shardwise.launch.events import Note, Progress, Report, Stage
 
 if TYPE_CHECKING:
@@ -38,3 +39,17 @@ class DataFile:
                 )
             )
         return tokens
+
+
+def row_length(config: Any, name: str, asked: int | None, default: int) -> int:
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if not isinstance(limit, int) or limit < 1:
+        return asked or default
+    if asked and asked > limit:
+        raise ConfigError(f"--seq-len {asked} is more than the {limit} positions of {name}. Lower it.")
+    return asked or min(default, limit)
+
+
+def check_ids(config: Any, name: str, largest: int, remedy: str) -> None:
+    if largest >= (size := config.get_text_config().vocab_size):
+        raise ModelError(f"The tokenizer gives id {largest}, but {name} has only {size} embeddings. {remedy}")

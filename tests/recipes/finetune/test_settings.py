@@ -51,7 +51,7 @@ def test_flags_fill_in_what_a_trainer_config_leaves_to_them(resolve):
         "total_num_steps": 50,
         "warmup_num_steps": 5,
     }
-    assert (settings.stage, settings.default_schedule) == (2, False)
+    assert (settings.parsed.stage, settings.default_schedule) == (2, False)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ AUTOTP, TP = {"tensor_parallel": {"autotp_size": 2}}, {"tensor_parallel": {"tp":
 )
 def test_the_batch_goes_by_data_ranks(resolve, config, tp):
     settings = resolve(config | {MICRO: 5}, ranks=6, tp=tp)
-    assert (settings.tensor_size, settings.batch_size, settings.config[TOTAL]) == (2, 15, 15)
+    assert (settings.parsed.tensor_size, settings.batch_size, settings.config[TOTAL]) == (2, 15, 15)
 
 
 @pytest.mark.parametrize(
@@ -131,5 +131,5 @@ def test_the_default_schedule_warms_up_and_ends_at_a_tenth():
 def test_a_resume_fits_the_file_to_its_ranks_and_says_so(tmp_path, config, ranks, expected):
     (tmp_path / "ds.json").write_text(json.dumps(config))
     settings = resolve_settings(Flags(tmp_path / "ds.json"), ranks, 256, 50, saved_batch=12)
-    assert (settings.batch_size, settings.tensor_size, settings.accumulation_steps) == (12, *expected)
+    assert (settings.batch_size, settings.parsed.tensor_size, settings.accumulation_steps) == (12, *expected)
     assert settings.notes

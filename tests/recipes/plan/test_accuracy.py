@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import torch
 
-from shardwise.comm import get_mesh
 from shardwise.data.encoding import START, TARGET
 from shardwise.layout import SHARD, TENSOR
 from shardwise.recipes.finetune.job import train_step
@@ -76,9 +75,9 @@ def measure(folder, flags, seq_len, recompute):
     with torch.profiler.profile(profile_memory=True) as profile, ExitStack() as stack:
         engine = model.engine(settings.config, recompute, False, lora)
         language_model = TrainedModel(engine.module.train(), engine, engine.device)
-        train_step(engine, language_model, rows, settings)
-        sent = watch_traffic(get_mesh(tensor=settings.tensor_size), stack)
-        train_step(engine, language_model, rows, settings)
+        train_step(engine, language_model, rows)
+        sent = watch_traffic(engine.zero.mesh, stack)
+        train_step(engine, language_model, rows)
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))), sent
 
@@ -121,14 +120,14 @@ def bytes_to_and_from_disk(folder, flags):
     language_model = TrainedModel(engine.module.train(), engine, engine.device)
     rows = np.full((settings.batch_size, 9), 5 | TARGET, np.uint32)
     rows[:, 0] |= START
-    train_step(engine, language_model, rows, settings)
+    train_step(engine, language_model, rows)
 
     def counting(call):
         return lambda *arguments: moved.append(count := call(*arguments)) or count
 
     # As for a real model, what is read ahead in vain must be little beside the weights.
     with streaming("disk"), patch.multiple(os, preadv=counting(os.preadv), pwritev=counting(os.pwritev)):
-        train_step(engine, language_model, rows, settings)
+        train_step(engine, language_model, rows)
     return sum(moved)
 
 

@@ -20,14 +20,8 @@ def doctor(as_json: Json = False) -> None:
     from shardwise.cli.execute import execute
     from shardwise.recipes.doctor import DoctorRequest
 
-    if not execute(DoctorRequest(_launch), None, as_json, _summarize, alone=True)["ok"]:
+    if not execute(DoctorRequest(), None, as_json, _summarize, alone=True)["ok"]:
         raise typer.Exit(1)
-
-
-def _launch(*arguments: Any) -> dict[str, Any]:
-    from shardwise.launch.local import launch  # it imports torch, whose failure is a finding
-
-    return launch(*arguments)
 
 
 def _summarize(result: dict[str, Any]) -> str:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from shardwise.checkpoint.contents import DamageError
 from shardwise.checkpoint.opening import candidates, open_tag
-from shardwise.comm import get_mesh
 from shardwise.errors import CheckpointError, ConfigError
 from shardwise.recipes.finetune.continuity import Record
 from shardwise.recipes.finetune.lock import Hold
@@ -40,7 +39,7 @@ class SaveSchedule:
         return time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
 
     def save(self, record: Record, asynchronous: bool) -> None:
-        with get_mesh().together("syncing the metrics"):
+        with self._engine.zero.mesh.together("syncing the metrics"):
             if self._log and self._hold:
                 self._hold.check()
                 self._log.sync()

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shardwise.config import load_config
 from shardwise.errors import ConfigError
 from shardwise.recipes.finetune.settings import Settings
 
@@ -72,7 +71,7 @@ def config_terms(settings: Settings) -> dict[str, Any]:
     kept = {key: value for key, value in settings.config.items() if key not in _LAYOUT_KEYS}
     terms = json.loads(json.dumps(dict(_flatten(kept)), default=str))
     terms["optimizer.type"] = terms["optimizer.type"].lower()
-    config = load_config(settings.config | {"train_batch_size": None}, settings.tensor_size)
+    config = settings.parsed
     if config.precision == "fp16" and not config.fp16.loss_scale:
         terms["fp16.initial_scale_power"] = config.fp16.initial_scale_power
     else:

@@ -6,14 +6,10 @@ the run's first batch: its loss has a known earlier value, which a hard or fault
 
 import math
 
-import torch
-
-from shardwise.comm import get_mesh
 from shardwise.data.encoding import Marked
 from shardwise.data.packing import count_targets
 from shardwise.errors import CheckpointError
-from shardwise.recipes.finetune.settings import Settings
-from shardwise.recipes.language_model import LanguageModel
+from shardwise.recipes.language_model import LanguageModel, keeping_random_state
 from shardwise.train import Engine
 
 _GUESSING = 0.99  # of a uniform guess's loss, which a model that has collapsed gives up to rounding
@@ -28,8 +24,8 @@ class DivergenceError(CheckpointError):
 class Trial:
     """All methods are collective, and leave the random state alone."""
 
-    def __init__(self, engine: Engine, model: LanguageModel, rows: Marked, settings: Settings) -> None:
-        self._engine, self._model, self._rows, self._settings = engine, model, rows, settings
+    def __init__(self, engine: Engine, model: LanguageModel, rows: Marked) -> None:
+        self._engine, self._model, self._rows = engine, model, rows
         self._updates = self._count_updates()
         self.loss = self._best = self._measure()
 
@@ -49,13 +45,9 @@ class Trial:
     def _count_updates(self) -> int:
         return self._engine.global_steps - self._engine.skipped_steps
 
-    @torch.no_grad()
     def _measure(self) -> float:
-        engine, model, turns = self._engine, self._model, self._settings.accumulation_steps
-        mesh = get_mesh(tensor=self._settings.tensor_size)
+        model, mesh, turns = self._model, self._engine.zero.mesh, self._engine.gradient_accumulation_steps()
         own, factor = self._rows[mesh.data_rank :: mesh.data_size], mesh.data_size / count_targets(self._rows)
-        engine.module.eval()
-        with torch.random.fork_rng([engine.device] if engine.device.type == "cuda" else []):
+        with model.probing(), keeping_random_state(model.device):
             loss = sum(model.loss(model.batch(own[turn::turns]), factor) for turn in range(turns))
-        engine.module.train()
         return sum(mesh.share(float(loss))) / mesh.world_size

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from shardwise.comm import get_mesh
-from shardwise.config import load_config
+from shardwise.config import Config
 from shardwise.data.batches import batch_rows
 from shardwise.data.encoding import Marked
 from shardwise.data.packing import TokenFile, count_targets
@@ -26,6 +26,7 @@ from shardwise.recipes.finetune.model_folder import ModelFolder
 from shardwise.recipes.finetune.objective import TrainedModel
 from shardwise.recipes.finetune.run_folder import Found, RunFolder, empty
 from shardwise.recipes.finetune.settings import Saving, Settings, default_schedule
+from shardwise.recipes.language_model import keeping_random_state
 from shardwise.recipes.lora import Lora
 from shardwise.recipes.pretrained import Pretrained
 from shardwise.train import Engine
@@ -117,9 +118,7 @@ class Finetune:
             lr_scheduler=schedule if self.settings.default_schedule else None,
         )
         engine.module.train()
-        torch.manual_seed(
-            self.terms.seed + get_mesh(tensor=self.settings.tensor_size).data_rank
-        )  # other rows, other dropout
+        torch.manual_seed(self.terms.seed + engine.data_rank)  # other rows, other dropout
         return engine
 
     def _resume(self, engine: Engine, report: Report) -> Record:
@@ -136,7 +135,7 @@ class Finetune:
 
     def _language_model(self, engine: Engine, record: Record, report: Report) -> TrainedModel:
         # The probes must leave the random state as the seed, or the checkpoint, has set it.
-        with torch.random.fork_rng([engine.device] if engine.device.type == "cuda" else []):
+        with keeping_random_state(engine.device):
             model = TrainedModel(engine.module, engine, engine.device, self.tokens.seq_len)
         model.packs = record.packs = record.packs if record.step else model.packs
         if not model.packs:
@@ -152,7 +151,7 @@ class Finetune:
         hold: Hold | None,
         report: Report,
     ) -> None:
-        mesh, rows, steps, stop = get_mesh(), self.tokens.open(), self.terms.steps, 0
+        mesh, rows, steps, stop = engine.zero.mesh, self.tokens.open(), self.terms.steps, 0
         saver, saved = SaveSchedule(engine, self.out, self.saving, log, hold) if self.saving else None, record.step
 
         def batch_of(step: int) -> Marked:
@@ -168,11 +167,11 @@ class Finetune:
                 f"{', or with --precision bf16' * engine.fp16_enabled()}."
             )
 
-        trial = Trial(engine, model, batch_of(0), self.settings)
+        trial = Trial(engine, model, batch_of(0))
         report(Progress("Training", record.step, steps))
         while record.step < steps and not stop:
             began, lr, batch = time.perf_counter(), engine.get_lr()[0], batch_of(record.step)
-            own_loss = train_step(engine, model, batch, self.settings)
+            own_loss = train_step(engine, model, batch)
             # The ranks' clocks differ and a signal may reach only one, so they decide from what all of them tell.
             due = saver is not None and saver.is_due(record.step + 1)
             own = [own_loss, peak_memory(engine.device), time.perf_counter() - began, stop_request.number, due]
@@ -215,7 +214,7 @@ class Finetune:
             )
 
     def _export(self, engine: Engine, origin: Any, merge: bool, hold: Hold | None) -> None:
-        mesh, folder = get_mesh(), ModelFolder(self.out)
+        mesh, folder = engine.zero.mesh, ModelFolder(self.out)
         try:
             with mesh.together("saving the model"):
                 if hold:
@@ -232,18 +231,17 @@ class Finetune:
             folder.clear_staging()
 
 
-def check_optimizer(settings: Settings) -> None:
+def check_optimizer(config: Config) -> None:
     """Build the config's optimizer and scheduler for one number, so that their faults show before any rank starts."""
-    config = load_config(settings.config | {"train_batch_size": None}, settings.tensor_size)
     if config.optimizer:
         optimizer = build_optimizer(config.optimizer, [torch.zeros(1, 1, requires_grad=True)])
         if config.scheduler:
             build_scheduler(config.scheduler, optimizer)
 
 
-def train_step(engine: Engine, model: TrainedModel, rows: Marked, settings: Settings) -> float:
+def train_step(engine: Engine, model: TrainedModel, rows: Marked) -> float:
     """One update from the global batch `rows`. The ranks' results average to its mean loss."""
-    mesh, turns = get_mesh(tensor=settings.tensor_size), settings.accumulation_steps
+    mesh, turns = engine.zero.mesh, engine.gradient_accumulation_steps()
     total = torch.zeros((), device=engine.device)
     for loss in model.losses(
         rows, turns, mesh, lambda: engine.moq is not None and engine.moq.schedule.wants_curvature()

@@ -21,6 +21,7 @@ from shardwise.errors import ConfigError
 
 LINES = "metrics.jsonl"
 _BOARD_SUFFIX = ".shardwise"  # tells our event files from any others in the folder
+_RECORD_FRAME = 16  # the bytes around an event: its length, and two checksums
 logger = logging.getLogger("shardwise")
 
 
@@ -140,17 +141,15 @@ def _cut_lines(path: Path, done: int) -> dict[int, float]:
 
 
 def _cut_events(path: Path, done: int) -> bool:
-    """Keeps the whole events up to step `done`. Each is its length, a checksum, its content and another checksum."""
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    """Keeps the whole events up to step `done`."""
+    from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
     from tensorboard.compat.proto.event_pb2 import Event
 
     size, end, last_step = path.stat().st_size, 0, 0
-    with path.open("rb") as file, suppress(DecodeError):
-        while 0 < (length := int.from_bytes(file.read(12)[:8], "little")) <= size - end - 16:
-            step = Event.FromString(file.read(length + 4)[:length]).step
-            if step > done:
-                break
-            end, last_step = file.tell(), step
+    for record in RawEventFileLoader(str(path)).Load():  # it stops at one that is torn or damaged
+        if (step := Event.FromString(record).step) > done:
+            break
+        end, last_step = end + len(record) + _RECORD_FRAME, step
     if not last_step:
         path.unlink()
     elif end < size:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from shardwise.comm import Mesh
-from shardwise.data.batches import Batch, in_documents
+from shardwise.data.batches import TokenBatch, in_documents
 from shardwise.data.encoding import START, TARGET, Marked
 from shardwise.data.packing import count_targets
-from shardwise.recipes.language_model import LanguageModel, attempt
+from shardwise.recipes.language_model import LanguageModel, attempt, keeping_random_state
 
 _PROBE_TOKENS = 8
 
@@ -70,7 +70,7 @@ class TrainedModel(LanguageModel):
                 raise self.unsupported("its backward pass does not reach the weights that are to be trained")
             yield loss
 
-    def _terms(self, batch: Batch, output: Any, loads: Tensor | None) -> Tensor:
+    def _terms(self, batch: TokenBatch, output: Any, loads: Tensor | None) -> Tensor:
         """Summed over the batch's tokens. Given the experts' `loads`, the balance loss is such a sum too."""
         total = torch.zeros((), device=self.device)
         if self._z_weight:
@@ -81,21 +81,19 @@ class TrainedModel(LanguageModel):
             total = total + self._router_weight * (chances * shares).sum()
         return total
 
-    def _loads(self, batch: Batch, output: Any) -> Tensor:
+    def _loads(self, batch: TokenBatch, output: Any) -> Tensor:
         """How often each expert is chosen, over all layers."""
         layers = _routings(batch, output)
         chosen = torch.cat([layer.topk(self._choices).indices.flatten() for layer in layers])
         counts = chosen.new_zeros(layers[0].shape[-1]).index_add_(0, chosen, torch.ones_like(chosen))
         return counts.float()
 
-    def _loads_ahead(self, batches: Sequence[Batch]) -> Tensor | int:
+    def _loads_ahead(self, batches: Sequence[TokenBatch]) -> Tensor | int:
         """The first gradient needs the whole step's loads, so the later micro-batches are run once just to count."""
-        device = self.device
-        # They will meet the same dropout and jitter again.
-        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.no_grad(), keeping_random_state(self.device):  # they will get the same dropout and jitter again
             return sum(self._loads(batch, self.output(batch)) for batch in batches)
 
-    def _explains(self, batch: Batch, output: Any) -> bool:
+    def _explains(self, batch: TokenBatch, output: Any) -> bool:
         loads = self._loads(batch, output) if self._router_weight else None
         terms = self._terms(batch, output, loads) / _PROBE_TOKENS
         logits, ids = output.logits[0].float(), batch.input_ids[0]
@@ -112,11 +110,11 @@ class TrainedModel(LanguageModel):
         return next((value for value in values if value is not None), 0)
 
 
-def _routings(batch: Batch, output: Any) -> list[Tensor]:
+def _routings(batch: TokenBatch, output: Any) -> list[Tensor]:
     """For each layer, each token's probabilities of the experts."""
     return [_of_tokens(batch, logits).softmax(-1) for logits in output.router_logits]
 
 
-def _of_tokens(batch: Batch, values: Tensor) -> Tensor:
+def _of_tokens(batch: TokenBatch, values: Tensor) -> Tensor:
     assert batch.tokens is not None
     return values.reshape(batch.input_ids.numel(), -1).index_select(0, batch.tokens)

@@ -35,7 +35,7 @@ class TrainRequest:
         from shardwise.recipes.finetune.run_folder import RunFolder
         from shardwise.recipes.pretrained import Pretrained
 
-        check_optimizer(settings)
+        check_optimizer(settings.parsed)
         # Only to tell a mistake early: the job looks again once it holds the folder.
         inputs = (self.data, *filter(None, [self.flags.config]))
         folder = RunFolder(self.out, bool(self.saving and self.saving.overwrite), inputs)
@@ -71,19 +71,20 @@ class TrainRequest:
         for note in settings.notes:
             report(Note(note))
         steps = terms.steps
-        copies, split = ranks // settings.tensor_size, settings.tensor_size > 1
+        split = settings.parsed.tensor_size
+        copies = ranks // split
         report(
             Note(
                 f"{steps:,} steps of {settings.batch_size} x {seq_len} tokens, "
                 f"{steps * settings.batch_size / tokens.rows:,.2f} passes over the data's {tokens.targets:,} tokens; "
-                f"ZeRO stage {settings.stage} on {ranks} rank{'s' * (ranks > 1)}"
-                f"{f', {copies} data x {settings.tensor_size} tensor' * split}."
+                f"ZeRO stage {settings.parsed.stage} on {ranks} rank{'s' * (ranks > 1)}"
+                f"{f', {copies} data x {split} tensor' * (split > 1)}."
             )
         )
         if lora:
             report(Note(f"LoRA of rank {lora.rank} on {listing(lora.targets)}."))
         if settings.batch_size < copies:
-            busy = settings.batch_size * settings.tensor_size
+            busy = settings.batch_size * split
             report(Note(f"Only {busy} of the {ranks} ranks get a row. Raise --batch-size to use all."))
         options = self.activation_checkpointing, self.saving, lora
         return Finetune(model, tokens, settings, folder, terms, *options)

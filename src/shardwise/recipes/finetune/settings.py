@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from shardwise.config import load_config, read_config
+from shardwise.config import Config, load_config, read_config
 from shardwise.config.environment import is_elastic
 from shardwise.config.resolve import divisor_from
 from shardwise.errors import ConfigError
@@ -46,14 +46,13 @@ class Saving:
 
 @dataclass(frozen=True)
 class Settings:
-    """The engine's batch, micro-batch x accumulation x data ranks, is `batch_size` rounded up with empty slots."""
+    """The engine's batch, micro-batch x accumulation x data ranks, is `batch_size` rounded up with empty rows."""
 
     config: dict[str, Any]
     batch_size: int
     micro_batch_size: int
     accumulation_steps: int
-    stage: int
-    tensor_size: int
+    parsed: Config  # `config` as the engine reads it
     default_schedule: bool  # the file describes neither an optimizer nor a scheduler
     notes: tuple[str, ...] = ()  # the file's keys that were fitted to the ranks
 
@@ -76,8 +75,7 @@ def resolve_settings(
     unscheduled = not {"optimizer", "scheduler"} & merge.config.keys()
     _settle_precision(merge, flags.precision)
     _settle_optimizer(merge, flags.lr, default_lr, steps or 1 << 30)
-    tensor_size = _settle_tensor_size(merge, flags.tp, ranks, resuming=saved_batch != 0)
-    data_size = ranks // tensor_size
+    data_size = ranks // _settle_tensor_size(merge, flags.tp, ranks, resuming=saved_batch != 0)
     if saved_batch != 0:
         _fit_shard_size(merge, data_size)
     batch, micro, accumulation = _settle_batch(merge, flags, data_size, seq_len, saved_batch)
@@ -92,7 +90,7 @@ def resolve_settings(
         raise merge.locate(error, ranks) from None
     if not config.managed_accumulation:
         raise ConfigError(f"{flags.config}: managed_gradient_accumulation is for loops of your own. Remove the key.")
-    return Settings(merge.config, batch, micro, accumulation, config.stage, tensor_size, unscheduled, (*merge.notes,))
+    return Settings(merge.config, batch, micro, accumulation, config, unscheduled, (*merge.notes,))
 
 
 def warmup_steps(steps: int) -> int:

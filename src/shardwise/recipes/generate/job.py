@@ -14,6 +14,7 @@ from shardwise.launch.events import Note, Output, Progress, Report
 from shardwise.models import ModelSource
 from shardwise.recipes.generate.flags import GenerateFlags
 from shardwise.recipes.generate.replies import Replies
+from shardwise.recipes.tokenizing import check_ids
 
 # The command gives one reply to a prompt, of its own length, whatever the model's generation_config says.
 _UNSET = ("max_length", "num_beams", "num_return_sequences", "early_stopping", "length_penalty")
@@ -139,11 +140,8 @@ class Writer:
         }
 
     def _check(self, prompts: list[list[int]]) -> None:
-        name, longest, largest = self._job.request.model, max(map(len, prompts)), max(map(max, prompts))
-        if largest >= (size := self._engine.config.get_text_config().vocab_size):
-            raise ModelError(
-                f"The tokenizer gives id {largest}, but {name} has only {size} embeddings. Give --tokenizer its own."
-            )
+        name, longest = self._job.request.model, max(map(len, prompts))
+        check_ids(self._engine.config, name, max(map(max, prompts)), "Give --tokenizer its own.")
         if self._context and longest >= self._context:
             raise ContextFull(
                 f"A prompt of {longest:,} tokens leaves no room in the context of {name}, which holds "

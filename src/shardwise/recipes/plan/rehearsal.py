@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from shardwise.data.batches import Batch
+from shardwise.data.batches import TokenBatch
 from shardwise.nn.fused_loss import LogitRule, chunk_tokens
 from shardwise.recipes.language_model import LanguageModel
 from shardwise.recipes.plan.fake_model import FakeModel
@@ -50,7 +50,7 @@ def rehearse(model: FakeModel, rows: int, seq_len: int, recompute: bool) -> Rehe
             language_model = _Unprobed(module, module, tokens.device)
             language_model.chunk_as_on(device, len(tokens))
             with kernels():
-                loss = language_model.loss(Batch(tokens.view(rows, seq_len), None, tokens, tokens))
+                loss = language_model.loss(TokenBatch(tokens.view(rows, seq_len), None, tokens, tokens))
             forward_events = len(ledger.events)
             loss.backward()
     return Rehearsal(list(ledger.events), forward_events, ledger.operations, ledger.sent)

@@ -10,6 +10,7 @@ from shardwise.launch.events import Job, Progress, Report
 from shardwise.recipes.finetune.settings import DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN, Flags
 from shardwise.recipes.plan.choices import batching, tensor_sizes
 from shardwise.recipes.plan.hardware import Device, Hardware, parse_size, ranks_per_host
+from shardwise.recipes.tokenizing import row_length
 
 _MOST_BLOCKS = 1024
 
@@ -68,7 +69,6 @@ class PlanRequest:
         """The config, and the length of a row."""
         from shardwise.loading import find_model
         from shardwise.models import language_model_class
-        from shardwise.recipes.pretrained import row_length
 
         config = find_model(self.model, weights=False, companions=False).config()
         language_model_class(config, self.model)

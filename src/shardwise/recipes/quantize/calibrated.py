@@ -16,7 +16,7 @@ from shardwise.data.documents import check_data
 from shardwise.data.encoding import ID_MASK, TARGET, Marked
 from shardwise.data.excerpts import SCORED_TOKENS, Rows, documents_in, hold_out, ids_of, sample_marked
 from shardwise.data.packing import count_targets
-from shardwise.errors import DataError, ModelError
+from shardwise.errors import DataError
 from shardwise.export.output import QuantizedOutput
 from shardwise.launch.events import Note, Progress, Report, Stage
 from shardwise.layout import Box, Piece
@@ -29,9 +29,8 @@ from shardwise.quant.calibrated.settings import check_amount
 from shardwise.quant.report import QuantizationReport
 from shardwise.quant.targets import with_fixed_weights
 from shardwise.recipes.evaluate.request import EVAL_SEQ_LEN
-from shardwise.recipes.pretrained import row_length
 from shardwise.recipes.quantize.flags import SEQ_LEN, TOKENS, QuantizeFlags
-from shardwise.recipes.tokenizing import DataFile
+from shardwise.recipes.tokenizing import DataFile, check_ids, row_length
 
 
 def quantize_in_memory(
@@ -94,12 +93,9 @@ def _rows(
         count = SCORED_TOKENS if request.calibrates else request.tokens or SCORED_TOKENS
         file = DataFile(path, check_data(path)).tokenize(tokenizer, seq_len, scratch, report, count)
         scored = documents_in(np.array(file.open()))
-    calibration, size = ids_of(calibration), model.config.get_text_config().vocab_size
-    if (largest := max([*map(max, calibration), *(int((each & ID_MASK).max()) for each in scored)], default=0)) >= size:
-        raise ModelError(
-            f"The tokenizer gives id {largest}, but {request.model} has only {size} embeddings. Give the model's own "
-            "with --tokenizer."
-        )
+    calibration = ids_of(calibration)
+    largest = max([*map(max, calibration), *(int((each & ID_MASK).max()) for each in scored)], default=0)
+    check_ids(model.config, request.model, largest, "Give the model's own with --tokenizer.")
     return calibration, scored
 
 
