@@ -19,7 +19,7 @@ def working_specs(params: Iterable[ShardedParam]) -> list[Spec]:
 
 def chunk_specs(params: Iterable[ShardedParam]) -> list[Spec]:
     """What one rank has in an all-gather or a reduce-scatter, at any stage."""
-    return [((sharded.chunk,), sharded.dtype) for sharded in params]
+    return [((sharded.rows.chunk,), sharded.dtype) for sharded in params]
 
 
 def gradient_specs(trained: Iterable[ShardedParam]) -> list[Spec]:
