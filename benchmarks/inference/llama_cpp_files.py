@@ -21,15 +21,15 @@ sys.exit(llama_cpp.llama_model_quantize(sys.argv[1].encode(), sys.argv[2].encode
 def write_floats(name, path):
     from transformers import AutoTokenizer
 
+    from shardwise.export.sources.packed import from_weights
     from shardwise.export.writers.gguf import write_gguf
     from shardwise.loading import build_model, open_weights
-    from shardwise.quant.contents import contents_of
 
     model = build_model(name, None)
     if model.config.model_type == "gpt2":
         return write_gpt2(name, path)
     with closing(open_weights(model, name)) as weights:
-        write_gguf(path, model, AutoTokenizer.from_pretrained(name), contents_of(model, weights, {}))
+        write_gguf(from_weights(model, weights, {}), path, AutoTokenizer.from_pretrained(name))
 
 
 def write_gpt2(name, path):

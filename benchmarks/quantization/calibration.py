@@ -20,6 +20,7 @@ import torch
 from benchmarks.harness import describe_machine, made, remembered
 from benchmarks.quantization.quantized_scoring import Bench, add_options
 from shardwise.export.output import QuantizedOutput
+from shardwise.export.sources.packed import from_packed
 from shardwise.models import companions_of
 from shardwise.quant.calibrated import QuantizeSettings, check, dataflow, fitting, pipeline
 from shardwise.quant.calibrated.batches import read_batches
@@ -77,7 +78,7 @@ class Ablation(Bench):
                 fitting.round_blocks(model, route, batches, formats, {}, weights, lambda: None)
         for target, weight in weights.items():
             install(target, weight.matrix, weight.dtype)
-        QuantizedOutput(path, overwrite=True).save(model, companions_of(model))
+        QuantizedOutput(path, overwrite=True).write(from_packed(model), companions_of(model))
 
     def measure(self, arm):
         if arm == "floats":

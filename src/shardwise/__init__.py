@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from shardwise.infer.check import check_policy
     from shardwise.materialize import OnDevice
     from shardwise.policy import Policy, register_policy
-    from shardwise.quant.calibrated import quantize
     from shardwise.quant.curvature import curvature
     from shardwise.quant.eigenvalue import Eigenvalue
     from shardwise.quant.report import QuantizationReport
+    from shardwise.recipes.quantize.api import quantize
     from shardwise.train import Engine
 
 __version__ = "0.1.0"
@@ -68,7 +68,7 @@ _HOMES = {
     "init_distributed": "comm",
     "curvature": "quant.curvature",
     "Eigenvalue": "quant.eigenvalue",
-    "quantize": "quant.calibrated",
+    "quantize": "recipes.quantize.api",
     "QuantizationReport": "quant.report",
     "DeepSpeedEngine": "compat.engine",
     "tp_model_init": "compat.setup",

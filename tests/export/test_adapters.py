@@ -14,10 +14,10 @@ from transformers import AutoModelForCausalLM
 
 import shardwise as sw
 from shardwise.checkpoint.native.manifest import read_manifest
-from shardwise.export.sources.module import export_folder
 from shardwise.recipes import checkpoint as offline
 from shardwise.storage.destination import Destination
 from tests.export.test_huggingface import contents
+from tests.export.test_huggingface import export as export_folder
 from tests.support import models
 from tests.support.adapters import adapted, stirred
 

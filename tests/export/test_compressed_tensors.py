@@ -9,11 +9,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 import shardwise as sw
-from shardwise.export.output import QuantizedOutput
+from shardwise.export.output import QuantizedOutput, restrictions_for
+from shardwise.export.sources.packed import from_packed
 from shardwise.formats import Format, dequantize, quantize
 from shardwise.models import Companions
 from shardwise.nn.quantized_weight import PackedMatrix, QuantizedWeight, trade_places
-from shardwise.quant.restrictions import restrictions_for
 from shardwise.quant.targets import find_targets
 from tests.recipes.tiny import tiny_model
 
@@ -47,7 +47,7 @@ def mixed(architecture="llama", **changes):
 )
 def test_transformers_computes_the_same_logits(tmp_path, architecture, changes):
     model, twin = mixed(architecture, **changes)
-    QuantizedOutput(path := tmp_path / "out", FORMAT).save(model, Companions("tiny"))
+    QuantizedOutput(path := tmp_path / "out", FORMAT).write(from_packed(model), Companions("tiny"))
     loaded, info = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, output_loading_info=True)
     assert not any(info.values()), info
     with torch.no_grad():
@@ -60,7 +60,7 @@ def test_transformers_computes_the_same_logits(tmp_path, architecture, changes):
 def test_reading_every_layer_as_the_first_group_fails_loudly(tmp_path):
     """transformers does so with `dequantize=True`. If it learns better, the weights must be right."""
     model, twin = mixed()
-    QuantizedOutput(tmp_path, FORMAT).save(model, Companions("tiny"))
+    QuantizedOutput(tmp_path, FORMAT).write(from_packed(model), Companions("tiny"))
     try:
         loaded = AutoModelForCausalLM.from_pretrained(
             tmp_path, quantization_config=CompressedTensorsConfig(dequantize=True)

@@ -11,9 +11,9 @@ from tokenizers import Regex, pre_tokenizers, processors
 
 import shardwise as sw
 from shardwise.config.quantization import Quantization
+from shardwise.export.sources.packed import from_weights
 from shardwise.export.writers.gguf import write_gguf
 from shardwise.loading import build_model, open_weights
-from shardwise.quant.contents import contents_of
 from shardwise.quant.targets import choose_formats, find_targets
 from tests.quant.support import dequantized
 from tests.recipes.tiny import CHAT_TEMPLATE, tiny_tokenizer
@@ -30,8 +30,8 @@ def written(folder, kind="llama", tokenizer=None, asked=Quantization(8), **chang
     original.save_pretrained(folder)
     model = build_model(folder, None)
     with closing(open_weights(model, folder)) as weights:
-        items = contents_of(model, weights, choose_formats(find_targets(model), asked) if asked else {})
-        write_gguf(folder / "a.gguf", model, tokenizer or tiny_tokenizer(), items)
+        exported = from_weights(model, weights, choose_formats(find_targets(model), asked) if asked else {})
+        write_gguf(exported, folder / "a.gguf", tokenizer or tiny_tokenizer())
     reader = gguf.GGUFReader(folder / "a.gguf")
     tensors = {each.name: torch.tensor(gguf.dequantize(each.data, each.tensor_type)) for each in reader.tensors}
     return original, {key: field.contents() for key, field in reader.fields.items()}, tensors

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -11,15 +12,19 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from shardwise.errors import ConfigError, ModelError, RankError
-from shardwise.export.writers.huggingface import export_model
+from shardwise.export.publishing import export_model
+from shardwise.export.sources.module import from_module
+from shardwise.export.writers.huggingface import write_huggingface
 from shardwise.loading import open_source
 from shardwise.materialize import OnDevice
 from shardwise.storage.destination import Destination
 from tests.materialize.support import FAMILIES, assert_identical, materialize, scrambled, tiny
 
 
-def export(model, folder, **options):
-    export_model(model, folder, model.state_dict().__getitem__, writer=True, **options)
+def export(model, folder, fetch=None, writer=True, max_shard_bytes=None, **options):
+    exported = from_module(model, fetch or model.state_dict().__getitem__, writer=writer, **options)
+    write = max_shard_bytes and partial(write_huggingface, max_shard_bytes=max_shard_bytes)
+    export_model(exported, folder if isinstance(folder, Destination) else Destination(folder), write, writer=writer)
 
 
 def stored(folder):
@@ -35,7 +40,7 @@ def test_the_folder_is_what_transformers_writes_and_loads(tmp_path, family):
     reference = scrambled(lambda: tiny(family))
     with torch.device("meta"):  # the model's own tensors have no values, as at stage 3
         model = tiny(family)
-    export_model(model, tmp_path / "ours", reference.state_dict().__getitem__, writer=True, max_shard_bytes=30_000)
+    export(model, tmp_path / "ours", reference.state_dict().__getitem__, max_shard_bytes=30_000)
     assert len(list((tmp_path / "ours").glob("*.safetensors"))) > 1
     assert_identical(type(model).from_pretrained(tmp_path / "ours"), reference)
     reference.save_pretrained(tmp_path / "theirs")
@@ -59,7 +64,7 @@ def test_names_go_back_to_those_of_the_loaded_weights(tmp_path):
     model = tiny("clip_text")
     source = open_source(model, tmp_path, 0)
     source.close()
-    export(model, tmp_path / "out", source=source)
+    export(model, tmp_path / "out", transforms=source.transforms)
     assert stored(tmp_path / "out").keys() == tensors.keys()
 
 
@@ -85,7 +90,7 @@ def test_a_plain_module_comes_back_through_load_state_dict_and_through_weights(t
 
 def fetched_names(model, folder, writer, names):
     state = model.state_dict()
-    export_model(model, folder, lambda name: names.append(name) or state[name], writer=writer, max_shard_bytes=30_000)
+    export(model, folder, lambda name: names.append(name) or state[name], writer=writer, max_shard_bytes=30_000)
     return names
 
 
@@ -104,7 +109,7 @@ def test_one_tensor_is_held_at_a_time(tmp_path):
         storages.append(weakref.ref(tensor.untyped_storage()))
         return tensor
 
-    export_model(model, tmp_path, fetch, writer=True)
+    export(model, tmp_path, fetch)
     assert len(storages) == len(list(model.parameters()))
 
 
@@ -145,7 +150,7 @@ def test_a_failed_fetch_is_not_followed_by_another(tmp_path):
         raise RankError("rank 1 is gone")
 
     with pytest.raises(RankError):
-        export_model(tied_network(), tmp_path, fetch, writer=True)
+        export(tied_network(), tmp_path, fetch)
     assert (names, os.listdir(tmp_path)) == (["0.weight"], [])
 
 

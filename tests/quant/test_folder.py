@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 import shardwise as sw
 from shardwise.config.quantization import Quantization
 from shardwise.export.output import QuantizedOutput
+from shardwise.export.sources.packed import from_weights
 from shardwise.formats import unpack
 from shardwise.loading import build_model, open_weights
 from shardwise.models import Companions
-from shardwise.quant.contents import contents_of
 from shardwise.quant.folder import MANIFEST, WEIGHTS
 from shardwise.quant.targets import choose_formats, find_targets
 from shardwise.storage.publishing import staged
@@ -39,7 +39,7 @@ def write(source, folder, asked=MIXED, overwrite=False):
     formats = choose_formats(targets, Quantization(asked.bits, asked.group_size, asked.symmetric, by_name))
     with closing(open_weights(model, source)) as weights:
         QuantizedOutput(folder, overwrite=overwrite).of(model, weights).write(
-            model, contents_of(model, weights, formats), Companions("tiny")
+            from_weights(model, weights, formats), Companions("tiny")
         )
     return folder
 

@@ -14,9 +14,9 @@ from torch import nn
 
 import shardwise as sw
 from shardwise.config.quantization import Quantization
-from shardwise.export.writers.quantized import write_weights
+from shardwise.export.sources.packed import from_weights
+from shardwise.export.writers.quantized import write_quantized
 from shardwise.loading import open_weights
-from shardwise.quant.contents import contents_of
 from shardwise.quant.targets import choose_formats, find_targets
 from tests.loading.support import on_meta
 
@@ -51,9 +51,9 @@ def test_a_process_grows_by_the_packed_weights_alone(tmp_path):
         row = torch.randn(width).bfloat16()
         save_file({name: row.expand(param.shape).clone() for name, param in model.named_parameters()}, floats)
         with closing(open_weights(model, floats)) as weights:
-            items = contents_of(model, weights, choose_formats(find_targets(model), Quantization(8)))
+            exported = from_weights(model, weights, choose_formats(find_targets(model), Quantization(8)))
             (out := tmp_path / str(width)).mkdir()
-            write_weights(out, items)
+            write_quantized(exported, out)
         grown = [*growth(width, floats, dtype=torch.int8), *growth(width, out)]
     assert max(grown) <= 1.2 * 28 * 1024**2 * 8.5 / 8, grown
     floats.unlink()

@@ -1,15 +1,11 @@
 """What an opened checkpoint holds, whatever its format. It knows no engine, model or process group.
 
-Readers implement `Checkpoint`; the engine's loader and the offline commands consume it. Two functions go with it:
-
-- `opening.open_checkpoint(folder, tag=None) -> Checkpoint` opens ours or DeepSpeed's. For the latter it asks
-  `deepspeed.is_deepspeed_checkpoint(folder, tag) -> bool` and calls `deepspeed.open_deepspeed(folder, tag)`.
-- `rewrite.write_checkpoint(source, folder, tag) -> Path` writes any `Checkpoint` in our format, in one process and
-  with a few tensors in memory.
+Readers implement `Checkpoint`, and `opening.open_checkpoint` chooses among them.
 """
 
 from __future__ import annotations
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -88,7 +84,7 @@ class ExportStep:
 
     inputs: list[str]  # names in the model; a tied one is found through `RunState.ties`
     outputs: list[str]
-    converter: dict[str, Any] | None = None  # None: one tensor, renamed at most. Else see `huggingface.run_step`
+    converter: dict[str, Any] | None = None  # None: one tensor, renamed at most. Else see `steps.run_step`
 
 
 @dataclass
@@ -173,6 +169,18 @@ class Checkpoint(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def keys_by_name(self) -> dict[str, Key]:
+        """Of the weights and buffers."""
+        return {key.name: key for key in self.tensors if key.kind != "state"}
+
+    def warn_of_unrounded(self) -> None:
+        if self.run.holds_unrounded_weights:
+            logging.getLogger("shardwise").warning(
+                "%s is from a MoQ run. These are its unrounded weights, and not the quantized ones that training "
+                "computed with. For those, load it into an engine with the run's config and call engine.export.",
+                self.path,
+            )
+
     def read(self, key: Key, shape: Shape | None = None) -> torch.Tensor:
         """A whole tensor on the CPU, in its stored dtype, and in its stored shape unless the model's is given."""
         stored = self.tensors[key]
@@ -214,3 +222,17 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+class CheckpointView(Checkpoint):
+    """Another checkpoint, which it takes over, with a `read_box` of the subclass's."""
+
+    def __init__(self, source: Checkpoint) -> None:
+        self.source = source
+        self.path, self.format, self.tensors, self.run = source.path, source.format, source.tensors, source.run
+
+    def verify(self, progress: Callable[[int, int], None] | None = None) -> None:
+        self.source.verify(progress)
+
+    def close(self) -> None:
+        self.source.close()

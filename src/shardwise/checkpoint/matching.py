@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from shardwise.checkpoint.contents import Checkpoint, Key
 from shardwise.errors import CheckpointError
 from shardwise.layout import Shape
+from shardwise.materialize.model_tensors import ModelTensor
 from shardwise.materialize.report import listing
 from shardwise.storage import TensorSpec
 
@@ -48,10 +49,15 @@ class Match:
             raise CheckpointError(f"{checkpoint.path} is a checkpoint of another model. {self.differences()} {remedy}.")
 
 
+def saved_specs(tensors: Iterable[ModelTensor]) -> dict[tuple[str, ...], TensorSpec]:
+    """Those of the `state_dict()`, as `match_tensors` takes them."""
+    return {tuple(each.saved_names): TensorSpec.of(each.tensor) for each in tensors if each.saved_names}
+
+
 def match_tensors(checkpoint: Checkpoint, model: Mapping[tuple[str, ...], TensorSpec]) -> Match:
     """`model` gives each weight and buffer under all its names."""
     run, match = checkpoint.run, Match()
-    stored = {key.name: key for key in checkpoint.tensors if key.kind != "state"}
+    stored = checkpoint.keys_by_name()
     saved_as = _pair_names([name for names in model for name in names], {*stored, *run.ties, *run.excluded})
     excluded, unused = set(run.excluded), dict(stored)
     for names, (shape, dtype) in model.items():

@@ -24,16 +24,16 @@ class StateDict(NamedTuple):
 
 def read_state_dict(model: nn.Module) -> StateDict:
     """Reads no parameter's values, unless a hook does."""
-    slots, keys = {id(slot.tensor): slot for slot in model_tensors(model)}, dict[int, list[str]]()
+    tensors, keys = {id(each.tensor): each for each in model_tensors(model)}, dict[int, list[str]]()
     state = StateDict({}, {}, {})
     for key, value in model.state_dict(keep_vars=True).items():
         if key.rpartition(".")[2] == EXTRA_STATE:
             state.extra[key] = value
-        elif id(value) in slots:
+        elif id(value) in tensors:
             keys.setdefault(id(value), []).append(key)
         else:
             state.computed[key] = value
-    state.held.update({key: slot for identity, slot in slots.items() for key in keys.get(identity, ())})
+    state.held.update({key: each for identity, each in tensors.items() for key in keys.get(identity, ())})
     return state
 
 

@@ -12,9 +12,10 @@ from shardwise.checkpoint.folder import logger
 from shardwise.checkpoint.matching import logical_name
 from shardwise.checkpoint.state_dict import read_state_dict
 from shardwise.errors import ModelError
-from shardwise.export.sources.adapters import describe_adapters, is_adapted
+from shardwise.export.sources.adapters import describe_adapters
 from shardwise.export.sources.steps import describe_model, export_steps
 from shardwise.layout import Shape
+from shardwise.loading.adapters import is_adapted
 from shardwise.materialize.conversion import is_transformers_model
 from shardwise.materialize.model_tensors import model_tensors
 
@@ -32,7 +33,7 @@ class ExportNotes:
     def add_to(self, run: RunState, module: nn.Module, shapes: Mapping[int, Shape]) -> None:
         model: Any = getattr(module, "_orig_mod", module)
         try:
-            names = [name for slot in model_tensors(model) for name in slot.saved_names]
+            names = [name for held in model_tensors(model) for name in held.saved_names]
             if self._made_for != (names, run.frozen):
                 self._work_out(model, names, run, shapes)
                 self._made_for = names, run.frozen
@@ -47,8 +48,8 @@ class ExportNotes:
     def _work_out(self, model: Any, names: list[str], run: RunState, shapes: Mapping[int, Shape]) -> None:
         state = read_state_dict(model)
         keys: dict[str, str | None] = {logical_name(key): None for key in state.computed}
-        for key, slot in state.held.items():
-            own = list(map(logical_name, slot.names))
+        for key, held in state.held.items():
+            own = list(map(logical_name, held.names))
             keys[logical_name(key)] = logical_name(key) if logical_name(key) in own else own[0]
         self._keys = None if keys == {name: name for name in map(logical_name, names)} else keys
         if is_transformers_model(model):

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from shardwise.checkpoint.folder import logger
 from shardwise.errors import ModelError
-from shardwise.export.writers.huggingface import Batch
 from shardwise.materialize import Source
 from shardwise.materialize.adapters import unwrapped
 from shardwise.materialize.report import listing
@@ -39,20 +37,16 @@ class Origin:
             return None
 
     @contextmanager
-    def unused_tensors(self) -> Iterator[list[Batch]]:
-        """As they are stored there."""
+    def unused_tensors(self) -> Iterator[tuple[Any, list[str]]]:
+        """The opened files, and the keys to copy from them."""
         with ExitStack() as stack:
-            batches = []
+            files, keys = None, []
             try:
                 if self.name is not None and self.unused:
                     files = stack.enter_context(WeightFiles(resolve(self.name).base.path))
                     if gone := [key for key in self.unused if key not in files.specs]:
                         raise ModelError(f"{files.path} no longer has {gone[0]}.")
-                    batches = [Batch({key: files.specs[key]}, partial(_read, files, key)) for key in self.unused]
+                    keys = self.unused
             except ModelError as error:
                 logger.warning("The export lacks %s, which the model does not use. %s", listing(self.unused), error)
-            yield batches
-
-
-def _read(files: WeightFiles, key: str) -> dict[str, Any]:
-    return {key: files.read(key)}
+            yield files, keys

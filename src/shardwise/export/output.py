@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
-import copy
 import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
+from shardwise.config import did_you_mean
 from shardwise.errors import ConfigError, ModelError
 from shardwise.export.digest import origin_of, origin_of_gguf
-from shardwise.export.writers.compressed_tensors import warn_if_unloadable, write_compressed
-from shardwise.export.writers.quantized import write_weights
-from shardwise.formats import Packed
+from shardwise.export.model import ExportedModel
+from shardwise.export.writers.compressed_tensors import formats_of, fused, warn_if_unloadable, write_compressed
+from shardwise.export.writers.quantized import write_quantized
+from shardwise.formats import Format
 from shardwise.materialize import Source
-from shardwise.materialize.conversion import is_transformers_model
-from shardwise.materialize.model_tensors import model_tensors
 from shardwise.models import COMPANION_FILES, Companions
-from shardwise.nn.quantized_weight import QuantizedWeight
-from shardwise.quant.contents import Item
-from shardwise.quant.folder import WEIGHTS, PackedSpec
-from shardwise.quant.restrictions import check_format
-from shardwise.storage import TensorSpec
+from shardwise.quant.folder import WEIGHTS
+from shardwise.quant.restrictions import Restrictions
+from shardwise.quant.targets import Target
 from shardwise.storage.destination import Destination, FolderRecord
 from shardwise.storage.durable import writing
 from shardwise.storage.folder import SAFETENSORS
@@ -35,6 +30,7 @@ from shardwise.storage.publishing import publish, staged
 
 Name = str | os.PathLike[str]
 
+FORMATS = ("shardwise", "gguf", "compressed-tensors")
 REPORT_JSON, REPORT_PICTURE = "quantization-report.json", "quantization-report.png"
 _WEIGHTS = {"shardwise": WEIGHTS, "compressed-tensors": SAFETENSORS}
 _OWNER = "quantize "  # and the origin
@@ -101,46 +97,23 @@ class QuantizedOutput:
         elif self.format == "compressed-tensors":
             warn_if_unloadable(model)
 
-    def save(self, model: nn.Module, companions: Companions, dtype: torch.dtype | None = None) -> None:
-        """Writes a model whose weights are packed.
-
-        A model that was widened from `dtype` gets that back, in each tensor that loses nothing by it.
-        """
-        items = {}
-        for slot in model_tensors(model):
-            if isinstance(weight := slot.tensor, QuantizedWeight):
-                packed = weight.matrix.packed
-                entry = PackedSpec(packed.format, packed.shape, weight.transposed)
-                items[slot.names[0]] = Item(entry, partial(Packed.map, packed, Tensor.cpu))
-            elif slot.saved_names:
-                spec = TensorSpec(tuple(weight.shape), _narrowest(weight, dtype))
-                items[slot.saved_names[0]] = Item(spec, partial(weight.detach().to, "cpu", spec.dtype))
-        self.write(model, items, companions, dtype)
-
-    def write(
-        self, model: Any, items: Mapping[str, Item], companions: Companions, dtype: torch.dtype | None = None
-    ) -> None:
-        """`items` has the tensors, so `model` may be on meta."""
+    def write(self, model: ExportedModel, companions: Companions) -> None:
         self.check()
         if self.format == "gguf":
-            self._write_gguf(model, items, _tokenizer_of(companions))
+            from shardwise.export.writers.gguf import write_gguf
+
+            tokenizer = _tokenizer_of(companions)
+            with staged(self.path.parent) as staging:
+                write_gguf(model, staging / self.path.name, tokenizer, self.origin or "")
+                publish(staging, self.path.parent, [each.name for each in self.reports], self.check)
             return
         destination = self._destination()
         earlier = map(glob.escape, (destination.own_record() or FolderRecord()).files)
         stale = [REPORT_JSON, REPORT_PICTURE, *earlier, *(COMPANION_FILES if self.overwrite else ())]
         with destination.replacing(stale) as staging:
-            _write_small_files(model, companions, dtype, staging)
-            if self.format == "shardwise":
-                write_weights(staging, items)
-            else:
-                write_compressed(staging, model, items)
-
-    def _write_gguf(self, model: Any, items: Mapping[str, Item], tokenizer: Any) -> None:
-        from shardwise.export.writers.gguf import write_gguf
-
-        with staged(self.path.parent) as staging:
-            write_gguf(staging / self.path.name, model, tokenizer, items, self.origin or "")
-            publish(staging, self.path.parent, [each.name for each in self.reports], self.check)
+            model.write_configs(staging)
+            companions.copy_to(staging)
+            (write_quantized if self.format == "shardwise" else write_compressed)(model, staging)
 
     def _destination(self) -> Destination:
         return Destination(self.path, f"{_OWNER}{self.origin}", self.overwrite, _SWITCH)
@@ -158,11 +131,24 @@ class QuantizedOutput:
         return f"holds other files, such as {min(others)}" if others else None
 
 
-def _narrowest(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
-    if dtype is None or not tensor.is_floating_point():
-        return tensor.dtype
-    pieces = tensor.detach().flatten().split(1 << 20)
-    return dtype if all(torch.equal(piece.to(dtype).to(piece.dtype), piece) for piece in pieces) else tensor.dtype
+def check_format(format: str) -> None:
+    if format not in FORMATS:
+        raise ConfigError(
+            f"The format is {format!r}, and not one of {', '.join(FORMATS)}. {did_you_mean(str(format), FORMATS)}"
+        )
+
+
+def restrictions_for(format: str, model: nn.Module, targets: Sequence[Target]) -> Restrictions:
+    """Raises for a model that the format cannot hold. The model may be on meta."""
+    check_format(format)
+    if format == "gguf":
+        from shardwise.export.writers.gguf import WIDTHS, check_model
+
+        check_model(model, targets)
+        return Restrictions(dict.fromkeys(targets, tuple(map(Format, WIDTHS))), format=format)
+    if format == "compressed-tensors":
+        return Restrictions(formats_of(model, targets), fused(targets), format)
+    return Restrictions()
 
 
 def _tokenizer_of(companions: Companions) -> Any:
@@ -172,13 +158,3 @@ def _tokenizer_of(companions: Companions) -> Any:
             "`shardwise quantize` with --tokenizer MODEL."
         )
     return companions.tokenizer()
-
-
-def _write_small_files(model: Any, companions: Companions, dtype: torch.dtype | None, folder: Path) -> None:
-    if is_transformers_model(model):
-        config = copy.deepcopy(model.config)
-        config.architectures, config.dtype = [type(model).__name__], dtype or model.dtype
-        config.to_json_file(folder / "config.json")
-        if model.can_generate():
-            model.generation_config.to_json_file(folder / "generation_config.json")
-    companions.copy_to(folder)

@@ -1,31 +1,56 @@
-"""How any export reaches its folder: what it may replace there, and which files go along with it."""
+"""How a trained model reaches its folder: what it may replace there, and which files go along with it."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 from shardwise.checkpoint.health import Health
 from shardwise.errors import ConfigError, ModelError
+from shardwise.export.model import ExportedModel
+from shardwise.export.writers.huggingface import write_huggingface
+from shardwise.export.writers.peft import write_adapters
 from shardwise.models import COMPANION_FILES, Companions
 from shardwise.models.adapters import ADAPTER_CONFIG, BASE_FORMAT
 from shardwise.models.companions import GENERATION_CONFIG, displaced_by
+from shardwise.storage import TensorSpec
 from shardwise.storage.destination import Destination, FolderRecord
 from shardwise.storage.durable import writing
 from shardwise.storage.folder import find_weights
 
-Folder = str | os.PathLike[str] | Destination
 _TOKENIZER_AND_PROCESSOR = tuple(pattern for pattern in COMPANION_FILES if pattern != GENERATION_CONFIG)
 
 
-def as_destination(folder: Folder) -> Destination:
-    """A plain folder is nobody's, so no model in it is replaced."""
-    return folder if isinstance(folder, Destination) else Destination(Path(folder))
+def export_model(
+    model: ExportedModel,
+    destination: Destination,
+    write: Callable[[ExportedModel, Path], list[TensorSpec]] | None = None,
+    *,
+    writer: bool = True,
+) -> list[TensorSpec]:
+    """Returns what was written: by default PEFT's folder or Hugging Face's. An earlier one stays until that is whole.
+
+    Every rank that has a part in the tensors calls it, and gathers to the end even after the `writer` rank has failed.
+    That rank alone raises.
+    """
+    with model.gathering:
+        if not writer:
+            return []
+        _check_destination(destination, bool(model.adapters))
+        kept = _kept(destination, model.companions)
+        with destination.replacing({BASE_FORMAT, *_TOKENIZER_AND_PROCESSOR} - kept) as staging:
+            model.write_configs(staging)
+            destination.check(staging)  # before the slow part
+            written = (write or (write_adapters if model.adapters else write_huggingface))(model, staging)
+            if model.companions is not None:
+                model.companions.copy_to(staging)
+            for path in [path for pattern in kept for path in staging.glob(pattern)]:
+                path.unlink(missing_ok=True)
+        return written
 
 
-def check_destination(destination: Destination, adapter: bool) -> None:
+def _check_destination(destination: Destination, adapter: bool) -> None:
     if destination.overwrite:
         return
     folder, remedy = destination.folder, destination.remedy
@@ -47,21 +72,8 @@ def check_destination(destination: Destination, adapter: bool) -> None:
             )
 
 
-@contextmanager
-def publishing(destination: Destination, companions: Companions | None, adapter: bool = False) -> Iterator[Path]:
-    """Gives the folder to write into. A tokenizer that the user has put beside no other model is the model's own."""
-    check_destination(destination, adapter)
-    kept = _kept(destination, companions)
-    with destination.replacing({BASE_FORMAT, *_TOKENIZER_AND_PROCESSOR} - kept) as staging:
-        yield staging
-        if companions is not None:
-            companions.copy_to(staging)
-        for path in [path for pattern in kept for path in staging.glob(pattern)]:
-            path.unlink(missing_ok=True)
-
-
 def _kept(destination: Destination, companions: Companions | None) -> set[str]:
-    """The patterns of the files that stay as they are in the folder."""
+    """The patterns of the files that stay. A tokenizer that the user has put beside no other model is this one's."""
     if destination.other_model() is not None:
         return set()
     is_again = destination.owner is not None and (destination.record() or FolderRecord()).owner == destination.owner

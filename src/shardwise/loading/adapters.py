@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import copy
+import os
 import re
+import sys
 import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
+from shardwise.checkpoint.state_dict import as_stored
 from shardwise.errors import ModelError
+from shardwise.loading.outline import copy_with
 from shardwise.loading.stored import Renamed, open_adapter_files
 from shardwise.materialize import OnDevice
 from shardwise.materialize.adapters import unwrapped, without_adapters
@@ -26,6 +31,11 @@ _REFUSED = (
     *("arrow_config", "trainable_token_indices"),
 )
 _REMEDY = "Merge it into its base with PEFT, and give the merged model."
+
+
+def is_adapted(model: Any) -> bool:
+    """Whether it is a PEFT model, or one that PEFT's layers were put into, as by transformers' `add_adapter`."""
+    return "peft" in sys.modules and bool(getattr(model, "peft_config", None))
 
 
 def open_adapter(adapter: AdapterFiles, model: nn.Module) -> tuple[dict[str, Any], Tensors]:
@@ -78,6 +88,46 @@ def with_layers_of(adapter: Adapter, model: Any) -> Any:
             f"{adapter.config_file} does not fit its base {adapter.base.name}: {cause} Correct the file."
         ) from error
     return model
+
+
+def adapter_tensors(
+    model: Any, adapter: str, base: str | None = None, revision: str | None = None
+) -> dict[str, torch.Tensor]:
+    """What PEFT saves of an outline's adapter, by key. `base` tells whether the embeddings were resized."""
+    import peft
+
+    config = model.peft_config[adapter]
+    model = copy_with(model, lambda param: param)
+    asking = copy.copy(config)
+    asking.base_model_name_or_path = _local_folder(base, revision)  # PEFT would ask the hub, on every rank
+    model.peft_config = {**model.peft_config, adapter: asking}
+    with warnings.catch_warnings(action="ignore"):  # it announces that it saves the embeddings
+        tensors = peft.get_peft_model_state_dict(model, model.state_dict(keep_vars=True), adapter)
+    tensors = {key: tensors[key] for key in as_stored(tensors)}
+    if any(tensor.is_meta and not isinstance(tensor, nn.Parameter) for tensor in tensors.values()):
+        raise ModelError(
+            f"The adapter {adapter!r} is saved as a function of the base model's weights, which export does not "
+            "gather. Call save_pretrained inside `with shardwise.zero.GatheredParameters(...)`."
+        )
+    return {prefix_of(model) + key: tensor for key, tensor in tensors.items()}
+
+
+def prefix_of(model: Any) -> str:
+    import peft
+
+    return "" if isinstance(model, peft.PeftModel | peft.PeftMixedModel) else PREFIX
+
+
+def _local_folder(name: str | None, revision: str | None) -> str | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    if not name or os.path.isfile(os.path.join(name, "config.json")):
+        return name
+    try:
+        cached = try_to_load_from_cache(name, "config.json", revision=revision)
+    except ValueError:  # it is no hub id
+        return None
+    return os.path.dirname(cached) if isinstance(cached, str) else None
 
 
 def _settle_ties(model: nn.Module) -> None:

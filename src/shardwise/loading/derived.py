@@ -8,10 +8,9 @@ import torch
 from torch import nn
 
 from shardwise.errors import ModelError
-from shardwise.export.sources.adapters import adapter_tensors
 from shardwise.formats import Format, Packed
 from shardwise.layout import Box
-from shardwise.loading.adapters import PREFIX, open_adapter
+from shardwise.loading.adapters import PREFIX, adapter_tensors, open_adapter
 from shardwise.loading.merging import Merged
 from shardwise.loading.outline import MetaCopy
 from shardwise.materialize.model_tensors import model_tensors
@@ -50,7 +49,7 @@ class RoundedWeights(_Derived):
         outline.model.requires_grad_(False)
         mark_packed(outline.model, find_blocks(outline.model).values(), Format(bits))
         self._packings = {name: packing_of(param) for param, name in outline.names.items()}
-        self._names = {slot.saved_names[0]: first for first, slot in stored.base.slots.items() if first in stored}
+        self._names = {held.saved_names[0]: first for first, held in stored.base.slots.items() if first in stored}
         self.specs.update({name: stored.spec(first) for name, first in self._names.items()})
         self.transforms, self.untied, self.unused = stored.transforms, stored.untied, stored.unused
 
@@ -108,14 +107,14 @@ class MergedWeights(_Derived):
         except BaseException:
             self.close()
             raise
-        for slot in model_tensors(self._merged.model):
-            if not slot.saved_names:
+        for held in model_tensors(self._merged.model):
+            if not held.saved_names:
                 continue
-            name = slot.saved_names[0]
+            name = held.saved_names[0]
             owner, _, leaf = f"{PREFIX}{name}".rpartition(".")
             like = adapted.specs.get(f"{owner}.{leaf}") or adapted.specs.get(f"{owner}.base_layer.{leaf}")
-            if like is not None or slot.is_parameter:
-                self.specs[name] = TensorSpec(tuple(slot.tensor.shape), (like or slot.tensor).dtype)
+            if like is not None or held.is_parameter:
+                self.specs[name] = TensorSpec(tuple(held.tensor.shape), (like or held.tensor).dtype)
         self.transforms, self.unused = adapted.transforms, adapted.unused
 
     def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:

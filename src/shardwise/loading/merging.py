@@ -40,7 +40,7 @@ class Merged:
         self._ready: dict[tuple[nn.Module, str], torch.Tensor] = {}  # the rest of the layer that was merged last
         self.model = self._unwrapped(copy_with(self._outline.model, lambda param: param))
         _untie(self.model)
-        self._tensors = {slot.names[0]: slot.tensor for slot in model_tensors(self.model)}
+        self._tensors = {held.names[0]: held.tensor for held in model_tensors(self.model)}
 
     def fetch(self, name: str) -> torch.Tensor:
         tensor = self._tensors[name]
@@ -142,7 +142,7 @@ def _untie(model: Any) -> None:
 
 
 def _parted_ties(model: Any) -> list[str]:
-    tensors = {name: slot.tensor for slot in model_tensors(model) for name in slot.names}
+    tensors = {name: held.tensor for held in model_tensors(model) for name in held.names}
     ties = model.get_expanded_tied_weights_keys(all_submodels=True).items()
     return [name for name, source in ties if tensors.get(name) is not tensors.get(source)]
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from shardwise.checkpoint.contents import Checkpoint, DamageError, Key
+from shardwise.checkpoint.contents import Checkpoint, CheckpointView, DamageError, Key
 from shardwise.layout import Box, Shape
 from shardwise.quant.moq.grid import Grid
 from shardwise.quant.moq.groups import Groups
@@ -21,30 +20,26 @@ def as_computed(checkpoint: Checkpoint) -> Checkpoint:
     return _Rounded(checkpoint, moq["grids"]) if isinstance(moq, dict) and moq.get("grids") else checkpoint
 
 
-class _Rounded(Checkpoint):
+class _Rounded(CheckpointView):
     def __init__(self, masters: Checkpoint, grids: dict[str, Any]) -> None:
-        self._masters, self._grids, self._last = masters, grids, dict[Key, torch.Tensor]()
-        self.path, self.format, self.tensors = masters.path, masters.format, masters.tensors
-        self.run = replace(masters.run, moq=None)
+        super().__init__(masters)
+        self.run, self._grids, self._last = replace(masters.run, moq=None), grids, dict[Key, torch.Tensor]()
 
     def read_box(self, key: Key, shape: Shape, box: Box, out: torch.Tensor) -> None:
         if key.kind != "weight" or key.name not in self._grids:
-            self._masters.read_box(key, shape, box, out)
+            self.source.read_box(key, shape, box, out)
             return
         if key not in self._last:  # a group may reach across any box
             self._last.clear()
             self._last[key] = self._round(key)
         out.copy_(self._last[key][box.slices])
 
-    def verify(self, progress: Callable[[int, int], None] | None = None) -> None:
-        self._masters.verify(progress)
-
     def close(self) -> None:
         self._last.clear()
-        self._masters.close()
+        super().close()
 
     def _round(self, key: Key) -> torch.Tensor:
-        master = self._masters.read(key)
+        master = self.source.read(key)
         try:
             fields = dict(self._grids[key.name])
             groups, float_share = Groups(**fields.pop("groups")), fields.pop("float_share")

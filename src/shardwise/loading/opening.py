@@ -12,14 +12,13 @@ import torch
 from torch import nn
 
 from shardwise.errors import ConfigError, ModelError
-from shardwise.export.sources.adapters import is_adapted
-from shardwise.loading.adapters import with_layers_of
+from shardwise.loading.adapters import is_adapted, with_layers_of
 from shardwise.loading.derived import AdaptedWeights, MergedWeights, RoundedWeights
 from shardwise.loading.file_list import FileList, read_file_list
-from shardwise.loading.files import WholeFiles
 from shardwise.loading.finding import find_model
 from shardwise.loading.megatron.files import MegatronFiles, saved_by_megatron
 from shardwise.loading.megatron.ranks import VERSION_KEY
+from shardwise.loading.stored import WholeFiles
 from shardwise.loading.trained import TrainedWeights
 from shardwise.materialize.adapters import unwrapped
 from shardwise.materialize.conversion import is_transformers_model

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise.checkpoint.matching import logical_name, match_tensors
+from shardwise.checkpoint.matching import logical_name, match_tensors, saved_specs
 from shardwise.checkpoint.opening import open_checkpoint
 from shardwise.errors import ModelError
-from shardwise.export.sources.checkpoint import warn_of_unrounded
 from shardwise.layout import Box, Piece
 from shardwise.loading.moq import as_computed
 from shardwise.materialize.adapters import without_adapters
@@ -27,30 +27,33 @@ _OF_PEFT = re.compile(
 _EXPORT = "Load the checkpoint into an engine that has the base model's weights, and call engine.export"
 
 
+def folder_with_config(tag: Path) -> Path | None:
+    """Where Hugging Face's Trainer has put the config.json. One with no `model_type` is most likely DeepSpeed's own."""
+    configs = (folder / "config.json" for folder in (tag, Path(os.path.abspath(tag)).parent))
+    return next((path.parent for path in configs if os.path.isfile(path) and "model_type" in read_json(path)), None)
+
+
 class TrainedWeights(Tensors):
     def __init__(self, folder: Path) -> None:
         self.checkpoint = checkpoint = as_computed(open_checkpoint(folder))
         self.path, self.dtype = checkpoint.path, _PRECISIONS.get(checkpoint.run.precision or "")
         self._extra_state = {logical_name(name): state for name, state in checkpoint.run.extra_state.items()}
-        self._keys = {logical_name(key.name): key for key in checkpoint.tensors if key.kind != "state"}
+        self._keys = {logical_name(name): key for name, key in checkpoint.keys_by_name().items()}
         self.specs = {name: TensorSpec(*checkpoint.tensors[key][:2]) for name, key in self._keys.items()}
 
     def match(self, model: nn.Module | None) -> None:
         """Takes the model's names and shapes, which a flat tensor does not tell. None: it is a model without PEFT."""
-        checkpoint, slots = self.checkpoint, [] if model is None else model_tensors(model)
+        checkpoint, own = self.checkpoint, [] if model is None else model_tensors(model)
         if model is not None and not any(map(_OF_PEFT.search, self._keys)):
-            slots = list(without_adapters(model, slots).slots.values())
-        wanted = {
-            tuple(s.saved_names): TensorSpec(tuple(s.tensor.shape), s.tensor.dtype) for s in slots if s.saved_names
-        }
+            own = list(without_adapters(model, own).slots.values())
+        wanted, stored = saved_specs(own), checkpoint.keys_by_name()
         if model is not None:
-            warn_of_unrounded(checkpoint)
+            checkpoint.warn_of_unrounded()
         paired = match_tensors(checkpoint, wanted).keys
         taken, shapes = set(paired.values()), {names[0]: spec.shape for names, spec in wanted.items()}
-        left = {logical_name(key.name): key for key in checkpoint.tensors if key.kind != "state" and key not in taken}
+        left = {logical_name(name): key for name, key in stored.items() if key not in taken}
         self._refuse_partial([name for name in left if _OF_PEFT.search(name)])
         # A tie is stored once. Under its other names it may fill a model that does not tie them, or is checked.
-        stored = {key.name: key for key in checkpoint.tensors if key.kind != "state"}
         for alias, name in checkpoint.run.ties.items():
             if name in stored and stored[name] not in taken:
                 left.setdefault(logical_name(alias), stored[name])
@@ -72,11 +75,8 @@ class TrainedWeights(Tensors):
     def companion(self, name: str) -> dict[str, Any] | None:
         if (recorded := self.checkpoint.run.huggingface) is not None:
             return {"config.json": recorded.config, "generation_config.json": recorded.generation_config}.get(name)
-        for folder in (self.path, self.path.absolute().parent):  # where Hugging Face's Trainer puts them
-            # With no `model_type`, a config.json is most likely DeepSpeed's own.
-            if (folder / "config.json").is_file() and "model_type" in read_json(folder / "config.json"):
-                return read_json(folder / name) if (folder / name).is_file() else None
-        return None
+        folder = folder_with_config(self.path)
+        return read_json(folder / name) if folder is not None and (folder / name).is_file() else None
 
     def close(self) -> None:
         self.checkpoint.close()

@@ -1,56 +1,15 @@
-"""A quantized model as its writers take it: tensors under their logical names, each made only when it is asked for."""
+"""Which matrices a budget of bits is about, and what plain rounding costs them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shardwise.errors import ConfigError, ModelError
 from shardwise.formats import UNIT, Format, Packed
-from shardwise.layout import Box, Piece
-from shardwise.materialize import Source
-from shardwise.materialize.model_tensors import model_tensors
 from shardwise.policy import find_blocks
-from shardwise.quant.folder import PackedSpec
 from shardwise.quant.targets import Target
-from shardwise.quant.window import Window
-from shardwise.storage import TensorSpec
-
-
-class Item(NamedTuple):
-    spec: PackedSpec | TensorSpec
-    make: Callable[[], Any]  # gives a `Packed` for an entry, and otherwise a tensor
-
-
-def contents_of(model: nn.Module, source: Source, formats: Mapping[Target, Format]) -> dict[str, Item]:
-    """Rounds plainly. Tied tensors come once, under their first name."""
-    targets, items = {target.name: target for target in formats}, {}
-    for slot in model_tensors(model):
-        name = slot.names[0]
-        if (target := targets.get(name)) is not None:
-            entry = PackedSpec(formats[target], target.shape, target.transposed)
-            items[name] = Item(entry, partial(_rounded, source, Window.of(target, entry.format)))
-        elif slot.saved_names and (dtype := source.stored_dtype(name)) is not None:
-            spec = TensorSpec(tuple(slot.tensor.shape), dtype)
-            items[slot.saved_names[0]] = Item(spec, partial(_unchanged, source, name, spec))
-    return items
-
-
-def _rounded(source: Source, window: Window) -> Packed:
-    if (stored := source.packed(window.target.name)) is not None:
-        return stored[0]
-    window.quantize_from(source, out := Packed.empty(window.format, *window.shape))
-    return out
-
-
-def _unchanged(source: Source, name: str, spec: TensorSpec) -> Tensor:
-    whole = Box.whole(spec.shape)
-    source.fill(name, [Piece(whole, whole)], out := torch.empty(spec.shape, dtype=spec.dtype, device="cpu"))
-    return out
 
 
 def in_blocks(model: nn.Module, targets: list[Target]) -> list[Target]:

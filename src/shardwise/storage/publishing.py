@@ -34,7 +34,7 @@ def staged(folder: Path, name: str = "shardwise") -> Iterator[Path]:
         if not (is_ours and os.path.samestat(os.fstat(descriptor), staging.stat())):
             raise ConfigError(f"Another command is writing to {folder}. Wait for it, or choose another.")
         try:
-            for leftover in (".", *(folder.absolute() / each for each in _FORMER_STAGINGS)):  # of a killed writer
+            for leftover in (Path("."), *(folder.absolute() / each for each in _FORMER_STAGINGS)):  # of a killed writer
                 shutil.rmtree(leftover, ignore_errors=True, dir_fd=descriptor)  # "." is emptied, and stays
             yield staging
         finally:

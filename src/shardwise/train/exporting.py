@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from shardwise.export.sources.module import export_folder
+from shardwise.export.publishing import export_model
+from shardwise.export.sources.module import from_module
 from shardwise.materialize import Source
 from shardwise.storage.destination import Destination
 from shardwise.train.checkpoint.history import History, measure_health
@@ -46,8 +47,9 @@ def export(
 
     writer, shapes = zero.mesh.rank == 0, {key: sharded.plain_shape for key, sharded in zero.params.items()}
     trained = {name for name, sharded in params.items() if sharded in history.updated}
-    options: dict[str, Any] = {"source": source, "shapes": shapes, "origin": history.origin, "trained": trained}
-    export_folder(model, destination, fetch, writer=writer, dtype=dtype, merge=merge, **options)
+    options: dict[str, Any] = {"transforms": source.transforms, "shapes": shapes, "trained": trained}
+    exported = from_module(model, fetch, writer=writer, dtype=dtype, merge=merge, origin=history.origin, **options)
+    export_model(exported, destination, writer=writer)
 
 
 def _destination(folder: Path, history: History, overwrite: bool) -> Destination:

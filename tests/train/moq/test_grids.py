@@ -6,12 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from shardwise.export.writers.quantized import write_weights
+from shardwise.export.model import ExportedModel, LazyTensor
+from shardwise.export.writers.quantized import write_quantized
 from shardwise.layout import Box, Cut, Part
 from shardwise.quant.folder import PackedSpec, QuantizedFolder
 from shardwise.quant.moq.grid import Grid
 from shardwise.quant.moq.groups import Groups
-from shardwise.quant.moq.packing import item_for
+from shardwise.quant.moq.packing import entry_for
 from shardwise.train.moq.weights import RoundedWeight
 from tests.support.layouts import layout_of
 from tests.train.moq.support import rounded
@@ -96,10 +97,10 @@ def test_a_folder_holds_every_grid_exactly(tmp_path):
         grid = Grid(groups, settings["bits"], settings["symmetric"], key)
         weight += seed % 2  # far from zero, which no `Packed` holds
         as_matrix = transposed if weight.dim() == 2 else None
-        items[f"w{seed}"] = item_for(grid, as_matrix, grid.symmetric, weight.clone)
+        items[f"w{seed}"] = LazyTensor(*entry_for(grid, as_matrix, grid.symmetric, weight.clone))
         expected[f"w{seed}"] = on_mesh(weight, grid)
     assert 10 < sum(isinstance(item.spec, PackedSpec) for item in items.values()) < 110
-    write_weights(tmp_path, items)
+    write_quantized(ExportedModel(items), tmp_path)
     with QuantizedFolder(tmp_path) as folder:
         for name, weight in expected.items():
             assert torch.equal(folder.read(name), weight), name

@@ -1,8 +1,39 @@
 """DeepSpeed's checkpoints, read and written without DeepSpeed."""
 
-from shardwise.checkpoint.deepspeed.folders import is_deepspeed_checkpoint
-from shardwise.checkpoint.deepspeed.opening import open_deepspeed
-from shardwise.checkpoint.deepspeed.reader import DeepSpeedCheckpoint
+import os
+
+from shardwise.checkpoint.contents import Checkpoint
+from shardwise.checkpoint.deepspeed.folders import (
+    UNIVERSAL_FOLDER,
+    find_tag_folder,
+    is_deepspeed_checkpoint,
+    refuse_unread_kinds,
+    unread,
+)
+from shardwise.checkpoint.deepspeed.model_states import ModelStates
+from shardwise.checkpoint.deepspeed.reader import DeepSpeedCheckpoint, interpreting
 from shardwise.checkpoint.deepspeed.to_universal import write_universal
+from shardwise.checkpoint.deepspeed.universal import read_universal
+from shardwise.checkpoint.deepspeed.unsharded import read_unsharded
+from shardwise.checkpoint.deepspeed.zero import read_zero
 
 __all__ = ["DeepSpeedCheckpoint", "is_deepspeed_checkpoint", "open_deepspeed", "write_universal"]
+
+
+def open_deepspeed(folder: str | os.PathLike[str], tag: str | None = None) -> Checkpoint:
+    """Checks that every file is there, whole and of one save. It reads no weight, and runs nothing from a file."""
+    checkpoint = DeepSpeedCheckpoint(find_tag_folder(folder, tag))
+    universal = (checkpoint.path / UNIVERSAL_FOLDER).is_dir()
+    if not universal:
+        refuse_unread_kinds(checkpoint.path)
+    model = ModelStates(checkpoint)
+    with interpreting(model.file.path):
+        if universal:
+            read_universal(checkpoint, model)
+        elif (checkpoint.run.tensor_size or 1) > 1:
+            raise unread(checkpoint.path, "tensor parallelism", f"its mp_world_size is {checkpoint.run.tensor_size}")
+        elif model.flat_shapes or model.per_rank or any(checkpoint.path.glob("*_optim_states.pt")):
+            read_zero(checkpoint, model)
+        else:
+            read_unsharded(checkpoint, model)
+    return checkpoint

@@ -160,13 +160,12 @@ class _Request:
         from shardwise.errors import CheckpointError
         from shardwise.launch.failure import MISTAKE, JobFailed
         from shardwise.recipes import checkpoint as offline
-        from shardwise.recipes.export import export
 
         arguments = dict(self.arguments)
         if self.function != "inspect":
             arguments["stage"] = lambda name, total: Stage(name, total, report).advance
         try:
-            return (export if self.function == "export" else getattr(offline, self.function))(**arguments)
+            return getattr(offline, self.function)(**arguments)
         except CheckpointError as error:  # here the checkpoint is what the user gave, like a data file
             raise JobFailed(str(error), MISTAKE) from error
 

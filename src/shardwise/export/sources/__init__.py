@@ -1,0 +1,1 @@
+"""What gives an `ExportedModel`: a module with a way to its tensors, a checkpoint, or weights to be packed."""

@@ -15,11 +15,12 @@ import torch
 from shardwise.checkpoint.contents import Checkpoint, ExportStep, HuggingFaceModel
 from shardwise.checkpoint.deepspeed import DeepSpeedCheckpoint
 from shardwise.checkpoint.folder import as_folder
-from shardwise.checkpoint.matching import logical_name, match_tensors
+from shardwise.checkpoint.matching import logical_name, match_tensors, saved_specs
 from shardwise.checkpoint.state_dict import read_state_dict
 from shardwise.errors import CheckpointError, ModelError
 from shardwise.export.sources.steps import describe_model, export_steps
 from shardwise.layout import Shape
+from shardwise.loading.trained import folder_with_config
 from shardwise.materialize.conversion import loading_conversions
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.materialize.precision import kept_in_float32
@@ -43,11 +44,8 @@ def find_config(checkpoint: Checkpoint, given: str | os.PathLike[str] | None) ->
     if given is not None:
         path = as_folder(given)
         return path / "config.json" if os.path.isdir(path) else path
-    if isinstance(checkpoint, DeepSpeedCheckpoint):
-        for folder in (checkpoint.path, Path(os.path.abspath(checkpoint.path)).parent):
-            if os.path.isfile(folder / "config.json") and "model_type" in read_json(folder / "config.json"):
-                return folder / "config.json"  # with no `model_type`, it is most likely DeepSpeed's own config
-    return None
+    folder = folder_with_config(checkpoint.path) if isinstance(checkpoint, DeepSpeedCheckpoint) else None
+    return folder and folder / "config.json"
 
 
 def describe_from_config(checkpoint: Checkpoint, path: Path | None) -> ModelDescription:
@@ -65,9 +63,8 @@ def describe_from_config(checkpoint: Checkpoint, path: Path | None) -> ModelDesc
 
 
 def steps_that_keep_names(checkpoint: Checkpoint) -> list[ExportStep]:
-    names = [key.name for key in checkpoint.tensors if key.kind != "state"]
-    keys = checkpoint.run.state_dict_keys
-    return [ExportStep([name], [logical_name(name)]) for name in (keys or (*names, *checkpoint.run.ties))]
+    names = checkpoint.run.state_dict_keys or (*checkpoint.keys_by_name(), *checkpoint.run.ties)
+    return [ExportStep([name], [logical_name(name)]) for name in names]
 
 
 def kept_wide(description: ModelDescription, dtype: torch.dtype | None) -> set[str]:
@@ -85,11 +82,7 @@ def _describe(checkpoint: Checkpoint, config: dict[str, Any], generation: Any, s
         return ModelDescription(HuggingFaceModel(config, generation, steps_that_keep_names(checkpoint)))
     differences = []
     for model in build_candidates(config, source):
-        tensors = {
-            tuple(slot.saved_names): TensorSpec(tuple(slot.tensor.shape), slot.tensor.dtype)
-            for slot in model_tensors(model)
-            if slot.saved_names
-        }
+        tensors = saved_specs(model_tensors(model))
         match = match_tensors(checkpoint, tensors)
         spare = {key for key in checkpoint.tensors if key.kind == "weight"} - set(match.keys.values())
         if not (match.missing or match.misshapen or spare):  # a spare buffer is one that is no longer saved

@@ -1,47 +1,60 @@
-"""A checkpoint that holds both an adapter and its base, as the plain model that computes the same."""
+"""An adapter and its base in files, as the plain model that computes the same."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from shardwise.checkpoint.contents import Checkpoint
-from shardwise.checkpoint.matching import match_tensors
+from shardwise.checkpoint.matching import match_tensors, saved_specs
 from shardwise.errors import CheckpointError
+from shardwise.export.model import BeginStage, ExportedModel
 from shardwise.export.origin import Origin
 from shardwise.export.sources.from_config import build_candidates
-from shardwise.export.sources.module import export_folder
+from shardwise.export.sources.module import from_module
+from shardwise.layout import Box, Piece
+from shardwise.materialize import Source
 from shardwise.materialize.model_tensors import model_tensors
-from shardwise.storage import TensorSpec
-from shardwise.storage.destination import Destination
+from shardwise.models import ModelSource
 
 
-def merge_checkpoint(
-    checkpoint: Checkpoint,
-    destination: Destination,
-    dtype: torch.dtype | None,
-    stage: Callable[[str, int], Callable[[int], None]],
-) -> None:
-    """The base is the one that was trained on, even if the script had changed it or it has no files of its own."""
+def from_adapter_files(model: Any, weights: Source, source: ModelSource, stage: BeginStage) -> ExportedModel:
+    """`model` and `weights` are what `loading` makes of the adapter `source`: plain, and merged as they are read."""
+    tensors = {held.names[0]: held.tensor for held in model_tensors(model) if held.saved_names}
+    advance = stage("Merging", sum(tensor.nbytes for tensor in tensors.values()))
+
+    def fetch(name: str) -> torch.Tensor:
+        if not weights.provides(name):
+            return tensors[name]
+        tensor, whole = torch.empty_like(tensors[name], device="cpu"), Box.whole(tensors[name].shape)
+        weights.fill(name, [Piece(whole, whole)], tensor)
+        advance(tensor.nbytes)
+        return tensor
+
+    assert source.adapter is not None
+    origin = Origin(source.adapter.base.origin, weights.unused)
+    return from_module(model, fetch, transforms=weights.transforms, origin=origin, companions=source.companions)
+
+
+def from_peft_checkpoint(checkpoint: Checkpoint, dtype: torch.dtype | None, stage: BeginStage) -> ExportedModel:
+    """It holds the base that was trained on, even if the script had changed that or it has no files of its own."""
     model, run = _build(checkpoint), checkpoint.run
-    slots = [slot for slot in model_tensors(model) if slot.saved_names]
-    wanted = {tuple(slot.saved_names): TensorSpec(tuple(slot.tensor.shape), slot.tensor.dtype) for slot in slots}
-    match = match_tensors(checkpoint, wanted)
+    saved = [each for each in model_tensors(model) if each.saved_names]
+    match = match_tensors(checkpoint, saved_specs(saved))
     if match.differences():
         raise CheckpointError(
             f"{checkpoint.path} is not of the model that its configs describe. {match.differences()} Load it into an "
             "engine, and call engine.export with merge=True."
         )
-    keys = {slot.names[0]: match.keys[slot.saved_names[0]] for slot in slots}
-    for slot in slots:
-        key = keys[slot.names[0]]
-        if slot.is_parameter:
-            slot.tensor.data = slot.tensor.to(checkpoint.tensors[key].dtype)
+    keys = {each.names[0]: match.keys[each.saved_names[0]] for each in saved}
+    for each in saved:
+        key = keys[each.names[0]]
+        if each.is_parameter:
+            each.tensor.data = each.tensor.to(checkpoint.tensors[key].dtype)
             continue
-        for owner, _, leaf in (name.rpartition(".") for name in slot.names):
+        for owner, _, leaf in (name.rpartition(".") for name in each.names):
             setattr(model.get_submodule(owner), leaf, checkpoint.read(key))
     advance = stage("Merging", sum(checkpoint.tensors[key].nbytes for key in keys.values() if key.kind == "weight"))
 
@@ -49,9 +62,7 @@ def merge_checkpoint(
         advance((tensor := checkpoint.read(keys[name])).nbytes)
         return tensor
 
-    export_folder(
-        model, destination, fetch, writer=True, dtype=dtype, merge=True, origin=Origin(run.origin, run.unused)
-    )
+    return from_module(model, fetch, dtype=dtype, merge=True, origin=Origin(run.origin, run.unused))
 
 
 def _build(checkpoint: Checkpoint) -> Any:

@@ -11,11 +11,11 @@ from shardwise.checkpoint.contents import Checkpoint, SavedAdapter
 from shardwise.checkpoint.folder import as_folder
 from shardwise.checkpoint.matching import logical_name
 from shardwise.errors import CheckpointError
+from shardwise.loading.adapters import PREFIX
 from shardwise.models.adapters import ADAPTER_CONFIG
 from shardwise.models.source import AdapterFiles
 from shardwise.storage import read_json
 
-_PREFIX = "base_model.model."
 _OWN = re.compile(r"\.(lora_\w+|modules_to_save)\.([^.]+)")
 _MATRIX = re.compile(r"\.lora_(embedding_)?A$|\.lora_A\.weight$")
 
@@ -41,7 +41,7 @@ def saved_adapters(
 
 def _from_config(checkpoint: Checkpoint, config: dict[str, Any], source: str) -> SavedAdapter:
     """For one LoRA adapter, whose keys in a file are its tensors' names without its own."""
-    keys, frozen = [key for key in checkpoint.tensors if key.kind != "state"], set(checkpoint.run.frozen)
+    keys, frozen = checkpoint.keys_by_name().values(), set(checkpoint.run.frozen)
     adapters = {match[2] for key in keys if (match := _OWN.search(key.name))}
     unusual = config.get("peft_type") != "LORA" or config.get("trainable_token_indices")
     if unusual or len(adapters) != 1 or any(checkpoint.tensors[key].flat for key in keys):
@@ -52,7 +52,7 @@ def _from_config(checkpoint: Checkpoint, config: dict[str, Any], source: str) ->
     tensors = {}
     for key in keys:
         name = logical_name(key.name)
-        name = name if name.startswith(_PREFIX) else _PREFIX + name
+        name = name if name.startswith(PREFIX) else PREFIX + name
         if match := _OWN.search(name):
             role, rest = "" if match[1] == "modules_to_save" else f".{match[1]}", name[match.end() :]
             tensors[name[: match.start()] + role + ("" if role == ".lora_magnitude_vector" else rest)] = key.name

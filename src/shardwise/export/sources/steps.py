@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +14,8 @@ from shardwise.checkpoint.contents import ExportStep, HuggingFaceModel
 from shardwise.checkpoint.matching import logical_name
 from shardwise.checkpoint.state_dict import StateDict
 from shardwise.errors import CheckpointError
-from shardwise.export.writers.huggingface import saved_tensors
+from shardwise.export.model import Fetch
+from shardwise.export.sources.module import saved_tensors
 from shardwise.layout import Shape
 from shardwise.materialize.conversion import Conversion, saving_conversions
 from shardwise.models.configs import parse_config
@@ -37,7 +38,7 @@ def describe_model(model: Any, steps: list[ExportStep]) -> HuggingFaceModel:
     return HuggingFaceModel(json.loads(config.to_json_string(use_diff=True)), generation, steps)
 
 
-def run_step(step: ExportStep, config: dict[str, Any], load: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:
+def run_step(step: ExportStep, config: dict[str, Any], load: Fetch) -> dict[str, torch.Tensor]:
     """The step's outputs by key, from `load(name)` of its inputs. Meta tensors give the outputs' shapes."""
     if step.converter is None:
         return {step.outputs[0]: load(step.inputs[0])}

@@ -1,50 +1,6 @@
-"""`quantize`: spends a budget of bits where the loss is most curved, and rounds with error compensation."""
+"""Spends a budget of bits where the loss is most curved, and rounds with error compensation."""
 
-from __future__ import annotations
-
-import os
-from typing import Any
-
-from torch import nn
-
-from shardwise.export.output import QuantizedOutput
-from shardwise.models import companions_of
 from shardwise.quant.calibrated.pipeline import run
-from shardwise.quant.calibrated.settings import QuantizeSettings, check, check_values
-from shardwise.quant.report import QuantizationReport
+from shardwise.quant.calibrated.settings import QuantizeSettings, check
 
-__all__ = ["QuantizeSettings", "check", "quantize", "run"]
-
-
-def quantize(
-    model: nn.Module,
-    bits: float = 4.5,
-    calibration: Any = None,
-    *,
-    method: str = "curvature",
-    format: str = "shardwise",
-    embedding_bits: int = 8,
-    evaluation: Any = None,
-    out: str | os.PathLike[str] | None = None,
-    overwrite: bool = False,
-) -> QuantizationReport:
-    """Packs the model's matrices in place, with no training, and returns a report to print.
-
-    `bits` is the most bits a weight, as a mean over the blocks' matrices with their scales. The embedding and the
-    output layer get codes of `embedding_bits`.
-    `calibration` is an iterable of batches that the model can be called with: tensors, dictionaries or tuples. About
-    ten thousand tokens are good. `method="rtn"` needs none: it rounds to nearest, at one width.
-    Perplexity and KL are measured on `evaluation`, or else on some batches that are held out of the calibration.
-    `format` ("gguf", "compressed-tensors") keeps to the widths that it can hold, and `out` is where to write it.
-    That may hold an earlier result from the same weights; anything else there is replaced only with `overwrite`.
-    """
-    settings = QuantizeSettings(bits, method, format, embedding_bits)
-    if out is None:
-        return run(model, settings, calibration, evaluation=evaluation)
-    output = QuantizedOutput(out, format, overwrite)
-    check_values(model, check(model, settings))
-    output, companions = output.of(model), companions_of(model)
-    output.check_model(model, companions)
-    report = run(model, settings, calibration, evaluation=evaluation)
-    output.save(model, companions)
-    return report
+__all__ = ["QuantizeSettings", "check", "run"]

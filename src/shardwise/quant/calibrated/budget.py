@@ -13,7 +13,7 @@ from shardwise.errors import ConfigError, ModelError
 from shardwise.formats import UNIT, Format
 from shardwise.quant.accounting import size_of
 from shardwise.quant.contents import in_blocks, is_plain_format
-from shardwise.quant.restrictions import restrictions_for
+from shardwise.quant.restrictions import Restrict
 from shardwise.quant.targets import Target, usual_targets
 
 _WIDTHS = range(2, 9)
@@ -25,9 +25,9 @@ _MOST_STATES = 4096
 class Budget:
     """Looks at no value, so the model may be on meta. Raises if nothing fits."""
 
-    def __init__(self, model: nn.Module, bits: float, format: str, embedding_bits: int, is_plain: bool) -> None:
+    def __init__(self, model: nn.Module, bits: float, restrict: Restrict, embedding_bits: int, is_plain: bool) -> None:
         targets = usual_targets(model)
-        restrictions, inner = restrictions_for(format, model, targets), set(in_blocks(model, targets))
+        restrictions, inner = restrict(model, targets), set(in_blocks(model, targets))
         self.options: dict[Target, list[Format]] = {}  # of the matrices that the budget is about
         self.outer: dict[Target, Format] = {}
         for target in targets:
@@ -38,7 +38,8 @@ class Budget:
                 options = allowed or _any_format(target.shape[1])
                 self.options[target] = [each for each in options if not is_plain or is_plain_format(each)]
             else:
-                self.outer[target] = _outer_format(8 if target.is_side_table else embedding_bits, allowed, format)
+                width = 8 if target.is_side_table else embedding_bits
+                self.outer[target] = _outer_format(width, allowed, restrictions.format)
         if not self.options:
             raise ModelError(
                 f"This model has no linear layer or embedding with {UNIT} or more inputs. Keep its floats."

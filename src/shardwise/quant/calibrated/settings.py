@@ -17,7 +17,7 @@ from shardwise.nn.frozen import is_in_training_engine, is_injected
 from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.parallel.tensor_parallel import check_not_split
 from shardwise.quant.calibrated.budget import Budget
-from shardwise.quant.restrictions import check_format
+from shardwise.quant.restrictions import Restrict, Restrictions
 
 METHODS = ("curvature", "rtn")
 LEAST_TOKENS = 64
@@ -27,7 +27,7 @@ LEAST_TOKENS = 64
 class QuantizeSettings:
     bits: float = 4.5
     method: str = "curvature"
-    format: str = "shardwise"
+    restrict: Restrict = lambda model, targets: Restrictions()
     embedding_bits: int = 8
 
     def __post_init__(self) -> None:
@@ -38,13 +38,12 @@ class QuantizeSettings:
             raise ConfigError(f"The method is {self.method!r}, and not {' or '.join(map(repr, METHODS))}. {advice}")
         if type(self.embedding_bits) is not int or not 2 <= self.embedding_bits <= 8:
             raise ConfigError(f"embedding_bits is {self.embedding_bits!r}. Use a whole number from 2 to 8.")
-        check_format(self.format)
 
 
 def check(model: nn.Module, settings: QuantizeSettings, tokens: int | None = None) -> Budget:
     """Needs no weights, so the model may be on meta. `tokens` is the amount of calibration, if that is known."""
     _check_untouched(model)
-    budget = Budget(model, float(settings.bits), settings.format, settings.embedding_bits, settings.method == "rtn")
+    budget = Budget(model, float(settings.bits), settings.restrict, settings.embedding_bits, settings.method == "rtn")
     if tokens is not None:
         check_amount(settings, tokens)
     return budget

@@ -5,27 +5,29 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise.formats import UNIT, Format, Packed, pack
 from shardwise.layout import Box
-from shardwise.quant.contents import Item
 from shardwise.quant.folder import PackedSpec
 from shardwise.quant.moq.grid import HALF_STEP_BITS, Grid, Levels
 from shardwise.quant.moq.groups import Groups, ShardGroups
-from shardwise.quant.moq.runs import Runs, RunsItem, pack_stream
+from shardwise.quant.moq.runs import Runs, pack_stream
 
 
-def item_for(grid: Grid, transposed: bool | None, zeros_fit: bool, fetch: Callable[[], Tensor]) -> Item | RunsItem:
-    """`transposed` is None for a weight that inference does not pack. `fetch` gives the unrounded weight."""
+def entry_for(
+    grid: Grid, transposed: bool | None, zeros_fit: bool, fetch: Callable[[], Tensor]
+) -> tuple[PackedSpec | Runs, Callable[[], Any]]:
+    """With what makes it from `fetch`, the unrounded weight. `transposed` is None if inference does not pack it."""
     if transposed is not None and zeros_fit and 2 <= grid.bits <= HALF_STEP_BITS:
         outputs, inputs = grid.groups.shape[:: -1 if transposed else 1]
         if size := _inputs_with_one_step(grid.groups, inputs, transposed):
             entry = PackedSpec(Format(grid.bits, size, grid.symmetric), (outputs, inputs), transposed)
-            return Item(entry, partial(_as_matrix, grid, entry, fetch))
-    return RunsItem(Runs(grid.groups, grid.bits, grid.symmetric), partial(_as_runs, grid, fetch))
+            return entry, partial(_as_matrix, grid, entry, fetch)
+    return Runs(grid.groups, grid.bits, grid.symmetric), partial(_as_runs, grid, fetch)
 
 
 def _inputs_with_one_step(groups: Groups, inputs: int, transposed: bool) -> int | None:

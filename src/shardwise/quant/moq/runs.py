@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy
@@ -73,11 +72,6 @@ class Runs(NamedTuple):
                 zero = zeros[0][share.span][patch.groups] if zeros else 1 << self.bits - 1
                 patch.view(values).sub_(zero).mul_(scales[share.span][patch.groups])
             out[start:stop].copy_(values[:, *box.slices[1:]])
-
-
-class RunsItem(NamedTuple):
-    spec: Runs
-    make: Callable[[], Mapping[str, Tensor]]  # "codes", "scales" and perhaps "zeros"
 
 
 def pack_stream(codes: Tensor, bits: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,14 @@ from shardwise.data.documents import check_data
 from shardwise.data.encoding import ID_MASK, TARGET, Marked
 from shardwise.data.excerpts import SCORED_TOKENS, Rows, documents_in, hold_out, ids_of, sample_marked
 from shardwise.data.packing import count_targets
+<<<<<<< HEAD
 from shardwise.errors import DataError
 from shardwise.export.output import QuantizedOutput
+=======
+from shardwise.errors import DataError, ModelError
+from shardwise.export.output import QuantizedOutput, restrictions_for
+from shardwise.export.sources.packed import from_packed
+>>>>>>> c3be4f4 (Feed every export format from one description of a model)
 from shardwise.launch.events import Note, Progress, Report, Stage
 from shardwise.layout import Box, Piece
 from shardwise.loading import Weights, activation_dtype, build_model, open_weights
@@ -44,7 +51,8 @@ def quantize_in_memory(
     report: Report,
 ) -> QuantizationReport:
     """`blank` is the model on meta."""
-    settings = QuantizeSettings(request.bits, request.method, request.format, request.embedding_bits or 8)
+    restrict = partial(restrictions_for, request.format)
+    settings = QuantizeSettings(request.bits, request.method, restrict, request.embedding_bits or 8)
     check(blank, settings)
     report(Progress("Reading the text"))
     calibration, scored = _rows(request, blank, companions.tokenizer(), scratch, report)
@@ -69,7 +77,7 @@ def quantize_in_memory(
         weights.stored_dtype,
     )
     report(Progress("Writing"))
-    output.save(model, companions, blank.dtype)
+    output.write(from_packed(model, blank.dtype), companions)
     return outcome
 
 

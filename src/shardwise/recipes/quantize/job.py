@@ -10,16 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.errors import ConfigError, ModelError
-from shardwise.export.output import QuantizedOutput
+from shardwise.export.model import LazyTensor
+from shardwise.export.output import QuantizedOutput, restrictions_for
+from shardwise.export.sources.packed import from_weights
 from shardwise.formats import Format
 from shardwise.launch.events import Note, Progress, Report, Stage
 from shardwise.loading import Weights, build_model, find_model, open_weights
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.models import Companions, ModelSource
 from shardwise.quant.accounting import account
-from shardwise.quant.contents import Item, contents_of, costs_within, in_blocks, is_plain_format
+from shardwise.quant.contents import costs_within, in_blocks, is_plain_format
 from shardwise.quant.report import QuantizationReport
-from shardwise.quant.restrictions import Restrictions, restrictions_for
+from shardwise.quant.restrictions import Restrictions
 from shardwise.quant.targets import Target, formats_for, usual_targets, warn_of_floats, with_fixed_weights
 from shardwise.recipes.quantize.flags import QuantizeFlags
 from shardwise.storage.durable import writing
@@ -60,10 +62,11 @@ class Quantize:
                 report(Progress("Reading the model"))
                 output = output.of(model, weights)
                 warn_of_floats(model, formats)
-                items = contents_of(model, weights, formats)
-                stage = Stage("Quantizing", len(items), report)
-                items = {name: Item(spec, partial(_counted, make, stage)) for name, (spec, make) in items.items()}
-                output.write(model, items, companions)
+                exported = from_weights(model, weights, formats)
+                stage = Stage("Quantizing", len(exported.tensors), report)
+                for name, (spec, make) in exported.tensors.items():
+                    exported.tensors[name] = LazyTensor(spec, partial(_counted, make, stage))
+                output.write(exported, companions)
                 outcome = account(model, formats, stored_dtype=weights.stored_dtype)
         report(Progress("Drawing the report"))
         outcome = replace(outcome, bytes_before=before, bytes_after=output.weights.stat().st_size)

@@ -12,17 +12,15 @@ from torch import Tensor, nn
 from shardwise.checkpoint.matching import logical_name
 from shardwise.checkpoint.state_dict import as_stored, read_state_dict
 from shardwise.errors import ConfigError, ModelError
-from shardwise.export.model import FetchQueue
+from shardwise.export.model import ExportedModel, FetchQueue, LazyTensor, check_dtype
 from shardwise.export.origin import Origin
-from shardwise.export.publishing import publishing
-from shardwise.export.writers.huggingface import check_dtype, write_configs
-from shardwise.export.writers.quantized import write_weights
+from shardwise.export.publishing import export_model
+from shardwise.export.sources.module import write_configs
+from shardwise.export.writers.quantized import write_quantized
 from shardwise.materialize.precision import kept_in_float32
 from shardwise.materialize.report import listing
 from shardwise.policy.tree import unwrapped
-from shardwise.quant.contents import Item
-from shardwise.quant.moq.packing import item_for
-from shardwise.quant.moq.runs import RunsItem
+from shardwise.quant.moq.packing import entry_for
 from shardwise.storage import TensorSpec
 from shardwise.storage.destination import Destination
 from shardwise.storage.durable import writing
@@ -68,27 +66,24 @@ class QuantizedExport:
         first_keys = {held: key for key, held in reversed(state.held.items())}
         tensors = {logical_name(key): held.tensor for key, held in state.held.items() if first_keys[held] == key}
         wide = {id(held.tensor) for held in first_keys if held.names[0] in kept}
-        queue = FetchQueue(tensors, lambda name: self._fetch(tensors[name]))
-        items: dict[str, Item | RunsItem] = {}
+        queue = FetchQueue(lambda name: self._fetch(tensors[name]))
+        exported = ExportedModel({}, model, partial(write_configs, unwrapped(model), dtype))
         for name, tensor in tensors.items():
-            sharded, fetch = self._zero.params.get(id(tensor)), partial(queue.fetch, name)
+            sharded, fetch = self._zero.params.get(id(tensor)), queue.add(name)
             if sharded in self.packed:
-                items[name] = item_for(
-                    self.packed[sharded], self._moq.transposed.get(sharded), sharded not in unfit, fetch
-                )
+                grid, transposed = self.packed[sharded], self._moq.transposed.get(sharded)
+                exported.tensors[name] = LazyTensor(*entry_for(grid, transposed, sharded not in unfit, fetch))
                 continue
             casts = sharded is not None and tensor.is_floating_point() and id(tensor) not in wide
             cast = dtype if dtype is not None and casts else tensor.dtype
             shape = tuple(tensor.shape) if sharded is None else sharded.plain_shape
-            items[name] = Item(TensorSpec(shape, cast), partial(_on_host, fetch, cast))
-        for key, value in as_stored(state.extra).items():
-            items[logical_name(key)] = Item(TensorSpec(tuple(value.shape), value.dtype), value.cpu)
+            exported.tensors[name] = LazyTensor(TensorSpec(shape, cast), fetch)
+        exported.tensors |= {logical_name(key): LazyTensor.of(value) for key, value in as_stored(state.extra).items()}
         with queue:
             if self._zero.mesh.rank == 0:
                 _check_folder(destination)
-                with publishing(destination, origin.companions(model)) as staging:
-                    write_configs(unwrapped(model), dtype, staging)
-                    write_weights(staging, items)
+                exported.companions = origin.companions(model)
+                export_model(exported, destination, write_quantized)
 
     def _fetch(self, tensor: Tensor) -> Tensor:
         """A weight that is to be packed comes unrounded: rounding it again gives the same codes on any mesh."""
@@ -113,10 +108,6 @@ def _has_unfit_zeros(weight: RoundedWeight) -> bool:
         return False
     unfit = (lowest > 0) | (lowest <= -(1 << weight.grid.bits))
     return any(unfit[patch.groups].any() for patch in weight.share.patches(unfit.device))
-
-
-def _on_host(fetch: Callable[[], Tensor], dtype: torch.dtype) -> Tensor:
-    return fetch().to("cpu", dtype).contiguous()
 
 
 def _check_folder(destination: Destination) -> None:

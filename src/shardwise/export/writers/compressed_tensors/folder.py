@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise.export.model import ExportedModel, LazyTensor
 from shardwise.export.writers.compressed_tensors.serving import cannot_write, names_in_files
 from shardwise.formats import Format, Packed, row_blocks, unpack
-from shardwise.quant.contents import Item
 from shardwise.quant.folder import PackedSpec
 from shardwise.storage import SafetensorsWriter, TensorSpec, read_json
 from shardwise.storage.folder import SAFETENSORS
@@ -21,15 +21,16 @@ from shardwise.storage.folder import SAFETENSORS
 _METHOD, _LAYOUT = "compressed-tensors", "pack-quantized"
 
 
-def write_compressed(folder: Path, model: Any, items: Mapping[str, Item]) -> None:
+def write_compressed(exported: ExportedModel, folder: Path) -> None:
     """Adds the weights to a folder that has the model's config, and describes them in that."""
+    model, items = exported.module, exported.tensors
     keys = names_in_files(model, {name: TensorSpec(spec.shape, torch.float32) for name, (spec, _) in items.items()})
     config = read_json(folder / "config.json") | {"quantization_config": _describe(model, items, keys)}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     _write_weights(folder / SAFETENSORS, {keys[name]: item for name, item in items.items()})
 
 
-def _describe(model: nn.Module, items: Mapping[str, Item], keys: Mapping[str, str]) -> dict[str, Any]:
+def _describe(model: nn.Module, items: Mapping[str, LazyTensor], keys: Mapping[str, str]) -> dict[str, Any]:
     layers: dict[Format, list[str]] = defaultdict(list)
     for name, (spec, _) in items.items():
         if isinstance(spec, PackedSpec):  # transformers looks for the module's name, and vLLM for the file's
@@ -56,7 +57,7 @@ def _scheme(format: Format, layers: list[str]) -> dict[str, Any]:
     return {"targets": layers, "weights": weights, "input_activations": None, "format": _LAYOUT}
 
 
-def _write_weights(path: Path, items: Mapping[str, Item]) -> None:
+def _write_weights(path: Path, items: Mapping[str, LazyTensor]) -> None:
     specs: dict[str, TensorSpec] = {}
     for name, (spec, _) in items.items():
         if isinstance(spec, PackedSpec):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,13 @@ import gguf
 import numpy as np
 
 from shardwise.export.digest import GGUF_KEY
+from shardwise.export.model import ExportedModel, LazyTensor
 from shardwise.export.writers.gguf.architecture import Architecture, cannot_write
 from shardwise.export.writers.gguf.blocks import WIDTHS, as_blocks, row_bytes
 from shardwise.export.writers.gguf.generation import describe_sampling
 from shardwise.export.writers.gguf.vocabulary import describe_tokenizer
 from shardwise.formats import UNIT, Format, Packed
 from shardwise.materialize.conversion import is_transformers_model
-from shardwise.quant.contents import Item
 from shardwise.quant.folder import PackedSpec
 from shardwise.quant.targets import Target
 from shardwise.storage import TensorSpec
@@ -41,17 +41,15 @@ def check_tokenizer(model: Any, tokenizer: Any) -> None:
     _describe_generation(gguf.GGUFWriter(None, Architecture(model).name), tokenizer, model)
 
 
-def write_gguf(path: Path, model: Any, tokenizer: Any, items: Mapping[str, Item], origin: str = "") -> None:
-    """`model` may be on meta. What is not quantized is written in float32."""
+def write_gguf(exported: ExportedModel, path: Path, tokenizer: Any, origin: str = "") -> None:
+    """What is not quantized is written in float32."""
+    model, items = exported.module, exported.tensors
     architecture = Architecture(model)
     writer = gguf.GGUFWriter(None, architecture.name)
     writer.add_string(GGUF_KEY, origin)
     writer.add_name(Path(model.config.name_or_path).name)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    tensors = {
-        name: Item(TensorSpec(tuple(tensor.shape), tensor.dtype), tensor.clone)
-        for name, tensor in architecture.describe(writer).items()
-    }
+    tensors = {name: LazyTensor.of(tensor) for name, tensor in architecture.describe(writer).items()}
     tensors |= {architecture.tensor_name(name): item for name, item in items.items()}
     for name, item in tensors.items():
         _announce(writer, name, item.spec)
