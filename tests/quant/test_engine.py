@@ -9,7 +9,8 @@ from torch import nn
 import shardwise as sw
 from shardwise import formats
 from shardwise.formats import Format
-from shardwise.infer.cpu_decoder import CurrentDecoder, FusedDecoder
+from shardwise.infer.cpu_decoder import FusedDecoder
+from shardwise.infer.current import CurrentDecoder
 from shardwise.nn import quantized_weight
 from shardwise.quant import window
 from tests.infer.serving import assert_unchanged, logits, recorded, snapshot
@@ -185,7 +186,7 @@ def test_a_write_is_refused_and_never_lost(write):
 def test_copying_saving_and_casting(tmp_path):
     model = wide("gpt2")
     reference = dequantized(model)
-    current = CurrentDecoder(sw.init_inference(model, dtype="int8").to("cpu").float().module)
+    current = CurrentDecoder(FusedDecoder, sw.init_inference(model, dtype="int8").to("cpu").float().module)
     decoder, twin = current.get(), copy.deepcopy(model)
     assert packed_weights(twin).keys() == packed_weights(model).keys() != set()
     assert torch.equal(logits(twin), logits(model))

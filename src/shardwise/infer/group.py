@@ -34,10 +34,10 @@ class ServingGroup(Group):
         return False
 
     def share(self, value: Any) -> list[Any]:
-        """Every rank's JSON value. The ranks must have met, as in `same`."""
+        """Every rank's JSON value. The ranks must have agreed first, as in `same`."""
         return self._among_partners.share(value)
 
-    def meet(self, label: str) -> None:
+    def barrier(self, label: str) -> None:
         if not self.same(zlib.crc32(label.encode(errors="replace"))):
             raise RankError(
                 f"The ranks of a tensor-parallel group made different calls: this one is at {label}, and another is "
@@ -51,7 +51,7 @@ class ServingGroup(Group):
             if self.size == 1:
                 yield
                 return
-            self.meet(label)
+            self.barrier(label)
             try:
                 yield
             except Exception as error:
@@ -59,7 +59,7 @@ class ServingGroup(Group):
                     self._announce(f"{label} failed with {type(error).__name__}: {error}")
                     error.raised_on_all_ranks = True  # type: ignore[attr-defined]
                 raise
-            self.meet(f"the end of {label}")
+            self.barrier(f"the end of {label}")
 
     def _announce(self, failure: str) -> None:
         self._failure = failure

@@ -12,8 +12,7 @@ from shardwise.comm import Mesh
 from shardwise.errors import UsageError
 from shardwise.formats import Format
 from shardwise.infer.group import ServingGroup
-from shardwise.infer.packing import PackedStorage
-from shardwise.infer.placement import FusedStorage, Placement
+from shardwise.infer.placement import FusedStorage, PackedStorage, Placement
 from shardwise.loading import Weights
 from shardwise.materialize.buffers import place_buffers
 from shardwise.nn.frozen import (
@@ -22,16 +21,15 @@ from shardwise.nn.frozen import (
     FrozenWhole,
     Fused,
     Multiplier,
-    conv1d_class,
     is_in_training_engine,
     is_injected,
     only_multiplies,
 )
 from shardwise.nn.low_rank import AdaptableEmbedding, SharedAllReduce
 from shardwise.nn.parallel_layers import become
-from shardwise.nn.wrapped import base_layer
 from shardwise.parallel.tensor_parallel import TensorParallel, check_not_split
 from shardwise.policy.plan import Plan
+from shardwise.policy.tree import base_layer, conv1d_class
 from shardwise.quant.targets import Target
 from shardwise.torch_internals import parameters_of
 

@@ -17,6 +17,7 @@ from shardwise.kernels.matrices import FLOATS, is_native
 from shardwise.nn import _linear
 from shardwise.nn.low_rank import LowRank
 from shardwise.nn.quantized_weight import QuantizedWeight
+from shardwise.policy.tree import conv1d_class
 from shardwise.torch_internals import is_tracing, parameters_of, version_of
 
 # Beyond this many rows of input, torch's libraries catch up: they repack the weight, and can use wider vectors.
@@ -125,11 +126,6 @@ class FrozenWhole(Frozen):
 
 def is_injected(model: nn.Module) -> bool:
     return any(INJECTED in vars(module) or isinstance(module, Frozen) for module in model.modules())
-
-
-def conv1d_class(layer: nn.Module) -> Any:
-    """Transformers' `Conv1D`, which stores [inputs, outputs], if the layer is one."""
-    return next((kind for kind in type(layer).__mro__ if kind.__name__ == "Conv1D"), None)
 
 
 def only_multiplies(layer: nn.Module) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from shardwise.comm import Group
 from shardwise.errors import ModelError, UsageError
 from shardwise.layout import Cut
+from shardwise.nn.low_rank import adapter_halves
 from shardwise.nn.parallel_layers import (
     ColumnParallel,
     HeadParallel,
@@ -22,11 +23,11 @@ from shardwise.nn.parallel_layers import (
     VocabularyParallel,
     become,
 )
-from shardwise.nn.wrapped import adapter_halves, base_layer
 from shardwise.parallel.agreement import CallCheck, OwnDropout
 from shardwise.parallel.cuts import UsesCuts
 from shardwise.parallel.sizes import apply_setting, slice_head_argument
 from shardwise.policy.plan import Plan, Projection, Region, Vocabulary
+from shardwise.policy.tree import base_layer
 from shardwise.torch_internals import parameters_of
 
 

@@ -64,14 +64,22 @@ def is_peft(module: nn.Module) -> bool:
 
 
 def base_layer(module: nn.Module) -> nn.Module:
-    """The layer inside PEFT's LoRA wrapper, or any other module itself."""
-    inner = children_of(module).get("base_layer")
-    return inner if inner is not None and type(module).__module__ == "peft.tuners.lora.layer" else module
+    """The layer inside the wrapper of one of PEFT's adapters, or any other module itself."""
+    return children_of(module).get("base_layer") or module
+
+
+def conv1d_class(layer: nn.Module) -> Any:
+    """Transformers' `Conv1D`, which stores [inputs, outputs], if the layer is one."""
+    return next((kind for kind in type(layer).__mro__ if kind.__name__ == "Conv1D"), None)
+
+
+def dotted(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
 
 
 def matrix_of(module: nn.Module) -> LinearShape | None:
     """The sizes of a plain nn.Linear or Conv1D, with or without LoRA."""
-    layer = base_layer(module)
+    layer = base_layer(module) if type(module).__module__ == "peft.tuners.lora.layer" else module
     transposed = _computes_like(layer, "transformers", "Conv1D") and _holds_only_its_weights(layer)
     if not (transposed or is_linear(layer)):
         return None

@@ -21,8 +21,8 @@ from shardwise.materialize.adapters import without_adapters
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.materialize.precision import kept_in_float32
 from shardwise.materialize.recording.watch import unwatch
-from shardwise.nn.frozen import conv1d_class
 from shardwise.nn.quantized_weight import PackedMatrix, QuantizedWeight, floats_in_state_dict, trade_places
+from shardwise.policy.tree import conv1d_class
 from shardwise.torch_internals import parameters_of, state_dict_hooks
 
 _FLOAT_SHARE = 0.25  # of the values; beyond it the saving is not what a user expects

@@ -2,7 +2,8 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise.infer.cpu_decoder import CurrentDecoder, FusedDecoder
+from shardwise.infer.cpu_decoder import FusedDecoder
+from shardwise.infer.current import CurrentDecoder
 from tests.support.architectures import ARCHITECTURES
 from tests.support.models import VOCABULARY
 
@@ -21,7 +22,7 @@ def inject(model, policy=None, **settings):
     """The engine, split over all ranks, and what gives its decoder."""
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     engine = sw.init_inference(model, policy=policy, tensor_parallel={"tp_size": ranks}, **settings)
-    return engine, CurrentDecoder(engine.module, policy, engine._group)
+    return engine, CurrentDecoder(FusedDecoder, engine.module, policy, engine._group)
 
 
 def built(current):

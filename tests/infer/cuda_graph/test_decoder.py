@@ -8,8 +8,9 @@ import torch
 
 import shardwise as sw
 from shardwise.errors import ConfigError, UsageError
-from shardwise.infer.cuda_graph import CurrentGraphs, GraphedDecoder, capture
+from shardwise.infer.cuda_graph import GraphedDecoder, capture
 from shardwise.infer.cuda_graph import decoder as decoding
+from shardwise.infer.current import CurrentDecoder
 from tests.infer.cpu_decoder.support import logits_of, sequences
 from tests.infer.serving import build
 
@@ -140,7 +141,7 @@ def test_a_step_that_a_replay_would_not_repeat_is_declined(change, reason, tapes
     [(lambda step, _: step().clone, "differs from the eager step"), (lambda *_: 1 / 0, "ZeroDivisionError")],
 )
 def test_a_later_capture_that_goes_wrong_costs_no_answer(record, reason, tapes, monkeypatch, caplog):
-    current = CurrentGraphs(build())
+    current = CurrentDecoder(GraphedDecoder, build())
     decoder = current.get()
     monkeypatch.setattr(capture, "record", record)
     assert_decodes_like(decoder, build())
@@ -150,7 +151,7 @@ def test_a_later_capture_that_goes_wrong_costs_no_answer(record, reason, tapes, 
 
 def test_graphs_follow_the_model(tapes):
     model = build()
-    current = CurrentGraphs(model)
+    current = CurrentDecoder(GraphedDecoder, model)
     first = current.get()
     assert current.get() is first
     with model.lm_head.register_forward_hook(lambda *_: None):

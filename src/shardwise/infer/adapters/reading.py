@@ -21,9 +21,10 @@ from shardwise.loading.adapters import open_adapter
 from shardwise.materialize.adapters import unwrapped
 from shardwise.materialize.report import listing
 from shardwise.models.source import AdapterFiles
-from shardwise.nn.frozen import Frozen, conv1d_class
+from shardwise.nn.frozen import Frozen
 from shardwise.nn.low_rank import LowRank
 from shardwise.parallel.tensor_parallel import TensorParallel
+from shardwise.policy.tree import conv1d_class
 from shardwise.storage import Tensors
 from shardwise.storage.tensorfile import bytes_of
 from shardwise.torch_internals import buffers_of, parameters_of

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import zlib
-from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -14,9 +13,9 @@ from torch import Tensor, nn
 
 from shardwise.errors import ConfigError, UsageError
 from shardwise.formats import Format
-from shardwise.infer.cpu_decoder.cache import Cache
-from shardwise.infer.cpu_decoder.layers import Declined
+from shardwise.infer.cpu_decoder.cache import PagedCache
 from shardwise.infer.cpu_decoder.reading import Reading, read_model
+from shardwise.infer.decoding import FOREIGN_CACHE, Declined, Decoder
 from shardwise.infer.group import ServingGroup
 from shardwise.kernels.decoder.program import CHUNK, Program, TokenRun
 from shardwise.policy import Policy
@@ -27,15 +26,13 @@ _IN_FP32, _WITH_FP16_CACHE, _WITH_COARSE_ACTIVATIONS = 2e-3, 0.02, 0.15
 _COARSE_BITS = 4  # up to here, products round their activations to 8 bits
 
 
-class FusedDecoder:
-    """Computes with the weights and the adapter that the model had when it was built: see `CurrentDecoder`.
+class FusedDecoder(Decoder):
+    """Threads may step at once, each on its own cache. The ranks of a tensor-parallel group make the same calls."""
 
-    Threads may step at once, each on its own cache. The ranks of a tensor-parallel group make the same calls.
-    """
+    path = "fused"
 
     def __init__(self, reading: Reading, group: ServingGroup | None) -> None:
-        self.vocabulary = reading.vocabulary  # tokens are below this
-        self.context = reading.context  # the most tokens in a sequence, where positions are learned; otherwise None
+        self.vocabulary, self.context = reading.vocabulary, reading.context
         self.cache_dtype = torch.float32 if reading.formats == {torch.float32} else torch.float16
         self._program, self._head_cut, self._group = Program(reading.network), reading.head_cut, group
 
@@ -43,7 +40,6 @@ class FusedDecoder:
     def build(
         cls, model: nn.Module, policy: Policy | None = None, group: ServingGroup | None = None
     ) -> FusedDecoder | str:
-        """The decoder of an injected model, or the reason why it has none, as a clause. All ranks get the same kind."""
         group = group if group is not None and group.size > 1 else None
         decoder: FusedDecoder | str
         try:
@@ -54,29 +50,21 @@ class FusedDecoder:
         decoder = _agreed(decoder, group)
         return decoder if isinstance(decoder, str) else _agreed(decoder._compared_with(model, reading), group)
 
-    def new_cache(self, slots: int, capacity: int, dtype: torch.dtype | None = None) -> Cache:
-        """Room for `slots` sequences of up to `capacity` tokens."""
+    def new_cache(self, slots: int, capacity: int, dtype: torch.dtype | None = None) -> PagedCache:
         if dtype not in (None, torch.float32, torch.float16):
             raise ConfigError(f"A cache is torch.float32 or torch.float16, not {dtype!r}.")
-        return Cache(self._program, slots, capacity, dtype or self.cache_dtype)
+        return PagedCache(self._program, slots, capacity, dtype or self.cache_dtype)
 
-    def step(
-        self, cache: Cache, slots: Sequence[int], tokens: Sequence[Sequence[int] | Tensor], all_logits: bool = False
-    ) -> Tensor:
-        """Appends `tokens[i]` to the sequence in `slots[i]`. If it raises, the cache holds what it held before.
-
-        Returns new fp32 logits, [rows, vocabulary]: a row for the last token of each of `slots`, in their order, or
-        with `all_logits` one for every token, sequence after sequence.
-        """
+    def step(self, cache: PagedCache, slots: Sequence[int], tokens: Sequence[Any], all_logits: bool = False) -> Tensor:
         if self._group is None:
             return self._step(cache, slots, tokens, all_logits)
         with self._group.together("a step of the fused decoder"):
             logits = self._step(cache, slots, tokens, all_logits)
             return logits if self._head_cut is None else self._group.all_gather(logits, self._head_cut, 1)
 
-    def _step(self, cache: Cache, slots: Sequence[int], tokens: Sequence[Any], all_logits: bool) -> Tensor:
-        if not isinstance(cache, Cache) or cache.program is not self._program:
-            raise UsageError("This cache belongs to another decoder, as after a change of adapter. Make a new one.")
+    def _step(self, cache: PagedCache, slots: Sequence[int], tokens: Sequence[Any], all_logits: bool) -> Tensor:
+        if not isinstance(cache, PagedCache) or cache.program is not self._program:
+            raise UsageError(FOREIGN_CACHE)
         with cache.lock:
             runs = self._checked_runs(cache, slots, tokens, all_logits)
             if self._group is not None and not self._group.same(zlib.crc32(repr((runs, cache.dtype)).encode())):
@@ -94,7 +82,7 @@ class FusedDecoder:
             cache.lengths = tuple(lengths)
             return logits
 
-    def _run(self, cache: Cache, runs: list[TokenRun], logits: Tensor) -> bool:
+    def _run(self, cache: PagedCache, runs: list[TokenRun], logits: Tensor) -> bool:
         """False if a key, a value or a score was too large for an fp16 cache, on any rank."""
         row, group = 0, self._group
         for chunk in _chunks(runs):
@@ -108,42 +96,6 @@ class FusedDecoder:
                 return False
             row += sum(run.wanted for run in chunk)
         return True
-
-    def _checked_runs(
-        self, cache: Cache, slots: Sequence[int], tokens: Sequence[Any], all_logits: bool
-    ) -> list[TokenRun]:
-        if len(slots) != len(tokens) or len(set(slots)) != len(slots):
-            raise ConfigError(f"A step takes one sequence for each slot, not {len(tokens)} for the slots {slots}.")
-        runs = []
-        for slot, given in zip(slots, tokens, strict=True):
-            cache.check_slot(slot)
-            own, start = self._checked_tokens(given), cache.lengths[slot]
-            if self.context is not None and start + len(own) > self.context:
-                raise UsageError(
-                    f"A sequence of {start + len(own)} tokens is beyond the model's context of {self.context}. "
-                    "Shorten it."
-                )
-            if start + len(own) > cache.capacity:
-                raise UsageError(
-                    f"A sequence of {start + len(own)} tokens is beyond the cache's capacity of {cache.capacity}. "
-                    "Grow the cache first."
-                )
-            runs.append(TokenRun(slot, start, own, len(own) if all_logits else 1))
-        return runs
-
-    def _checked_tokens(self, given: Any) -> array[int]:
-        try:
-            tokens = array("q", given.tolist() if isinstance(given, Tensor) else list(given))
-        except (TypeError, OverflowError) as error:
-            raise ConfigError(f"A sequence's tokens are a flat list of whole numbers: {error}.") from None
-        if not tokens:
-            raise ConfigError("Each sequence of a step needs at least one token. Leave the others' slots out.")
-        if min(tokens) < 0 or max(tokens) >= self.vocabulary:
-            wrong = next(token for token in tokens if not 0 <= token < self.vocabulary)
-            raise ConfigError(
-                f"The token {wrong} is outside the model's vocabulary of {self.vocabulary}. Use the model's tokenizer."
-            )
-        return tokens
 
     def _compared_with(self, model: nn.Module, reading: Reading) -> FusedDecoder | str:
         try:
@@ -160,7 +112,7 @@ def _agreed(decoder: FusedDecoder | str, group: ServingGroup | None) -> FusedDec
     """The first reason that any rank has."""
     if group is None:
         return decoder
-    group.meet("building the fused decoder")
+    group.barrier("building the fused decoder")
     return next(filter(None, group.share(decoder if isinstance(decoder, str) else None)), decoder)
 
 
@@ -183,7 +135,10 @@ def _chunks(runs: list[TokenRun]) -> Iterator[list[TokenRun]]:
 
 
 def reference_logits(model: nn.Module, reading: Reading, group: ServingGroup | None) -> tuple[list[int], Tensor]:
-    """A few tokens and the model's logits for them, which must be exactly what its output layer gave."""
+    """A few tokens and the model's logits for them, which must be exactly what its output layer gave.
+
+    A policy or a subclass may not tell all that a model does, so a new decoder is compared with the model itself.
+    """
     tokens = [(int(place * reading.vocabulary) + index) % reading.vocabulary for index, place in enumerate(_PLACES)]
     tokens, thread = tokens[: reading.context], threading.get_ident()
     products: list[Tensor] = []

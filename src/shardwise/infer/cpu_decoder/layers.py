@@ -1,30 +1,22 @@
-"""Reads single layers of an injected model. Nothing else in the decoder knows how they keep their weights."""
+"""Reads single parts of an injected model: how a layer keeps its weights, where the heads lie, and their positions."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shardwise.infer.decoding import FIXED_ROTARY, Declined
 from shardwise.kernels.decoder.specs import HeadOffsets, LinearSpec, RotarySpec, UpdateSpec
 from shardwise.kernels.matrices import is_native
-from shardwise.nn.frozen import Frozen, conv1d_class, only_multiplies
+from shardwise.nn.frozen import Frozen, only_multiplies
 from shardwise.nn.low_rank import LowRank
 from shardwise.nn.quantized_weight import QuantizedWeight
-from shardwise.nn.wrapped import base_layer
-from shardwise.torch_internals import buffers_of, children_of, forward_hooks, parameters_of, version_of
-
-_OBSERVING_HOOKS = ("shardwise.nn.", "transformers.utils.output_capturing")
-_SWITCHES = ("training", "forward", "updates", "_disable_adapters")
-_CODEGEN_BLOCKS = 4
-_STATIC_VARIANTS = ("default", "linear", "llama3", "yarn")
-
-
-class Declined(Exception):
-    """The decoder cannot compute what the model does. The text is a clause that says why."""
+from shardwise.policy.splitting.cuts import CODEGEN_BLOCKS
+from shardwise.policy.tree import base_layer, conv1d_class
+from shardwise.torch_internals import buffers_of, forward_hooks, parameters_of
 
 
 def read_linear(name: str, module: nn.Module) -> LinearSpec:
@@ -90,60 +82,6 @@ def _low_ranks(name: str, module: Any) -> Iterator[tuple[Tensor, Tensor, float]]
             yield module.lora_A[active].weight, module.lora_B[active].weight, module.scaling[active]
 
 
-def check_plain_call(name: str, module: nn.Module) -> None:
-    """The decoder calls no module, so whatever was added to a module's call would be left out."""
-    if not all(map(_is_known, forward_hooks(module))):
-        raise Declined(f"{name} has a forward hook")
-    if "forward" in vars(module):
-        raise Declined(f"the forward of {name} was replaced")
-    if module.training and (isinstance(module, nn.Dropout) or parameters_of(module)):
-        raise Declined(f"{name} is in training mode")
-
-
-def _is_known(hook: Any) -> bool:
-    function = hook.func if isinstance(hook, functools.partial) else hook
-    return str(getattr(function, "__module__", "")).startswith(_OBSERVING_HOOKS)
-
-
-def state_of(module: nn.Module) -> list[Any]:
-    """Compares unequal once anything has changed that the decoder read from this module."""
-    own = vars(module)
-    state: list[Any] = [type(module), *forward_hooks(module), *map(own.get, _SWITCHES)]
-    state += [value for value in own.values() if type(value) is float]  # such as an attention's scaling
-    for tensor in (*parameters_of(module).values(), *buffers_of(module).values()):
-        if isinstance(tensor, QuantizedWeight):
-            state.append(tensor.matrix)
-        elif tensor is not None and type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
-            state += tensor.data_ptr(), tensor.dtype, version_of(tensor)
-            if _is_copied(tensor):
-                state.append(_digest(tensor))
-    if "base_layer" in children_of(module):
-        state.append(repr([own.get(name) for name in ("_active_adapter", "merged_adapters", "scaling")]))
-        state += map(_digest, _copied_factors(module))
-    return state
-
-
-def _digest(tensor: Tensor) -> int:
-    """Of a tensor that the decoder copies, since an edit through `.data` changes no version."""
-    return hash(tensor.detach().float().numpy(force=True).tobytes())
-
-
-def _copied_factors(wrapper: nn.Module) -> list[Tensor]:
-    """The decoder transposes an embedding's adapter, joins several, and pads one whose cut lies inside a group."""
-    layer, active = base_layer(wrapper), vars(wrapper).get("_active_adapter")
-    weight = parameters_of(layer).get("weight")
-    is_padded = isinstance(weight, QuantizedWeight) and weight.matrix.own is not None
-    if not (isinstance(layer, nn.Embedding) or is_padded or (isinstance(active, list) and len(active) > 1)):
-        return []
-    return [param for name, param in wrapper.named_parameters() if name.startswith("lora_") and param.is_cpu]
-
-
-def _is_copied(tensor: Tensor) -> bool:
-    """The decoder reads biases, norms and frequencies as contiguous fp32."""
-    is_vector = tensor.dim() == 1 and tensor.is_cpu and tensor.is_floating_point()
-    return is_vector and (tensor.dtype != torch.float32 or not tensor.is_contiguous())
-
-
 def local_heads(attention: Any, outputs: int, width: int, first_head: int) -> HeadOffsets:
     """`outputs` is what the QKV layers give on this rank, and `width` what its output layer takes."""
     size = attention.head_size
@@ -155,7 +93,7 @@ def local_heads(attention: Any, outputs: int, width: int, first_head: int) -> He
     if attention.layout == "interleaved":
         order = ("q" * (queries // keys) + "kv") * keys
     elif attention.layout == "codegen":
-        order = "".join(kind * (queries // _CODEGEN_BLOCKS) for kind in "qvk") * _CODEGEN_BLOCKS
+        order = "".join(kind * (queries // CODEGEN_BLOCKS) for kind in "qvk") * CODEGEN_BLOCKS
     else:
         order = "q" * queries + "k" * keys + "v" * keys
     q, k, v = (tuple(index * size for index, found in enumerate(order) if found == kind) for kind in "qkv")
@@ -174,7 +112,7 @@ def read_rotary(declared: Any, backbone: nn.Module) -> RotarySpec:
     """The frequencies are those of the model's own buffer, where it has one."""
     tables: list[Any] = [module for module in backbone.modules() if buffers_of(module).get("inv_freq") is not None]
     for variant in (declared.variant, *(getattr(table, "rope_type", "default") for table in tables)):
-        if variant not in _STATIC_VARIANTS:
+        if variant not in FIXED_ROTARY:
             raise Declined(f"its rotary positions are of the kind {variant!r}")
     if not tables:
         if declared.variant != "default":

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.comm import Group
-from shardwise.errors import ConfigError, ModelError
 from shardwise.formats import Format
-from shardwise.infer.cpu_decoder import layers
-from shardwise.infer.cpu_decoder.layers import Declined, local_heads, read_rotary
+from shardwise.infer.cpu_decoder.layers import local_heads, read_embedding, read_linear, read_rotary
+from shardwise.infer.decoding import Declined, declining_misfits, read_stack
 from shardwise.kernels.decoder.program import is_available
 from shardwise.kernels.decoder.specs import (
     ACTIVATIONS,
@@ -24,12 +23,11 @@ from shardwise.kernels.decoder.specs import (
     misfit,
 )
 from shardwise.layout import Cut
-from shardwise.nn.wrapped import base_layer
 from shardwise.policy import Policy, Rotary
-from shardwise.policy.blocks import Backbone, find_backbones
+from shardwise.policy.blocks import Backbone
 from shardwise.policy.splitting.vocabulary import output_layers
-from shardwise.policy.tree import Tree, unwrapped
-from shardwise.torch_internals import forward_hooks, parameters_of
+from shardwise.policy.tree import Tree, base_layer, unwrapped
+from shardwise.torch_internals import parameters_of
 
 T = TypeVar("T")
 # A few tokens would not show what these settings do, and no policy has words for them.
@@ -50,30 +48,20 @@ def read_model(model: nn.Module, policy: Policy | None, group: Group | None) -> 
         raise Declined("the native kernels are not in use")
     if not all(tensor.is_cpu for tensor in (*model.parameters(), *model.buffers())):
         raise Declined("the model is not on the CPU")
-    if forward_hooks(None):
-        raise Declined("there is a forward hook on all modules")
-    try:
-        backbones = find_backbones(model, policy)
-        if len(backbones) != 1:
-            raise Declined("it has several stacks of blocks" if backbones else "no policy describes its blocks")
-        return _Reader(Tree(model), backbones[0], group).read()
-    except (ConfigError, ModelError) as error:
-        raise Declined(f"its policy does not fit it ({error})") from None
+    tree = Tree(model)
+    with declining_misfits():
+        return _Reader(tree, *read_stack(tree, policy), group).read()
 
 
 class _Reader:
-    def __init__(self, tree: Tree, backbone: Backbone, group: Group | None) -> None:
-        self._tree, self._root, self._blocks, self._group = tree, backbone.root, backbone.blocks, group
-        self._policies: list[Any] = [
-            backbone.policy.resolve(tree.config(block), layer) for layer, block in enumerate(backbone.blocks)
-        ]
+    def __init__(self, tree: Tree, backbone: Backbone, policies: list[Any], group: Group | None) -> None:
+        self._tree, self._root, self._blocks = tree, backbone.root, backbone.blocks
+        self._policies, self._group = policies, group
         self._read: set[nn.Module] = set()
         self._formats: set[Format | torch.dtype] = set()
 
     def read(self) -> Reading:
         tree, policy = self._tree, self._policies[0]
-        for name, module in tree.modules.items():
-            layers.check_plain_call(name or "the model", module)
         for each in self._policies:
             _check_policy(each)
         self._check_config(tree.config(self._blocks[0]))
@@ -173,10 +161,10 @@ class _Reader:
         return first, last
 
     def _linear(self, module: nn.Module) -> LinearSpec:
-        return self._noted(module, layers.read_linear(self._tree.name(module), module))
+        return self._noted(module, read_linear(self._tree.name(module), module))
 
     def _embedding(self, module: nn.Module) -> LinearSpec:
-        return self._noted(module, layers.read_embedding(self._tree.name(module), module))
+        return self._noted(module, read_embedding(self._tree.name(module), module))
 
     def _noted(self, module: nn.Module, linear: LinearSpec) -> LinearSpec:
         self._read.update(module.modules())

@@ -1,6 +1,5 @@
 """The decode step of a model's own forward, captured in a CUDA graph. docs/gpu.md says when."""
 
-from shardwise.infer.cuda_graph.current import CurrentGraphs
 from shardwise.infer.cuda_graph.decoder import GraphedDecoder
 
-__all__ = ["CurrentGraphs", "GraphedDecoder"]
+__all__ = ["GraphedDecoder"]

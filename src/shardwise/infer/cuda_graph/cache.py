@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -13,9 +12,9 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import UsageError
-from shardwise.infer.cpu_decoder.cache import Cache, require_whole
 from shardwise.infer.cuda_graph.capture import Step
-from shardwise.infer.cuda_graph.outline import StepShapes
+from shardwise.infer.cuda_graph.shapes import StepShapes
+from shardwise.infer.decoding import KVCache
 
 SMALLEST_BUCKET = 256
 _MOST_SPARE = 4
@@ -122,32 +121,24 @@ class BufferPool:
         return None
 
 
-class GraphCache:
-    """As the fused decoder's `Cache`."""
-
-    check_slot: Any = Cache.check_slot
-
+class GraphCache(KVCache):
     def __init__(self, pool: BufferPool, slots: int, capacity: int) -> None:
-        require_whole(slots, "A cache's number of slots", 1)
-        require_whole(capacity, "A cache's capacity", 1)
-        self.pool, self.capacity, self.lengths, self.lock = pool, capacity, (0,) * slots, threading.RLock()
+        super().__init__(slots, capacity)
+        self.pool = pool
         self._hold(pool.acquire(slots, capacity))
 
     def truncate(self, slot: int, length: int = 0) -> None:
         with self.lock:
-            Cache.truncate(self, slot, length)  # type: ignore[arg-type]
+            super().truncate(slot, length)
             self.buffers.clear(slot, length)
 
-    def grow(self, capacity: int) -> None:
-        require_whole(capacity, "A cache's capacity", 1)
-        with self.lock:
-            if capacity > self.buffers.room:
-                larger, used = self.pool.acquire(len(self.lengths), capacity), max(self.lengths)
-                with plain_mode(larger.states.device):
-                    larger.states[..., :used, :] = self.buffers.states[..., :used, :]
-                self._release.detach()  # the larger buffers can do all that these could
-                self._hold(larger)
-            self.capacity = max(capacity, self.capacity)
+    def _reserve(self, capacity: int) -> None:
+        if capacity > self.buffers.room:
+            larger, used = self.pool.acquire(len(self.lengths), capacity), max(self.lengths)
+            with plain_mode(larger.states.device):
+                larger.states[..., :used, :] = self.buffers.states[..., :used, :]
+            self._release.detach()  # the larger buffers can do all that these could
+            self._hold(larger)
 
     def _hold(self, buffers: Buffers) -> None:
         self.buffers = buffers

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.infer.cpu_decoder.layers import Declined
+from shardwise.infer.decoding import Declined
 from shardwise.torch_internals import TorchDispatchMode
 
 Step = Callable[[], Tensor]

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.errors import UsageError
-from shardwise.infer.cpu_decoder import FusedDecoder
-from shardwise.infer.cpu_decoder.layers import Declined
 from shardwise.infer.cuda_graph.cache import BufferPool, Buffers, GraphCache, bucket, plain_mode
 from shardwise.infer.cuda_graph.capture import capture
-from shardwise.infer.cuda_graph.outline import StepShapes, read_shapes
+from shardwise.infer.cuda_graph.shapes import StepShapes, read_shapes
+from shardwise.infer.decoding import FOREIGN_CACHE, Declined, Decoder
 from shardwise.infer.group import ServingGroup
 from shardwise.kernels.decoder.program import TokenRun
 from shardwise.policy import Policy
@@ -24,15 +23,13 @@ CHUNK = 1024  # tokens of a prompt at a time, which bounds the size of their mas
 _IN_FP32, _IN_16_BITS = 2e-3, 0.15  # how far logits may be from a plain call's, as a share of their spread
 
 
-class GraphedDecoder:
-    """Has `FusedDecoder`'s interface. No graph is used before a replay of it has matched the eager step."""
+class GraphedDecoder(Decoder):
+    """No graph is used before a replay of it has matched the eager step. After a `fault`, all steps are eager."""
 
-    _checked_runs: Any = FusedDecoder._checked_runs
-    _checked_tokens: Any = FusedDecoder._checked_tokens
+    path = "graph"
 
     def __init__(self, model: nn.Module, shapes: StepShapes) -> None:
         self.vocabulary, self.context = shapes.vocabulary, shapes.context
-        self.fault: str | None = None  # why a capture was refused; all steps are eager from then on
         self._shapes, self._pool = shapes, BufferPool(model, shapes)
         # A graph must not read freed memory if the model lets go of a weight or an adapter during a generation.
         self._held: list[Any] = [tensor.detach() for tensor in (*model.parameters(), *model.buffers())]
@@ -42,7 +39,6 @@ class GraphedDecoder:
     def build(
         cls, model: nn.Module, policy: Policy | None = None, group: ServingGroup | None = None
     ) -> GraphedDecoder | str:
-        """The decoder of an injected model, or the reason why it has none, as a clause."""
         if group is not None and group.size > 1:
             return "CUDA graphs do not cover tensor parallelism"
         try:
@@ -55,16 +51,9 @@ class GraphedDecoder:
     def new_cache(self, slots: int, capacity: int) -> GraphCache:
         return GraphCache(self._pool, slots, capacity)
 
-    def step(
-        self,
-        cache: GraphCache,
-        slots: Sequence[int],
-        tokens: Sequence[Sequence[int] | Tensor],
-        all_logits: bool = False,
-    ) -> Tensor:
-        """As `FusedDecoder.step`. The logits are on the CPU."""
+    def step(self, cache: GraphCache, slots: Sequence[int], tokens: Sequence[Any], all_logits: bool = False) -> Tensor:
         if not isinstance(cache, GraphCache) or cache.pool is not self._pool:
-            raise UsageError("This cache belongs to another decoder, as after a change of adapter. Make a new one.")
+            raise UsageError(FOREIGN_CACHE)
         with cache.lock, plain_mode(self._shapes.device):
             runs = self._checked_runs(cache, slots, tokens, all_logits)
             try:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwise.infer.decoding import Decoder, KVCache
 from shardwise.infer.generate.context import context_is_full
 from shardwise.infer.generate.sampling import Sampler
 from shardwise.infer.group import ServingGroup
@@ -55,16 +56,6 @@ class PrefixCache:
         if all(type(layer) is DynamicLayer for layer in cache.layers):
             self.keep(model, cache, tokens[0, : cache.get_seq_length()].tolist())
         return tokens
-
-
-class Decoder(Protocol):
-    """As `FusedDecoder`. Its cache has `capacity`, `lengths`, `grow` and `truncate`."""
-
-    context: int | None
-
-    def new_cache(self, slots: int, capacity: int) -> Any: ...
-
-    def step(self, cache: Any, slots: Sequence[int], tokens: Sequence[Sequence[int]]) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -123,14 +114,14 @@ def decode(
         kept.keep(decoder, cache, histories[0][: cache.lengths[0]])
 
 
-def _cache_for(decoder: Decoder, prompts: list[list[int]], capacity: int, kept: PrefixCache | None) -> Any:
+def _cache_for(decoder: Decoder, prompts: list[list[int]], capacity: int, kept: PrefixCache | None) -> KVCache:
     if kept is None or (cache := kept.take(decoder, prompts[0])) is None:
         return decoder.new_cache(len(prompts), min(capacity, decoder.context or capacity))
     cache.truncate(0, kept.reused)
     return cache
 
 
-def _make_room(decoder: Decoder, cache: Any, length: int, most: int) -> None:
+def _make_room(decoder: Decoder, cache: KVCache, length: int, most: int) -> None:
     if decoder.context is not None and length > decoder.context:
         raise context_is_full(decoder.context)
     if length > cache.capacity:

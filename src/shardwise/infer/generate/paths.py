@@ -10,10 +10,11 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 
 from shardwise.errors import UsageError
-from shardwise.infer.cpu_decoder import CurrentDecoder
-from shardwise.infer.cuda_graph import CurrentGraphs, GraphedDecoder
+from shardwise.infer.cpu_decoder import FusedDecoder
+from shardwise.infer.cuda_graph import GraphedDecoder
+from shardwise.infer.current import CurrentDecoder
 from shardwise.infer.generate.context import check_prompt, checking_positions
-from shardwise.infer.generate.loop import Decoder, PrefixCache
+from shardwise.infer.generate.loop import PrefixCache
 from shardwise.infer.group import ServingGroup
 from shardwise.policy import Policy
 
@@ -35,7 +36,7 @@ class _OfThread(threading.local):
 class Generation:
     def __init__(self, model: nn.Module, policy: Policy | None, group: ServingGroup, graphs: bool = False) -> None:
         self._group, self._last = group, _OfThread()
-        self._current = (CurrentGraphs if graphs else CurrentDecoder)(model, policy, group)
+        self._current = CurrentDecoder(GraphedDecoder if graphs else FusedDecoder, model, policy, group)
 
     @property
     def last_path(self) -> GenerationPath | None:
@@ -53,7 +54,7 @@ class Generation:
         inputs = args[0] if args else kwargs.get("inputs")
         check_prompt(model, inputs, kwargs)
         options = self._agreed(_covered_options(model, args, kwargs))
-        decoder = options if isinstance(options, str) else self._decoder()
+        decoder = options if isinstance(options, str) else self._current.get()
         if isinstance(decoder, str):
             self._decline(decoder)
             generate = partial(model.generate, *args, **kwargs)
@@ -62,16 +63,12 @@ class Generation:
         from shardwise.infer.generate.fused import FusedLoop
 
         assert not isinstance(options, str)
-        self._last.path = GenerationPath("graph" if isinstance(decoder, GraphedDecoder) else "fused")
+        self._last.path = GenerationPath(decoder.path)
         loop = FusedLoop(decoder, self._group, options, kept, self._decline)
         tokens = model.generate(**{**options, "custom_generate": loop})
-        if isinstance(decoder, GraphedDecoder) and decoder.fault is not None:
+        if decoder.fault is not None:
             self._decline(decoder.fault)
         return tokens
-
-    def _decoder(self) -> Decoder | str:
-        """The one place that picks a decoder: another device's needs only to be a `Decoder`."""
-        return self._current.get()
 
     def _decline(self, reason: str) -> None:
         self._last.path = GenerationPath("model", reason)
@@ -88,8 +85,8 @@ def _covered_options(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     """The arguments by name, or why the fused loop cannot follow them."""
     if "transformers" not in sys.modules:
         return _OWN_GENERATE
-    from shardwise.infer.generate import coverage
+    from shardwise.infer.generate import fused
 
-    if (options := coverage.by_name(args, kwargs)) is None:
+    if (options := fused.by_name(args, kwargs)) is None:
         return "the arguments are not those of transformers' generate"
-    return coverage.uncovered_model(model) or coverage.uncovered_option(model, options) or options
+    return fused.uncovered_model(model) or fused.uncovered_option(model, options) or options

@@ -6,7 +6,7 @@ from shardwise.errors import ConfigError
 from shardwise.layout import Part
 from shardwise.policy.declaration import Heads
 
-_CODEGEN_BLOCKS = 4
+CODEGEN_BLOCKS = 4
 _LARGEST_UNIT, _FEWEST_UNITS = 64, 8
 
 
@@ -45,14 +45,14 @@ def attention_cuts(heads: Heads, layout: str | None, ranks: int) -> Cuts:
         stand_in, row = Heads(group, 1, size), (Part(queries * size, group * size),)
         columns = (Column((Part(keys * unit, unit),), unit),)
     elif layout == "codegen":
-        if group > 1 or queries % _CODEGEN_BLOCKS:
+        if group > 1 or queries % CODEGEN_BLOCKS:
             raise ConfigError(
-                f"The layout 'codegen' needs a multiple of {_CODEGEN_BLOCKS} heads and as many KV heads, "
+                f"The layout 'codegen' needs a multiple of {CODEGEN_BLOCKS} heads and as many KV heads, "
                 f"not {queries} and {keys}. Check the policy's layout."
             )
-        stand_in = Heads(_CODEGEN_BLOCKS, _CODEGEN_BLOCKS, size)
-        row = (Part(queries * size // _CODEGEN_BLOCKS, size),) * _CODEGEN_BLOCKS
-        columns = (Column(row * 3, 3 * _CODEGEN_BLOCKS * size),)
+        stand_in = Heads(CODEGEN_BLOCKS, CODEGEN_BLOCKS, size)
+        row = (Part(queries * size // CODEGEN_BLOCKS, size),) * CODEGEN_BLOCKS
+        columns = (Column(row * 3, 3 * CODEGEN_BLOCKS * size),)
     else:
         # Without grouped queries, a rank beyond the last head has no use for a copy of any key.
         groups = keys if group > 1 else None

@@ -13,7 +13,7 @@ from shardwise.config.moq import MoQSettings, Rule, Selection
 from shardwise.config.moq_schema import EigenvalueSettings
 from shardwise.errors import ConfigError
 from shardwise.materialize.report import listing
-from shardwise.nn.frozen import conv1d_class
+from shardwise.policy.tree import conv1d_class
 from shardwise.quant.moq.groups import Groups
 from shardwise.torch_internals import parameters_of
 

@@ -5,16 +5,10 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
-from shardwise.errors import ConfigError, ModelError
-from shardwise.infer.cpu_decoder.layers import Declined, check_plain_call
+from shardwise.infer.decoding import FIXED_ROTARY, Declined, read_stack
 from shardwise.policy import Policy, Rotary
-from shardwise.policy.blocks import find_backbones
 from shardwise.policy.tree import Tree
-from shardwise.torch_internals import forward_hooks
-
-_FIXED_ROTARY = ("default", "linear", "llama3", "yarn")  # the others change their frequencies with the length
 
 
 class StepShapes(NamedTuple):
@@ -29,16 +23,9 @@ class StepShapes(NamedTuple):
 
 
 def read_shapes(model: Any, policy: Policy | None) -> StepShapes:
-    _check_calls(model)
-    tree = Tree(model)
-    try:
-        backbones = find_backbones(model, policy)
-        if len(backbones) != 1:
-            raise Declined("no policy describes it as one stack of blocks")
-        stack = backbones[0]
-        policies: list[Any] = [stack.policy.resolve(tree.config(each), at) for at, each in enumerate(stack.blocks)]
-    except (ConfigError, ModelError) as error:
-        raise Declined(f"its policy does not fit it ({error})") from None
+    stack, policies = read_stack(tree := Tree(model), policy)
+    if len({tensor.device for tensor in (*model.parameters(), *model.buffers())}) != 1:
+        raise Declined("it does not lie on one device")
     kinds = set(map(_attention_of, policies))
     if len(kinds) != 1:
         raise Declined("its layers differ in their heads or windows")
@@ -59,23 +46,13 @@ def read_shapes(model: Any, policy: Policy | None) -> StepShapes:
     )
 
 
-def _check_calls(model: nn.Module) -> None:
-    """A replay runs no Python."""
-    if forward_hooks(None):
-        raise Declined("there is a forward hook on all modules")
-    for name, module in model.named_modules():
-        check_plain_call(name or "the model", module)
-    if len({tensor.device for tensor in (*model.parameters(), *model.buffers())}) != 1:
-        raise Declined("it does not lie on one device")
-
-
 def _attention_of(policy: Any) -> tuple[int, int, int | None]:
     attention = policy.attention
     if attention is None or not attention.causal or policy.cross_attention is not None:
         raise Declined("its policy does not say that it is a causal decoder")
     positions = attention.positions
     kind = positions.variant if isinstance(positions, Rotary) else positions
-    if kind not in (*_FIXED_ROTARY, "learned", "none"):
+    if kind not in (*FIXED_ROTARY, "learned", "none"):
         raise Declined(f"its positions are of the kind {kind!r}")
     return attention.kv_heads, attention.head_size, attention.window
 
