@@ -37,6 +37,11 @@ class Format:
         return 1 << (self.bits - 1)
 
     @property
+    def code_range(self) -> tuple[int, int]:
+        """The least and the greatest code that rounding gives. Readers of GGUF's Q8_0 need not cope with -128."""
+        return int(self.symmetric and self.bits == 8), (1 << self.bits) - 1
+
+    @property
     def bits_per_weight(self) -> float:
         return self.bits + (16 if self.symmetric else 24) / self.group_size
 
@@ -241,11 +246,10 @@ def _round(groups: Tensor, format: Format) -> tuple[Tensor, Tensor, Tensor]:
         )
     # There is one more code below the zero point than above it, so the sign of the scale sends the extreme there.
     sign = torch.where((high > -low) & (format.symmetric and not format.positive), -1.0, 1.0)
-    top = (1 << format.bits) - 1
-    bottom = int(format.symmetric and format.bits == 8)  # readers of GGUF's Q8_0 need not cope with -128
+    bottom, top = format.code_range
 
     def codes_for(scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        inverse = torch.where(scales == 0, 0.0, scales.reciprocal())
+        inverse = inverses(scales)
         zeros = torch.full_like(low, format.middle) if format.symmetric else (-low * inverse).round().clamp(max=top)
         return (groups * inverse).round_().clamp_(bottom - zeros, top - zeros), scales, zeros
 
@@ -258,6 +262,10 @@ def _round(groups: Tensor, format: Format) -> tuple[Tensor, Tensor, Tensor]:
         best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
     codes, scales, zeros = codes_for(best)
     return codes.add_(zeros).to(torch.uint8), scales, zeros
+
+
+def inverses(scales: Tensor) -> Tensor:
+    return torch.where(scales == 0, 0.0, scales.reciprocal())
 
 
 def positive_step(low: Tensor, high: Tensor, span: Tensor, format: Format) -> Tensor:

@@ -88,6 +88,10 @@ def is_compiled(function: Callable[..., Any]) -> bool:
 # Tensors and their storage
 
 
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
 def version_of(tensor: Tensor) -> int:
     """Grows with each edit in place. An inference tensor counts none."""
     return 0 if tensor.is_inference() else tensor._version

@@ -19,7 +19,7 @@ from shardwise.errors import ConfigError, UsageError
 from shardwise.parallel.tensor_parallel import TensorParallel, check_not_split
 from shardwise.policy import Policy, find_blocks, make_plan
 from shardwise.policy.plan import Plan
-from shardwise.torch_internals import tree_leaves, tree_map_only
+from shardwise.torch_internals import tensors_in, tree_map_only
 
 _TOLERANCE = 1e-3  # relative, in norm: far above rounding, and far below the effect of one misplaced head
 
@@ -148,7 +148,7 @@ def _finish(run: _Run, name: str, is_watched: bool, module: nn.Module, args: Any
 def _floats(value: Any) -> list[Tensor]:
     if is_dataclass(value) and not isinstance(value, Mapping):
         value = vars(value)
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    return [each for each in tensors_in(value) if each.is_floating_point()]
 
 
 def _call(model: nn.Module, inputs: Any, dtype: torch.dtype) -> Any:

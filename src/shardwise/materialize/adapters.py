@@ -12,6 +12,7 @@ from torch import nn
 
 from shardwise.errors import ModelError
 from shardwise.materialize.model_tensors import ModelTensor
+from shardwise.policy.tree import dotted
 from shardwise.torch_internals import children_of
 
 _ORIGINALS = ("base_layer", "original_module", "token_adapter")  # what a wrapped layer becomes in its wrapper
@@ -42,7 +43,7 @@ def without_adapters(model: nn.Module, slots: Sequence[ModelTensor]) -> Base:
 
     def in_base(names: Sequence[str], copied: bool) -> list[str]:
         owners = ((places.get(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in names)
-        return [_join(place[0], leaf) for place, leaf in owners if place is not None and place[1] == copied]
+        return [dotted(place[0], leaf) for place, leaf in owners if place is not None and place[1] == copied]
 
     for slot in slots:
         if names := in_base(slot.names, False):
@@ -112,10 +113,10 @@ def _places(module: nn.Module, name: str, bare: str, copied: bool) -> Iterator[t
         if child is None:
             continue
         if not inner or key in inner:
-            yield from _places(child, _join(name, key), bare if inner else _join(bare, key), copied)
+            yield from _places(child, dotted(name, key), bare if inner else dotted(bare, key), copied)
         elif key == "modules_to_save":
             for adapter, copy in child.named_children():
-                yield from _places(copy, _join(name, f"{key}.{adapter}"), bare, True)
+                yield from _places(copy, dotted(name, f"{key}.{adapter}"), bare, True)
 
 
 def _is_untouched(copy: torch.Tensor, original: torch.Tensor) -> bool:
@@ -123,7 +124,3 @@ def _is_untouched(copy: torch.Tensor, original: torch.Tensor) -> bool:
     if copy.shape != original.shape:
         return False
     return copy.is_meta or (not original.is_meta and torch.equal(copy.to(original), original))
-
-
-def _join(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix else name

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from shardwise.comm import Mesh
+from shardwise.materialize.model_tensors import model_tensors
 from shardwise.materialize.precision import cast_dtypes, own_wide_buffers
-from shardwise.materialize.replace import materialize_buffers
+from shardwise.materialize.recording.replay import unobserved
+from shardwise.materialize.replace import replace_data
 from shardwise.materialize.source import Source
 from shardwise.torch_internals import forward_hooks, parameters_of
 
@@ -25,6 +28,27 @@ def place_buffers(model: nn.Module, source: Source, dtype: torch.dtype | None, m
         mesh.broadcast(values, 0, f"the set-up of {name}")
         if values is not buffer:
             buffer.data = values
+
+
+def materialize_buffers(
+    model: nn.Module, source: Source, device: torch.device | str, dtypes: Mapping[str, torch.dtype] | None = None
+) -> None:
+    """Give every buffer, and every plain tensor attribute that is on meta, its value on `device`.
+
+    Those that `dtypes` names get that dtype, and the others keep theirs.
+    """
+    buffers = {id(buffer) for buffer in model.buffers()}
+    with unobserved():
+        for slot in model_tensors(model):
+            tensor, name = slot.tensor, slot.names[0]
+            if slot.is_parameter or not (id(tensor) in buffers or tensor.is_meta):
+                continue
+            dtype = (dtypes or {}).get(name, tensor.dtype)
+            value = (
+                source.read(name, tensor.shape, dtype, device) if source.provides(name) else tensor.to(device, dtype)
+            )
+            if value is not tensor:
+                replace_data(tensor, value)
 
 
 def _narrow_inputs_of_layers(model: nn.Module) -> None:

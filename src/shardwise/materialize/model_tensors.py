@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from shardwise.policy.tree import dotted
 from shardwise.torch_internals import buffers_of, is_persistent, parameters_of
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -21,6 +22,10 @@ class ModelTensor:
     is_parameter: bool
     names: list[str] = field(default_factory=list)
     saved_names: list[str] = field(default_factory=list)  # those that are in `state_dict()`
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
 
 
 def attribute_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -43,7 +48,7 @@ def model_tensors(model: nn.Module) -> list[ModelTensor]:
     def add(prefix: str, name: str, tensor: torch.Tensor | None, is_parameter: bool, saved: bool) -> None:
         if tensor is not None:
             slot = slots.setdefault(id(tensor), ModelTensor(tensor, is_parameter))
-            slot.names.append(f"{prefix}.{name}" if prefix else name)
+            slot.names.append(dotted(prefix, name))
             if saved:
                 slot.saved_names.append(slot.names[-1])
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from shardwise.materialize.twin import named_tensors, plain_name, twin_tensors
+from shardwise.policy.tree import dotted
 from shardwise.torch_internals import buffers_of
 
 _LISTS = {
@@ -80,4 +81,4 @@ def _listed(model: nn.Module, dtype: torch.dtype) -> Iterator[str]:
         if patterns := [pattern.replace("*", ".*") for each in lists for pattern in each or ()]:
             for name, _ in named_tensors(module):
                 if re.search("|".join(patterns), plain_name(name)):
-                    yield f"{prefix}.{name}" if prefix else name
+                    yield dotted(prefix, name)

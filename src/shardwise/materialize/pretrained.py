@@ -22,7 +22,7 @@ from shardwise.materialize.conversion import (
 from shardwise.materialize.mismatch import Tolerance, is_unbuilt
 from shardwise.materialize.model_tensors import ModelTensor, model_tensors
 from shardwise.materialize.mosaic import Mosaic
-from shardwise.materialize.report import listing
+from shardwise.materialize.report import listing, sentences
 from shardwise.materialize.spread import spread_of
 from shardwise.policy import Policy, policy_for
 from shardwise.storage import Tensors, TensorSpec
@@ -43,9 +43,9 @@ class PretrainedTensors:
         try:
             self.base = base = self._part_in_files(model, model_tensors(model))
             saved = {name for slot in base.slots.values() for name in slot.saved_names}
-            takers = takers_of_extra_state(base.model)
+            takers = _takers_of_extra_state(base.model)
             self.extra_state = [(takers[key], files.extra_state(key)) for key in takers if files.has_extra_state(key)]
-            renamed, self._unsaved = hooked_keys(base.model, base.slots.values())
+            renamed, self._unsaved = _hooked_keys(base.model, base.slots.values())
             keys = [key for key in files.specs if key not in files.as_in_model and key not in takers]
             as_they_are = [key for key in files.as_in_model if key not in takers]
             conversions, self.transforms = loading_conversions(base.model, keys, saved)
@@ -171,17 +171,17 @@ class PretrainedTensors:
             remedy = "Build the model from these weights' config."
             if self._inference and new:
                 remedy = "A head that they lack would be random. Build the model as their own class, or train it first."
-            raise ModelError(f"{title} do not match. {_sentences(faults)} {remedy}")
-        heads = _sentences({"Newly initialized, and in need of training": new, "Not used": unused})
+            raise ModelError(f"{title} do not match. {sentences(faults)} {remedy}")
+        heads = sentences({"Newly initialized, and in need of training": new, "Not used": unused})
         return f"{title} differ in their heads. {heads}" if heads else ""
 
     def _part_ties(self, found: dict[ModelTensor, list[str]]) -> Iterator[tuple[torch.Tensor, nn.Parameter]]:
         """Loading one of two different matrices would silently make another model. Gives the old and the new one."""
         for slot, names in found.items():
             for name in names[1:]:
-                if not differ(names[0], name, tuple(slot.tensor.shape), self._read_into):
+                if not _differ(names[0], name, tuple(slot.tensor.shape), self._read_into):
                     continue
-                if (own := untie(self.base.model, slot, name)) is None:
+                if (own := _untie(self.base.model, slot, name)) is None:
                     raise ModelError(
                         f"The model ties {listing(names)}, but they differ in {self._files.path}. "
                         "Untie them, for example with tie_word_embeddings=False in the model's config."
@@ -197,11 +197,7 @@ def name_in_model(key: str, names: Container[str], model: nn.Module, policy: Pol
     return key
 
 
-def _sentences(groups: dict[str, list[str]]) -> str:
-    return " ".join(f"{label}: {listing(names)}." for label, names in groups.items() if names)
-
-
-def differ(first: str, second: str, shape: Shape, read_into: Callable[[str, Box, torch.Tensor], None]) -> bool:
+def _differ(first: str, second: str, shape: Shape, read_into: Callable[[str, Box, torch.Tensor], None]) -> bool:
     """Reads both whole, a few rows at a time: a fine-tune may have changed only the rows of some tokens."""
     whole = Box.whole(shape)
     rows = max(1, _CHUNK * shape[0] // max(whole.numel, 1)) if shape else 1
@@ -215,8 +211,8 @@ def differ(first: str, second: str, shape: Shape, read_into: Callable[[str, Box,
     return False
 
 
-def untie(model: Any, slot: ModelTensor, name: str) -> nn.Parameter | None:
-    """Gives `name` a parameter of its own. None where the tie is not one that transformers made from a config."""
+def _untie(model: Any, slot: ModelTensor, name: str) -> nn.Parameter | None:
+    """Gives `name` a parameter of its own: the files are right. None unless transformers made the tie from a config."""
     ties = model.get_expanded_tied_weights_keys(all_submodels=True) if is_transformers_model(model) else {}
     if name not in ties or not slot.is_parameter or spread_of(slot.tensor) is not None:
         return None
@@ -231,7 +227,7 @@ def untie(model: Any, slot: ModelTensor, name: str) -> nn.Parameter | None:
     return own
 
 
-def takers_of_extra_state(model: nn.Module) -> dict[str, nn.Module]:
+def _takers_of_extra_state(model: nn.Module) -> dict[str, nn.Module]:
     """By the key of their state."""
     return {
         f"{name}.{EXTRA_STATE}".lstrip("."): module
@@ -240,7 +236,7 @@ def takers_of_extra_state(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def hooked_keys(model: nn.Module, slots: Iterable[ModelTensor]) -> tuple[dict[str, str], set[ModelTensor]]:
+def _hooked_keys(model: nn.Module, slots: Iterable[ModelTensor]) -> tuple[dict[str, str], set[ModelTensor]]:
     """The keys that hooks give to tensors in place of their names, and the tensors that they leave out."""
     if not any(state_dict_hooks(module) or _overrides_saving(module) for module in model.modules()):
         return {}, set()

@@ -10,7 +10,7 @@ from torch import nn
 
 from shardwise.errors import ModelError, UsageError
 from shardwise.formats import Packed
-from shardwise.layout import Piece
+from shardwise.layout import Box, Piece, Shape
 from shardwise.materialize.model_tensors import ModelTensor, model_tensors
 from shardwise.materialize.pretrained import PretrainedTensors
 from shardwise.materialize.recording.initial import InitialValues
@@ -75,6 +75,12 @@ class Source:
                 value = self._take(name) if name in self._spread else self._initial.value(name)
                 for piece in pieces:
                     out[piece.local.slices].copy_(value[piece.logical.slices])
+
+    def read(self, name: str, shape: Shape, dtype: torch.dtype, device: torch.device | str = "cpu") -> torch.Tensor:
+        """The whole tensor, in new memory."""
+        whole, out = Box.whole(shape), torch.empty(shape, dtype=dtype, device=device)
+        self.fill(name, [Piece(whole, whole)], out)
+        return out
 
     def restore_extra_state(self) -> None:
         """Once the model's tensors have their values, as in `load_state_dict`."""

@@ -13,6 +13,7 @@ from torch import nn
 
 from shardwise.materialize.conversion import is_transformers_model
 from shardwise.materialize.recording.replay import default_dtype
+from shardwise.policy.tree import dotted
 
 _WRAPPERS = re.compile(r"\b(base_layer|original_module|modules_to_save\.[^.]+|_orig_mod|_checkpoint_wrapped_module)\.")
 
@@ -48,7 +49,7 @@ def _roots(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
         yield prefix, module
     else:
         for name, child in module.named_children():
-            yield from _roots(child, f"{prefix}.{name}" if prefix else name)
+            yield from _roots(child, dotted(prefix, name))
 
 
 def _build(model: Any, dtype: torch.dtype, initialized: bool) -> nn.Module | None:

@@ -63,21 +63,12 @@ class Companions:
         return self.tokenizer_folder is not None
 
     def tokenizer(self) -> Any:
-        import transformers
-
         folder = self.tokenizer_folder
-        tokenizer = None if folder is None else self._read("tokenizer", transformers.AutoTokenizer, folder)
+        tokenizer = None if folder is None else self._read_tokenizer(folder)
         # With no vocabulary to read, transformers makes up a tokenizer of special tokens alone.
         if tokenizer is None or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise ModelError(f"{self.name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
         return tokenizer
-
-    def processor(self) -> Any:
-        """None for a model of text alone."""
-        import transformers
-
-        folder = self._holder(_PROCESSOR)
-        return folder and self._read("processor", transformers.AutoProcessor, folder)
 
     def files(self) -> dict[str, Path]:
         """By their names in a folder."""
@@ -118,12 +109,12 @@ class Companions:
     def _holder(self, patterns: tuple[str, ...]) -> Path | None:
         return next((folder for folder in self.folders if _matching(folder, patterns)), None)
 
-    def _read(self, what: str, auto_class: Any, folder: Path) -> Any:
+    def _read_tokenizer(self, folder: Path) -> Any:
         import transformers
 
         try:
-            with printing_as_warnings():
-                return auto_class.from_pretrained(folder, trust_remote_code=False)
+            with _printing_as_warnings():
+                return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # transformers and tokenizers raise many kinds, bare Exception among them
             # It reads the model's config too, whose faults are not the tokenizer's.
             content = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
@@ -134,7 +125,7 @@ class Companions:
             if str(content.get("model_type")) in transformers.CONFIG_MAPPING:
                 parse_config(content, str(folder / CONFIG))
             raise ModelError(
-                f"cannot read the {what} of {self.name}: {first_line(error)} Save it into {folder} again."
+                f"cannot read the tokenizer of {self.name}: {first_line(error)} Save it into {folder} again."
             ) from error
 
 
@@ -152,7 +143,7 @@ def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
 
 
 @contextmanager
-def printing_as_warnings() -> Iterator[None]:
+def _printing_as_warnings() -> Iterator[None]:
     """tokenizers repeats a file's unknown keys on standard output, into a command's result and with their escapes."""
     if sys.__stdout__ is None:  # the descriptor is closed, or belongs to some file
         yield

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import functional
+
+from shardwise.torch_internals import in_forward_ad
 
 
 class _Linear(torch.autograd.Function):
@@ -74,7 +75,7 @@ def _is_usual(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, keeping no gathered or cast weight alive for backward."""
     # Forward mode runs on torch's own: nested, it takes a custom function's second derivative for zero.
-    if forward_ad._current_level >= 0 or not _is_usual(input, weight, bias):
+    if in_forward_ad() or not _is_usual(input, weight, bias):
         return functional.linear(input, weight, bias)
     # Reshaped out here, because a view made inside a custom function cannot be changed in place.
     batch = input.shape[:-1]

@@ -16,8 +16,7 @@ _UNCHANGED_BY_A_CUT = ("dtype", "device", "requires_grad", "is_cuda")
 
 def attribute_chains(module: nn.Module) -> frozenset[tuple[str, ...]]:
     """Each chain such as ("lm_head", "weight", "T") in `forward` and the methods that it reaches."""
-    kind: Any = type(module)
-    return _chains_of_class(kind)
+    return _chains_of_class(type(module))  # type: ignore[arg-type]
 
 
 @lru_cache(maxsize=1024)

@@ -9,10 +9,9 @@ from shardwise.formats import Format, dequantize, quantize, unpack
 from shardwise.policy import find_blocks
 from shardwise.quant.calibrated.batches import read_batches
 from shardwise.quant.calibrated.budget import allocate
-from shardwise.quant.calibrated.coupling import band_moments, couple
 from shardwise.quant.calibrated.dataflow import walk
 from shardwise.quant.calibrated.fitting import as_weight, round_blocks
-from shardwise.quant.calibrated.hessians import Moments
+from shardwise.quant.calibrated.hessians import Moments, band_moments, couple
 from shardwise.quant.calibrated.rounding import round_matrix
 from shardwise.quant.calibrated.sensitivity import measure_sensitivity
 from shardwise.quant.calibrated.stream import Route, Stream

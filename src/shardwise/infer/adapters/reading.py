@@ -19,7 +19,7 @@ from shardwise.kernels import wide_dtype
 from shardwise.layout import Cut, Layout, MeshShape, Shape
 from shardwise.loading.adapters import open_adapter
 from shardwise.materialize.adapters import unwrapped
-from shardwise.materialize.report import listing
+from shardwise.materialize.report import sentences
 from shardwise.models.source import AdapterFiles
 from shardwise.nn.frozen import Frozen
 from shardwise.nn.low_rank import LowRank
@@ -98,7 +98,7 @@ class _Reading:
             "Not in the model, or not among the config's targets": list(self._unread),
             "Of another shape or dtype": self._misshapen,
         }
-        if found := " ".join(f"{label}: {listing(names)}." for label, names in faults.items() if names):
+        if found := sentences(faults):
             base = self._config.base_model_name_or_path
             remedy = f"It was made for {base}." if base else "Load it onto the model that it was made for."
             raise ModelError(f"The adapter {path} does not fit {type(self._modules['']).__name__}. {found} {remedy}")

@@ -29,6 +29,7 @@ from shardwise.materialize.recording.replay import (
 )
 from shardwise.materialize.report import listing
 from shardwise.materialize.twin import twin_tensors
+from shardwise.policy.tree import dotted
 from shardwise.torch_internals import buffers_of, parameters_of, tree_leaves, version_of
 
 
@@ -141,7 +142,7 @@ def _run_transformers_init(model: nn.Module) -> dict[str, MetaView]:
     }
     if not roots:
         return {}
-    borrowed = {_join(prefix, name) for prefix, root in roots.items() for name in root.all_tied_weights_keys}
+    borrowed = {dotted(prefix, name) for prefix, root in roots.items() for name in root.all_tied_weights_keys}
     with _stand_ins(model), OnDevice(None):
         for root in reversed(roots.values()):  # inner models first, as in a real build
             root.initialize_weights()
@@ -158,17 +159,13 @@ def _own_tensors(module: nn.Module, prefix: str, packages: set[str]) -> Iterator
     if _package(module) in packages:
         for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items()):
             if tensor is not None and is_dense_meta(tensor):
-                yield _join(prefix, name), tensor
+                yield dotted(prefix, name), tensor
         for name, child in module.named_children():
-            yield from _own_tensors(child, _join(prefix, name), packages)
+            yield from _own_tensors(child, dotted(prefix, name), packages)
 
 
 def _package(module: nn.Module) -> str:
     return type(module).__module__.partition(".")[0]
-
-
-def _join(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix else name
 
 
 @contextmanager

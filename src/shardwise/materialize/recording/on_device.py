@@ -24,34 +24,14 @@ from shardwise.torch_internals import default_device, schema_of, tree_leaves, tr
 
 aten = torch.ops.aten
 _FLOATING = {
-    torch.bartlett_window,
-    torch.blackman_window,
-    torch.empty,
-    torch.empty_permuted,
-    torch.empty_strided,
-    torch.eye,
-    torch.fft.fftfreq,
-    torch.fft.rfftfreq,
-    torch.hamming_window,
-    torch.hann_window,
-    torch.kaiser_window,
-    torch.linspace,
-    torch.logspace,
-    torch.ones,
-    torch.rand,
-    torch.randn,
-    torch.scalar_tensor,
-    torch.zeros,
+    *(torch.bartlett_window, torch.blackman_window, torch.empty, torch.empty_permuted, torch.empty_strided),
+    *(torch.eye, torch.fft.fftfreq, torch.fft.rfftfreq, torch.hamming_window, torch.hann_window, torch.kaiser_window),
+    *(torch.linspace, torch.logspace, torch.ones, torch.rand, torch.randn, torch.scalar_tensor, torch.zeros),
 }
 _FLOATING_IF_GIVEN_A_FLOAT = {torch.arange, torch.full}
 _FROM_DATA = {torch.as_tensor, torch.asarray, torch.tensor}
 _LIKE = {
-    torch.empty_like,
-    torch.full_like,
-    torch.ones_like,
-    torch.rand_like,
-    torch.randint_like,
-    torch.randn_like,
+    *(torch.empty_like, torch.full_like, torch.ones_like, torch.rand_like, torch.randint_like, torch.randn_like),
     torch.zeros_like,
 }
 _FACTORIES = _FLOATING | _FLOATING_IF_GIVEN_A_FLOAT | _FROM_DATA | _LIKE | {torch.normal, torch.randperm}

@@ -26,6 +26,7 @@ from shardwise.materialize.recording.replay import (
 from shardwise.torch_internals import (
     TorchDispatchMode,
     schema_of,
+    tensors_in,
     torch_function_off,
     tree_leaves,
     tree_map,
@@ -36,17 +37,8 @@ from shardwise.torch_internals import (
 aten = torch.ops.aten
 # These write their first argument without reading it.
 _OVERWRITING = {
-    aten.bernoulli_,
-    aten.cauchy_,
-    aten.copy_,
-    aten.exponential_,
-    aten.fill_,
-    aten.geometric_,
-    aten.log_normal_,
-    aten.normal_,
-    aten.random_,
-    aten.uniform_,
-    aten.zero_,
+    *(aten.bernoulli_, aten.cauchy_, aten.copy_, aten.exponential_, aten.fill_, aten.geometric_, aten.log_normal_),
+    *(aten.normal_, aten.random_, aten.uniform_, aten.zero_),
 }
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 # These ask `tensor.is_meta` and return at once, so that question is the only trace they leave.
@@ -70,7 +62,7 @@ class Recorder(TorchDispatchMode):
             return self.run(func, tuple(args), kwargs or {})
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        inputs, device = _tensors((args, kwargs)), kwargs.get("device")
+        inputs, device = tensors_in((args, kwargs)), kwargs.get("device")
         if not any(tensor.is_meta for tensor in inputs) and (device is None or device.type != "meta"):
             return func(*args, **kwargs)
         if torch.Tag.inplace_view in func.tags or any(tensor.layout != torch.strided for tensor in inputs):
@@ -149,10 +141,6 @@ def callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
 def _real_index(index: Any) -> Any:
     """Torch turns a list of indices into a tensor on the indexed one's device, unseen; on meta that loses them."""
     if not isinstance(index, list | range | np.ndarray) or not len(index):
@@ -166,7 +154,7 @@ def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
     written, replaced = [], []
     for position, formal in enumerate(schema_of(func).arguments):
         if formal.alias_info is not None and formal.alias_info.is_write:
-            tensors = _tensors(args[position] if position < len(args) else kwargs.get(formal.name))
+            tensors = tensors_in(args[position] if position < len(args) else kwargs.get(formal.name))
             written += tensors
             if formal.is_out or func.overloadpacket in _OVERWRITING:
                 replaced += tensors
@@ -195,7 +183,7 @@ def _record(
             return MetaView.of(value if value.is_meta else value.to("meta"))
         return value.detach().to("cpu", copy=True)
 
-    reads = [MetaView.of(tensor) for tensor in _tensors((args, kwargs)) if tensor.is_meta]
+    reads = [MetaView.of(tensor) for tensor in tensors_in((args, kwargs)) if tensor.is_meta]
     ignored = [MetaView.of(tensor) for tensor in unread if tensor.is_meta]
     for view in ignored:
         reads.remove(view)  # once, as in `torch.mul(x, 2, out=x)` it is read as well

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from shardwise.errors import DataError, ShardwiseError
 from shardwise.materialize.adapters import unwrapped
 from shardwise.materialize.conversion import is_transformers_model
-from shardwise.torch_internals import tree_leaves, tree_map_only
+from shardwise.torch_internals import tensors_in, tree_map_only
 
 MOST_TOKENS = 1 << 22  # so that an endless generator is refused
 _MASKS = ("attention_mask", "decoder_attention_mask")
@@ -30,12 +30,12 @@ class InputBatch:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
+        return tensors_in((self.args, self.kwargs))
 
     @property
     def _main(self) -> Tensor:
         named = [value for name, value in self.kwargs.items() if "mask" not in name and "label" not in name]
-        return next(leaf for leaf in tree_leaves((self.args, named, self.kwargs)) if isinstance(leaf, Tensor))
+        return tensors_in((self.args, named, self.kwargs))[0]
 
     @property
     def ids(self) -> Tensor | None:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from shardwise.quant.calibrated.patching import intercepted
 from shardwise.quant.calibrated.stream import Stream
 from shardwise.quant.targets import Target
-from shardwise.torch_internals import tree_leaves, version_of
+from shardwise.torch_internals import tensors_in, version_of
 
 SUMS = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__)
 
@@ -63,10 +63,6 @@ def input_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     return args[0] if args else next(iter(kwargs.values()))
 
 
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
 class _Tracer(TorchFunctionMode):
     """A tensor's level is the number of matrices on the longest way to it. Tensors are kept, so ids are unique."""
 
@@ -82,12 +78,12 @@ class _Tracer(TorchFunctionMode):
         self._is_inside = False
 
     def block(self, _: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.lengths |= {each.shape[:-1].numel() for each in _tensors((args, kwargs)) if each.is_floating_point()}
+        self.lengths |= {each.shape[:-1].numel() for each in tensors_in((args, kwargs)) if each.is_floating_point()}
         self._is_inside = True
         with self:
             output = forward(*args, **kwargs)
         self._is_inside = False
-        self._note_uses(_tensors(output), False)
+        self._note_uses(tensors_in(output), False)
         return output
 
     def layer(self, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +100,7 @@ class _Tracer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        inputs, outputs = _tensors((args, kwargs)), _tensors(args[0] if func is Tensor.__setitem__ else result)
+        inputs, outputs = tensors_in((args, kwargs)), tensors_in(args[0] if func is Tensor.__setitem__ else result)
         level = self._level(inputs)
         self._levels |= {id(each): (each, level) for each in outputs}
         if func in SUMS and not kwargs and len(inputs) == 2 and inputs[0].shape == inputs[1].shape:

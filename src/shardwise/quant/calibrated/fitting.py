@@ -16,9 +16,8 @@ from shardwise import kernels
 from shardwise.formats import Format, Packed
 from shardwise.nn.quantized_weight import PackedMatrix, QuantizedWeight
 from shardwise.quant.calibrated.batches import InputBatch
-from shardwise.quant.calibrated.coupling import Coupling
 from shardwise.quant.calibrated.dataflow import SUMS, Readers, Stage, input_of, walk
-from shardwise.quant.calibrated.hessians import Factor, Moments, limits, vectors
+from shardwise.quant.calibrated.hessians import Coupling, Factor, Moments, limits, vectors
 from shardwise.quant.calibrated.patching import intercepted
 from shardwise.quant.calibrated.rounding import round_matrix
 from shardwise.quant.calibrated.sensitivity import floats_of

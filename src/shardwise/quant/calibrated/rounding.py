@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shardwise.formats import Format, Packed, in_groups, pack, positive_step, row_blocks, up_to_half
-from shardwise.quant.calibrated.coupling import BAND, TURN, Coupling
-from shardwise.quant.calibrated.hessians import Factor
+from shardwise.formats import Format, Packed, in_groups, inverses, pack, positive_step, row_blocks, up_to_half
+from shardwise.quant.calibrated.hessians import BAND, TURN, Coupling, Factor
 
 _TRIALS = 12
 _PANEL = 64  # columns between two matrix products
@@ -21,15 +20,6 @@ class GroupScales(NamedTuple):
     scales: Tensor  # [rows, groups] in float32, and exact in float16
     zeros: Tensor
     errors: Tensor  # [rows]
-
-
-def code_range(format: Format) -> tuple[int, int]:
-    """Symmetric 8-bit groups leave out -128, as in plain rounding."""
-    return int(format.symmetric and format.bits == 8), (1 << format.bits) - 1
-
-
-def inverses(scales: Tensor) -> Tensor:
-    return torch.where(scales == 0, 0.0, scales.reciprocal())
 
 
 def search_scales(weight: Tensor, format: Format, costs: Tensor) -> GroupScales:
@@ -45,7 +35,7 @@ def search_scales(weight: Tensor, format: Format, costs: Tensor) -> GroupScales:
 def _search(groups: Tensor, format: Format, costs: Tensor) -> GroupScales:
     """`groups` is [groups, rows, size]. The trials go from a little room to spare to clipping a few steps."""
     low, high = groups.amin(2).clamp_(max=0)[:, None], groups.amax(2).clamp_(min=0)[:, None]
-    bottom, top = code_range(format)
+    bottom, top = format.code_range
     most = 1.25 + 0.5 * math.log2(groups.shape[2] / 32)
     clipped = torch.linspace(-0.75, most, _TRIALS, dtype=torch.float32, device=groups.device)[:, None]
     if format.symmetric and format.positive:
@@ -98,7 +88,7 @@ class _Rounder:
 
     def __call__(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Codes, scales, zero points and errors."""
-        factor, feedback, (bottom, top) = self._factor, self._feedback, code_range(self._format)
+        factor, feedback, (bottom, top) = self._factor, self._feedback, self._format.code_range
         grid = search_scales(weight, self._format, self._costs)
         scales, zeros = grid.scales.T.contiguous(), grid.zeros.T.contiguous()
         groups = list(zip(scales, inverses(scales), bottom - zeros, top - zeros, strict=True))

@@ -17,9 +17,8 @@ from shardwise.errors import DataError
 from shardwise.formats import Format
 from shardwise.kernels.heap import trim_heap
 from shardwise.quant.calibrated.batches import InputBatch
-from shardwise.quant.calibrated.coupling import Coupling, band_moments, couple
 from shardwise.quant.calibrated.dataflow import Readers, input_of, walk
-from shardwise.quant.calibrated.hessians import Moments, limits, vectors
+from shardwise.quant.calibrated.hessians import Coupling, Moments, band_moments, couple, limits, vectors
 from shardwise.quant.calibrated.patching import intercepted, with_constants
 from shardwise.quant.calibrated.predictions import sampled_gradients
 from shardwise.quant.calibrated.rounding import search_scales

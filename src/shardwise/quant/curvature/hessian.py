@@ -43,7 +43,7 @@ class Hessian:
     def __enter__(self) -> Self:
         nodes: Iterable[Any] = walk([loss.grad_fn for loss, _ in self._losses], set())
         in_fp16 = any(each.dtype == torch.float16 for node in nodes for each in node._input_metadata)
-        if self.holder.total(torch.tensor(float(in_fp16), device="cpu")):
+        if self.holder.reduce(torch.tensor(float(in_fp16), device="cpu")):
             self._scales = _FP16_SCALES
         self._undo.enter_context(without_hooks([weight.param for weight in self._weights]))
         self._undo.callback(self._drop_graph)
@@ -68,7 +68,7 @@ class Hessian:
                 sums[weight] += weight.dot(direction(weight, wide_dtype(term.dtype)), term.to_dense())
 
             graph.multiply(weights, lambda weight: direction(weight, weight.param.dtype), take)
-            return self.holder.total(torch.stack([each.cpu() for each in sums.values()]))
+            return self.holder.reduce(torch.stack([each.cpu() for each in sums.values()]))
 
         values = self._unscaled(attempt, lambda result: bool(result.isfinite().all())).tolist()
         return {weight: value / _ELEMENT**2 for weight, value in zip(weights, values, strict=True)}
@@ -143,7 +143,7 @@ class Operator:
     def dot(self, left: Tensor, right: Tensor) -> float:
         lefts, rights = self.parts(left), self.parts(right)
         shares = torch.stack([weight.dot(lefts[weight], rights[weight]) for weight in self._weights])
-        return float(self._holder.total(shares.sum()))
+        return float(self._holder.reduce(shares.sum()))
 
 
 def _generator(weight: LogicalParam, seed: int, purpose: object) -> np.random.Generator:

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-if TYPE_CHECKING:
-    from shardwise.quant.curvature.hessian import Operator
+from shardwise.quant.curvature.hessian import Operator
 
 _TIE = 1e-4  # between two ends of one magnitude, rounding must not choose the sign
 

@@ -72,7 +72,7 @@ class Holder:
     def average(self, vector: Tensor) -> None:
         """In place, over the data ranks."""
 
-    def total(self, shares: Tensor) -> Tensor:
+    def reduce(self, shares: Tensor) -> Tensor:
         """The sum over the tensor ranks of the mean over the data ranks. All ranks get the same bits."""
         return shares
 

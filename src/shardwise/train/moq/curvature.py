@@ -53,7 +53,7 @@ class ShardedWeights(Holder):
                 mesh.transport(REPLICA).all_reduce(vector)
             vector /= mesh.data_size
 
-    def total(self, shares: Tensor) -> Tensor:
+    def reduce(self, shares: Tensor) -> Tensor:
         return self._mesh.all_reduce(shares) / self._mesh.data_size
 
 
