@@ -49,7 +49,7 @@ class RoundedWeights(_Derived):
         outline.model.requires_grad_(False)
         mark_packed(outline.model, find_blocks(outline.model).values(), Format(bits))
         self._packings = {name: packing_of(param) for param, name in outline.names.items()}
-        self._names = {held.saved_names[0]: first for first, held in stored.base.slots.items() if first in stored}
+        self._names = {held.saved_names[0]: first for first, held in stored.base.tensors.items() if first in stored}
         self.specs.update({name: stored.spec(first) for name, first in self._names.items()})
         self.transforms, self.untied, self.unused = stored.transforms, stored.untied, stored.unused
 

@@ -45,7 +45,7 @@ class TrainedWeights(Tensors):
         """Takes the model's names and shapes, which a flat tensor does not tell. None: it is a model without PEFT."""
         checkpoint, own = self.checkpoint, [] if model is None else model_tensors(model)
         if model is not None and not any(map(_OF_PEFT.search, self._keys)):
-            own = list(without_adapters(model, own).slots.values())
+            own = list(without_adapters(model, own).tensors.values())
         wanted, stored = saved_specs(own), checkpoint.keys_by_name()
         if model is not None:
             checkpoint.warn_of_unrounded()

@@ -25,19 +25,19 @@ class Base:
 
     model: nn.Module
     modules: set[str]  # by their names in the base model
-    slots: dict[str, ModelTensor] = field(default_factory=dict)  # each slot has its names in the base model
+    tensors: dict[str, ModelTensor] = field(default_factory=dict)  # each with its names in the base model
     copies: dict[str, str] = field(default_factory=dict)  # a tensor of `modules_to_save`: the one that it starts as
     added: list[str] = field(default_factory=list)  # the adapters' own tensors
 
 
-def as_it_is(model: nn.Module, slots: Sequence[ModelTensor]) -> Base:
+def as_it_is(model: nn.Module, entries: Sequence[ModelTensor]) -> Base:
     modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
-    return Base(model, modules, {slot.names[0]: slot for slot in slots})
+    return Base(model, modules, {entry.name: entry for entry in entries})
 
 
-def without_adapters(model: nn.Module, slots: Sequence[ModelTensor]) -> Base:
+def without_adapters(model: nn.Module, entries: Sequence[ModelTensor]) -> Base:
     if "peft" not in sys.modules:
-        return as_it_is(model, slots)
+        return as_it_is(model, entries)
     places = {name: (bare, copied) for name, bare, copied in _places(model, "", "", False)}
     base, copies = Base(unwrapped(model), {bare for bare, _ in places.values()}), {}
 
@@ -45,21 +45,21 @@ def without_adapters(model: nn.Module, slots: Sequence[ModelTensor]) -> Base:
         owners = ((places.get(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in names)
         return [dotted(place[0], leaf) for place, leaf in owners if place is not None and place[1] == copied]
 
-    for slot in slots:
-        if names := in_base(slot.names, False):
-            base.slots[slot.names[0]] = ModelTensor(
-                slot.tensor, slot.is_parameter, names, in_base(slot.saved_names, False)
+    for entry in entries:
+        if names := in_base(entry.names, False):
+            base.tensors[entry.name] = ModelTensor(
+                entry.tensor, entry.is_parameter, names, in_base(entry.saved_names, False)
             )
-        elif names := in_base(slot.names, True):
-            copies[slot] = names[0]
-        elif slot.saved_names:
-            base.added.append(slot.names[0])
-    originals = {name: first for first, slot in base.slots.items() for name in slot.names}
-    for slot, name in copies.items():
-        if name in originals and _is_untouched(slot.tensor, base.slots[originals[name]].tensor):
-            base.copies[slot.names[0]] = originals[name]
-        elif slot.saved_names:
-            base.added.append(slot.names[0])
+        elif names := in_base(entry.names, True):
+            copies[entry] = names[0]
+        elif entry.saved_names:
+            base.added.append(entry.name)
+    originals = {name: first for first, entry in base.tensors.items() for name in entry.names}
+    for entry, name in copies.items():
+        if name in originals and _is_untouched(entry.tensor, base.tensors[originals[name]].tensor):
+            base.copies[entry.name] = originals[name]
+        elif entry.saved_names:
+            base.added.append(entry.name)
     return base
 
 
@@ -72,7 +72,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 def refuse_starts_from_other_weights(model: nn.Module, base: Base, training: bool) -> None:
     """Some adapters are computed from the base's weights as they are made, and some change those weights."""
-    has_values = not all(slot.tensor.is_meta for slot in base.slots.values() if slot.is_parameter)
+    has_values = not all(entry.tensor.is_meta for entry in base.tensors.values() if entry.is_parameter)
     configs = [c for each in model.modules() for c in (vars(each).get("peft_config") or {}).values()]
     for config in configs if base.added else ():
         start, settings = getattr(config, "init_lora_weights", True), []

@@ -39,9 +39,9 @@ def materialize_buffers(
     """
     buffers = {id(buffer) for buffer in model.buffers()}
     with unobserved():
-        for slot in model_tensors(model):
-            tensor, name = slot.tensor, slot.names[0]
-            if slot.is_parameter or not (id(tensor) in buffers or tensor.is_meta):
+        for entry in model_tensors(model):
+            tensor, name = entry.tensor, entry.name
+            if entry.is_parameter or not (id(tensor) in buffers or tensor.is_meta):
                 continue
             dtype = (dtypes or {}).get(name, tensor.dtype)
             value = (

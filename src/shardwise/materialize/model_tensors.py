@@ -43,14 +43,14 @@ def attribute_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 def model_tensors(model: nn.Module) -> list[ModelTensor]:
     """Parameters, then buffers, then plain attributes. Looks at no tensor's values."""
-    slots: dict[int, ModelTensor] = {}
+    entries: dict[int, ModelTensor] = {}
 
     def add(prefix: str, name: str, tensor: torch.Tensor | None, is_parameter: bool, saved: bool) -> None:
         if tensor is not None:
-            slot = slots.setdefault(id(tensor), ModelTensor(tensor, is_parameter))
-            slot.names.append(dotted(prefix, name))
+            entry = entries.setdefault(id(tensor), ModelTensor(tensor, is_parameter))
+            entry.names.append(dotted(prefix, name))
             if saved:
-                slot.saved_names.append(slot.names[-1])
+                entry.saved_names.append(entry.names[-1])
 
     modules = list(model.named_modules(remove_duplicate=False))
     for prefix, module in modules:
@@ -62,4 +62,4 @@ def model_tensors(model: nn.Module) -> list[ModelTensor]:
     for prefix, module in modules:
         for name, tensor in attribute_tensors(module):
             add(prefix, name, tensor, False, False)
-    return list(slots.values())
+    return list(entries.values())

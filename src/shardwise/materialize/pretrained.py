@@ -42,10 +42,10 @@ class PretrainedTensors:
         self._converted: dict[str, torch.Tensor] = {}  # the outputs of the last conversion that had to be computed
         try:
             self.base = base = self._part_in_files(model, model_tensors(model))
-            saved = {name for slot in base.slots.values() for name in slot.saved_names}
+            saved = {name for entry in base.tensors.values() for name in entry.saved_names}
             takers = _takers_of_extra_state(base.model)
             self.extra_state = [(takers[key], files.extra_state(key)) for key in takers if files.has_extra_state(key)]
-            renamed, self._unsaved = _hooked_keys(base.model, base.slots.values())
+            renamed, self._unsaved = _hooked_keys(base.model, base.tensors.values())
             keys = [key for key in files.specs if key not in files.as_in_model and key not in takers]
             as_they_are = [key for key in files.as_in_model if key not in takers]
             conversions, self.transforms = loading_conversions(base.model, keys, saved)
@@ -63,7 +63,7 @@ class PretrainedTensors:
             if self.untied:
                 self.base = base = self._part_in_files(model, model_tensors(model))
                 found = self._found()
-            self._stored_as = {first: found[slot][0] for first, slot in base.slots.items() if found[slot]}
+            self._stored_as = {first: found[entry][0] for first, entry in base.tensors.items() if found[entry]}
             self._stored_as |= {copy: self._stored_as[of] for copy, of in base.copies.items() if of in self._stored_as}
         except BaseException:
             self.close()
@@ -92,11 +92,11 @@ class PretrainedTensors:
         if self.notice:
             warnings.warn(self.notice, stacklevel=3)
 
-    def _part_in_files(self, model: nn.Module, slots: Sequence[ModelTensor]) -> Base:
+    def _part_in_files(self, model: nn.Module, entries: Sequence[ModelTensor]) -> Base:
         """The base model, unless the files were saved from this one with its adapters."""
-        base, keys = without_adapters(model, slots), self._files.specs
+        base, keys = without_adapters(model, entries), self._files.specs
         if any(name in keys for name in (*base.added, *base.copies)):
-            return as_it_is(model, slots)
+            return as_it_is(model, entries)
         refuse_starts_from_other_weights(model, base, training=not self._inference)
         return base
 
@@ -131,7 +131,9 @@ class PretrainedTensors:
             self._origins[name] = mosaics[name] if isinstance(mosaics.get(name), Mosaic) else conversion
 
     def _found(self) -> dict[ModelTensor, list[str]]:
-        return {slot: [name for name in slot.saved_names if name in self._specs] for slot in self.base.slots.values()}
+        return {
+            entry: [name for name in entry.saved_names if name in self._specs] for entry in self.base.tensors.values()
+        }
 
     def _unused(self, conversions: Sequence[Conversion], saved: Container[str]) -> list[str]:
         """The files' keys for parts that the class does not build, such as a head that predicts further tokens."""
@@ -140,24 +142,26 @@ class PretrainedTensors:
 
     def _compare(self, found: dict[ModelTensor, list[str]]) -> str:
         """Raise on what is wrong. Returns what is merely worth knowing."""
-        loaded = [name for slot in found if found[slot] for name in slot.names]
+        loaded = [name for entry in found if found[entry] for name in entry.names]
         tolerance = Tolerance(self.base, self._files, loaded, self._inference)
-        absent = [slot for slot, names in found.items() if slot.saved_names and not names]
-        absent = [slot for slot in absent if slot not in self._unsaved or (slot.is_parameter and slot.tensor.is_meta)]
-        missing = [
-            slot.saved_names[0]
-            for slot in absent
-            if not all(tolerance.ignores_missing(name, slot.is_parameter) for name in slot.saved_names)
+        absent = [entry for entry, names in found.items() if entry.saved_names and not names]
+        absent = [
+            entry for entry in absent if entry not in self._unsaved or (entry.is_parameter and entry.tensor.is_meta)
         ]
-        known = {name for slot in found for name in slot.names}  # with buffers that the model no longer saves
+        missing = [
+            entry.saved_names[0]
+            for entry in absent
+            if not all(tolerance.ignores_missing(name, entry.is_parameter) for name in entry.saved_names)
+        ]
+        known = {name for entry in found for name in entry.names}  # with buffers that the model no longer saves
         surplus = [name for name in self._specs if name not in known and not tolerance.ignores_surplus(name)]
         misshapen, quantized = [], []
-        for slot, names in found.items():
+        for entry, names in found.items():
             for name in names:
-                (shape, dtype), wanted = self._specs[name], tuple(slot.tensor.shape)
+                (shape, dtype), wanted = self._specs[name], tuple(entry.tensor.shape)
                 if shape != wanted:
                     misshapen.append(f"{name} ({list(shape)} in the file, {list(wanted)} in the model)")
-                elif slot.is_parameter and slot.tensor.is_floating_point() and not dtype.is_floating_point:
+                elif entry.is_parameter and entry.tensor.is_floating_point() and not dtype.is_floating_point:
                     quantized.append(f"{name} ({dtype})")
         new, unused = list(filter(tolerance.is_new_head, missing)), list(filter(tolerance.is_unused_head, surplus))
         faults = {
@@ -177,16 +181,16 @@ class PretrainedTensors:
 
     def _part_ties(self, found: dict[ModelTensor, list[str]]) -> Iterator[tuple[torch.Tensor, nn.Parameter]]:
         """Loading one of two different matrices would silently make another model. Gives the old and the new one."""
-        for slot, names in found.items():
+        for entry, names in found.items():
             for name in names[1:]:
-                if not _differ(names[0], name, tuple(slot.tensor.shape), self._read_into):
+                if not _differ(names[0], name, tuple(entry.tensor.shape), self._read_into):
                     continue
-                if (own := _untie(self.base.model, slot, name)) is None:
+                if (own := _untie(self.base.model, entry, name)) is None:
                     raise ModelError(
                         f"The model ties {listing(names)}, but they differ in {self._files.path}. "
                         "Untie them, for example with tie_word_embeddings=False in the model's config."
                     )
-                yield slot.tensor, own
+                yield entry.tensor, own
 
 
 def name_in_model(key: str, names: Container[str], model: nn.Module, policy: Policy | None) -> str:
@@ -211,13 +215,13 @@ def _differ(first: str, second: str, shape: Shape, read_into: Callable[[str, Box
     return False
 
 
-def _untie(model: Any, slot: ModelTensor, name: str) -> nn.Parameter | None:
+def _untie(model: Any, entry: ModelTensor, name: str) -> nn.Parameter | None:
     """Gives `name` a parameter of its own: the files are right. None unless transformers made the tie from a config."""
     ties = model.get_expanded_tied_weights_keys(all_submodels=True) if is_transformers_model(model) else {}
-    if name not in ties or not slot.is_parameter or spread_of(slot.tensor) is not None:
+    if name not in ties or not entry.is_parameter or spread_of(entry.tensor) is not None:
         return None
     owner, _, leaf = name.rpartition(".")
-    own = nn.Parameter(torch.empty_like(slot.tensor), slot.tensor.requires_grad)
+    own = nn.Parameter(torch.empty_like(entry.tensor), entry.tensor.requires_grad)
     setattr(unwrapped(model.get_submodule(owner)), leaf, own)
     parts = list(filter(is_transformers_model, model.modules()))
     if len(ties) == 1:  # other programs go by the config that we write, and would drop the head
@@ -236,16 +240,16 @@ def _takers_of_extra_state(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def _hooked_keys(model: nn.Module, slots: Iterable[ModelTensor]) -> tuple[dict[str, str], set[ModelTensor]]:
+def _hooked_keys(model: nn.Module, entries: Iterable[ModelTensor]) -> tuple[dict[str, str], set[ModelTensor]]:
     """The keys that hooks give to tensors in place of their names, and the tensors that they leave out."""
     if not any(state_dict_hooks(module) or _overrides_saving(module) for module in model.modules()):
         return {}, set()
-    saved = {id(slot.tensor): slot for slot in slots if slot.saved_names}
+    saved = {id(entry.tensor): entry for entry in entries if entry.saved_names}
     state = model.state_dict(keep_vars=True)
     held = {key: saved[id(value)] for key, value in state.items() if id(value) in saved}
-    renamed = {key: slot.saved_names[0] for key, slot in held.items() if key not in slot.saved_names}
+    renamed = {key: entry.saved_names[0] for key, entry in held.items() if key not in entry.saved_names}
     absent = set(saved.values()) - set(held.values())
-    return renamed, {slot for slot in absent if state.keys().isdisjoint(slot.saved_names)}
+    return renamed, {entry for entry in absent if state.keys().isdisjoint(entry.saved_names)}
 
 
 def _overrides_saving(module: nn.Module) -> bool:

@@ -109,14 +109,14 @@ def source_of(
         with unobserved():
             _check_structure(model_tensors(model))
             stored = None if files is None else PretrainedTensors(model, files, policy, inference)
-            slots = model_tensors(model)
-            loaded = {slot.names[0] for slot in slots if stored is not None and slot.names[0] in stored}
-            needed = [slot for slot in slots if slot.tensor.is_meta and slot.names[0] not in loaded]
+            entries = model_tensors(model)
+            loaded = {entry.name for entry in entries if stored is not None and entry.name in stored}
+            needed = [entry for entry in entries if entry.tensor.is_meta and entry.name not in loaded]
         if inference:
             _refuse_empty(needed, stored)
         with plain_subclasses():
-            initial = InitialValues(model, slots, needed, seed)
-        if inference and (random := [s.names[0] for s in needed if s.saved_names and initial.is_random(s.names[0])]):
+            initial = InitialValues(model, entries, needed, seed)
+        if inference and (random := [s.name for s in needed if s.saved_names and initial.is_random(s.name)]):
             raise ModelError(f"{listing(random)} would be random, as the checkpoint has none. Give one that has.")
         if stored is not None:
             _refuse_derived(initial, stored, needed)
@@ -126,16 +126,16 @@ def source_of(
         if files is not None:
             files.close()
         raise
-    spread = {slot.names[0]: found for slot in slots if (found := spread_of(slot.tensor)) is not None}
+    spread = {entry.name: found for entry in entries if (found := spread_of(entry.tensor)) is not None}
     unloaded = {name: found for name, found in spread.items() if name not in loaded}
-    return Source(stored, initial, loaded | {slot.names[0] for slot in needed}, unloaded)
+    return Source(stored, initial, loaded | {entry.name for entry in needed}, unloaded)
 
 
 def _refuse_empty(needed: Sequence[ModelTensor], stored: PretrainedTensors | None) -> None:
     if stored is None:
-        if empty := [slot.names[0] for slot in needed if slot.is_parameter]:
+        if empty := [entry.name for entry in needed if entry.is_parameter]:
             raise ModelError(f"{listing(empty)} are on the meta device and have no values. Give checkpoint=.")
-    elif empty := [slot.names[0] for slot in needed if slot.names[0] in stored.base.added]:
+    elif empty := [entry.name for entry in needed if entry.name in stored.base.added]:
         raise ModelError(
             f"The checkpoint has only the base model, and not the adapter's {listing(empty)}. "
             "Give the base model without PEFT's layers, and then call load_adapter."
@@ -143,23 +143,23 @@ def _refuse_empty(needed: Sequence[ModelTensor], stored: PretrainedTensors | Non
 
 
 def _refuse_derived(initial: InitialValues, stored: PretrainedTensors, needed: Sequence[ModelTensor]) -> None:
-    added, loaded = set(stored.base.added), [name for name in stored.base.slots if name in stored]
-    if derived := initial.made_from([slot.names[0] for slot in needed if slot.names[0] in added], loaded):
+    added, loaded = set(stored.base.added), [name for name in stored.base.tensors if name in stored]
+    if derived := initial.made_from([entry.name for entry in needed if entry.name in added], loaded):
         raise ModelError(
             f"PEFT made {listing(derived)} from the base's weights before those were loaded. "
             "Load the base model with from_pretrained, add the adapter, and name no weights."
         )
 
 
-def _check_structure(slots: Sequence[ModelTensor]) -> None:
-    if lazy := [slot.names[0] for slot in slots if nn.parameter.is_lazy(slot.tensor)]:
+def _check_structure(entries: Sequence[ModelTensor]) -> None:
+    if lazy := [entry.name for entry in entries if nn.parameter.is_lazy(entry.tensor)]:
         raise ModelError(f"The shapes of {listing(lazy)} are not known yet. Give the lazy layers their input sizes.")
     first_at: dict[object, ModelTensor] = {}
-    for slot in slots:
-        if slot.is_parameter and is_dense_meta(slot.tensor) and slot.tensor.numel():
-            first = first_at.setdefault((slot.tensor.untyped_storage(), slot.tensor.storage_offset()), slot)
-            if first is not slot:
+    for entry in entries:
+        if entry.is_parameter and is_dense_meta(entry.tensor) and entry.tensor.numel():
+            first = first_at.setdefault((entry.tensor.untyped_storage(), entry.tensor.storage_offset()), entry)
+            if first is not entry:
                 raise ModelError(
-                    f"{first.names[0]} and {slot.names[0]} are two parameters over the same memory, which filling "
+                    f"{first.name} and {entry.name} are two parameters over the same memory, which filling "
                     "them would part. Tie them by assigning one Parameter to both modules, or clone one."
                 )

@@ -58,8 +58,8 @@ def find_targets(model: nn.Module) -> list[Target]:
             holders[id(own)].append((module, attribute))
     base, targets = without_adapters(model, model_tensors(model)), []
     tokens = _token_embeddings(base.model)
-    for name, slot in base.slots.items():
-        param, held = slot.tensor, holders[id(slot.tensor)]
+    for name, entry in base.tensors.items():
+        param, held = entry.tensor, holders[id(entry.tensor)]
         storage = {_is_transposed(layer) if attribute == "weight" else None for layer, attribute in held}
         if storage not in ({False}, {True}) or param.dim() != 2 or not param.is_floating_point():
             continue
@@ -67,7 +67,7 @@ def find_targets(model: nn.Module) -> list[Target]:
         outputs, inputs = param.shape[:: -1 if transposed else 1]
         if outputs and inputs >= UNIT:
             is_side = bool(tokens) and all(isinstance(each, nn.Embedding) and each not in tokens for each in layers)
-            names = tuple(each.rpartition(".")[0] for each in slot.names)
+            names = tuple(each.rpartition(".")[0] for each in entry.names)
             targets.append(Target(name, param, layers, names, transposed, (outputs, inputs), is_side))
     return targets
 

@@ -49,7 +49,7 @@ class MegatronFiles(Tensors):
         self._runs: dict[str, tuple[int, list[list[IndexRun]]]] = {}  # of the sliced ones, with their dimension
         check_ranks(files)
         base = without_adapters(model, model_tensors(model))
-        params = {name: slot.tensor for slot in base.slots.values() for name in slot.saved_names}
+        params = {name: slot.tensor for slot in base.tensors.values() for name in slot.saved_names}
         version = version_of(files[0], version)
         by_id = slicings(model, policy, len(files), version)
         for key in self._first.tensors:

@@ -37,22 +37,22 @@ class InitialValues:
     """Holds no tensor of the model's, so it does not matter what becomes of them."""
 
     def __init__(
-        self, model: nn.Module, slots: Sequence[ModelTensor], needed: Sequence[ModelTensor], seed: int
+        self, model: nn.Module, entries: Sequence[ModelTensor], needed: Sequence[ModelTensor], seed: int
     ) -> None:
-        views = {slot.names[0]: MetaView.of(slot.tensor) for slot in slots if is_dense_meta(slot.tensor)}
-        for slot in needed:
-            if slot.tensor.grad_fn is not None and not is_recorded(slot.tensor):
-                views[slot.names[0]] = _zeros_like(slot.tensor)  # a hook derives it before each forward: weight_norm
-        unknown = [slot for slot in slots if slot.names[0] in views and steps_behind(views[slot.names[0]]) is None]
+        views = {entry.name: MetaView.of(entry.tensor) for entry in entries if is_dense_meta(entry.tensor)}
+        for entry in needed:
+            if entry.tensor.grad_fn is not None and not is_recorded(entry.tensor):
+                views[entry.name] = _zeros_like(entry.tensor)  # a hook derives it before each forward: weight_norm
+        unknown = [entry for entry in entries if entry.name in views and steps_behind(views[entry.name]) is None]
         late: dict[str, MetaView] = {}
         if lost := set(unknown).intersection(needed):
             late = _run_transformers_init(model)
-            views |= {slot.names[0]: late[name] for slot in unknown for name in slot.names[::-1] if name in late}
+            views |= {entry.name: late[name] for entry in unknown for name in entry.names[::-1] if name in late}
         self._views = views
         self._plans = {name: steps for name, view in views.items() if (steps := steps_behind(view)) is not None}
         self._seeds = seeds_for(self._plans, seed)
         self._check(needed)
-        _refuse_edited(model, [slot for slot in needed if slot in lost and late.keys() & slot.names])
+        _refuse_edited(model, [entry for entry in needed if entry in lost and late.keys() & entry.names])
 
     def value(self, name: str, blank: float = 0.0) -> torch.Tensor:
         try:
@@ -81,15 +81,15 @@ class InitialValues:
         return [name for name in names if any(v.history in theirs for step in self._plans[name] for v in step.reads)]
 
     def _check(self, needed: Sequence[ModelTensor]) -> None:
-        if sparse := [slot.names[0] for slot in needed if slot.tensor.layout != torch.strided]:
+        if sparse := [entry.name for entry in needed if entry.tensor.layout != torch.strided]:
             raise ModelError(f"Sparse tensors cannot be replayed. Create {listing(sparse)} with device='cpu'.")
-        if unknown := [slot.names[0] for slot in needed if slot.names[0] not in self._plans]:
+        if unknown := [entry.name for entry in needed if entry.name not in self._plans]:
             raise ModelError(
                 f"The values of {listing(unknown)} are unknown: they reached the meta device unrecorded. "
                 "Build the whole model, with any adapters, in this process and under shardwise.OnDevice(dtype) "
                 "instead of torch.device('meta'); or pass weights= that hold them."
             )
-        if unset := [slot.names[0] for slot in needed if slot.is_parameter and self._is_unset(slot.names[0])]:
+        if unset := [entry.name for entry in needed if entry.is_parameter and self._is_unset(entry.name)]:
             raise ModelError(
                 f"The model allocates {listing(unset)} without initializing all of the values. "
                 "Call a torch.nn.init function on each in the constructor, or pass weights=."
@@ -102,12 +102,12 @@ class InitialValues:
         return len(steps) == 1 or bool(self.value(name, blank=math.nan).isnan().any())
 
 
-def _refuse_edited(model: nn.Module, slots: Sequence[ModelTensor]) -> None:
+def _refuse_edited(model: nn.Module, entries: Sequence[ModelTensor]) -> None:
     """These reached meta unrecorded, and `_init_weights` is to fill them. An edit has left only a higher version."""
-    if not slots:
+    if not entries:
         return
     ran_init = any(vars(module).get("_is_hf_initialized") for module in model.modules())
-    twins = twin_tensors(model, {slot.names[0] for slot in slots}, torch.float32, ran_init)
+    twins = twin_tensors(model, {entry.name for entry in entries}, torch.float32, ran_init)
 
     def writes_of_constructor(name: str) -> int:
         if name in twins:
@@ -115,16 +115,16 @@ def _refuse_edited(model: nn.Module, slots: Sequence[ModelTensor]) -> None:
         layer = model.get_submodule(name.rpartition(".")[0])
         return hasattr(layer, "reset_parameters") + (getattr(layer, "padding_idx", None) is not None) + ran_init
 
-    if edited := [slot.names[0] for slot in slots if version_of(slot.tensor) > writes_of_constructor(slot.names[0])]:
+    if edited := [entry.name for entry in entries if version_of(entry.tensor) > writes_of_constructor(entry.name)]:
         raise ModelError(
             f"{listing(edited)} changed on the meta device, where values are not kept. Build the model and make "
             "the edits under shardwise.OnDevice(dtype) instead of torch.device('meta'), which records them."
         )
-    if any(slot.is_parameter for slot in slots) and launcher_number("RANK", 0) == 0:
+    if any(entry.is_parameter for entry in entries) and launcher_number("RANK", 0) == 0:
         logging.getLogger("shardwise").warning(
             "%s reached the meta device unrecorded, so transformers' _init_weights fills them. If your own code "
             "gave them values, build the model under shardwise.OnDevice(dtype), which keeps those.",
-            listing([slot.names[0] for slot in slots if slot.is_parameter]),
+            listing([entry.name for entry in entries if entry.is_parameter]),
         )
 
 
