@@ -22,7 +22,7 @@ from shardwise.torch_internals import forward_hooks, parameters_of
 
 FIXED_ROTARY = ("default", "linear", "llama3", "yarn")  # the others change their frequencies with the length
 FOREIGN_CACHE = "This cache belongs to another decoder, as after a change of adapter. Make a new one."
-_OBSERVING_HOOKS = ("shardwise.nn.", "transformers.utils.output_capturing")
+_OBSERVING_HOOKS = ("shardwise.nn.", "shardwise.parallel.", "transformers.utils.output_capturing")
 
 
 class Declined(Exception):
