@@ -78,7 +78,7 @@ class AdaptedWeights(_Derived):
         except BaseException:
             self.close()
             raise
-        self.specs.update({name: base.spec(name) for name in (*base.base.slots, *base.base.copies) if name in base})
+        self.specs.update({name: base.spec(name) for name in (*base.base.tensors, *base.base.copies) if name in base})
         self.specs.update({name: self._own.specs[key] for name, key in self._keys.items()})
         self.transforms, self.untied, self.unused = base.transforms, base.untied, base.unused
 
