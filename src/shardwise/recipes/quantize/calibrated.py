@@ -17,14 +17,9 @@ from shardwise.data.documents import check_data
 from shardwise.data.encoding import ID_MASK, TARGET, Marked
 from shardwise.data.excerpts import SCORED_TOKENS, Rows, documents_in, hold_out, ids_of, sample_marked
 from shardwise.data.packing import count_targets
-<<<<<<< HEAD
 from shardwise.errors import DataError
-from shardwise.export.output import QuantizedOutput
-=======
-from shardwise.errors import DataError, ModelError
 from shardwise.export.output import QuantizedOutput, restrictions_for
 from shardwise.export.sources.packed import from_packed
->>>>>>> c3be4f4 (Feed every export format from one description of a model)
 from shardwise.launch.events import Note, Progress, Report, Stage
 from shardwise.layout import Box, Piece
 from shardwise.loading import Weights, activation_dtype, build_model, open_weights
