@@ -10,7 +10,7 @@ import transformers
 from benchmarks.harness import print_table, spread
 from shardwise.checkpoint.contents import Key, OptimizerGroup, RunState, StoredSpec
 from shardwise.checkpoint.native.manifest import MANIFEST, ManifestEntry, rank_file_name, read_manifest
-from shardwise.checkpoint.native.planning import locate, plan_load
+from shardwise.checkpoint.native.planning import locate
 from shardwise.checkpoint.native.rankfile import FileRecord
 from shardwise.checkpoint.native.writer import draft_manifest, encode_run
 from shardwise.export.sources.steps import describe_model, export_steps
@@ -63,7 +63,10 @@ def time_plan(folder, shapes, mesh, rank):
     start = time.perf_counter()
     saved = {key: entry.layout for key, entry in read_manifest(folder).tensors.items()}
     now = layouts_of(shapes, mesh)
-    plan = plan_load(saved, now, rank)
+    plan = {
+        key: [read for piece in layout.pieces(rank) for read in locate(saved[key], piece.logical)]
+        for key, layout in now.items()
+    }
     seconds = time.perf_counter() - start
     for key, reads in plan.items():
         assert sum(read.wanted.numel for read in reads) == sum(p.logical.numel for p in now[key].pieces(rank)), key

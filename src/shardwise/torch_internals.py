@@ -1,7 +1,5 @@
 """The private names of torch that we cannot do without. No other module uses one, and each has a test."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext

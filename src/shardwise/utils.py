@@ -1,7 +1,5 @@
 """Whole fp32 tensors of a parameter, at any stage. Every rank makes the same calls, with the same values."""
 
-from __future__ import annotations
-
 from importlib import import_module
 from typing import Any
 

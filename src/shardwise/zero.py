@@ -1,7 +1,5 @@
 """Building a model sharded, and its whole weights for the length of a block."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from importlib import import_module

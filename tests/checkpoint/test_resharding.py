@@ -126,9 +126,9 @@ def test_planning_looks_only_at_the_saved_ranks_that_overlap(monkeypatch):
     looked_at, pieces = [], Layout.pieces
     monkeypatch.setattr(Layout, "pieces", lambda self, rank: looked_at.append(rank) or pieces(self, rank))
     planning.locate.cache_clear()
-    saved, now = ({layer: layout_of((28672, 8192), size) for layer in range(80)} for size in (1024, 768))
-    plan = planning.plan_load(saved, now, 500)
-    rows = [(read.rank, read.wanted.start[0], read.wanted.stop[0]) for read in plan[79]]
+    saved, now = (layout_of((28672, 8192), size) for size in (1024, 768))
+    (piece,) = now.pieces(500)
+    rows = [(read.rank, read.wanted.start[0], read.wanted.stop[0]) for read in planning.locate(saved, piece.logical)]
     assert rows == [(678, 19000, 19012), (679, 19012, 19038)]
     assert set(looked_at) == {500, 678, 679}
 

@@ -4,8 +4,6 @@ A save starts by writing its tag into a *note*, `.saving-<id>`, and ends by rena
 it. So a note marks every tag that may hold leftovers, and one whose save has its manifest is `latest` in all but name.
 """
 
-from __future__ import annotations
-
 import json
 import logging
 import os

@@ -1,7 +1,5 @@
 """Pairs a model's tensors with a checkpoint's, and refuses a checkpoint of another model."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence

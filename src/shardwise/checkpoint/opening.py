@@ -1,7 +1,5 @@
 """Chooses a checkpoint in a folder, and opens it with the reader of its format."""
 
-from __future__ import annotations
-
 import heapq
 import os
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Which run a checkpoint is of, and so which saves may replace or prune it."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Collection

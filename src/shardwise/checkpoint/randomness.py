@@ -1,7 +1,5 @@
 """The state of a rank's global random generators."""
 
-from __future__ import annotations
-
 import hashlib
 import random
 from collections.abc import Collection, Mapping, Sequence

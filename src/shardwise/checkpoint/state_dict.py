@@ -1,7 +1,5 @@
 """What a model's `state_dict()` has: hooks may rename, remove or compute tensors, and modules may add extra state."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 

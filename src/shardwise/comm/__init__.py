@@ -7,8 +7,6 @@ from shardwise.comm.group import Group
 from shardwise.comm.mesh import Mesh, get_mesh
 from shardwise.comm.world import init_distributed
 
-__all__ = ["Group", "Mesh", "get_mesh", "init_distributed"]
-
 
 def __getattr__(name: str) -> Any:
     """After `import shardwise as deepspeed`, this package is also `deepspeed.comm`."""

@@ -1,7 +1,5 @@
 """torchrun keeps one store through all its restarts, so an attempt would read the addresses that the last one left."""
 
-from __future__ import annotations
-
 import os
 import time
 import uuid

@@ -1,7 +1,5 @@
 """Long-lived memory: allocated once, and reused only when no tensor refers to it any more."""
 
-from __future__ import annotations
-
 import ctypes
 import math
 import mmap

@@ -1,7 +1,5 @@
 """The first rank of a mesh whose other ranks do not exist. Its collectives move nothing, and count what they would."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 

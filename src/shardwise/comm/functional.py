@@ -5,8 +5,6 @@ A value that is the same on all ranks has its whole gradient on each. So where i
 gradient passes unchanged. Under `torch.compile` each collective is one operator of the graph.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

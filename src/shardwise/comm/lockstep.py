@@ -19,8 +19,6 @@ Under hybrid sharding the ranks that hold one copy of the state are a *neighbour
 that engine alone. So within a pass nothing crosses from one neighbourhood to another, not even a request.
 """
 
-from __future__ import annotations
-
 import gc
 import json
 import weakref

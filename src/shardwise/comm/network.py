@@ -1,7 +1,5 @@
 """What the system can tell about the network: the way to another host, and whether that host is still there."""
 
-from __future__ import annotations
-
 import ipaddress
 import os
 import select

@@ -1,7 +1,5 @@
 """Finds out which rank a failed wait was lost to, and why."""
 
-from __future__ import annotations
-
 import json
 import os
 import socket

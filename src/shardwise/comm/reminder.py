@@ -1,7 +1,5 @@
 """Says which rank the others are waiting for, long before the time-out does."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import threading

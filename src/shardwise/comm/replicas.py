@@ -1,7 +1,5 @@
 """The ranks that hold the same shard of a parameter, as under hybrid sharding."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import torch

@@ -1,7 +1,5 @@
 """Where ZeRO's shards lie in a whole tensor. The engine and `zero.Init` both cut and all-gather by it."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """A tensor-parallel group whose ranks are threads of one process. It is for checking a split, not for speed."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Callable

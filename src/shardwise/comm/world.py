@@ -1,7 +1,5 @@
 """Starts torch's default process group from a launcher's variables, and chooses this rank's device."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import socket

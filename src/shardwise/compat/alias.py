@@ -1,7 +1,5 @@
 """Makes this process, and those that it spawns, find shardwise under the name `deepspeed`. Writes no file."""
 
-from __future__ import annotations
-
 import multiprocessing.spawn
 import os
 import sys

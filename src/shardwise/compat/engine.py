@@ -1,7 +1,5 @@
 """The methods of DeepSpeed's engine that only its users and their libraries call."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping
 from typing import Any

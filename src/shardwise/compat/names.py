@@ -1,7 +1,5 @@
 """Where each of DeepSpeed's modules and names is found here, and the import hook that serves them. Imports no torch."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from functools import partial

@@ -6,8 +6,6 @@ usage: python -m shardwise.compat.run SCRIPT [ARGS...]
 example: torchrun --nproc-per-node 2 -m shardwise.compat.run train.py --deepspeed ds_config.json
 """
 
-from __future__ import annotations
-
 import os
 import runpy
 import sys

@@ -1,7 +1,5 @@
 """`initialize` with DeepSpeed's arguments, and with what `zero.Init` and `tp_model_init` have left on the model."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable
 from typing import Any

@@ -4,14 +4,3 @@ from shardwise.config.reader import ConfigSource, read_config
 from shardwise.config.resolve import Config, load_config
 from shardwise.config.schema import Component, Fp16Settings, Offload
 from shardwise.config.spelling import did_you_mean
-
-__all__ = [
-    "Component",
-    "Config",
-    "ConfigSource",
-    "Fp16Settings",
-    "Offload",
-    "did_you_mean",
-    "load_config",
-    "read_config",
-]

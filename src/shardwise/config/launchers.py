@@ -1,7 +1,5 @@
 """Turns what srun or an MPI launcher tells a process into torchrun's variables, which everything else reads."""
 
-from __future__ import annotations
-
 import os
 import zlib
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Reads the variables that Slurm's srun gives its tasks, so that a job needs no other launcher."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import re

@@ -18,11 +18,6 @@ _HELD_OUT = 8  # one token in so many
 _CHARS_A_TOKEN = 8  # about twice what text takes, so that an excerpt fills a row
 
 
-def sample_rows(path: Path, tokenizer: Any, tokens: int, seq_len: int) -> Rows:
-    """The ids of `sample_marked`."""
-    return ids_of(sample_marked(path, tokenizer, tokens, seq_len))
-
-
 def ids_of(rows: Rows) -> Rows:
     return [[token & int(ID_MASK) for token in row] for row in rows]
 

@@ -32,12 +32,7 @@ class TokenFile:
 
 
 def write_token_file(
-    data: Path,
-    tokenizer: Any,
-    seq_len: int,
-    path: Path,
-    advance: Callable[[int], None],
-    max_targets: int | None = None,
+    data: Path, tokenizer: Any, seq_len: int, path: Path, advance: Callable[[int], None], max_targets: int | None = None
 ) -> TokenFile:
     """Tokenize and pack `data`. `advance` is told of the progress, in the units of `check_data`."""
     runs = Encoder(tokenizer).encode(read_documents(data), advance)

@@ -1,17 +1,14 @@
 """Which model a quantized file was made from, so that another model's file is not replaced by mistake."""
 
-from __future__ import annotations
-
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import xxhash
-from torch import Tensor, nn
+from torch import nn
 
 from shardwise.formats import row_blocks
-from shardwise.layout import Box, Piece
+from shardwise.layout import Box
 from shardwise.materialize import Source
 
 GGUF_KEY = "shardwise.origin"
@@ -23,25 +20,14 @@ def origin_of(model: nn.Module, weights: Source | None = None) -> str:
     digest = xxhash.xxh3_128()
     for name, param in model.named_parameters():
         digest.update(ascii((name, tuple(param.shape))).encode())
-        read, whole = _reader(name, param, weights), Box.whole(param.shape)
-        boxes = [whole]
+        boxes = [Box.whole(param.shape)]
         if param.dim() == 2:
             blocks = row_blocks(len(param), param.shape[1] // 8, torch.device("cpu"))
             boxes = [Box((start, 0), (stop, param.shape[1])) for start, stop in blocks]
         for box in boxes if param.numel() else ():
-            digest.update(read(box).contiguous().flatten().numpy().data)
+            part = param.detach()[box.slices] if weights is None else weights.read(name, box, torch.float32)
+            digest.update(part.to("cpu", torch.float32).contiguous().flatten().numpy().data)
     return digest.hexdigest()
-
-
-def _reader(name: str, param: Tensor, weights: Source | None) -> Callable[[Box], Tensor]:
-    def read(box: Box) -> Tensor:
-        if weights is None:
-            return param.detach()[box.slices].to("cpu", torch.float32)
-        out = torch.empty(box.shape, dtype=torch.float32, device="cpu")
-        weights.fill(name, [Piece(box, Box.whole(box.shape))], out)
-        return out
-
-    return read
 
 
 def origin_of_gguf(path: Path) -> str | None:

@@ -1,7 +1,5 @@
 """What a checkpoint records so that it can be exported without the model."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

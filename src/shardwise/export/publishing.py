@@ -1,7 +1,5 @@
 """How a trained model reaches its folder: what it may replace there, and which files go along with it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from pathlib import Path

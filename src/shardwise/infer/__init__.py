@@ -2,5 +2,3 @@
 
 from shardwise.infer.engine import InferenceEngine
 from shardwise.infer.setup import init_inference
-
-__all__ = ["InferenceEngine", "init_inference"]

@@ -1,7 +1,5 @@
 """Compares a model that a policy has split with the original, layer by layer, in one process."""
 
-from __future__ import annotations
-
 import copy
 import functools
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Keeps a decoder in step with a model that may change, as by an adapter, a cast or a hook."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator
 from typing import Any

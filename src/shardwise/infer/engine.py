@@ -1,7 +1,5 @@
 """The inference engine, called like the model that it holds."""
 
-from __future__ import annotations
-
 import os
 from typing import Any, Self
 

@@ -1,7 +1,5 @@
 """The ranks that serve one copy of a model. They tell each other of failures, and never wait for other groups."""
 
-from __future__ import annotations
-
 import threading
 import zlib
 from collections.abc import Iterator

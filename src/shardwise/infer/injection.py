@@ -1,7 +1,5 @@
 """Turns a model's layers into those of inference, in place. Its names, its objects and its own forward code stay."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 

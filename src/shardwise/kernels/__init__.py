@@ -4,16 +4,3 @@ from shardwise.kernels.adam import AdamRule, AdamShard, adam_step, adopt_edits
 from shardwise.kernels.products import Product, product
 from shardwise.kernels.rounding import quantize
 from shardwise.kernels.sums import sum_into, sum_squares, wide_dtype
-
-__all__ = [
-    "AdamRule",
-    "AdamShard",
-    "Product",
-    "adam_step",
-    "adopt_edits",
-    "product",
-    "quantize",
-    "sum_into",
-    "sum_squares",
-    "wide_dtype",
-]

@@ -1,7 +1,5 @@
 """One Adam or AdamW update in a single pass, with unscaling, clipping and the 16-bit copy folded in."""
 
-from __future__ import annotations
-
 import ctypes
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A number that changes when a tensor's bytes do."""
 
-from __future__ import annotations
-
 import torch
 from xxhash import xxh3_64_intdigest
 

@@ -1,7 +1,5 @@
 """Describes a weight to native code, after checking everything that the pointers rely on."""
 
-from __future__ import annotations
-
 import ctypes
 from ctypes import c_int32, c_int64, c_void_p
 

@@ -1,7 +1,5 @@
 """Loads the native library, if the install could build one, and chooses its instruction set."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os
@@ -15,7 +13,7 @@ import torch
 from shardwise.errors import ConfigError
 from shardwise.torch_internals import NATIVE_LIBRARY
 
-ABI_VERSION = 2
+ABI_VERSION = 3
 MAX_RANKS = 64
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")

@@ -1,7 +1,5 @@
 """`x W^T + bias` on a CPU, for packed and float weights."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 from typing import Any

@@ -1,7 +1,5 @@
 """Quantizes weights natively, to the bytes that `formats.quantize` gives."""
 
-from __future__ import annotations
-
 import ctypes
 
 import torch

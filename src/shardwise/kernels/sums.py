@@ -1,7 +1,5 @@
 """The sums that gradient reduction and clipping need."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Sequence
 

@@ -3,5 +3,3 @@
 from shardwise.loading.finding import find_adapter, find_model
 from shardwise.loading.model import activation_dtype, build_model
 from shardwise.loading.opening import Weights, open_source, open_weights
-
-__all__ = ["Weights", "activation_dtype", "build_model", "find_adapter", "find_model", "open_source", "open_weights"]

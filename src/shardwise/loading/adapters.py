@@ -1,7 +1,5 @@
 """A LoRA adapter's options and tensors, in the names of the model that it goes on, and PEFT's layers for it."""
 
-from __future__ import annotations
-
 import copy
 import os
 import re

@@ -1,7 +1,5 @@
 """Tensors that no file holds as a model needs them: a base as QLoRA rounded it, with an adapter, or the two merged."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

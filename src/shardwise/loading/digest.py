@@ -1,7 +1,5 @@
 """What tells one model's files from another's."""
 
-from __future__ import annotations
-
 import json
 
 import torch

@@ -1,7 +1,5 @@
 """DeepSpeed's checkpoint JSON for inference: a list of files, and what kind they are."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """`models/` resolves a name, and is handed here what it needs to know of checkpoints, which lie above it."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

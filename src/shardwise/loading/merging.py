@@ -1,7 +1,5 @@
 """A PEFT model seen as the plain model that computes the same. PEFT's own code merges, on one layer at a time."""
 
-from __future__ import annotations
-
 import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """A transformers model on meta, from whatever holds its config."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

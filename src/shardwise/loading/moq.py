@@ -1,7 +1,5 @@
 """A MoQ run's checkpoint holds the masters. The model is what training made of them: their values on the grids."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """From `weights=` or `checkpoint=` to the values of a model's tensors."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -119,9 +117,8 @@ def _open_merged(model: nn.Module, adapter: Adapter, policy: Policy | None) -> T
             "into. Give the model PEFT's layers; or give the base's weights, and then call load_adapter."
         )
     own = build_on_meta(type(plain), adapter.base.config(), torch.float32, adapter.base.name)
-    PretrainedTensors(
-        own, _open_base(own, adapter, policy), policy, inference=True
-    ).close()  # PEFT must see the true ties
+    # PEFT must see the true ties.
+    PretrainedTensors(own, _open_base(own, adapter, policy), policy, inference=True).close()
     own = with_layers_of(adapter, own)
     return MergedWeights(own, AdaptedWeights(own, _open_base(own, adapter, policy), adapter))
 

@@ -1,7 +1,5 @@
 """Copies of a model's structure with tensors of our choice, for code that knows nothing of shards to work on."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Mapping
 

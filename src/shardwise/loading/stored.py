@@ -1,7 +1,5 @@
 """A source's files as they are, before any model is known."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The weights in a training checkpoint, ours or DeepSpeed's."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A model with PEFT's adapters, seen as the base model that its weight files know. Imports no PEFT."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

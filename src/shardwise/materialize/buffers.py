@@ -1,7 +1,5 @@
 """Gives a model's buffers their place on this rank."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -3,8 +3,6 @@
 This is the only module that knows transformers' loading internals, and it imports them only for a transformers model.
 """
 
-from __future__ import annotations
-
 import copy
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence

@@ -1,7 +1,5 @@
 """The attributes by which other libraries know a parameter that DeepSpeed has sharded."""
 
-from __future__ import annotations
-
 from enum import Enum
 from typing import Any
 

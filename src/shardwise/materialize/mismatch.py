@@ -1,7 +1,5 @@
 """Which differences between a model and its weights are harmless, and which are errors."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable
 from typing import Any

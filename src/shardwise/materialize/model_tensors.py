@@ -1,7 +1,5 @@
 """Every place where a model keeps a tensor."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 

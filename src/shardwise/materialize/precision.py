@@ -1,7 +1,5 @@
 """What stays in fp32 when a model is cast to 16 bits. Training, exports and inference all ask here."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """A model's tensors as its weight files hold them."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any

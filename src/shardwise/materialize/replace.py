@@ -1,7 +1,5 @@
 """Giving a model's own tensor objects real data."""
 
-from __future__ import annotations
-
 import torch
 
 from shardwise.errors import UsageError

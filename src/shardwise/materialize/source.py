@@ -1,7 +1,5 @@
 """Where each of a model's tensors gets its values: from weight files, or from the model's own initialization."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -76,10 +74,10 @@ class Source:
                 for piece in pieces:
                     out[piece.local.slices].copy_(value[piece.logical.slices])
 
-    def read(self, name: str, shape: Shape, dtype: torch.dtype, device: torch.device | str = "cpu") -> torch.Tensor:
-        """The whole tensor, in new memory."""
-        whole, out = Box.whole(shape), torch.empty(shape, dtype=dtype, device=device)
-        self.fill(name, [Piece(whole, whole)], out)
+    def read(self, name: str, part: Box | Shape, dtype: torch.dtype, device: Any = "cpu") -> torch.Tensor:
+        """A box of the tensor, or given its shape all of it, in new memory."""
+        box = part if isinstance(part, Box) else Box.whole(part)
+        self.fill(name, [Piece(box, Box.whole(box.shape))], out := torch.empty(box.shape, dtype=dtype, device=device))
         return out
 
     def restore_extra_state(self) -> None:

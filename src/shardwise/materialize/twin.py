@@ -1,7 +1,5 @@
 """A transformers model built again from its config, on meta, to see what its constructor alone does."""
 
-from __future__ import annotations
-
 import copy
 import re
 from collections.abc import Iterator

@@ -5,14 +5,3 @@ from shardwise.models.companions import COMPANION_FILES, Companions
 from shardwise.models.provenance import companions_of
 from shardwise.models.resolving import resolve
 from shardwise.models.source import Adapter, ModelSource
-
-__all__ = [
-    "COMPANION_FILES",
-    "Adapter",
-    "Companions",
-    "ModelSource",
-    "build_language_model",
-    "companions_of",
-    "language_model_class",
-    "resolve",
-]

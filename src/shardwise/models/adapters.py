@@ -1,7 +1,5 @@
 """A PEFT adapter's folder, and the model that may lie beside it."""
 
-from __future__ import annotations
-
 import json
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Which class a config means, and a model of it with no values yet. Only transformers' own classes are built."""
 
-from __future__ import annotations
-
 import copy
 import re
 from typing import Any

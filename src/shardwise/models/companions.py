@@ -1,7 +1,5 @@
 """The files that go with a model's weights: its tokenizer, chat templates, processor and generation config."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os

@@ -1,7 +1,5 @@
 """From the content of a config.json to transformers' config. A fault is told by its file and its key."""
 
-from __future__ import annotations
-
 import copy
 import json
 import re

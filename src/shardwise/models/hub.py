@@ -1,7 +1,5 @@
 """One commit of a repository on the Hugging Face hub, as a folder in the hub's cache."""
 
-from __future__ import annotations
-
 import glob
 import logging
 from collections.abc import Iterable, Iterator

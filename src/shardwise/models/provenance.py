@@ -1,7 +1,5 @@
 """Which files a model in memory came from. transformers keeps its name, but not the revision that it was loaded at."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """From a user's name for a model to what it stands for."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Callable

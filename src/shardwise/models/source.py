@@ -24,9 +24,7 @@ class AdapterFiles:
     config_file: Path  # what messages call that
     base_bits: int | None  # to which the base's matrices were rounded while it trained (QLoRA)
     base_digest: str | None = None  # of the model that it was trained on, where that was recorded
-    keys: dict[str, str] | None = (
-        None  # in a checkpoint that lists them: the name of the tensor for each of PEFT's keys
-    )
+    keys: dict[str, str] | None = None  # if a checkpoint lists them: the tensor's name for each of PEFT's keys
 
 
 @dataclass(frozen=True, kw_only=True)

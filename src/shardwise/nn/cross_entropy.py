@@ -1,7 +1,5 @@
 """Cross-entropy over logits that are cut by vocabulary. The ranks exchange three numbers a token, and no logits."""
 
-from __future__ import annotations
-
 import torch
 import xxhash
 from torch import Tensor

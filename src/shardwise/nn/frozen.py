@@ -1,7 +1,5 @@
 """The linear layers of inference. Each is mixed into the class of a model's own layer, split or whole."""
 
-from __future__ import annotations
-
 import functools
 import math
 import sys

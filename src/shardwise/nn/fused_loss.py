@@ -53,15 +53,18 @@ def head_cross_entropy(
     factor: float = 1.0,
     share: LayerSplit | None = None,
     chunk: int | None = None,
+    second_order: bool = False,
 ) -> Tensor:
     """`factor` times the summed loss, in fp32. `hidden` is [tokens, features] and `weight` [vocabulary, features].
 
     With a `share`, the head has only this tensor rank's tokens, and the ranks exchange three numbers a target.
-    `chunk` is the most tokens at a time, by default as many as suit the device.
+    `chunk` is the most tokens at a time, by default as many as suit the device. A second derivative takes all.
     """
     device = hidden.device.type
     if share is not None:
         hidden = share.enter(hidden)
+    if second_order:
+        return _with_whole_logits(hidden, weight, bias, targets, rule, share) * factor
     if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
@@ -70,25 +73,17 @@ def head_cross_entropy(
     return _HeadCrossEntropy.apply(hidden, weight, bias, targets, options, factor, torch.is_grad_enabled())
 
 
-def plain_head_cross_entropy(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    rule: LogitRule,
-    factor: float = 1.0,
-    share: LayerSplit | None = None,
+def _with_whole_logits(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, share: LayerSplit | None
 ) -> Tensor:
-    """The same with all the logits at once, which has a second derivative."""
     first, stop = (0, rule.width) if share is None else share.span
-    hidden = hidden if share is None else share.enter(hidden)
     logits = torch.nn.functional.linear(hidden.to(weight.dtype), weight, bias)[:, : stop - first].float() * rule.scale
     if rule.cap is not None:
         logits = (logits / rule.cap).tanh() * rule.cap
     if share is None:
-        return torch.nn.functional.cross_entropy(logits, targets, reduction="sum") * factor
+        return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
     logits = logits.masked_fill(torch.arange(first, stop, device=logits.device) >= rule.width, -torch.inf)
-    return split_cross_entropy(logits, targets, share.cut, share.group, reduction="sum") * factor
+    return split_cross_entropy(logits, targets, share.cut, share.group, reduction="sum")
 
 
 class _HeadCrossEntropy(torch.autograd.Function):

@@ -1,7 +1,5 @@
 """Whether a script has added code of its own to the calls of some modules, or to their gradients."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

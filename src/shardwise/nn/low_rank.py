@@ -1,7 +1,5 @@
 """A LoRA update on this rank's cut of a weight: applied beside the weight, or merged into it and taken out exactly."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ Such a weight is one uint8 matrix: each row has its codes and then its scales. S
 tensor-parallel rank cuts it, like any other.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any

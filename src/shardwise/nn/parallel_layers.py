@@ -1,7 +1,5 @@
 """Tensor-parallel layers. Each is mixed into the class of a model's own layer, which keeps its names and parameters."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -53,9 +51,7 @@ class LayerSplit:
         spans = [self.cut.spans(self.group.size, rank) for rank in range(self.group.size)]
         # Whether several ranks hold one stretch, as when there are fewer KV heads than ranks.
         self.copied = not all(primary for theirs in spans for _, _, primary in theirs)
-        self.span = spans[self.group.rank][0][
-            :2
-        ]  # of a vocabulary: this rank's first token, and the one after its last
+        self.span = spans[self.group.rank][0][:2]  # of a vocabulary: this rank's first token, and the end
 
     def enter(self, input: Tensor) -> Tensor:
         return copy_to_group(input, self.group) if self.entry is None else self.entry(input)

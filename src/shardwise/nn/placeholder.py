@@ -1,7 +1,5 @@
 """Which of torch's functions a tensor can answer while it has a shape but no values."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 

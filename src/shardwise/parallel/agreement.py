@@ -1,7 +1,5 @@
 """Keeps the ranks of a tensor-parallel group alike where the model's values are, and apart where they are not."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import Any

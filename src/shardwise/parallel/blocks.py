@@ -1,7 +1,5 @@
 """The ranks that run one batch agree once as they enter a block, forward or backward, for all collectives in it."""
 
-from __future__ import annotations
-
 import sys
 import weakref
 import zlib

@@ -1,7 +1,5 @@
 """In training, a split layer's weights are whole to the script. The layer swaps in this rank's cuts as it computes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any

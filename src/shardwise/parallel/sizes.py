@@ -1,7 +1,5 @@
 """Tells a module's own code that it has fewer heads."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Carries out a plan on a model: the cut of each parameter, and the layers that compute with the cut weights."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace

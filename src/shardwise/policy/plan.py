@@ -3,8 +3,6 @@
 Whatever a plan does not name stays whole on every rank, which is always right. A name may lead to a PEFT wrapper.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The sizes in a report. Weights that stay in floats count too."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 

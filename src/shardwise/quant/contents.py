@@ -1,7 +1,5 @@
 """Which matrices a budget of bits is about, and what plain rounding costs them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 
 from torch import nn

@@ -1,7 +1,5 @@
 """DeepSpeed's `Eigenvalue`: block sensitivities from the gradients that `backward(create_graph=True)` left."""
 
-from __future__ import annotations
-
 import logging
 import math
 import warnings

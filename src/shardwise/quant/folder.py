@@ -52,10 +52,6 @@ class PackedSpec(NamedTuple):
         return PackedSpec(Format(**settings), (outputs, inputs), transposed)
 
 
-def is_quantized_folder(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file() or (folder / WEIGHTS).is_file()
-
-
 def checksum(descriptor: int) -> str:
     digest, offset = xxhash.xxh3_64(), 0
     while chunk := os.pread(descriptor, 1 << 20, offset):

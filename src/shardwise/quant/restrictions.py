@@ -1,7 +1,5 @@
 """What the program that is to run a quantized model can run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """The matrices of a model that can be quantized, and the format of each."""
 
-from __future__ import annotations
-
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence

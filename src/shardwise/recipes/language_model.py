@@ -17,7 +17,7 @@ from shardwise.data.batches import TokenBatch, make_batch
 from shardwise.data.encoding import Marked
 from shardwise.errors import ModelError, ShardwiseError
 from shardwise.nn.frozen import FrozenWhole
-from shardwise.nn.fused_loss import LogitRule, head_cross_entropy, plain_head_cross_entropy
+from shardwise.nn.fused_loss import LogitRule, head_cross_entropy
 from shardwise.nn.parallel_layers import ColumnParallel, OutputParallel, own_class
 from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.parallel.cuts import using_cuts
@@ -69,7 +69,7 @@ class LanguageModel:
             output = self.run(batch.input_ids, batch.position_ids)
             logits = output.logits.flatten(0, 1).index_select(0, batch.places).float()
             return nn.functional.cross_entropy(logits, batch.targets, reduction="sum") * factor, output
-        entropy = plain_head_cross_entropy if second_order else partial(head_cross_entropy, chunk=self._chunk)
+        entropy = partial(head_cross_entropy, chunk=self._chunk, second_order=second_order)
 
         def compute(hidden: Tensor) -> Tensor:
             picked, head = hidden.flatten(0, 1).index_select(0, batch.places), self._head

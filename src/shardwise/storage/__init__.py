@@ -4,5 +4,3 @@ from shardwise.storage.folder import WeightFiles
 from shardwise.storage.jsonfile import read_json
 from shardwise.storage.safetensors import SafetensorsReader, SafetensorsWriter
 from shardwise.storage.tensors import Tensors, TensorSpec
-
-__all__ = ["SafetensorsReader", "SafetensorsWriter", "TensorSpec", "Tensors", "WeightFiles", "read_json"]

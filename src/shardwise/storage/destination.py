@@ -1,7 +1,5 @@
 """A folder that a model is written into, and whose model it holds. A hidden record names the writer and its files."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator

@@ -1,7 +1,5 @@
 """A model's weights as one set of tensors, in whichever files its folder has them."""
 
-from __future__ import annotations
-
 from pathlib import Path, PureWindowsPath
 
 import torch

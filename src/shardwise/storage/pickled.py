@@ -1,7 +1,5 @@
 """Files written by `torch.save`, such as `pytorch_model.bin`. Their pickles are never allowed to run code."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

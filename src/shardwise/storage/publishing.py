@@ -3,8 +3,6 @@
 A failure before the renames leaves the folder as it was. Whose model may be replaced is for `destination` to say.
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator

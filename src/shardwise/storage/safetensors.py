@@ -4,8 +4,6 @@ The `safetensors` package parses and checks the header. Values are moved here: t
 its own making, where a rank fills its shard in place, and it wants every tensor at once to write a file.
 """
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Mapping

@@ -4,8 +4,6 @@ It has no name, so no other job can meet it and the system frees it with the pro
 written by system calls, not mapped, so a failing disk gives an error and not a signal. It bypasses the page cache.
 """
 
-from __future__ import annotations
-
 import errno
 import fcntl
 import os

@@ -1,7 +1,5 @@
 """A file that holds a model's state, alone or among other things, as training scripts write it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any

@@ -3,8 +3,6 @@
 Reads are `pread` calls and not a memory map, so no page of the file counts as this process's memory.
 """
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterator

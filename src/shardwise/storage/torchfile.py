@@ -1,7 +1,5 @@
 """Any file written by `torch.save`: its objects without their code, and its tensors without their values."""
 
-from __future__ import annotations
-
 import io
 import os
 import struct

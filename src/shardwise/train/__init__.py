@@ -2,5 +2,3 @@
 
 from shardwise.train.engine import Engine
 from shardwise.train.setup import initialize
-
-__all__ = ["Engine", "initialize"]

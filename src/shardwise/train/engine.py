@@ -1,7 +1,5 @@
 """The training engine, called as DeepSpeed's is. It holds the parts, and says in which order they work."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
@@ -16,7 +14,7 @@ from shardwise.errors import UsageError
 from shardwise.layout import TENSOR
 from shardwise.materialize import Source
 from shardwise.torch_internals import tree_map_only
-from shardwise.train.checkpoint.checkpointer import Checkpointer, LoadOptions
+from shardwise.train.checkpoint.checkpointer import Checkpointer, LoadOptions, SaveOptions
 from shardwise.train.exporting import export
 from shardwise.train.loader import Loader
 from shardwise.train.memory_errors import pointing_to_plan
@@ -212,17 +210,8 @@ class Engine(nn.Module):
         With `asynchronous`, returns once the state is copied. With `keep_last`, then removes all but that many of
         the run's numbered tags. Another run's tag is replaced only with `overwrite`.
         """
-        self.checkpointer.save(
-            self.module,
-            save_dir,
-            tag,
-            client_state,
-            latest=save_latest,
-            exclude_frozen=exclude_frozen_parameters,
-            asynchronous=asynchronous,
-            keep_last=keep_last,
-            overwrite=overwrite,
-        )
+        options = SaveOptions(save_latest, exclude_frozen_parameters, asynchronous, keep_last, overwrite)
+        self.checkpointer.save(self.module, save_dir, tag, client_state, options)
         return True
 
     def wait_for_checkpoint(self) -> None:

@@ -1,7 +1,5 @@
 """What `engine.export` gathers, and which writer it goes to."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Methods of the user's model and optimizer that an engine takes over."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """`initialize`: checks everything that can be checked, and only then takes the model apart."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 import os

@@ -8,7 +8,7 @@ import torch
 import shardwise as sw
 from shardwise.comm import get_mesh
 from shardwise.layout import TENSOR, Cut, Part
-from shardwise.nn.fused_loss import LogitRule, plain_head_cross_entropy
+from shardwise.nn.fused_loss import LogitRule, head_cross_entropy
 from shardwise.nn.parallel_layers import LayerSplit
 from shardwise.quant.folder import MANIFEST
 from tests.cli.test_commands import result_of
@@ -57,7 +57,7 @@ def twice_differentiate_the_loss():
     if group.size > 1:
         share = LayerSplit(group, Cut(0, (Part(WORDS),), pad_to=8))
         weight, bias = (group.local_part(each.detach(), share.cut, 0) for each in (weight, bias))
-    loss = plain_head_cross_entropy(hidden, weight, bias, targets, rule, 0.5, share)
+    loss = head_cross_entropy(hidden, weight, bias, targets, rule, 0.5, share, second_order=True)
     torch.testing.assert_close(second_derivative(loss, hidden), expected)
 
 

@@ -17,8 +17,6 @@ from shardwise.checkpoint.deepspeed.universal import read_universal
 from shardwise.checkpoint.deepspeed.unsharded import read_unsharded
 from shardwise.checkpoint.deepspeed.zero import read_zero
 
-__all__ = ["DeepSpeedCheckpoint", "is_deepspeed_checkpoint", "open_deepspeed", "write_universal"]
-
 
 def open_deepspeed(folder: str | os.PathLike[str], tag: str | None = None) -> Checkpoint:
     """Checks that every file is there, whole and of one save. It reads no weight, and runs nothing from a file."""

@@ -1,7 +1,5 @@
 """Tensors that were flattened and cut into stretches, read as boxes."""
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Finding a checkpoint's folder, and the files in it."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path, PureWindowsPath

@@ -1,7 +1,5 @@
 """The `*_model_states.pt` files: names, ties, buffers, frozen weights, counters and the client's state."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """What every kind of folder says about the optimizer in the same words: groups, steps and the loss scale."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

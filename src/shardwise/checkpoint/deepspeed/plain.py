@@ -1,7 +1,5 @@
 """From what a pickle held to ordinary values: containers, numbers, text and tensors."""
 
-from __future__ import annotations
-
 import re
 from argparse import Namespace
 from collections import Counter

@@ -1,7 +1,5 @@
 """An opened DeepSpeed checkpoint: where each logical tensor lies among its files."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Writing any checkpoint in DeepSpeed's universal format, one tensor at a time."""
 
-from __future__ import annotations
-
 import json
 import logging
 import math

@@ -1,7 +1,5 @@
 """DeepSpeed's universal format: a folder for each weight, with a file for each of its states."""
 
-from __future__ import annotations
-
 import math
 from pathlib import Path
 from typing import Any

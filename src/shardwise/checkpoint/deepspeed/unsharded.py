@@ -1,7 +1,5 @@
 """Stage 0: one file has the model and the optimizer's own `state_dict()`, which numbers its weights but names none."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """ZeRO stages 1 to 3: each rank's optimizer file holds its part of a few flat buffers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any

@@ -1,1 +1,1 @@
-"""Our own format, which docs/checkpoint-format.md specifies."""
+"""Our own format, which docs/formats/checkpoint.md specifies."""

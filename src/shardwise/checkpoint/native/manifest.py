@@ -1,7 +1,5 @@
 """The manifest: the one file that makes a folder of rank files a checkpoint. It holds rules, never boxes."""
 
-from __future__ import annotations
-
 import json
 import re
 from dataclasses import dataclass
@@ -157,8 +155,7 @@ class _ManifestJson:
                 raise ValueError(f"{file.name!r} is not the name of rank {rank}'s file")
         tensors = {
             Key(each.kind, each.name, each.state): ManifestEntry(
-                StoredSpec(each.shape, dtype_named(each.dtype), each.flat, each.vocabulary),
-                self._layout(each),
+                StoredSpec(each.shape, dtype_named(each.dtype), each.flat, each.vocabulary), self._layout(each)
             )
             for each in self.tensors
         }

@@ -1,14 +1,9 @@
 """Which saved ranks hold a box of a logical tensor. Pure arithmetic, whose cost does not grow with the data ranks."""
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from shardwise.layout import Box, Layout
-
-Name = TypeVar("Name")
 
 
 class Read(NamedTuple):
@@ -17,14 +12,6 @@ class Read(NamedTuple):
     rank: int
     stored: Box  # what that rank wrote as one tensor
     wanted: Box  # the part of it that is needed
-
-
-def plan_load(saved: Mapping[Name, Layout], now: Mapping[Name, Layout], rank: int) -> dict[Name, list[Read]]:
-    """For each tensor, the reads that fill a rank's shard."""
-    return {
-        name: [read for piece in layout.pieces(rank) for read in locate(saved[name], piece.logical)]
-        for name, layout in now.items()
-    }
 
 
 @functools.lru_cache(maxsize=256)  # a model's layers, and a weight's moments, all ask the same

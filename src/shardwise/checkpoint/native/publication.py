@@ -1,7 +1,5 @@
 """The order of a save's file operations, which lets a kill at any point lose nothing."""
 
-from __future__ import annotations
-
 import os
 import re
 import time

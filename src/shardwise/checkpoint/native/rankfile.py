@@ -3,8 +3,6 @@
 The checksums are a tensor of the file. The manifest holds the file's size and a digest of its header and checksums.
 """
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import os

@@ -1,7 +1,5 @@
 """Reads a checkpoint of our own format. A rank's file is opened only when a read needs it."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence

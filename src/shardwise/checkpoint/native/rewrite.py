@@ -1,7 +1,5 @@
 """Writes any opened checkpoint in our format, in one process and one tensor at a time."""
 
-from __future__ import annotations
-
 import math
 import os
 from pathlib import Path

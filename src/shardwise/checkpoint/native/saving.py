@@ -3,8 +3,6 @@
 The mesh's collectives belong to the training thread, so the ranks report to rank 0 through the job's store.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import sys

@@ -3,8 +3,6 @@
 What JSON lacks becomes an object whose "$" names the type. The bytes of arrays travel beside the JSON, as attachments.
 """
 
-from __future__ import annotations
-
 import math
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque

@@ -1,7 +1,5 @@
 """Turns what one rank holds into the tensors of its file, and into the manifest."""
 
-from __future__ import annotations
-
 import functools
 import json
 from collections.abc import Mapping

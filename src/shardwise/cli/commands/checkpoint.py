@@ -2,34 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from shardwise.cli.commands.checkpoint_table import summarize_inspection
-from shardwise.cli.options import Json
+from shardwise.cli.options import Json, option, switch
 from shardwise.cli.text import size
 from shardwise.launch.events import Report, Stage
 
 checkpoint_app = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 
 
-class Dtype(StrEnum):
-    fp32 = "fp32"
-    bf16 = "bf16"
-    fp16 = "fp16"
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
-
-
-class CheckpointFormat(StrEnum):
-    shardwise = "shardwise"
-    deepspeed = "deepspeed"
-
-
+Dtype = Literal["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"]
+CheckpointFormat = Literal["shardwise", "deepspeed"]
 Folder = Annotated[
     Path,
     typer.Argument(
@@ -37,12 +24,10 @@ Folder = Annotated[
     ),
 ]
 Tag = Annotated[str | None, typer.Option("--tag", metavar="TAG", help="Which of the run's. Default: the latest.")]
-Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]
+Out = Annotated[Path, option("DIR", "The folder to write.")]
 Config = Annotated[
     Path | None,
-    typer.Option(
-        metavar="FILE", help="The model's config.json. Default: the one recorded, or the one beside DeepSpeed's files."
-    ),
+    option("FILE", "The model's config.json. Default: the one recorded, or the one beside DeepSpeed's files."),
 ]
 
 
@@ -75,28 +60,20 @@ def verify(folder: Folder, tag: Tag = None, as_json: Json = False) -> None:
     Example:
       shardwise checkpoint verify run
     """
-    _execute(
-        as_json,
-        lambda r: f"{r['path']} is sound ({r['format']}, step {r['step']:,}).",
-        "verify",
-        folder=folder,
-        tag=tag,
-    )
+    _execute(as_json, "{path} is sound ({format}, step {step:,}).".format_map, "verify", folder=folder, tag=tag)
 
 
 @checkpoint_app.command()
 def export(
     folder: Folder,
     out: Out,
-    dtype: Annotated[
-        Dtype | None, typer.Option(metavar="fp32|bf16|fp16", help="Of the weights. Default: as they are stored.")
-    ] = None,
+    dtype: Annotated[Dtype | None, option("fp32|bf16|fp16", "Of the weights. Default: as they are stored.")] = None,
     config: Config = None,
     tag: Tag = None,
     merge: Annotated[
-        bool, typer.Option("--merge", help="Merge a LoRA adapter into its base. DIR may be any adapter then.")
+        bool, switch("--merge", "Merge a LoRA adapter into its base. DIR may be any adapter then.")
     ] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is in --out.")] = False,
+    overwrite: Annotated[bool, switch("--overwrite", "Replace a model that is in --out.")] = False,
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint's weights as a Hugging Face folder, or its adapter as PEFT's.
@@ -106,7 +83,7 @@ def export(
       shardwise checkpoint export run --out model --dtype bf16
       shardwise checkpoint export adapter --out model --merge
     """
-    name = dtype and {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(dtype.value, dtype.value)
+    name = dtype and {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(dtype, dtype)
     options = {"dtype": name, "config": config, "tag": tag, "merge": merge, "overwrite": overwrite}
     _execute(as_json, _summarize_export, "export", folder=folder, out=out, **options)
 
@@ -128,9 +105,7 @@ def convert(
     Example:
       shardwise checkpoint convert run --out for-deepspeed
     """
-    _execute(
-        as_json, _summarize_conversion, "convert", folder=folder, out=out, to=to and to.value, config=config, tag=tag
-    )
+    _execute(as_json, _summarize_conversion, "convert", folder=folder, out=out, to=to, config=config, tag=tag)
 
 
 def _summarize_export(result: dict[str, Any]) -> str:
@@ -141,7 +116,7 @@ def _summarize_export(result: dict[str, Any]) -> str:
 
 def _summarize_conversion(result: dict[str, Any]) -> str:
     text = f"Wrote step {result['step']:,} to {result['out']}"
-    if result["to"] == CheckpointFormat.shardwise:
+    if result["to"] == "shardwise":
         return f"{text}, in shardwise's format."
     return f'{text}. DeepSpeed loads it with "checkpoint": {{"load_universal": true}} in its config.'
 

@@ -3,16 +3,12 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from shardwise.cli.commands.train import summarize
-from shardwise.cli.options import Json
+from shardwise.cli.options import Json, option
 
 
 def demo(
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Keep the run, the quantized model and its picture here.")
-    ] = None,
+    out: Annotated[Path | None, option("DIR", "Keep the run, the quantized model and its picture here.")] = None,
     as_json: Json = False,
 ) -> None:
     """The whole life of a small real model, with no file to bring.

@@ -4,21 +4,17 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwise.cli.options import Data, Json, Model, Precision, Ranks
+from shardwise.cli.options import Data, Json, Model, Precision, Ranks, option
 
 
 def evaluate(
     model: Model,
     data: Data,
-    against: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="Also measure this model's perplexity, and the KL from it.")
-    ] = None,
-    max_tokens: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Score only the file's first N predicted tokens.")
-    ] = None,
-    seq_len: Annotated[int | None, typer.Option(metavar="L", min=1, help="Tokens in a row. Default: 1024.")] = None,
+    against: Annotated[str | None, option("MODEL", "Also measure this model's perplexity, and the KL from it.")] = None,
+    max_tokens: Annotated[int | None, option("N", "Score only the file's first N predicted tokens.", min=1)] = None,
+    seq_len: Annotated[int | None, option("L", "Tokens in a row. Default: 1024.", min=1)] = None,
     ranks: Ranks = None,
-    precision: Annotated[Precision, typer.Option(help="Of the forward pass.")] = Precision.fp32,
+    precision: Annotated[Precision, typer.Option(help="Of the forward pass.")] = "fp32",
     as_json: Json = False,
 ) -> None:
     """Measure a model's perplexity, and its KL divergence from another.
@@ -30,7 +26,7 @@ def evaluate(
     from shardwise.cli.execute import execute
     from shardwise.recipes.evaluate.request import EvalRequest
 
-    execute(EvalRequest(model, data, against, max_tokens, seq_len, precision.value), ranks, as_json, _summarize)
+    execute(EvalRequest(model, data, against, max_tokens, seq_len, precision), ranks, as_json, _summarize)
 
 
 def _summarize(result: dict[str, Any]) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwise.cli.options import Json
+from shardwise.cli.options import Json, option, switch
 from shardwise.recipes.generate.flags import MAX_NEW_TOKENS, Sampling
 from shardwise.recipes.generate.request import GenerateRequest
 
@@ -14,32 +14,24 @@ _DTYPE = "int8, int4 (or int2 to int7), bf16, fp16 or fp32. Default: as the mode
 
 def generate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)],
-    prompt: Annotated[
-        list[str] | None, typer.Option(metavar="TEXT", help="Repeat it for a batch. Leave it out to chat.")
-    ] = None,
-    dtype: Annotated[str | None, typer.Option(metavar="TYPE", help=_DTYPE)] = None,
-    tp: Annotated[int | None, typer.Option(metavar="T", min=1, help="Ranks to split the model over.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The longest reply.")] = MAX_NEW_TOKENS,
-    adapter: Annotated[str | None, typer.Option(metavar="DIR", help="A LoRA adapter's folder or hub id.")] = None,
-    tokenizer: Annotated[
-        str | None, typer.Option(metavar="DIR", help="A tokenizer's folder or hub id. Default: the model's.")
-    ] = None,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message for the chat template.")] = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
-    temperature: Annotated[float | None, typer.Option(metavar="X", min=0, help="Sample. 0 is greedy.")] = None,
-    top_k: Annotated[
-        int | None, typer.Option(metavar="K", min=0, help="Sample among the K likeliest tokens. 0 allows all.")
-    ] = None,
-    top_p: Annotated[
-        float | None, typer.Option(metavar="P", min=0, max=1, help="Sample among the likeliest that add up to P.")
-    ] = None,
+    prompt: Annotated[list[str] | None, option("TEXT", "Repeat it for a batch. Leave it out to chat.")] = None,
+    dtype: Annotated[str | None, option("TYPE", _DTYPE)] = None,
+    tp: Annotated[int | None, option("T", "Ranks to split the model over.", min=1)] = None,
+    max_new_tokens: Annotated[int, option("N", "The longest reply.", min=1)] = MAX_NEW_TOKENS,
+    adapter: Annotated[str | None, option("DIR", "A LoRA adapter's folder or hub id.")] = None,
+    tokenizer: Annotated[str | None, option("DIR", "A tokenizer's folder or hub id. Default: the model's.")] = None,
+    system: Annotated[str | None, option("TEXT", "A system message for the chat template.")] = None,
+    raw: Annotated[bool, switch("--raw", "Continue the prompt as it is, with no chat template.")] = False,
+    temperature: Annotated[float | None, option("X", "Sample. 0 is greedy.", min=0)] = None,
+    top_k: Annotated[int | None, option("K", "Sample among the K likeliest tokens. 0 allows all.", min=0)] = None,
+    top_p: Annotated[float | None, option("P", "Sample among the likeliest that add up to P.", min=0, max=1)] = None,
     min_p: Annotated[
-        float | None, typer.Option(metavar="P", min=0, max=1, help="Sample among those P times as likely as the best.")
+        float | None, option("P", "Sample among those P times as likely as the best.", min=0, max=1)
     ] = None,
     repetition_penalty: Annotated[
-        float | None, typer.Option(metavar="X", help="Above 1, tokens that have come before are less likely.")
+        float | None, option("X", "Above 1, tokens that have come before are less likely.")
     ] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", min=0, max=2**63, help="Makes a sample repeatable.")] = None,
+    seed: Annotated[int | None, option("N", "Makes a sample repeatable.", min=0, max=2**63)] = None,
     as_json: Json = False,
 ) -> None:
     """Stream a model's reply to a prompt, or chat with it. Greedy unless asked to sample.

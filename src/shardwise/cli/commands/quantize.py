@@ -1,62 +1,43 @@
 """shardwise quantize"""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
-from shardwise.cli.options import Json
+from shardwise.cli.options import Json, option, switch
 from shardwise.recipes.quantize.flags import SEQ_LEN, TOKENS
 from shardwise.recipes.quantize.request import QuantizeRequest
 
 _DATA = 'Text to calibrate on, plain or JSON Lines with "text" or "messages". With rtn it is only scored.'
-
-
-class Method(StrEnum):
-    curvature = "curvature"
-    rtn = "rtn"
-
-
-class FileFormat(StrEnum):
-    shardwise = "shardwise"
-    gguf = "gguf"
-    compressed_tensors = "compressed-tensors"
+Method = Literal["curvature", "rtn"]
+FileFormat = Literal["shardwise", "gguf", "compressed-tensors"]
 
 
 def quantize(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A hub id, a folder, an adapter, a checkpoint or a run of `train`.")
     ],
-    bits: Annotated[
-        float, typer.Option(metavar="B", help="The most bits a weight, as a mean over the blocks, scales included.")
-    ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write. For GGUF it may be a file, NAME.gguf.")],
-    data: Annotated[Path | None, typer.Option(metavar="FILE", help=_DATA)] = None,
+    bits: Annotated[float, option("B", "The most bits a weight, as a mean over the blocks, scales included.")],
+    out: Annotated[Path, option("DIR", "Where to write. For GGUF it may be a file, NAME.gguf.")],
+    data: Annotated[Path | None, option("FILE", _DATA)] = None,
     method: Annotated[
         Method, typer.Option(help="curvature gives bits to the matrices that need them. rtn rounds at one width.")
-    ] = Method.curvature,
+    ] = "curvature",
     file_format: Annotated[
         FileFormat, typer.Option("--format", help="For init_inference, for llama.cpp, or for vLLM.")
-    ] = FileFormat.shardwise,
-    tokens: Annotated[
-        int | None, typer.Option(metavar="N", min=2, help=f"To take from all over --data. Default: {TOKENS}.")
-    ] = None,
-    seq_len: Annotated[
-        int | None, typer.Option(metavar="L", min=2, help=f"Tokens in a row. Default: {SEQ_LEN}.")
-    ] = None,
+    ] = "shardwise",
+    tokens: Annotated[int | None, option("N", f"To take from all over --data. Default: {TOKENS}.", min=2)] = None,
+    seq_len: Annotated[int | None, option("L", f"Tokens in a row. Default: {SEQ_LEN}.", min=2)] = None,
     held_out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Measure perplexity and KL on this. Default: a part of --data.")
+        Path | None, option("FILE", "Measure perplexity and KL on this. Default: a part of --data.")
     ] = None,
     embedding_bits: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=2, max=8, help="Of a code in the embedding and the output layer. Default: 8."),
+        int | None, option("N", "Of a code in the embedding and the output layer. Default: 8.", min=2, max=8)
     ] = None,
-    tokenizer: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="Take the tokenizer from here: a checkpoint holds none.")
-    ] = None,
+    tokenizer: Annotated[str | None, option("MODEL", "Take the tokenizer from here: a checkpoint holds none.")] = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace what is at --out, even if it was not made from MODEL.")
+        bool, switch("--overwrite", "Replace what is at --out, even if it was not made from MODEL.")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -68,7 +49,7 @@ def quantize(
     """
     from shardwise.cli.execute import execute
 
-    asked = method.value, file_format.value, embedding_bits, tokenizer, tokens, seq_len, held_out, overwrite
+    asked = method, file_format, embedding_bits, tokenizer, tokens, seq_len, held_out, overwrite
     execute(QuantizeRequest(model, bits, out.expanduser(), data, *asked), None, as_json, summarize, alone=True)
 
 

@@ -6,69 +6,52 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwise.cli.options import Data, Json, Model, Precision, Ranks
+from shardwise.cli.options import Data, Json, Model, Precision, Ranks, option, switch
 from shardwise.cli.text import gigabytes
 
 
 def train(
     model: Model,
     data: Data,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets the metrics, checkpoints, and DIR/model.")],
+    out: Annotated[Path, option("DIR", "Gets the metrics, checkpoints, and DIR/model.")],
     ranks: Ranks = None,
-    stage: Annotated[int | None, typer.Option(metavar="S", min=0, max=3, help="ZeRO stage. Default: 3.")] = None,
-    tp: Annotated[
-        int | None, typer.Option(metavar="T", min=1, help="Ranks that split each layer between them. Default: 1.")
-    ] = None,
-    steps: Annotated[
-        int | None, typer.Option(metavar="K", min=1, help="Optimizer steps. Default: one pass over the data.")
-    ] = None,
-    seq_len: Annotated[int | None, typer.Option(metavar="L", min=1, help="Tokens in a row. Default: 256.")] = None,
-    batch_size: Annotated[
-        int | None, typer.Option(metavar="B", min=1, help="Rows in a step, over all ranks. Default: 8.")
-    ] = None,
+    stage: Annotated[int | None, option("S", "ZeRO stage. Default: 3.", min=0, max=3)] = None,
+    tp: Annotated[int | None, option("T", "Ranks that split each layer between them. Default: 1.", min=1)] = None,
+    steps: Annotated[int | None, option("K", "Optimizer steps. Default: one pass over the data.", min=1)] = None,
+    seq_len: Annotated[int | None, option("L", "Tokens in a row. Default: 256.", min=1)] = None,
+    batch_size: Annotated[int | None, option("B", "Rows in a step, over all ranks. Default: 8.", min=1)] = None,
     micro_batch_size: Annotated[
-        int | None,
-        typer.Option(metavar="M", min=1, help="Most rows that a rank runs at once. Default: 1,024 tokens' worth."),
+        int | None, option("M", "Most rows that a rank runs at once. Default: 1,024 tokens' worth.", min=1)
     ] = None,
-    lr: Annotated[
-        float | None, typer.Option(metavar="RATE", help="Peak learning rate. Default: 1e-4, or 1e-3 with LoRA.")
-    ] = None,
+    lr: Annotated[float | None, option("RATE", "Peak learning rate. Default: 1e-4, or 1e-3 with LoRA.")] = None,
     precision: Annotated[
         Precision | None, typer.Option(help="Of the forward and backward pass. Default: fp32.")
     ] = None,
     activation_checkpointing: Annotated[
-        bool, typer.Option("--activation-checkpointing", help="Recompute each block in backward, to save memory.")
+        bool, switch("--activation-checkpointing", "Recompute each block in backward, to save memory.")
     ] = False,
-    seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**32 - 1, help="For the data order and dropout.")] = 0,
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A config in DeepSpeed's schema. Flags must agree with it.")
-    ] = None,
+    seed: Annotated[int, option("N", "For the data order and dropout.", min=0, max=2**32 - 1)] = 0,
+    config: Annotated[Path | None, option("FILE", "A config in DeepSpeed's schema. Flags must agree with it.")] = None,
     save_every: Annotated[
-        int | None, typer.Option(metavar="K", min=1, help="Steps between checkpoints. Default: 10 minutes' worth.")
+        int | None, option("K", "Steps between checkpoints. Default: 10 minutes' worth.", min=1)
     ] = None,
-    keep: Annotated[int | None, typer.Option(metavar="N", min=1, help="Checkpoints to keep. Default: 2.")] = None,
+    keep: Annotated[int | None, option("N", "Checkpoints to keep. Default: 2.", min=1)] = None,
     lora_rank: Annotated[
-        int | None, typer.Option(metavar="R", min=1, help="Train a LoRA adapter of this rank, and freeze the model.")
+        int | None, option("R", "Train a LoRA adapter of this rank, and freeze the model.", min=1)
     ] = None,
-    lora_alpha: Annotated[
-        float | None, typer.Option(metavar="A", help="The adapter is scaled by A / R. Default: 16.")
-    ] = None,
-    lora_dropout: Annotated[
-        float | None, typer.Option(metavar="P", help="On the adapter's inputs. Default: 0.")
-    ] = None,
+    lora_alpha: Annotated[float | None, option("A", "The adapter is scaled by A / R. Default: 16.")] = None,
+    lora_dropout: Annotated[float | None, option("P", "On the adapter's inputs. Default: 0.")] = None,
     lora_targets: Annotated[
-        str | None,
-        typer.Option(metavar="NAMES", help="Such as q_proj,v_proj. Default: all linear layers of the blocks."),
+        str | None, option("NAMES", "Such as q_proj,v_proj. Default: all linear layers of the blocks.")
     ] = None,
     base_bits: Annotated[
-        int | None, typer.Option(metavar="B", min=2, max=8, help="Keep the frozen blocks packed at B bits (QLoRA).")
+        int | None, option("B", "Keep the frozen blocks packed at B bits (QLoRA).", min=2, max=8)
     ] = None,
     merge: Annotated[
-        bool, typer.Option("--merge", help="Write DIR/model with the adapter merged in, and not the adapter alone.")
+        bool, switch("--merge", "Write DIR/model with the adapter merged in, and not the adapter alone.")
     ] = False,
     overwrite: Annotated[
-        bool,
-        typer.Option("--overwrite", help="Replace another run, or another model, in DIR. The same run still goes on."),
+        bool, switch("--overwrite", "Replace another run, or another model, in DIR. The same run still goes on.")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -86,7 +69,7 @@ def train(
     from shardwise.recipes.lora import LoraFlags
 
     lora = LoraFlags(lora_rank, lora_alpha, lora_dropout, lora_targets, merge, base_bits)
-    flags = Flags(config, stage, batch_size, micro_batch_size, lr, precision.value if precision else None, tp, lora)
+    flags = Flags(config, stage, batch_size, micro_batch_size, lr, precision, tp, lora)
     saving = Saving(save_every, keep or DEFAULT_KEEP, overwrite)
     request = TrainRequest(model, data, out, flags, steps, seq_len, seed, activation_checkpointing, saving)
     execute(request, ranks, as_json, summarize)

@@ -1,7 +1,5 @@
 """Carries out a transport's collectives in order, on a thread of their own."""
 
-from __future__ import annotations
-
 import queue
 import threading
 from collections.abc import Callable

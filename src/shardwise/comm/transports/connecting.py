@@ -1,7 +1,5 @@
 """Chooses the transport of a group by its ranks' devices and hosts."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from datetime import timedelta

@@ -1,7 +1,5 @@
 """The transports that run on a torch process group."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence

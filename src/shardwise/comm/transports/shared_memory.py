@@ -1,7 +1,5 @@
 """The transport between the CPU ranks of one host. `kernels/csrc/channel.c` has the protocol."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import mmap

@@ -4,8 +4,6 @@ A shard goes to one rank of each other host, which passes it on to the rest. A h
 before they leave it. So each byte crosses the network once for each host, not once for each rank.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """`get_accelerator()`: the same few calls on a GPU and on a CPU."""
 
-from __future__ import annotations
-
 import resource
 import sys
 from typing import Any

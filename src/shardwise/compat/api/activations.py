@@ -1,7 +1,5 @@
 """`deepspeed.checkpointing`: activation checkpointing, which here is torch's."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from typing import Any

@@ -3,8 +3,6 @@
 Torch's own calls do not, so a barrier there hangs while another rank reads a stage-3 weight.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import sys

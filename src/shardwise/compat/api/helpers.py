@@ -1,7 +1,5 @@
 """Small things that scripts and libraries import from DeepSpeed."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import StrEnum

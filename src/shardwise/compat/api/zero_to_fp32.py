@@ -1,7 +1,5 @@
 """`deepspeed.utils.zero_to_fp32`: a checkpoint's weights in one process, whether we or DeepSpeed wrote it."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Corrects how accelerate sees CPU ranks, and what it does to the optimizer and the engine that it prepares."""
 
-from __future__ import annotations
-
 import functools
 import os
 from types import ModuleType

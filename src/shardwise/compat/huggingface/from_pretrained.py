@@ -3,8 +3,6 @@
 There transformers has a loader of its own, which knows neither `ignore_mismatched_sizes` nor what stays in fp32.
 """
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import functools

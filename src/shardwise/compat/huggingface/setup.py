@@ -1,7 +1,5 @@
 """What transformers, accelerate and TRL need of `initialize` and `zero.Init`, when they import `deepspeed`."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Makes Trainer keep its global batch when it goes on with another number of ranks, as after the loss of a host."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import json

@@ -1,7 +1,5 @@
 """What PEFT's `save_pretrained` would save of a model's adapters, worked out with no base weight at hand."""
 
-from __future__ import annotations
-
 import copy
 import json
 import os

@@ -1,7 +1,5 @@
 """An opened checkpoint's weights or adapters, with no model."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping

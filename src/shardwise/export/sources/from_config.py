@@ -1,7 +1,5 @@
 """From a config.json to how a checkpoint's tensors go into Hugging Face files, for a checkpoint that recorded none."""
 
-from __future__ import annotations
-
 import copy
 import os
 from collections.abc import Iterator

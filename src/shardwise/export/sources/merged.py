@@ -1,7 +1,5 @@
 """An adapter and its base in files, as the plain model that computes the same."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 
@@ -14,7 +12,6 @@ from shardwise.export.model import BeginStage, ExportedModel
 from shardwise.export.origin import Origin
 from shardwise.export.sources.from_config import build_candidates
 from shardwise.export.sources.module import from_module
-from shardwise.layout import Box, Piece
 from shardwise.materialize import Source
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.models import ModelSource
@@ -28,8 +25,7 @@ def from_adapter_files(model: Any, weights: Source, source: ModelSource, stage: 
     def fetch(name: str) -> torch.Tensor:
         if not weights.provides(name):
             return tensors[name]
-        tensor, whole = torch.empty_like(tensors[name], device="cpu"), Box.whole(tensors[name].shape)
-        weights.fill(name, [Piece(whole, whole)], tensor)
+        tensor = weights.read(name, tensors[name].shape, tensors[name].dtype)
         advance(tensor.nbytes)
         return tensor
 

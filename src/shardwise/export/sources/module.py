@@ -1,7 +1,5 @@
 """A module, with a way to fetch its whole tensors: the model, its adapters, or the two merged."""
 
-from __future__ import annotations
-
 import copy
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence

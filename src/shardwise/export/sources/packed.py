@@ -1,7 +1,5 @@
 """A quantized model: one whose weights are packed already, or stored weights that are packed as they are read."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping
 from functools import partial
@@ -13,7 +11,6 @@ from torch import Tensor, nn
 
 from shardwise.export.model import ExportedModel, LazyTensor
 from shardwise.formats import Format, Packed
-from shardwise.layout import Box, Piece
 from shardwise.materialize import Source
 from shardwise.materialize.conversion import is_transformers_model
 from shardwise.materialize.model_tensors import model_tensors
@@ -48,7 +45,7 @@ def from_weights(model: nn.Module, source: Source, formats: Mapping[Target, Form
             tensors[name] = LazyTensor(entry, partial(_rounded, source, Window.of(target, entry.format)))
         elif held.saved_names and (dtype := source.stored_dtype(name)) is not None:
             spec = TensorSpec(tuple(held.tensor.shape), dtype)
-            tensors[held.saved_names[0]] = LazyTensor(spec, partial(_unchanged, source, name, spec))
+            tensors[held.saved_names[0]] = LazyTensor(spec, partial(source.read, name, *spec))
     return ExportedModel(tensors, model, partial(_write_configs, model, None))
 
 
@@ -56,12 +53,6 @@ def _rounded(source: Source, window: Window) -> Packed:
     if (stored := source.packed(window.target.name)) is not None:
         return stored[0]
     window.quantize_from(source, out := Packed.empty(window.format, *window.shape))
-    return out
-
-
-def _unchanged(source: Source, name: str, spec: TensorSpec) -> Tensor:
-    whole = Box.whole(spec.shape)
-    source.fill(name, [Piece(whole, whole)], out := torch.empty(spec.shape, dtype=spec.dtype, device="cpu"))
     return out
 
 

@@ -1,7 +1,5 @@
 """The PEFT adapters in a checkpoint: as it recorded them, or else as an adapter_config.json describes them."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Records how a transformers model is exported, and does that later without the model."""
 
-from __future__ import annotations
-
 import copy
 import json
 from collections.abc import Mapping, Sequence

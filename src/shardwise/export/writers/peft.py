@@ -1,7 +1,5 @@
 """Adapters as PEFT's `save_pretrained` writes them."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 

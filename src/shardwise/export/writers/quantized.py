@@ -1,7 +1,5 @@
 """Writes the weights of a quantized folder, and their manifest."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,5 +1,3 @@
 """LoRA adapters at inference, in PEFT's format and with no need of PEFT."""
 
 from shardwise.infer.adapters.shelf import Adapters
-
-__all__ = ["Adapters"]

@@ -1,7 +1,5 @@
 """How an adapter is switched on and off and merged: one that was read from files, or one that a PEFT model brought."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """PEFT's adapter_config.json: which modules an adapter changes, and by what scale. Every key works or is refused."""
 
-from __future__ import annotations
-
 import math
 import re
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Reads this rank's cuts of an adapter in PEFT's format. A missing, surplus or misshapen tensor is an error."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from pathlib import Path

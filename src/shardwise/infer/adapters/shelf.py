@@ -1,7 +1,5 @@
 """The adapters of an engine, of which at most one is active. Calls are collective over one tensor-parallel group."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -1,5 +1,3 @@
 """The fused decoder: a whole step of a causal language model in one native call on the CPU."""
 
 from shardwise.infer.cpu_decoder.decoder import FusedDecoder
-
-__all__ = ["FusedDecoder"]

@@ -1,7 +1,5 @@
 """The fused decoder's keys and values, in pages."""
 
-from __future__ import annotations
-
 import torch
 
 from shardwise.comm.buffers import allocate

@@ -1,7 +1,5 @@
 """Reads single parts of an injected model: how a layer keeps its weights, where the heads lie, and their positions."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

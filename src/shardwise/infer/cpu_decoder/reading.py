@@ -1,7 +1,5 @@
 """Describes an injected model to the native decoder: its blocks by its policy, and what lies around them by kind."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 

@@ -1,7 +1,5 @@
 """The memory that graphs read and write, which never moves. It is pooled, so its graphs serve later calls too."""
 
-from __future__ import annotations
-
 import weakref
 from collections import deque
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Captures a function of fixed buffers. `record` is the only code of this package that needs a GPU."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Callable

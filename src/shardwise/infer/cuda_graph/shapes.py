@@ -1,7 +1,5 @@
 """Reads from a model's policy whether its step can be captured, and the shapes of its cache."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

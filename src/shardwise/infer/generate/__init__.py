@@ -3,5 +3,3 @@
 from shardwise.infer.generate.context import context_of
 from shardwise.infer.generate.loop import PrefixCache
 from shardwise.infer.generate.paths import Generation, GenerationPath
-
-__all__ = ["Generation", "GenerationPath", "PrefixCache", "context_of"]

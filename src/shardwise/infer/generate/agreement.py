@@ -1,7 +1,5 @@
 """Keeps transformers' `generate` in step over the ranks of a tensor-parallel group. Imports transformers."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from types import MethodType

@@ -1,7 +1,5 @@
 """How many tokens a model can see at once."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 

@@ -3,8 +3,6 @@
 A call with anything that is not listed here goes to the model. Imports transformers.
 """
 
-from __future__ import annotations
-
 import inspect
 import logging
 from collections.abc import Callable

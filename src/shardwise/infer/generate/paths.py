@@ -1,7 +1,5 @@
 """Chooses the path of each call of `generate`, and remembers it for the thread that made the call."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from functools import partial

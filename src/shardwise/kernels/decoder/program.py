@@ -19,7 +19,6 @@ from shardwise.kernels.decoder.structs import NetworkStruct, Step
 
 CHUNK = 128  # the most tokens in one call
 PAGE = 128  # positions whose keys and values lie together
-PHASES = ("embedding", "norms", "qkv", "attention", "output", "up", "activation", "down", "sums", "head")
 _SLACK = 32  # what attention may read past the end of a page's last values
 
 # Adds up fp32 values over the tensor ranks. Given a channel, native code does, and leaves it only to finish a slow sum.
@@ -40,14 +39,6 @@ class Workspace:
 
     def __init__(self) -> None:
         self.step, self.memory = Step(), torch.empty(0, dtype=torch.float32, device="cpu")
-        self._nanoseconds = (c_int64 * len(PHASES))()
-
-    def profile(self) -> dict[str, float]:
-        """The seconds spent in each phase since the last call of this. The first call starts the clock."""
-        seconds = {phase: spent * 1e-9 for phase, spent in zip(PHASES, self._nanoseconds, strict=True)}
-        self._nanoseconds[:] = [0] * len(PHASES)
-        self.step.nanoseconds = ctypes.addressof(self._nanoseconds)
-        return seconds
 
 
 def is_available() -> bool:

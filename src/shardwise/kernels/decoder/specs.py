@@ -1,7 +1,5 @@
 """What the native decoder computes: one tensor rank's part of a model. The tensors are the model's own."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple

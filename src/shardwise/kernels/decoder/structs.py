@@ -1,7 +1,5 @@
 """Mirrors the structs of csrc/decoder/decoder.h, and fills them from a network."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Sequence
 from ctypes import c_float, c_int64, c_void_p
@@ -44,7 +42,7 @@ _Network = _struct(
 )
 Step = _struct(
     "step",
-    (c_void_p, "network runs tokens logits workspace channel nanoseconds"),
+    (c_void_p, "network runs tokens logits workspace channel"),
     (c_int64, "run_count half threads is_split stage unsummed overflowed"),
 )
 

@@ -1,7 +1,5 @@
 """Chooses between a Triton kernel and its twin. Unlike the CPU's kernels, both leave activations in floats."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import logging

@@ -134,12 +134,7 @@ def _command(flags: LaunchFlags, check: bool) -> list[str]:
         raise ConfigError(f"there is no script {script}. Check the path, or give --module or --no_python.")
     python = [sys.executable, "-u", *(["-m", "shardwise.compat.run"] * flags.as_deepspeed), *(["-m"] * flags.module)]
     script = os.path.join(os.curdir, script) if script.startswith("-") else script
-    return [
-        *([] if flags.no_python else python),
-        script,
-        *([] if flags.no_local_rank else [LOCAL_RANK]),
-        *arguments,
-    ]
+    return [*([] if flags.no_python else python), script, *([] if flags.no_local_rank else [LOCAL_RANK]), *arguments]
 
 
 def _elastic(flags: LaunchFlags, hosts: int) -> list[int] | None:

@@ -1,7 +1,5 @@
 """The files of Megatron's tensor-parallel ranks, read as the whole tensors that they are slices of."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """What Megatron's files record about their run, held against the list that names them."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The values that a model's own initialization gives its meta tensors."""
 
-from __future__ import annotations
-
 import logging
 import math
 import zlib

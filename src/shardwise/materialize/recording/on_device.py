@@ -4,8 +4,6 @@ It takes two modes. A function mode knows whether the caller named a dtype or a 
 `torch.Tensor(n, m)`. A dispatch mode sees that, and every operator that has to be recorded.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext

@@ -1,7 +1,5 @@
 """Writing down what is done to meta tensors, and answering for them when their values are asked for."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial

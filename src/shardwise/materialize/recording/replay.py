@@ -23,7 +23,7 @@ from shardwise.torch_internals import autocast_off, dispatch_modes_off, torch_fu
 _HISTORIES: WeakKeyDictionary[torch.UntypedStorage, StorageHistory] = WeakKeyDictionary()
 aten = torch.ops.aten
 _UNINITIALIZED = {
-    *(aten.empty, aten.empty_like, aten.empty_permuted, aten.empty_strided, aten.new_empty, aten.new_empty_strided),
+    *(aten.empty, aten.empty_like, aten.empty_permuted, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
 }
 
 

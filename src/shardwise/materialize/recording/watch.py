@@ -4,8 +4,6 @@ Nothing else would show that `weight.data.normal_()` was called on a meta tensor
 So until a recorded tensor gets real data, it is an instance of a subclass of its own class that keeps recording.
 """
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext

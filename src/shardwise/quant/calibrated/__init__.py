@@ -2,5 +2,3 @@
 
 from shardwise.quant.calibrated.pipeline import run
 from shardwise.quant.calibrated.settings import QuantizeSettings, check
-
-__all__ = ["QuantizeSettings", "check", "run"]

@@ -1,7 +1,5 @@
 """Calibration data, in whatever form a user has it, as calls of the model."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

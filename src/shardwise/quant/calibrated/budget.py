@@ -1,7 +1,5 @@
 """The formats that each matrix may have, and the choice among them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise

@@ -1,7 +1,5 @@
 """Finds the order in which a block's matrices are rounded, by watching one batch go through it."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Changes to the user's model that last only as long as a `with` block."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial

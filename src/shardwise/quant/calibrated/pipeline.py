@@ -1,7 +1,5 @@
 """The stages in their order. The model keeps its floats until the last, so a failure leaves it as it was."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """Reads a model's output: as distributions where it has logits, and as plain numbers elsewhere."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Predicts the KL that rounding a matrix to a format will cause, after error compensation."""
 
-from __future__ import annotations
-
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence

@@ -1,7 +1,5 @@
 """What is asked for, and all that can be refused before the work begins."""
 
-from __future__ import annotations
-
 import logging
 import math
 from dataclasses import dataclass

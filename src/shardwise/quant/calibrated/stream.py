@@ -4,8 +4,6 @@ Each time, the model's own forward pass runs from its start. The blocks that are
 without computing, and an exception ends the pass. So no argument of a block has to be understood, or even kept.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress

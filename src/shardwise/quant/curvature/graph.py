@@ -5,8 +5,6 @@ autograd would keep it until the weight's other terms come, for all weights at o
 graph is kept, and a direction is asked for only when the pass gets there.
 """
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence

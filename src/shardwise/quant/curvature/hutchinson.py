@@ -4,8 +4,6 @@ For random signs z, the part of z'Hz that belongs to a block has the trace of th
 blocks add noise to it and no bias, so one product serves them all.
 """
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence

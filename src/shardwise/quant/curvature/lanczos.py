@@ -4,8 +4,6 @@ It keeps three vectors and no basis. The basis loses its orthogonality only towa
 (Paige), which repeats their eigenvalues and does not move them.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """`shardwise.curvature`: checks the request, computes the loss once, and runs the two estimators on it."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import numbers

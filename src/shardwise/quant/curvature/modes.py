@@ -1,7 +1,5 @@
 """The settings under which a loss has a second derivative, and putting everything back afterwards."""
 
-from __future__ import annotations
-
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence

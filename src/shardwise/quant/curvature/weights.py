@@ -1,7 +1,5 @@
 """The weights that curvature is measured over, and who holds them: one process here, an engine in `train/`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass

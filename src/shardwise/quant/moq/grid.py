@@ -1,7 +1,5 @@
 """The values to which a weight is rounded. They come out the same, bit for bit, however the weight is sharded."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple

@@ -1,7 +1,5 @@
 """A whole weight and its grid, as an entry of a quantized folder that holds exactly the rounded values."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial

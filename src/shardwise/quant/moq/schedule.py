@@ -1,7 +1,5 @@
 """When each weight loses a bit. Pure arithmetic, and the same on every rank."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass

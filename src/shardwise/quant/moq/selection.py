@@ -1,7 +1,5 @@
 """Which of a model's weights train quantized, and by which rule."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping

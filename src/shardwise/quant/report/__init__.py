@@ -1,7 +1,5 @@
 """What quantizing did to each matrix, and what it cost."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """A report's figures, and its matrices by block and by their place in it, as the table and the picture show them."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import defaultdict

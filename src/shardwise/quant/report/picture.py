@@ -1,7 +1,5 @@
 """A report as a picture. It is drawn on a figure of its own, so it needs no display and leaves pyplot alone."""
 
-from __future__ import annotations
-
 import io
 import math
 import os

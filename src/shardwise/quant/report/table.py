@@ -1,7 +1,5 @@
 """A report as plain text: a line for each block, and the totals last, where a terminal leaves them in view."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Sequence

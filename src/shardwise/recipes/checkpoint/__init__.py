@@ -6,5 +6,3 @@ Each function returns what its command prints with `--json`.
 from shardwise.recipes.checkpoint.converting import convert
 from shardwise.recipes.checkpoint.exporting import export
 from shardwise.recipes.checkpoint.inspecting import inspect, verify
-
-__all__ = ["convert", "export", "inspect", "verify"]

@@ -1,7 +1,5 @@
 """`checkpoint convert`: DeepSpeed's checkpoint to ours, or ours to DeepSpeed's universal format."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """`checkpoint export`: a checkpoint as a model or an adapter, or any adapter merged into its base."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any

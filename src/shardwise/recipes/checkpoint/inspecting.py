@@ -1,7 +1,5 @@
 """`checkpoint inspect` and `verify`, and what the other two commands share with them."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections import defaultdict

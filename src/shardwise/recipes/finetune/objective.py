@@ -97,9 +97,7 @@ class TrainedModel(LanguageModel):
         loads = self._loads(batch, output) if self._router_weight else None
         terms = self._terms(batch, output, loads) / _PROBE_TOKENS
         logits, ids = output.logits[0].float(), batch.input_ids[0]
-        rounding = (
-            4 * torch.finfo(output.loss.dtype).eps * output.loss + 4 * torch.finfo(output.logits.dtype).eps * terms
-        )
+        rounding = 4 * (torch.finfo(output.loss.dtype).eps * output.loss + torch.finfo(output.logits.dtype).eps * terms)
         # The decoders that were cut from an encoder-decoder leave it to the caller to shift the labels.
         entropies = (torch.nn.functional.cross_entropy(*pair) for pair in ((logits[:-1], ids[1:]), (logits, ids)))
         return any((entropy + terms - output.loss).abs() <= rounding + 1e-5 for entropy in entropies)

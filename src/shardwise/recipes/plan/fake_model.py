@@ -1,7 +1,5 @@
 """A model as its first rank holds it, made of fake tensors. That rank gets whatever an uneven cut leaves over."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Notes each allocation and release while a model runs on fake tensors."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A rank's memory: what the engine's parts would allocate, a micro-batch's peak, and the process around them."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass
 

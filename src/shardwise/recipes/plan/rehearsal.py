@@ -1,7 +1,5 @@
 """Runs one micro-batch of `shardwise train` on fake tensors, which have shapes and no values."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext

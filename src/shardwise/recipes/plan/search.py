@@ -1,7 +1,5 @@
 """Estimates each way to run a model."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager

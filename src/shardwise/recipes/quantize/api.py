@@ -1,7 +1,5 @@
 """`shardwise.quantize`, for a model that is in memory."""
 
-from __future__ import annotations
-
 import os
 from functools import partial
 from typing import Any

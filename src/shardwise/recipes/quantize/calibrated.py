@@ -21,7 +21,6 @@ from shardwise.errors import DataError
 from shardwise.export.output import QuantizedOutput, restrictions_for
 from shardwise.export.sources.packed import from_packed
 from shardwise.launch.events import Note, Progress, Report, Stage
-from shardwise.layout import Box, Piece
 from shardwise.loading import Weights, activation_dtype, build_model, open_weights
 from shardwise.materialize import materialize_buffers, replace_data
 from shardwise.models import Companions, ModelSource
@@ -125,8 +124,7 @@ def _load(source: ModelSource, report: Report) -> Any:
         materialize_buffers(model, weights, device)
         stage = Stage("Loading the model", len(params), report)
         for key, param in params.items():
-            whole = Box.whole(param.shape)
-            weights.fill(key, [Piece(whole, whole)], data := torch.empty(param.shape, dtype=param.dtype, device=device))
+            data = weights.read(key, param.shape, param.dtype, device)
             replace_data(param.requires_grad_(False), data)
             stage.advance(1)
     return model

@@ -1,7 +1,5 @@
 """What the ranks compare before a save or a load, so that all write, or read, one checkpoint."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,9 +11,7 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 from shardwise.checkpoint.contents import Key, RankState, RunState
 from shardwise.checkpoint.folder import new_save_id
 from shardwise.checkpoint.native.values import ValueEncoder, raw_bytes
-from shardwise.checkpoint.native.writer import (
-    Shard,
-)
+from shardwise.checkpoint.native.writer import Shard
 from shardwise.checkpoint.opening import Candidate, candidates
 from shardwise.checkpoint.randomness import digest_random, equal_generators
 from shardwise.comm import Mesh

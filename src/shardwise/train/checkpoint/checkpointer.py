@@ -1,7 +1,5 @@
 """An engine's saves and loads: their order, the save in the background, and how an outcome reaches all ranks."""
 
-from __future__ import annotations
-
 import gc
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -49,6 +47,14 @@ logger = logging.getLogger("shardwise")
 _in_flight: dict[Save, Mesh] = {}  # of all this process's engines, which may share a folder
 
 
+class SaveOptions(NamedTuple):
+    latest: bool
+    exclude_frozen: bool
+    asynchronous: bool
+    keep_last: int | None
+    overwrite: bool
+
+
 class LoadOptions(NamedTuple):
     strict: bool
     optimizer: bool
@@ -77,19 +83,8 @@ class Checkpointer:
         self._snapshot = HostSnapshot()
         self._background: Save | None = None  # the last one, which may be over
 
-    def save(
-        self,
-        module: nn.Module,
-        folder: Any,
-        tag: Any,
-        client_state: Mapping[str, Any] | None,
-        *,
-        latest: bool,
-        exclude_frozen: bool,
-        asynchronous: bool,
-        keep_last: int | None,
-        overwrite: bool,
-    ) -> None:
+    def save(self, module: nn.Module, folder: Any, tag: Any, client_state: Any, options: SaveOptions) -> None:
+        latest, exclude_frozen, asynchronous, keep_last, overwrite = options
         mesh, zero = self._mesh, self._zero
         self.wait(folder)
         with _without_collector(), mesh.together("save_checkpoint"), zero.state_as_shards():

@@ -1,7 +1,5 @@
 """What saves, loads and exports must know of an engine's past, and whether its run is still healthy."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections import deque

@@ -3,8 +3,6 @@
 The saved values alone cannot tell that, since a schedule or the script may have moved them.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

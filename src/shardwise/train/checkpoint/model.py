@@ -1,7 +1,5 @@
 """The model in a checkpoint: its weights, its persistent buffers and its modules' extra state."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple

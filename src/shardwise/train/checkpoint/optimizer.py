@@ -1,7 +1,5 @@
 """The optimizer in a checkpoint. State follows each weight by name, whatever groups it was and is in."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """Where a run stood: its counters, batch size, loss scale, place in the data and random streams, on any mesh."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack
 
 from shardwise.checkpoint.contents import RankState, RunState

@@ -1,7 +1,5 @@
 """The scheduler in a checkpoint, and with it the place on the learning rate's curve."""
 
-from __future__ import annotations
-
 import copy
 import warnings
 from collections.abc import Mapping

@@ -2,5 +2,3 @@
 
 from shardwise.train.moq.control import MoQ, prepare_moq
 from shardwise.train.moq.resuming import resume_moq
-
-__all__ = ["MoQ", "prepare_moq", "resume_moq"]

@@ -4,8 +4,6 @@ Each data rank differentiates its own loss twice, and only results are averaged:
 numbers. So the ranks' graphs may differ. At stage 3 both passes gather the weights a unit at a time, as training does.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 

@@ -1,7 +1,5 @@
 """Exports a model that trains quantized, with exactly the weights that it computes with."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from functools import partial

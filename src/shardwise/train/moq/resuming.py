@@ -1,7 +1,5 @@
 """Takes a checkpoint's quantization schedule over, whatever the config of today says."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack
 
 from shardwise.checkpoint.contents import Checkpoint

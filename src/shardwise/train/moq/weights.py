@@ -1,7 +1,5 @@
 """Derives each rank's working copy of a weight from its master, by rounding it to a grid that all ranks share."""
 
-from __future__ import annotations
-
 from collections.abc import Generator, Iterator, Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Host memory that a disk and a GPU can reach directly, and the streams on which a GPU copies to and from it."""
 
-from __future__ import annotations
-
 import mmap
 import os
 import threading

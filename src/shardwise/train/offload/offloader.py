@@ -1,7 +1,5 @@
 """Which of an engine's shards live away from the device, and where."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import threading

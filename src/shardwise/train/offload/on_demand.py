@@ -1,7 +1,5 @@
 """`offload_states` and `reload_states`: frees the device for a while, as between the phases of RLHF."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

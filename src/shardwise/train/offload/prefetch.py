@@ -1,7 +1,5 @@
 """Gathers and reductions of offloaded shards. What came next last time is prefetched while the model computes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch

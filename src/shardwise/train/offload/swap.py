@@ -1,7 +1,5 @@
 """Swaps stored tensors in, to the host or the device, as plain ones, and swaps the changed ones out again."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """The two threads that swap in and swap out, and the bounds on how far they go."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor

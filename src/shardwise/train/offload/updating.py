@@ -1,7 +1,5 @@
 """The optimizer's update on offloaded shards: a batch at a time, while the next are read and the last are written."""
 
-from __future__ import annotations
-
 import inspect
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Gradient accumulation: which `step` updates the weights, and how the backward passes before it are reduced."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """Refuses an optimizer whose update would change when it sees a shard instead of the whole matrix."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 
@@ -65,7 +63,8 @@ def _updates(optimizer: optim.Optimizer, group: dict[str, Any], values: torch.Te
     weight = torch.nn.Parameter(values[0].clone())
     accepted = inspect.signature(type(optimizer)).parameters
     defaults = {key: value for key, value in optimizer.defaults.items() if key in accepted}
-    settings = {key: value for key, value in (group | {"params": [weight]}).items() if key != "param_names"}
+    settings = {key: value for key, value in group.items() if key != "param_names"}
+    settings["params"] = [weight]
     if settings.get("lr") is not None:  # a schedule may have set it to zero
         settings["lr"] = max(float(settings["lr"]), 0.1)
     trial = type(optimizer)([settings], **defaults)

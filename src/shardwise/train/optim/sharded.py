@@ -1,7 +1,5 @@
 """The user's optimizer and scheduler, with what an update of shards needs around them."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import math

@@ -4,8 +4,6 @@ The optimizer stays the user's: its groups list the model's parameters, and duri
 part of the state. Only for the length of its own `step` do the master shards take the parameters' places.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext

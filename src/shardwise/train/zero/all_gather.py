@@ -4,8 +4,6 @@ A buffer is overwritten only when no tensor refers to it, so a view that the mod
 under them. Until then it keeps its unit, which spares the next gather of that unit.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import torch
@@ -40,9 +38,7 @@ class UnshardedUnit(Buffer):
         super().__init__(size, device)
         self.wholes: dict[ShardedParam, torch.Tensor] = {}
         self.current = False  # whether it holds what the shards hold
-        self.outdated: set[ShardedParam] = (
-            set()
-        )  # weights that have changed since, so that an edit here would undo that
+        self.outdated = set[ShardedParam]()  # weights that have changed since, so that an edit here would undo that
         self._versions: list[int] = []
         self._work: Work | None = None
 

@@ -1,7 +1,5 @@
 """Keeps the ranks' copies of a model one model when training changes its buffers, as batch norm does."""
 
-from __future__ import annotations
-
 import zlib
 
 import torch

@@ -1,7 +1,5 @@
 """Which modules may edit their weights through `.data` as they run. That leaves no trace but in the values."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from types import CodeType

@@ -1,7 +1,5 @@
 """Refuses a loss that takes a tensor-parallel rank's part for the whole. It would train, to other weights."""
 
-from __future__ import annotations
-
 import math
 import sys
 import threading

@@ -1,7 +1,5 @@
 """`GatheredParameters` on an engine: whole weights that one rank can use alone."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 

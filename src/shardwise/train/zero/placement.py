@@ -1,7 +1,5 @@
 """Gives a model, built on meta or for real, its storage on this rank."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -52,28 +50,19 @@ def place_parameters(
         for sharded in unit.params:
             given = None
             if sharded in unequal:
-                given = torch.empty(sharded.plain_shape, dtype=sharded.param.dtype, device=mesh.device)
-                source.fill(
-                    sharded.name, [Piece(Box.whole(sharded.plain_shape), Box.whole(sharded.plain_shape))], given
-                )
+                given = source.read(sharded.name, sharded.plain_shape, sharded.param.dtype, mesh.device)
             elif not source.provides(sharded.name):
                 given = sharded.param.detach().to(mesh.device).contiguous()
             if given is not None:
                 mesh.broadcast(given, 0, f"initialize of {sharded.name}")
                 given = sharded.whole_of(given)
             if stage == 3:
-                data = torch.full((), poison(sharded.dtype), dtype=sharded.dtype, device=mesh.device).expand(
-                    sharded.shape
-                )
+                data = sharded.working.new_full((), poison(sharded.dtype)).expand(sharded.shape)
             elif given is not None and given.dtype == sharded.dtype:
                 data = given
             else:
-                data = (
-                    allocate(sharded.numel * sharded.dtype.itemsize, mesh.device)
-                    .view(sharded.dtype)
-                    .view(sharded.shape)
-                    .data
-                )
+                memory = allocate(sharded.numel * sharded.dtype.itemsize, mesh.device)
+                data = memory.view(sharded.dtype).view(sharded.shape).data
             sharded.param.grad = None
             replace_data(sharded.param, data, reshape=True)
             if stage < 3:
@@ -104,19 +93,14 @@ def _initialized_unequally(params: Sequence[ShardedParam], source: Any, mesh: Me
     if mesh.world_size == 1:
         return set()
     prints = mesh.share([source.fingerprint(sharded.name) for sharded in params])
-    return {
-        sharded
-        for sharded, *theirs in zip(params, *prints, strict=True)
-        if len(set(theirs)) > 1 and not sharded.packing
-    }
+    return {each for each, *theirs in zip(params, *prints, strict=True) if len(set(theirs)) > 1 and not each.packing}
 
 
 def _fill_packed(name: str, packing: Packing, source: Any, pieces: Sequence[Piece], shard: torch.Tensor) -> None:
     """Reads and packs the rows of this rank's pieces, of one matrix at a time."""
     for start, stop in {(piece.logical.start[0], piece.logical.stop[0]) for piece in pieces}:
         box = Box.whole(packing.shape).along(int(packing.transposed), start, stop)
-        floats = torch.empty(box.shape, dtype=torch.float32, device="cpu")
-        source.fill(name, [Piece(box, Box.whole(box.shape))], floats)
+        floats = source.read(name, box, torch.float32)
         packed = packing.pack(floats.T if packing.transposed else floats)
         rows = Piece(Box.whole(packing.packed_shape).along(0, start, stop), Box.whole(packed.shape))
         for there, here in overlaps([rows], pieces):

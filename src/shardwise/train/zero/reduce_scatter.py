@@ -3,8 +3,6 @@
 Shards accumulate, so reducing a unit early, twice, or with gradients missing costs time and never changes the sum.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import weakref
@@ -219,9 +217,8 @@ class GradReducer:
         if whole is None:
             return
         whole = whole.detach().to_dense()
-        whole = (
-            (whole if leaf is sharded.leaf else sharded.whole_of(whole)).to(sharded.dtype).resolve_conj().contiguous()
-        )
+        whole = whole if leaf is sharded.leaf else sharded.whole_of(whole)
+        whole = whole.to(sharded.dtype).resolve_conj().contiguous()
         if sharded in self._held:
             self._held[sharded].add_(whole, alpha=share)
         else:

@@ -1,7 +1,5 @@
 """Hybrid sharding: each group of ranks sums its own gradients, and the groups' sums meet only when they are read."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 from shardwise.comm import Mesh

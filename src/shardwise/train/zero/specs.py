@@ -1,7 +1,5 @@
 """The shapes and dtypes of what a rank allocates for its parameters. `shardwise plan` adds up these same lists."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from shardwise.comm.buffers import Spec

@@ -80,9 +80,7 @@ class Zero:
         self.gradients = GradReducer(units, mesh, offloader, config, self._note_gradient)
         cache = AllGatherBuffers(units, mesh, offloader) if self.stage == 3 else None
         parted = [sharded for sharded in self.params.values() if cache is not None or sharded.layout.cut is not None]
-        self.weights = {
-            sharded: WeightSource(sharded, mesh, offloader, cache) for sharded in parted
-        }  # those that have stand-ins
+        self.weights = {each: WeightSource(each, mesh, offloader, cache) for each in parted}  # these have stand-ins
         shard_parameters(model, self.weights, self.mirrors)
         self.stage3 = None
         if cache is not None:

@@ -137,9 +137,7 @@ class _Lookup(torch.autograd.Function):
     def forward(ctx: Any, weight: torch.Tensor, ids: torch.Tensor, padding: int, table: Table) -> torch.Tensor:
         ctx.save_for_backward(ids)
         ctx.padding, ctx.table, table.last_lookup = padding, table, weakref.ref(ctx)
-        ctx.handed = ctx.settled_in = (
-            None  # the latter: the last backward pass in which it ran or was handed a gradient
-        )
+        ctx.handed = ctx.settled_in = None  # the latter: the last pass in which it ran or was handed a gradient
         return embedding(ids, weight).detach()
 
     @staticmethod

@@ -1,7 +1,5 @@
 """Reading and writing logical tensors, whatever part of them a rank keeps. All of it is collective."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import torch

@@ -2,5 +2,3 @@
 
 from shardwise.export.writers.compressed_tensors.folder import write_compressed
 from shardwise.export.writers.compressed_tensors.serving import formats_of, fused, warn_if_unloadable
-
-__all__ = ["formats_of", "fused", "warn_if_unloadable", "write_compressed"]

@@ -1,7 +1,5 @@
 """Writes the weights, one tensor at a time, and their description."""
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Which matrices vLLM runs quantized, and how. The widths and groups are those of its Marlin kernels."""
 
-from __future__ import annotations
-
 import copy
 import logging
 from collections import defaultdict

@@ -2,5 +2,3 @@
 
 from shardwise.export.writers.gguf.blocks import WIDTHS
 from shardwise.export.writers.gguf.file import check_model, check_tokenizer, write_gguf
-
-__all__ = ["WIDTHS", "check_model", "check_tokenizer", "write_gguf"]

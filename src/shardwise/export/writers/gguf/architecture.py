@@ -1,7 +1,5 @@
 """A Llama-family model in llama.cpp's terms. Whatever llama.cpp would compute in another way is refused."""
 
-from __future__ import annotations
-
 import re
 from typing import Any, NamedTuple
 

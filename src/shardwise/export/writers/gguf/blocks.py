@@ -1,7 +1,5 @@
 """Packed matrices as GGUF's Q4_0, Q5_0 and Q8_0, which hold the same codes and scales in another order."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

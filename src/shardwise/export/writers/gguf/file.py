@@ -1,7 +1,5 @@
 """Writes a GGUF file, one tensor at a time."""
 
-from __future__ import annotations
-
 import logging
 from collections import Counter
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Where llama.cpp stops and how it samples, from a model's generation config."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from shardwise.export.writers.gguf.architecture import cannot_write

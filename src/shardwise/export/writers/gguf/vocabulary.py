@@ -1,7 +1,5 @@
 """A tokenizer in llama.cpp's terms. It has no general one, only names for the schemes that it knows."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

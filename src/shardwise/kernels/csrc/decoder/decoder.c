@@ -77,7 +77,6 @@ static void embed(struct pass *pass) {
     sw_spread(pass->team, pass->rows, embed_row, pass);
     if (network->embedding.up.columns)
         sw_add_update(pass, &network->embedding, pass->narrow, pass->rows, pass->residual, network->hidden);
-    sw_spent(pass, EMBEDDING);
 }
 
 static void normalize_embedding(void *context, int64_t row, int thread) {
@@ -98,7 +97,7 @@ static void make_activated(const struct pass *pass, const struct source *source,
 }
 
 static struct source normed(const struct pass *pass, const struct norm *norm, int64_t rows) {
-    return (struct source){make_normed, norm, pass->normed, rows, pass->network->hidden, NORMS};
+    return (struct source){make_normed, norm, pass->normed, rows, pass->network->hidden};
 }
 
 static void keep_wanted_rows(struct pass *pass) {
@@ -118,9 +117,8 @@ static void start_sum(struct pass *pass, int64_t rows) {
 
 static void add_attention(struct pass *pass, const struct block *block, int64_t rows) {
     const int64_t width = pass->network->heads * pass->network->head_size;
-    const struct source mixed = {NULL, NULL, pass->mixed, rows, width, ACTIVATION};
+    const struct source mixed = {NULL, NULL, pass->mixed, rows, width};
     sw_project(pass, &mixed, &block->output, 1, pass->residual, pass->network->hidden, 1);
-    sw_spent(pass, OUTPUT);
 }
 
 // This and the next return how many rows of the residual are to be added up over the ranks.
@@ -129,9 +127,7 @@ static int64_t attention_stage(struct pass *pass, int64_t layer, int64_t rows) {
     if (!layer && pass->network->embedding_norm.present) sw_spread(pass->team, pass->rows, normalize_embedding, pass);
     const struct source source = normed(pass, &block->attention_norm, pass->rows);
     sw_project(pass, &source, block->qkv, 3, pass->wide, pass->wide_stride, 0);
-    sw_spent(pass, QKV);
     sw_attend(pass, layer);
-    sw_spent(pass, ATTENTION);
     if (rows < pass->rows) keep_wanted_rows(pass);
     if (block->parallel || !rows) return 0;
     start_sum(pass, rows);
@@ -143,12 +139,10 @@ static int64_t mlp_stage(struct pass *pass, const struct block *block, int64_t r
     if (!rows) return 0;
     const struct source source = normed(pass, &block->mlp_norm, rows);
     sw_project(pass, &source, block->up, 2, pass->wide, pass->wide_stride, 0);
-    sw_spent(pass, UP);
     start_sum(pass, rows);
     if (block->parallel) add_attention(pass, block, rows);
-    const struct source activated = {make_activated, block, pass->wide, rows, pass->wide_stride, ACTIVATION};
+    const struct source activated = {make_activated, block, pass->wide, rows, pass->wide_stride};
     sw_project(pass, &activated, &block->down, 1, pass->residual, pass->network->hidden, 1);
-    sw_spent(pass, DOWN);
     return rows;
 }
 
@@ -164,12 +158,11 @@ static int64_t run_stage(struct pass *pass, int64_t stage) {
 
 // Whether the sum is complete. Python watches over one that takes long, since a rank may have died.
 static int add_up(struct pass *pass, int64_t count) {
-    int done = 0;
 #ifdef __linux__
-    done = pass->step->channel && sw_all_reduce(pass->step->channel, (char *)pass->residual, count, F32) < 0;
+    return pass->step->channel && sw_all_reduce(pass->step->channel, (char *)pass->residual, count, F32) < 0;
+#else
+    return 0;
 #endif
-    sw_spent(pass, SUMS);
-    return done;
 }
 
 static void lead(struct team *team, void *context) {
@@ -177,7 +170,6 @@ static void lead(struct team *team, void *context) {
     struct step *step = pass->step;
     const struct network *network = pass->network;
     pass->team = team;
-    sw_spent(pass, EMBEDDING);
     step->unsummed = 0;
     for (int64_t stage = step->stage; stage <= 2 * network->layers; stage++) {
         const int64_t count = run_stage(pass, stage) * network->hidden;
@@ -187,7 +179,6 @@ static void lead(struct team *team, void *context) {
     }
     const struct source source = normed(pass, &network->final_norm, pass->wanted);
     if (pass->wanted) sw_project(pass, &source, &network->head, 1, step->logits, network->head.weight.rows, 0);
-    sw_spent(pass, HEAD);
 }
 
 void sw_decode(struct step *step) {

@@ -17,7 +17,6 @@ enum {
     MOST_LINEARS = 3, // that share an input
 };
 enum activation { SILU, GELU, GELU_TANH, QUICK_GELU, RELU, RELU_SQUARED };
-enum phase { EMBEDDING, NORMS, QKV, ATTENTION, OUTPUT, UP, ACTIVATION, DOWN, SUMS, HEAD };
 
 struct linear {
     struct matrix weight, down, up; // `scale * up @ down` is added to the weight, if `up` has columns
@@ -63,8 +62,7 @@ struct step {
     const struct run *runs;
     const int64_t *tokens;
     float *logits, *workspace;
-    void *channel;        // to the other tensor ranks, or null
-    int64_t *nanoseconds; // for each phase, or null
+    void *channel; // to the other tensor ranks, or null
     int64_t run_count, half, threads, is_split;
     int64_t stage;      // where to go on
     int64_t unsummed;   // if not 0, the caller adds up this many floats at the workspace's start, and calls again
@@ -123,7 +121,6 @@ struct pass {
         const struct run *run;
         int64_t position;
     } places[CHUNK];
-    int64_t clock; // far from what the helpers read
 };
 
 // Stores the keys and values in `wide`, and fills `mixed`.
@@ -136,11 +133,9 @@ struct source {
     const void *what;
     float *values;
     int64_t rows, stride;
-    enum phase phase;
 };
 
 // Lays the outputs of `count` layers side by side, in rows `stride` apart.
 void sw_project(struct pass *, const struct source *, const struct linear *, int count, float *out, int64_t stride,
                 int accumulate);
 void sw_add_update(struct pass *, const struct linear *, float *narrow, int64_t rows, float *out, int64_t stride);
-void sw_spent(struct pass *, enum phase);

@@ -1,21 +1,10 @@
 // The decoder's linear layers: their inputs, their products and their low-rank updates.
-#include <time.h>
-
 #include "decoder.h"
 
 enum {
     SHARE_UNIT = 16,               // outputs, a cache line of them
     LARGEST_FIXED_SHARE = 3 << 19, // weights; beyond it, unequal cores would cost more than the fixed shares save
 };
-
-void sw_spent(struct pass *pass, enum phase phase) {
-    if (!pass->step->nanoseconds) return;
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    const int64_t now = time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
-    if (pass->clock) pass->step->nanoseconds[phase] += now - pass->clock;
-    pass->clock = now;
-}
 
 struct projection {
     const struct pass *pass;
@@ -127,7 +116,6 @@ void sw_project(struct pass *pass, const struct source *source, const struct lin
     if (!task.count || !columns) return;
     task.rows_each = max64(1, min64(8, rows / (2 * sw_team_size(pass->team))));
     sw_spread(pass->team, divide_up(rows, task.rows_each), prepare_rows, &task);
-    sw_spent(pass, source->phase);
     sw_multiply_prepared(pass->team, &task.input, task.products, task.count);
     own = out;
     for (int i = 0; i < count; own += linears[i++].weight.rows) {

@@ -6,7 +6,7 @@
 #define TARGET __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")))
 #endif
 #define TILE_KERNELS sw_tiles_vnni
-#include "x86_vectors.h"
+#include "../x86/vectors.h"
 
 VECTOR __m256i add_word_products(__m256i sums, __m256i weights, __m256i x) {
 #ifdef EMULATE_VNNI
@@ -28,5 +28,5 @@ VECTOR __m256i add_byte_products(__m256i sums, __m256i weights, __m256i x) {
 
 VECTOR __m256i total_byte_products(__m256i sums) { return sums; }
 
-#include "x86_tiles.h"
+#include "../x86/tiles.h"
 #endif

@@ -1,7 +1,5 @@
 """`p.grad` between backward passes: a stand-in of the reduced gradient, which a script may also drop or replace."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Whole copies of sharded tensors, kept equal to their sources for as long as a script can see them."""
 
-from __future__ import annotations
-
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """Turns a placed model's parameters into stand-ins."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from torch import nn

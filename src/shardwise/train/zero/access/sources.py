@@ -1,7 +1,5 @@
 """The logical tensors that a script can reach: how each is gathered from the ranks, and how it takes new values."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable
 from typing import Any

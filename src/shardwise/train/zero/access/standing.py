@@ -1,7 +1,5 @@
 """Makes gathered values stand for their parameter in autograd's graph."""
 
-from __future__ import annotations
-
 import weakref
 from typing import Any
 
@@ -37,10 +35,9 @@ class StandFor(torch.autograd.Function):
         cut = sharded.layout.cut
         (leaf_node, _), (param_node, _) = ctx.next_functions
         if _is_wanted_whole(sharded, leaf_node, param_node):
-            whole = (
-                all_gather(grad.movedim(cut.dim, -1), cut, sharded.group).movedim(-1, cut.dim) if ctx.is_cut else grad
-            )
-            return None, None, whole, None, None
+            if ctx.is_cut:
+                grad = all_gather(grad.movedim(cut.dim, -1), cut, sharded.group).movedim(-1, cut.dim)
+            return None, None, grad, None, None
         if not ctx.is_cut:
             grad = scatter(grad.movedim(cut.dim, -1), cut, sharded.group)
             grad = nn.functional.pad(grad, (0, sharded.shape[cut.dim] - grad.shape[-1])).movedim(-1, cut.dim)

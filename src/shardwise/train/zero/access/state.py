@@ -1,7 +1,5 @@
 """`optimizer.state`: stand-ins of whole tensors to the script, and this rank's shards while the engine works on it."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Views of weights that a model keeps from before `initialize`, such as `self.back = self.encoder.weight.T`."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

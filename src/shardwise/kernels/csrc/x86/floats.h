@@ -1,7 +1,7 @@
 // Float weights, read where they lie. Each output has one vector of partial sums, whatever the number of inputs.
 #pragma once
 
-#include "x86_ahead.h"
+#include "ahead.h"
 
 enum { FLOAT_OUTPUTS = 4, FLOAT_INPUTS = 3 };
 

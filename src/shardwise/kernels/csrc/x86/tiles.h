@@ -1,10 +1,10 @@
 // Compiles the x86 kernels for each width. The file that includes this defines TILE_KERNELS and the dot products.
 #pragma once
 
-#include "x86_activations.h"
-#include "x86_floats.h"
-#include "x86_panels.h"
-#include "x86_single.h"
+#include "activations.h"
+#include "floats.h"
+#include "panels.h"
+#include "single.h"
 
 #define COMPILE_WIDTH(bits)                                                                                      \
     ROUTINE void singly_##bits(const struct tile *tile, float *sums) { multiply_singly(tile, bits, sums); } \

@@ -2,8 +2,8 @@
 // first-level cache; each of its vectors holds a few neighbouring codes of eight rows.
 #pragma once
 
-#include "x86_ahead.h"
-#include "x86_bands.h"
+#include "ahead.h"
+#include "bands.h"
 
 enum {
     STRIP = 4, // rows of activations whose sums are in registers at once

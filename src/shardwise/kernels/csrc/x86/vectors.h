@@ -3,7 +3,7 @@
 
 #include <immintrin.h>
 
-#include "tiles.h"
+#include "../products/tiles.h"
 
 #define VECTOR TARGET INLINE
 #define ROUTINE TARGET static __attribute__((noinline))

@@ -2,7 +2,7 @@
 // adds the units in order with `add_unit`. That is why they all give the same bits.
 #pragma once
 
-#include "x86_vectors.h"
+#include "vectors.h"
 
 enum { MAX_CHUNK = 80 }; // units whose scales are at hand at once
 

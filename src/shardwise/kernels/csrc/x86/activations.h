@@ -1,7 +1,7 @@
 // Quantizes activations. Narrow codes keep their order; wide ones have the even places first, then the odd ones.
 #pragma once
 
-#include "x86_vectors.h"
+#include "vectors.h"
 
 VECTOR void quantize_unit(const float *values, int64_t left, float limit, __m256i codes[4], float *scale,
                           int32_t *sum) {

@@ -2,7 +2,7 @@
 // for the rows that come next, evenly and in the order of their addresses.
 #pragma once
 
-#include "x86_vectors.h"
+#include "vectors.h"
 
 struct ahead {
     uintptr_t next, step;

@@ -1,7 +1,7 @@
 // One row of activations against a band, straight from the packed bytes: the kernel of decoding.
 #pragma once
 
-#include "x86_bands.h"
+#include "bands.h"
 
 enum { CODES_AHEAD = 320, SCALES_AHEAD = 192 }; // how many bytes ahead of each lane are prefetched
 
