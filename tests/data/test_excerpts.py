@@ -53,5 +53,3 @@ def test_a_byte_order_mark_and_blank_lines_change_nothing(tmp_path):
     (tmp_path / "odd").write_bytes(clean.read_text().replace("\n", "\r\n\r\n").encode("utf-8-sig"))
     odd, plain = (sample_marked(path, tiny_tokenizer(), 64, 16) for path in (tmp_path / "odd", clean))
     assert odd == plain
-        sample_marked(clean, tiny_tokenizer(), 64, 16)
-    )
