@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_equal
 from tests.support.turns import extra
-from tests.train.zero.programs import Alone, Script, on_an_engine, programs
+from tests.train.zero.programs import Alone, Program, Script, on_an_engine, programs
 
 MESHES = [(1, 1), (2, 1), (3, 1), (2, 2), (3, 3), (4, 2)]  # ranks, and the tensor-parallel size
 SETUPS = list(itertools.product(MESHES, range(4)))
@@ -69,3 +69,9 @@ def test_a_program_gives_the_plain_result_or_is_refused(first, count, record_pro
     record_property("outcomes", dict(counts))
     assert counts.total() >= count
     assert counts["equal"] >= 0.8 * counts.total(), counts
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_new_hook_on_the_first_gradient_of_a_plain_backward_pass_sees_it(stage):
+    lines = ("hook", "lm_head.weight", True), ("forward", 2, None), ("backward", False), ("step",)
+    assert outcome(Program(False, False, 1, lines, ranks=2, tensor_size=1, stage=stage)) == "equal"

@@ -127,7 +127,6 @@ class Zero:
 
     def backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
         self.shown.hide(1.0)
-        self.gradients.hook_last()
         self._in_engine_backward = True
         Zero._engine_backwards += 1
         try:

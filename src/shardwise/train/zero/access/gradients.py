@@ -90,6 +90,8 @@ class ShownGradients:
     def hide(self, share: float) -> None:
         """Before a backward pass, of whose gradients this share will count."""
         self.reconcile()
+        if self._is_on:
+            self._gradients.hook_last()
         self.outdate(list(self._shown))  # the pass may add to them with no reduction
         with plain_subclasses():
             hooked = [sharded for sharded in self._shown if has_users(accumulation_hooks(sharded.param))]
