@@ -249,7 +249,7 @@ def translate(name, config):
 def merge(name, config):
     trainer = plain_trainer(name, config, lora=True, save_strategy="no")
     trainer.train()
-    with deepspeed.zero.GatheredParameters(trainer.model.parameters()):
+    with deepspeed.zero.GatheredParameters(trainer.model.parameters(), modifier_rank=0):
         if trainer.is_world_process_zero():
             trainer.model.merge_and_unload().save_pretrained(FOLDER / name / "model")
     return {}

@@ -1,6 +1,7 @@
 import copy
 import itertools
 import logging
+import math
 
 import pytest
 import torch
@@ -145,7 +146,9 @@ def test_any_module(make, caplog):
     with torch.no_grad():
         exact, ours, theirs = (each(correlated(256, seed=1)) for each in (reference, model, plain))
     assert (ours - exact).square().sum() < (0.9 if make is support.encoder else 0.4) * (theirs - exact).square().sum()
-    assert report.bits_per_weight <= 4.5
+    sizes = [math.prod(matrix.shape) for matrix in report.matrices]
+    assert sum(math.prod(each.shape) * each.bits_per_weight for each in report.matrices) <= 4.5 * sum(sizes)
+    assert report.bits_per_weight <= 4.5 or report.floats
     assert len(packed_of(model)) == len(packed_of(plain))
     assert ("No gradient" in caplog.text) == (make is support.NoGradients)
     unmeasured = [matrix for matrix in report.matrices if matrix.curvature is None]

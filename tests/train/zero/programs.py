@@ -84,7 +84,8 @@ class Script:
     def __init__(self, program):
         sizes = {"hidden_size": 8, "intermediate_size": 7, "num_hidden_layers": 1, "initializer_range": 0.2}
         self.model = seeded(models.llama, **sizes, mlp_bias=True, tie_word_embeddings=program.tied)
-        self.optimizer = (ADAMW if program.adam else SGD)(self.model.parameters())
+        # At a larger rate the steps amplify rounding, until plain fp32 is as far from fp64 as the tolerance allows.
+        self.optimizer = ADAMW(self.model.parameters()) if program.adam else SGD(self.model.parameters(), lr=0.03)
         self.program, self.loss, self.saved, self.kept, self.hooks = program, None, None, {}, []
         self.micro_steps, self.fresh, self.committed = 0, False, False
         self.twin = self.state = self.weights = None

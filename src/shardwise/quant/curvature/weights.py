@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardwise.errors import ModelError, UsageError
 from shardwise.layout import Box, Piece, Shape
+from shardwise.parallel.cuts import HasCut
 from shardwise.parallel.tensor_parallel import is_split
 
 
@@ -85,6 +86,5 @@ def _checked(weight: LogicalParam) -> LogicalParam:
 
 def refuse_sharded(model: nn.Module, remedy: str) -> None:
     """For a model taken out of its engine, whose parameters are only this rank's part."""
-    kinds = {kind.__name__ for param in model.parameters() for kind in type(param).__mro__}
-    if "ShardedParameter" in kinds or is_split(model):
+    if any(isinstance(param, HasCut) for param in model.parameters()) or is_split(model):
         raise UsageError(f"This model's weights are divided among the ranks of an engine. {remedy}")
