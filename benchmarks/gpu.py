@@ -8,18 +8,25 @@ Each round starts every contender anew, in turn. Without a GPU the same code run
 import argparse
 import statistics
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
 
 from benchmarks.harness import describe_machine, print_table, run_job, spread
+from benchmarks.training.train import FAST
 
 RANK_SCRIPT = str(Path(__file__).with_name("gpu_rank.py"))
+LEAN = {"recompute": "selective", "offload_activations": True, "optimizer_state": "int8"}
+LLAMA = {"vocab_size": 49152, "hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16}
 OFFLOAD = {"stage": 3, "offload_optimizer": {"device": "cpu", "pin_memory": torch.cuda.is_available()}}
 # The first of each table is what the others are compared with.
 TRAINING = {
     "FSDP2": {"library": "fsdp2"},
     "shardwise 3": {"library": "shardwise", "zero": {"stage": 3}},
+    "FSDP2, compiled": {"library": "fsdp2", "compile": True},
+    "shardwise 3, compiled and fused": {"library": "shardwise", "zero": {"stage": 3}, "keys": FAST},
+    "shardwise 3, and lean": {"library": "shardwise", "zero": {"stage": 3}, "keys": FAST | LEAN},
     "shardwise 2": {"library": "shardwise", "zero": {"stage": 2}},
     "shardwise 3, host offload": {"library": "shardwise", "zero": OFFLOAD},
     "DeepSpeed 3": {"library": "deepspeed", "zero": {"stage": 3}},
@@ -58,18 +65,31 @@ def compare(task, contenders, ranks, options):
     print_table(header, rows)
 
 
+def random_model(folder, layers):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    config = LlamaConfig(**LLAMA, num_key_value_heads=4, num_hidden_layers=layers, tie_word_embeddings=True)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    return folder
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peer-python", help="an interpreter that has deepspeed")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M", help="a model of the Llama family")
+    parser.add_argument("--model", help="a model of the Llama family. Default: random weights, which need no network")
+    parser.add_argument("--layers", type=int, default=28, help="of the random model")
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2, help="for training")
     parser.add_argument("--tokens", type=int, default=2048, help="for each rank and training step")
     parser.add_argument("--steps", type=int, default=5, help="timed steps or generations; their median counts")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    print(options.model, "on", torch.cuda.get_device_name() if torch.cuda.is_available() else describe_machine())
-    compare("training", TRAINING, options.ranks, options)
-    compare("decoding", DECODING, 1, options)
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else describe_machine()
+    print(options.model or f"A random Llama of {options.layers} layers", "on", device)
+    with tempfile.TemporaryDirectory() as folder:
+        options.model = options.model or random_model(folder, options.layers)
+        compare("training", TRAINING, options.ranks, options)
+        compare("decoding", DECODING, 1, options)
 
 
 if __name__ == "__main__":

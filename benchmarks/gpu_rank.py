@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from benchmarks.harness import report
 from benchmarks.training.train_rank import ADAMW, engine_config, engine_step, fsdp2_step, loss_of, whole_model
@@ -20,8 +20,8 @@ WARM_UP, PROMPT, NEW_TOKENS = 2, 32, 128
 
 
 def text(job, *shape):
-    """Tokens of the Python reference, which comes with the interpreter."""
-    tokens = AutoTokenizer.from_pretrained(job["model"])("\n".join(topics.values()), return_tensors="pt").input_ids[0]
+    """The bytes of the Python reference, which comes with the interpreter."""
+    tokens = torch.tensor(list("\n".join(topics.values()).encode()))
     return tokens[torch.arange(torch.Size(shape).numel()) % len(tokens)].view(shape).to(DEVICE)
 
 

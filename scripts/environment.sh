@@ -39,7 +39,7 @@ make_venv() {
     local python
     python=$(find_python) || exit
     say "Making a virtual environment in $venv"
-    "$python" -m venv "$venv" >&2 || fail "cannot make $venv. On Debian or Ubuntu, install python3-venv."
+    "$python" -m venv "$@" "$venv" >&2 || fail "cannot make $venv. On Debian or Ubuntu, install python3-venv."
 }
 
 has_gpu() { [[ $(nvidia-smi -L 2>/dev/null) == *GPU\ 0* ]]; }

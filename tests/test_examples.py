@@ -15,9 +15,8 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from tests.support.models import VOCABULARY, llama, seeded
+from tests.support.models import VOCABULARY, llama, save_word_tokenizer, seeded
 from tests.support.ranks import run_ranks
-from tests.support.words import save_word_tokenizer
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

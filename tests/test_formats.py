@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from shardwise import ConfigError, ModelError, formats
 from shardwise.formats import Format, Packed, dequantize, lookup, pack, quantize, unpack
+from tests.support.operators import Counting
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)
 any_format = st.builds(Format, st.integers(2, 8), st.sampled_from([32, 64, 96]), st.booleans())
@@ -180,3 +181,14 @@ def test_a_group_far_longer_than_the_row_costs_no_memory(symmetric):
     fitting, longer = (quantize(weight, Format(4, size, symmetric)) for size in (96, 2**16))
     assert formats.centered(longer).shape == (3, 1, 96)
     assert torch.equal(dequantize(longer), dequantize(fitting))
+
+
+def test_rounding_reads_nothing_back_and_unpacking_makes_no_fp32_matrix():
+    weight, packed = torch.randn(64, 8192), formats.Packed.empty(formats.Format(4), 64, 8192)
+    with Counting() as rounding:
+        formats.round_into(weight, packed)
+    with Counting() as unpacking:
+        narrow = formats.dequantize(packed, torch.bfloat16)
+    assert rounding.reads == 0
+    assert 0 < unpacking.largest[torch.float32] <= unpacking.largest[torch.bfloat16] / 16
+    assert narrow.equal((formats.centered(packed) * packed.scales[..., None]).flatten(1).bfloat16())

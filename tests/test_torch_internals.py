@@ -328,3 +328,55 @@ def test_a_compiled_function_is_known():
         return 2 * value
 
     assert (it.is_compiled(double), it.is_compiled(torch.compile(double, backend="eager"))) == (False, True)
+
+
+def test_tensors_are_found_in_a_tree():
+    assert it.tensors_in({"a": [1, (tensor := torch.ones(1))]}) == [tensor]
+
+
+def test_batched_copies():
+    targets, rows = [torch.zeros(2), torch.zeros(1)], torch.empty(2, 3)
+    it.foreach_copy_(targets, [torch.ones(2), torch.ones(1)])
+    it.foreach_add_(targets, [torch.ones(2), torch.zeros(1)])
+    it.chunk_cat([torch.tensor([1, 2, 3]).bfloat16(), targets[0].bfloat16()], 0, 2, out=rows)
+    assert (targets[1].item(), rows.tolist()) == (1, [[1, 2, 2], [3, 0, 2]])
+
+
+def test_the_cpus_attention_and_the_operators_behind_attention():
+    inputs = [torch.randn(1, 2, 5, 4, requires_grad=True) for _ in range(3)]
+    with Recording() as mode:
+        expected = nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
+    assert it.costly_operators().intersection(mode.seen) == {it.cpu_attention}
+    with torch.no_grad():
+        output, sums = it.cpu_attention(*inputs, 0.0, True)
+        grads = it.cpu_attention_backward(torch.ones_like(output), *inputs, output, sums, 0.0, True)
+    torch.testing.assert_close((output, *grads), (expected, *torch.autograd.grad(expected.sum(), inputs)))
+    assert "window_size" in str(it.schema_of(it.varlen_operator()))
+
+
+def test_a_transform_is_told_from_a_dispatch_mode():
+    seen = []
+    torch.func.grad(lambda x: seen.append(it.in_func_transform()) or x.sum())(torch.ones(1))
+    with Recording():
+        assert [*seen, it.in_func_transform()] == [True, False]
+
+
+def test_hooks_can_stop_being_called_always():
+    module, seen = nn.Linear(1, 1), []
+    module.register_forward_hook(lambda *_: seen.append(1), always_call=True)
+    with it.without_always_call([module]), pytest.raises(RuntimeError):
+        module(torch.ones(2))
+    with pytest.raises(RuntimeError):
+        module(torch.ones(2))
+    assert seen == [1]
+
+
+def test_the_compiler_is_set_up_and_its_errors_are_known():
+    module, x = nn.Sequential(nn.Linear(1, 1)), torch.ones(1)
+    compiled = torch.compile(lambda x: module(x), backend="aot_eager", fullgraph=True)
+    with it.compiler_settings():
+        compiled(x)
+        module[0].register_forward_hook(lambda *_: print(end=""))
+        with pytest.raises(it.compile_errors()):
+            compiled(x)
+    assert all(each(x) is not None for each in it.DESCRIBING_METHODS)

@@ -18,6 +18,7 @@ RANK_SCRIPT = str(Path(__file__).with_name("train_rank.py"))
 # The best that a search found for DeepSpeed on a CPU. Its defaults are slower, and need more memory.
 BUCKETS = {"reduce_bucket_size": 2e7, "allgather_bucket_size": 2e7}
 STAGE_3 = {"reduce_bucket_size": 3e7, "overlap_comm": False, "sub_group_size": 2e7}
+FAST = {"compile": True, "fused_loss": True}
 
 
 def ours(stage, **more):
@@ -30,11 +31,17 @@ def deepspeed(stage, **settings):
 
 CONTENDERS = {
     "forward and backward alone": {"library": "compute"},
+    "products and attention alone": {"library": "products"},
     "shardwise 3": ours(3),
+    "shardwise 3, compiled and fused": ours(3, keys=FAST),
+    "shardwise 3, compiled, fused and int8": ours(3, keys=FAST | {"optimizer_state": "int8"}),
     "baseline 3": ours(3),
     "shardwise 3, shared memory off": ours(3, environment={"SHARDWISE_TRANSPORT": "torch"}),
     "FSDP2": {"library": "fsdp2"},
+    "FSDP2, compiled": {"library": "fsdp2", "compile": True},
+    "FSDP2, compiled and chunked": {"library": "fsdp2", "compile": True, "chunked_loss": True},
     "DeepSpeed 3": deepspeed(3, **STAGE_3),
+    "DeepSpeed 3, compiled": deepspeed(3, **STAGE_3) | {"compile": True},
     "shardwise 2": ours(2),
     "DeepSpeed 2": deepspeed(2, **BUCKETS),
     "shardwise 1": ours(1),
@@ -42,7 +49,15 @@ CONTENDERS = {
 }
 STAGE_3_PEERS = ("FSDP2", "DeepSpeed 3")
 # A label, the measure, and the contenders whose best is above and below the line.
+FASTEST, CHUNKED = ["shardwise 3, compiled and fused"], ["FSDP2, compiled and chunked"]
 RATIOS = [
+    ("Compiled and fused, speed against compiled FSDP2", "seconds", ["FSDP2, compiled"], FASTEST),
+    ("The same, memory", "bytes", FASTEST, ["FSDP2, compiled"]),
+    ("Speed against FSDP2 with a chunked loss too", "seconds", CHUNKED, FASTEST),
+    ("The same, memory", "bytes", FASTEST, CHUNKED),
+    ("Speed against DeepSpeed", "seconds", ["DeepSpeed 3", "DeepSpeed 3, compiled"], FASTEST),
+    ("Time against the products and attention alone", "seconds", FASTEST, ["products and attention alone"]),
+    ("Time with int8 state against fp32", "seconds", ["shardwise 3, compiled, fused and int8"], FASTEST),
     ("Stage 3, speed against the fastest peer", "seconds", STAGE_3_PEERS, ["shardwise 3"]),
     ("The same with shared memory off", "seconds", STAGE_3_PEERS, ["shardwise 3, shared memory off"]),
     ("Stage 3, time against forward and backward alone", "seconds", ["shardwise 3"], ["forward and backward alone"]),
@@ -64,8 +79,8 @@ def measure(job, options):
 
 
 def check_agreement(results):
-    trained = {name: result["losses"] for name, result in results.items() if CONTENDERS[name]["library"] != "compute"}
-    worst = max(max(step) - min(step) for step in zip(*trained.values(), strict=True))
+    trained = {name: result["losses"] for name, result in results.items() if "alone" not in name and "int8" not in name}
+    worst = max((max(step) - min(step) for step in zip(*trained.values(), strict=True)), default=0)
     if worst > 1e-3:
         sys.exit(f"The contenders' losses differ by {worst:.2g}, so their times cannot be compared: {trained}")
     return worst
@@ -114,6 +129,21 @@ def scale(options):
     print_table(("Parameters", "Step, s", "Peak memory, MB", "ms per million", "MB per million"), rows)
 
 
+def per_token(options):
+    """The growth of the peak from a quarter of `--tokens` to all of them, when each block is recomputed."""
+    jobs = {
+        "shardwise": ours(3, keys={"recompute": "full", "fused_loss": True}),
+        "FSDP2 with activation checkpointing": {"library": "fsdp2", "checkpointing": True},
+    }
+    lengths, rows, slopes = (options.tokens // 4, options.tokens), [], []
+    for name, job in jobs.items():
+        short, long = (measure(job | {"tokens": length}, options)["bytes"] for length in lengths)
+        slopes.append((long - short) / (lengths[1] - lengths[0]) / options.ranks)
+        rows.append((name, f"{short / 1e6:,.0f}", f"{long / 1e6:,.0f}", f"{slopes[-1] / 1e3:,.0f}"))
+    print_table(("Contender", *(f"MB at {length:,} tokens" for length in lengths), "kB for each added token"), rows)
+    print(f"\nThe ratio is {slopes[0] / slopes[1]:.3f}.")
+
+
 def summary(results):
     return spread([result["seconds"] for result in results]), spread([result["bytes"] / 1e6 for result in results], 0)
 
@@ -131,9 +161,10 @@ def main():
     parser.add_argument("--steps", type=int, default=3, help="timed steps in a round; their median counts")
     parser.add_argument("--only", nargs="+", help="run the contenders whose names match one of these patterns")
     parser.add_argument("--scaling", action="store_true", help="time shardwise alone, at several model sizes")
+    parser.add_argument("--per-token", action="store_true", help="the memory for each token, with recomputation")
     options = parser.parse_args()
     print(f"{options.model}, {options.ranks} ranks, {options.tokens} tokens a rank, {describe_machine()}")
-    (scale if options.scaling else compare)(options)
+    (scale if options.scaling else per_token if options.per_token else compare)(options)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """One rank of one contender of `train.py`. It runs in shardwise's environment or in the peers'."""
 
 import ctypes
+import functools
 import gc
 import json
 import sys
@@ -8,7 +9,9 @@ import time
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.modeling_outputs import CausalLMOutput
 
 from benchmarks.harness import report
 
@@ -17,11 +20,30 @@ CLIPPING = 1.0
 
 
 def engine_config(job):
-    return {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": CLIPPING, "zero_optimization": job["zero"]}
+    config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": CLIPPING, "zero_optimization": job["zero"]}
+    return config | ({"shardwise": job["keys"]} if "keys" in job else {})
 
 
 def whole_model(job):
-    return AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32).train()
+    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32).train()
+    if job.get("checkpointing"):
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    if job.get("compile"):
+        for block in model.base_model.layers:
+            block.forward = torch.compile(block.forward)
+        model.loss_function = torch.compile(model.loss_function)
+    if job.get("chunked_loss"):
+        model.forward = functools.partial(with_chunked_loss, model)
+    return model
+
+
+def with_chunked_loss(model, input_ids, labels, **options):
+    """A peer gets our own, which makes the gradients in the same pass."""
+    from shardwise.nn.fused_loss import LogitRule, head_cross_entropy
+
+    hidden, targets = model.base_model(input_ids, **options)[0][:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+    rule = LogitRule(len(model.lm_head.weight))
+    return CausalLMOutput(head_cross_entropy(hidden, model.lm_head.weight, None, targets, rule, 1 / len(targets)))
 
 
 def loss_of(model, tokens):
@@ -90,11 +112,43 @@ def compute_only_step(model):
     return step
 
 
+class Products(TorchDispatchMode):
+    """Notes a pass's matrix products and attention, with one set of operands for all calls that are alike."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.operands = [], {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result, is_product = func(*args, **(kwargs or {})), func is torch.ops.aten.mm.default
+        if is_product or "scaled_dot_product" in func.__name__:
+            key = func, *((each.shape, each.stride()) for each in args if isinstance(each, torch.Tensor))
+            call = functools.partial(torch.mm, out=torch.empty_like(result)) if is_product else func
+            self.calls.append(self.operands.setdefault(key, functools.partial(call, *args, **(kwargs or {}))))
+        return result
+
+
+def products_only_step(model):
+    products = Products()
+
+    def step(tokens):
+        if not products.calls:
+            with products:
+                loss_of(model, tokens).backward()
+        with torch.no_grad():
+            for call in products.calls:
+                call()
+        return torch.zeros(())
+
+    return step
+
+
 STEPS = {
     "shardwise": lambda job: engine_step(build_shardwise(job)),
     "deepspeed": lambda job: engine_step(build_deepspeed(job)),
     "fsdp2": lambda job: fsdp2_step(*build_fsdp2(job)),
     "compute": lambda job: compute_only_step(whole_model(job)),
+    "products": lambda job: products_only_step(whole_model(job)),
 }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -188,9 +188,14 @@ def in_groups(values: Tensor, size: int) -> Tensor:
 def dequantize(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
     """The matrix in floats. In float32 it is exact."""
     out = torch.empty(weight.shape, dtype=dtype, device=weight.device)
+    format, size = weight.format, weight.format.padded_group(weight.in_features)
     for start, stop in row_blocks(*weight.shape, weight.device):
         block = weight.rows(start, stop)
-        out[start:stop] = centered(block).mul_(block.scales[..., None]).flatten(1)[:, : weight.in_features]
+        if weight.zeros is None and not weight.in_features % size:  # a GPU widens and narrows in its registers
+            codes = (unpack(block.codes, format.bits, weight.in_features) - format.middle).view(torch.int8)
+            torch.mul(in_groups(codes, size), block.scales[..., None].float(), out=in_groups(out[start:stop], size))
+        else:
+            out[start:stop] = centered(block).mul_(block.scales[..., None]).flatten(1)[:, : weight.in_features]
     return out
 
 
@@ -223,27 +228,39 @@ def destination(weight: Tensor, format: Format, out: Packed | None) -> Packed:
 def quantize(weight: Tensor, format: Format, out: Packed | None = None) -> Packed:
     """Rounds to nearest, giving each group the best of a few scales. `kernels.quantize` gives the same bytes faster."""
     out = destination(weight, format, out)
+    check_reach([round_into(weight, out)], format)
+    return out
+
+
+def round_into(weight: Tensor, out: Packed) -> Tensor:
+    """With no wait for the device. Returns the widest reach of a group, for `check_reach`."""
+    format, widest = out.format, torch.zeros((), dtype=torch.float32, device=weight.device)
     for start, stop in row_blocks(*out.shape, weight.device):
         groups = in_groups(weight[start:stop].float(), format.padded_group(out.in_features))
-        codes, scales, zeros = _round(groups, format)
+        codes, scales, zeros, reach = _round(groups, format)
+        widest = torch.maximum(widest, reach.amax()) if reach.numel() else widest
         out.codes[start:stop] = pack(codes.flatten(1)[:, : -(-out.in_features // UNIT) * UNIT], format.bits)
         out.scales[start:stop] = scales[..., 0]
         if out.zeros is not None:
             out.zeros[start:stop] = zeros[..., 0]
-    return out
+    return widest
 
 
-def _round(groups: Tensor, format: Format) -> tuple[Tensor, Tensor, Tensor]:
-    low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
-    if not (low.isfinite() & high.isfinite()).all():
+def check_reach(reaches: Sequence[Tensor], format: Format) -> None:
+    widest = torch.stack(list(reaches)).amax().cpu() if reaches else torch.zeros((), device="cpu")
+    if not widest.isfinite():
         raise ModelError("The weights hold NaN or infinity, so they cannot be quantized. Use a sound checkpoint.")
-    reach = torch.maximum(high, -low) if format.symmetric else high - low
-    steps = torch.tensor(spans(format), device=groups.device)
-    if (reach / steps[0] > LARGEST_SCALE).any():
+    if widest / spans(format)[0] > LARGEST_SCALE:
         raise ModelError(
-            f"Weights as large as {groups.abs().max():.3g} need a scale beyond float16's range at {format.bits} bits. "
-            "Keep this matrix in floats."
+            f"Weights as large as {widest:.3g} need a scale beyond float16's range at {format.bits} bits. Keep this "
+            "matrix in floats."
         )
+
+
+def _round(groups: Tensor, format: Format) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
+    reach = torch.maximum(high, -low) if format.symmetric else high - low
+    steps = torch.tensor(spans(format), device="cpu").to(groups.device, non_blocking=True)
     # There is one more code below the zero point than above it, so the sign of the scale sends the extreme there.
     sign = torch.where((high > -low) & (format.symmetric and not format.positive), -1.0, 1.0)
     bottom, top = format.code_range
@@ -261,7 +278,7 @@ def _round(groups: Tensor, format: Format) -> tuple[Tensor, Tensor, Tensor]:
         error = _sum_in_order(codes.mul_(scales).sub_(groups).square_().mul_(importance))
         best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
     codes, scales, zeros = codes_for(best)
-    return codes.add_(zeros).to(torch.uint8), scales, zeros
+    return codes.add_(zeros).to(torch.uint8), scales, zeros, reach
 
 
 def inverses(scales: Tensor) -> Tensor:

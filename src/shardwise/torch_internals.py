@@ -1,7 +1,9 @@
 """The private names of torch that we cannot do without. No other module uses one, and each has a test."""
 
+import functools
+import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
@@ -21,9 +23,14 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 FakeTensorMode, DataDependentOutputException = fake_tensor.FakeTensorMode, fake_tensor.DataDependentOutputException
 foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
 fused_adam_, fused_adamw_ = torch._fused_adam_, torch._fused_adamw_
+foreach_copy_, foreach_add_, chunk_cat = torch._foreach_copy_, torch._foreach_add_, torch._chunk_cat
 assert_async = torch._assert_async
+cpu_attention: Any = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default  # it gives the log-sums too
+cpu_attention_backward: Any = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 NATIVE_LIBRARY: str = _C.__file__
 SAVING_METHOD = "_save_to_state_dict"  # of a module: it lists its own tensors
+# What the compiler asks of each tensor that it is given.
+DESCRIBING_METHODS = {Tensor._is_view, Tensor.stride, Tensor.storage_offset, Tensor.untyped_storage}
 trunc_normal_ = nn.init._no_grad_trunc_normal_  # behind the public function, which a tensor subclass never sees
 
 
@@ -55,6 +62,16 @@ def forward_hooks(module: nn.Module | None) -> list[Callable[..., Any]]:
             *nn.modules.module._global_forward_hooks.values(),
         ]
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+@contextmanager
+def without_always_call(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Compiled code checks the ids of such hooks, and so would serve only one of many equal modules."""
+    with ExitStack() as undo:
+        for table in filter(None, (module._forward_hooks_always_called for module in modules)):
+            undo.callback(table.update, dict(table))
+            table.clear()
+        yield
 
 
 def backward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
@@ -172,9 +189,12 @@ def default_device() -> torch.device | None:
     return next((mode.device for mode in reversed(modes) if isinstance(mode, _device.DeviceContext)), None)
 
 
+in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+
+
 def is_transformed() -> bool:
     """Whether a dispatch mode or a transform of `torch.func` sees what runs now."""
-    return bool(_C._len_torch_dispatch_stack()) or _C._are_functorch_transforms_active()
+    return bool(_C._len_torch_dispatch_stack()) or in_func_transform()
 
 
 def outside_transforms() -> AbstractContextManager[Any]:
@@ -200,6 +220,21 @@ def grouped_product_operator() -> Any:
     return torch.ops.aten._grouped_mm.default
 
 
+@functools.cache
+def costly_operators() -> frozenset[Any]:
+    """Matrix products and fused attention. Not `bmm`, whose result in plain attention is the length squared."""
+    aten: Any = torch.ops.aten
+    kinds = ("flash_attention", "efficient_attention", "cudnn_attention", "flash_attention_for_cpu")
+    attentions = (getattr(aten, f"_scaled_dot_product_{kind}").default for kind in kinds)
+    return frozenset((aten.mm.default, aten.addmm.default, grouped_product_operator(), *attentions))
+
+
+def varlen_operator() -> Any:
+    import torch.nn.attention.varlen
+
+    return torch.ops.torch_attn._varlen_attn.default
+
+
 def cast_operator() -> Any:
     """What `Tensor.to` and autocast come down to."""
     return torch.ops.aten._to_copy.default
@@ -215,6 +250,27 @@ def keep_in_order(operator: T) -> T:
 def uncompiled() -> Iterator[None]:
     """Compiled code runs eagerly. Importing the compiler is slow, and without it nothing is compiled."""
     with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
+        yield
+
+
+def compile_errors() -> tuple[type[Exception], ...]:
+    from torch._dynamo import exc
+
+    return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
+
+
+@contextmanager
+def compiler_settings() -> Iterator[None]:
+    """Compiled code notices a new hook, serves `retain_graph`, and fails before it runs if its backward pass would."""
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as functorch
+
+    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # its advice is for us, not our users
+    with (
+        dynamo.patch(skip_nnmodule_hook_guards=False, skip_fwd_side_effects_in_bwd_under_checkpoint=True),
+        dynamo.patch(recompile_limit=32),  # blocks of one class may differ, in a window or in what is frozen
+        functorch.patch(donated_buffer=False, force_non_lazy_backward_lowering=True),
+    ):
         yield
 
 

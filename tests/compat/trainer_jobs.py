@@ -28,8 +28,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTr
 from trl.models import unwrap_model_for_generation
 
 from shardwise.errors import ConfigError, UsageError
-from tests.support.models import VOCABULARY, llama, mixtral, seeded, t5
-from tests.support.words import save_word_tokenizer
+from tests.support.models import VOCABULARY, llama, mixtral, save_word_tokenizer, seeded, t5
 from tests.test_examples import EXAMPLES, write_text
 
 FOLDER = Path(sys.argv[1])
@@ -439,6 +438,7 @@ CONFIGS = {
     "2_optimizer": deepspeed_config(2, own_optimizer=True),
     "3_optimizer": deepspeed_config(3, own_optimizer=True),
     "3_offload": deepspeed_config(3, offload_optimizer={"device": "cpu"}, offload_param={"device": "cpu"}),
+    "3_fast": deepspeed_config(3) | {"shardwise": {"fused_loss": True, "recompute": "selective"}},
     "3_half": deepspeed_config(3) | {"fp16": {"enabled": True}},
     "3_fp16": deepspeed_config(3) | {"fp16": {"enabled": "auto", "initial_scale_power": 10}},
     "3_ungathered": deepspeed_config(3, stage3_gather_16bit_weights_on_model_save=False),

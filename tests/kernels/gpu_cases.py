@@ -6,6 +6,7 @@ import torch
 
 from shardwise.formats import Format, Packed, dequantize
 from shardwise.kernels.gpu.products import triton_product
+from shardwise.kernels.moments import triton_matches_twin
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -68,7 +69,11 @@ def check_far_rows(device):
         assert_right(triton_product, x, Packed(near.format, 40, codes, near.scales))
 
 
-CHECKS = (check_formats, check_several_blocks, check_layouts, check_far_rows)
+def check_packed_adam(device):
+    assert all(triton_matches_twin(torch.device(device), dtype) for dtype in (torch.float32, torch.float16))
+
+
+CHECKS = (check_packed_adam, check_formats, check_several_blocks, check_layouts, check_far_rows)
 
 
 def teach_the_interpreter_bfloat16():

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 from shardwise.comm import Group, get_mesh
 from shardwise.comm.functional import scatter
 from shardwise.layout import TENSOR, Cut, Part
-from shardwise.nn.logits import SplitLogits
+from shardwise.nn.logits import LazyLogits, SplitVocabulary
 from tests.support import models
 from tests.support.ranks import run_ranks
 from tests.support.training import Run, assert_equal
@@ -99,12 +99,12 @@ def check_uses():
     group, cut = get_mesh(tensor=torch.distributed.get_world_size()).group(TENSOR), Cut(0, (Part(SIZE),), pad_to=8)
     for name, use in (APART | GATHERED).items():
         expected = derivatives(use, torch.clone)
-        actual = derivatives(use, lambda whole: SplitLogits.of(scatter(whole, cut, group), cut, group))
+        actual = derivatives(use, lambda whole: LazyLogits.of(SplitVocabulary(scatter(whole, cut, group), cut, group)))
         torch.testing.assert_close(actual, expected, msg=lambda text, name=name: f"{name}: {text}")
     for use in APART.values():
         local = torch.zeros(2, 3, len(range(*cut.spans(group.size, group.rank)[0][:2])), requires_grad=True)
         with mock.patch.object(Group, "all_gather", side_effect=AssertionError("gathered")):
-            use(SplitLogits.of(local, cut, group)).sum().backward()
+            use(LazyLogits.of(SplitVocabulary(local, cut, group))).sum().backward()
 
 
 @pytest.mark.parametrize("world", [2, 3])

@@ -3,6 +3,8 @@
 import functools
 import gc
 import os
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import torch.distributed as dist
 
@@ -88,6 +90,8 @@ class Job(mesh_module._Job):
             return inner
         if self.name == "deferred":
             return self.wrapped.setdefault(groups, Deferred(inner))
-        return self.wrapped.setdefault(
-            groups, inner if inner.size == 1 else Bucketed(inner._group, self.peers, self.device)
-        )
+        if groups not in self.wrapped and self.size == 1:  # one GPU is a world of one, in which NCCL would never run
+            self.wrapped[groups] = Bucketed(dist.group.WORLD, SimpleNamespace(watching=nullcontext), self.device)
+        if groups not in self.wrapped:
+            self.wrapped[groups] = inner if inner.size == 1 else Bucketed(inner._group, self.peers, self.device)
+        return self.wrapped[groups]

@@ -1,10 +1,16 @@
 """From the meta device into shards, and out again as a folder."""
 
+from types import SimpleNamespace
+from unittest.mock import patch
+
 import pytest
 import torch
 from torch import nn
 
 import shardwise as sw
+from shardwise import train
+from shardwise.materialize import Source
+from shardwise.train.optim.elementwise import check_shardable
 from tests.support import models
 from tests.support.models import seeded
 from tests.support.ranks import run_ranks
@@ -141,3 +147,18 @@ def test_a_real_model_streams_into_shards(name):
     with torch.no_grad():
         expected = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(tokens).logits
     torch.testing.assert_close(run_ranks(3, real_logits, name, tokens), [expected] * 3, rtol=1e-4, atol=1e-4)
+
+
+def test_an_optimizer_that_packs_each_ranks_shard_is_refused():
+    packing = type("Adam8bit", (torch.optim.SGD,), {"__module__": "bitsandbytes.optim.adam"})
+    (optimizer := packing([torch.ones(1, requires_grad=True)])).args = SimpleNamespace(optim_bits=8)
+    with pytest.raises(sw.ConfigError, match='"optimizer_state": "int8"'):
+        check_shardable(optimizer, sharded=True, allow_untested=True)
+
+
+def test_a_model_that_a_checkpoint_will_fill_computes_no_weight():
+    with sw.OnDevice(torch.float32):
+        model = torch.nn.Linear(3, 5)
+    with patch.object(Source, "fill", side_effect=AssertionError):
+        engine = train.initialize(model, {"train_batch_size": 1}, blank=True)[0]
+    assert not engine.weight.any()

@@ -85,3 +85,9 @@ def test_the_mixtral_case_has_an_expert_that_only_some_ranks_use(world):
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5"])
 def test_on_gpus(name, stage):
     make_run(name).check(min(2, torch.cuda.device_count()), stage, device="cuda")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_group_of_one_rank_goes_through_the_process_group(stage, device):
+    make_run("llama").check(1, stage, "packed", device)

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 Precision = Literal["fp32", "bf16", "fp16"]
+Recompute = Literal["none", "selective", "full"]
+RECOMPUTE_HELP = "To save memory, compute a block again in backward: all of it, or all but products and attention."
 
 
 def option(metavar: str, help: str, min: float | None = None, max: float | None = None) -> Any:

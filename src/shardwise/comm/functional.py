@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardwise.comm.group import Group
 from shardwise.layout import Cut, Part
-from shardwise.torch_internals import function_of, keep_in_order
+from shardwise.torch_internals import function_of, is_transformed, keep_in_order
 
 
 @keep_in_order
@@ -41,6 +41,7 @@ def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: int) 
 _all_reduce.register_fake(lambda term, *_: term.new_empty(term.shape))
 _all_gather.register_fake(lambda local, size, *_: local.new_empty(*local.shape[:-1], size))
 _all_to_all.register_fake(lambda rows, _, received, __: rows.new_empty(sum(received), *rows.shape[1:]))
+OPERATORS = [getattr(torch.ops.shardwise, name).default for name in ("all_reduce", "all_gather", "all_to_all")]
 
 
 def _is_differentiated(tensor: Tensor) -> bool:
@@ -50,6 +51,7 @@ def _is_differentiated(tensor: Tensor) -> bool:
 def _summed(term: Tensor, group: Group, may_overwrite: bool) -> Tensor:
     if torch.compiler.is_compiling():
         return _all_reduce(term, group.number)
+    may_overwrite = may_overwrite and not is_transformed()  # a dispatch mode may keep the term, and not see the sum
     result = term.contiguous() if may_overwrite else term.clone(memory_format=torch.contiguous_format)
     group.all_reduce(result)
     return result

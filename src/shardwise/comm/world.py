@@ -3,6 +3,9 @@
 import atexit
 import os
 import socket
+import sys
+import threading
+from collections.abc import Callable
 from datetime import timedelta
 from numbers import Real
 
@@ -17,6 +20,8 @@ from shardwise.config.launchers import USUAL_PORT, adopt_launcher_variables, has
 from shardwise.errors import ConfigError, RankError
 
 _DEFAULT_TIMEOUT_SECONDS = 1800.0
+_SLURM_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_NTASKS_PER_GPU")
+_LEAVING_SECONDS = 20.0
 _given_timeout: float | None = None
 
 
@@ -30,7 +35,7 @@ def choose_device() -> torch.device:
     if not torch.cuda.is_available() or (dist.is_initialized() and "nccl" not in dist.get_backend_config()):
         return torch.device("cpu")
     index = launcher_number("LOCAL_RANK", torch.cuda.current_device())
-    if torch.cuda.device_count() == 1 and os.environ.get("SLURM_GPUS_PER_TASK") == "1":
+    if torch.cuda.device_count() == 1 and any(map(os.environ.get, _SLURM_BINDINGS)):
         index = 0  # Slurm shows each task only its own
     if index >= torch.cuda.device_count():
         raise ConfigError(
@@ -91,8 +96,7 @@ def init_distributed(
             f"Rank {rank} of {world_size} could not join the others: {error}. Check that all ranks started, and that "
             "they reach MASTER_ADDR at MASTER_PORT."
         ) from error
-    if backend == "gloo":  # its threads can abort an exiting process; NCCL's shutdown could wait for a dead peer
-        atexit.register(_leave)
+    atexit.register(_leave if backend == "gloo" else _leaving_in_time())  # gloo's threads can abort an exiting process
 
 
 def _seconds(timeout: object) -> float:
@@ -124,3 +128,20 @@ def _point_gloo_at_network() -> None:
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _leaving_in_time() -> Callable[[], None]:
+    """NCCL's shutdown may wait for a peer that is dead or busy. The thread starts now, as none can at the exit."""
+    asked = threading.Event()
+
+    def run() -> None:
+        asked.wait()
+        _leave()
+
+    def leave() -> None:
+        if not hasattr(sys, "last_value"):  # after an exception, the others are to notice at once
+            asked.set()
+            thread.join(_LEAVING_SECONDS)
+
+    (thread := threading.Thread(target=run, name="shardwise-leave", daemon=True)).start()
+    return leave

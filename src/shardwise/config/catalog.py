@@ -140,7 +140,7 @@ _REFUSED = {
         "checkpoint.use_node_local_storage"
     ],
     Refusal("a checkpoint service"): ["nebula", "checkpoint.writer"],
-    Refusal("graph compilation", "Remove it, and compile the model's blocks with torch.compile."): [
+    Refusal("graph compilation", "Remove it, and set shardwise.compile to true."): [
         "compile",
         "graph_harvesting",
     ],

@@ -6,7 +6,7 @@ from typing import Any
 from shardwise.config.environment import is_elastic
 from shardwise.config.moq import MoQSettings, moq_of
 from shardwise.config.reader import ConfigSource, Document, read_document
-from shardwise.config.schema import Component, Fp16Settings, HalfType, Offload, TrainingKeys
+from shardwise.config.schema import Component, Fp16Settings, HalfType, Offload, StepSettings, TrainingKeys
 from shardwise.config.sift import sift, validate
 from shardwise.errors import ConfigError
 
@@ -40,6 +40,7 @@ class Config:
     optimizer: Component | None
     scheduler: Component | None
     allow_untested_optimizer: bool
+    step: StepSettings
     moq: MoQSettings | None
     hints: tuple[str, ...]  # keys that were given and that we do not need
 
@@ -76,11 +77,12 @@ def load_config(source: ConfigSource, ranks: int) -> Config:
         fp16=settings.fp16,
         autocast_dtype=settings.torch_autocast.dtype if settings.torch_autocast.enabled else None,
         accumulate_in_fp32=settings.data_types.grad_accum_dtype == "fp32",
-        communicate_in_fp32=settings.communication_data_type == "fp32",
+        communicate_in_fp32=settings.communication_data_type in (None, "fp32"),
         sum_gradients=settings.gradient_allreduce_op == "sum",
         optimizer=settings.optimizer,
         scheduler=settings.scheduler,
         allow_untested_optimizer=settings.zero_allow_untested_optimizer,
+        step=settings.shardwise,
         moq=moq,
         hints=tuple(dict.fromkeys(sifted.hints)),
     )

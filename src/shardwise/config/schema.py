@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 HalfType = Literal["fp16", "bf16"]
+Recompute = Literal["none", "selective", "full"]
 
 _DTYPE_NAMES = {
     "float32": "fp32",
@@ -21,6 +22,10 @@ _DTYPE_NAMES = {
 def short_dtype_name(value: object) -> str:
     name = str(value).lower().removeprefix("torch.")
     return _DTYPE_NAMES.get(name, name)
+
+
+def _lower(value: object) -> str:
+    return str(value).lower()
 
 
 def _not_bool(value: object) -> object:
@@ -89,7 +94,7 @@ class _DataTypes(Block):
 class Offload(Block):
     """The `offload_optimizer` or the `offload_param` block."""
 
-    device: Annotated[Literal["none", "cpu", "nvme"], BeforeValidator(lambda value: str(value).lower())] = "none"
+    device: Annotated[Literal["none", "cpu", "nvme"], BeforeValidator(_lower)] = "none"
     nvme_path: str | None = None
     pin_memory: bool = True
 
@@ -113,6 +118,16 @@ class _TensorParallel(Block):
     tp: _Tp = _Tp()
 
 
+class StepSettings(Block):
+    """The `shardwise` block."""
+
+    compile: bool = False
+    fused_loss: bool = False
+    recompute: Annotated[Recompute, BeforeValidator(_lower)] = "none"
+    offload_activations: bool = False
+    optimizer_state: Annotated[Literal["fp32", "int8"], BeforeValidator(short_dtype_name)] = "fp32"
+
+
 class TrainingKeys(Block):
     train_batch_size: Count | None = None
     train_micro_batch_size_per_gpu: Count | None = None
@@ -129,6 +144,7 @@ class TrainingKeys(Block):
     bf16: _Bf16 = _Bf16()
     torch_autocast: _Autocast = _Autocast()
     data_types: _DataTypes = _DataTypes()
+    shardwise: StepSettings = StepSettings()
     optimizer: Component | None = None
     scheduler: Component | None = None
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from shardwise.kernels import native
-from shardwise.torch_internals import foreach_mul_, fused_adam_, fused_adamw_
+from shardwise.torch_internals import foreach_copy_, foreach_mul_, fused_adam_, fused_adamw_
 
 _BLOCK = 1 << 22  # bounds the twin's temporaries
 
@@ -31,13 +31,8 @@ class AdamShard(NamedTuple):
     working: torch.Tensor | None = None  # receives the new weights in a 16-bit dtype
 
 
-def adam_step(shards: Sequence[AdamShard], rule: AdamRule, grad_scale: float) -> None:
-    """Updates the shards in place, from their gradients times `grad_scale`. The gradients may be overwritten."""
-    library = native.library()
-    if library is None or not all(map(_is_plain, shards)):
-        adam_step_twin(shards, rule, grad_scale)
-        return
-    settings = native.AdamSettings(
+def native_settings(rule: AdamRule, grad_scale: float) -> native.AdamSettings:
+    return native.AdamSettings(
         grad_scale=grad_scale,
         l2=0.0 if rule.decoupled else rule.weight_decay,
         keep=1 - rule.lr * rule.weight_decay if rule.decoupled else 1.0,
@@ -48,6 +43,15 @@ def adam_step(shards: Sequence[AdamShard], rule: AdamRule, grad_scale: float) ->
         root_correction=math.sqrt(1 - rule.beta2**rule.step),
         eps=rule.eps,
     )
+
+
+def adam_step(shards: Sequence[AdamShard], rule: AdamRule, grad_scale: float) -> None:
+    """Updates the shards in place, from their gradients times `grad_scale`. The gradients may be overwritten."""
+    library = native.library()
+    if library is None or not all(map(_is_plain, shards)):
+        adam_step_twin(shards, rule, grad_scale)
+        return
+    settings = native_settings(rule, grad_scale)
     threads = torch.get_num_threads()
     for weight, grad, mean, variance, working in shards:
         library.sw_adam(
@@ -90,9 +94,8 @@ def adam_step_twin(shards: Sequence[AdamShard], rule: AdamRule, grad_scale: floa
         amsgrad=False,
         maximize=False,
     )
-    for shard in shards:
-        if shard.working is not None:
-            shard.working.copy_(shard.weight)
+    if narrow := [shard for shard in shards if shard.working is not None]:
+        foreach_copy_([shard.working for shard in narrow], [shard.weight for shard in narrow])  # type: ignore[misc]
 
 
 def _is_plain(shard: AdamShard) -> bool:

@@ -13,7 +13,7 @@ import torch
 from shardwise.errors import ConfigError
 from shardwise.torch_internals import NATIVE_LIBRARY
 
-ABI_VERSION = 3
+ABI_VERSION = 4
 MAX_RANKS = 64
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")
@@ -41,6 +41,7 @@ class Channel(ctypes.Structure):
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sw_select": (c_int, [c_char_p]),
     "sw_borrow_threads": (None, [c_void_p]),
+    "sw_packed_adam": (None, [*[c_void_p] * 9, c_int, c_int64, c_int]),
     "sw_adam": (None, [*[c_void_p] * 6, c_int, c_int64, c_int]),
     "sw_sum_squares": (c_double, [c_void_p, c_int64, c_int]),
     "sw_sum": (None, [c_void_p, c_int, c_int, c_void_p, c_int64, c_double, c_int]),

@@ -24,6 +24,16 @@ def check_tokens(tokens: Tensor, vocabulary: int) -> None:
         raise IndexError(f"Token {token} is outside the vocabulary of {vocabulary}. Use the model's own tokenizer.")
 
 
+def check_targets(target: Tensor, counts: Tensor, vocabulary: int, group: Group | None) -> None:
+    """`counts` is false for those that are ignored."""
+    if group is not None and target.is_cpu and not group.same(xxhash.xxh3_64_intdigest(target.numpy().tobytes())):
+        raise UsageError(
+            "The ranks of a tensor-parallel group gave cross_entropy different targets, or only some called it. Give "
+            "them the same batch, and split the data by engine.data_rank and engine.data_size."
+        )
+    check_tokens(target * counts, vocabulary)
+
+
 def split_cross_entropy(
     local: Tensor,
     target: Tensor,
@@ -34,14 +44,9 @@ def split_cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """torch's `cross_entropy`, in fp32 or wider. `local` is [tokens, this rank's vocabulary], without padding."""
-    if target.is_cpu and not group.same(xxhash.xxh3_64_intdigest(target.numpy().tobytes())):
-        raise UsageError(
-            "The ranks of a tensor-parallel group gave cross_entropy different targets, or only some called it. Give "
-            "them the same batch, and split the data by engine.data_rank and engine.data_size."
-        )
+    check_targets(target, target != ignore_index, cut.size, group)
     start, stop, _ = cut.spans(group.size, group.rank)[0]
     ignored, target = target == ignore_index, target.masked_fill(target == ignore_index, 0)
-    check_tokens(target, cut.size)
     local = local.to(wide_dtype(local.dtype))
     sums = [local.sum(-1)] if label_smoothing else []
     if start == stop:  # this rank has only padding

@@ -5,9 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from shardwise.errors import UsageError
 from shardwise.nn.cross_entropy import split_cross_entropy
 from shardwise.nn.parallel_layers import LayerSplit
 
@@ -50,12 +48,13 @@ def head_cross_entropy(
     bias: Tensor | None,
     targets: Tensor,
     rule: LogitRule,
-    factor: float = 1.0,
+    factor: Tensor | float = 1.0,
     share: LayerSplit | None = None,
     chunk: int | None = None,
     second_order: bool = False,
 ) -> Tensor:
-    """`factor` times the summed loss, in fp32. `hidden` is [tokens, features] and `weight` [vocabulary, features].
+    """The summed loss, in fp32. `hidden` is [tokens, features], `weight` [vocabulary, features], and `factor` one
+    number or a column with one for each token.
 
     With a `share`, the head has only this tensor rank's tokens, and the ranks exchange three numbers a target.
     `chunk` is the most tokens at a time, by default as many as suit the device. A second derivative takes all.
@@ -64,7 +63,7 @@ def head_cross_entropy(
     if share is not None:
         hidden = share.enter(hidden)
     if second_order:
-        return _with_whole_logits(hidden, weight, bias, targets, rule, share) * factor
+        return _with_whole_logits(hidden, weight, bias, targets, _Options(rule, share, 0), factor)
     if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
@@ -74,16 +73,19 @@ def head_cross_entropy(
 
 
 def _with_whole_logits(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, share: LayerSplit | None
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: _Options, factor: Tensor | float
 ) -> Tensor:
+    rule, share, _ = options
     first, stop = (0, rule.width) if share is None else share.span
     logits = torch.nn.functional.linear(hidden.to(weight.dtype), weight, bias)[:, : stop - first].float() * rule.scale
     if rule.cap is not None:
         logits = (logits / rule.cap).tanh() * rule.cap
     if share is None:
-        return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
-    logits = logits.masked_fill(torch.arange(first, stop, device=logits.device) >= rule.width, -torch.inf)
-    return split_cross_entropy(logits, targets, share.cut, share.group, reduction="sum")
+        losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+    else:
+        logits = logits.masked_fill(torch.arange(first, stop, device=logits.device) >= rule.width, -torch.inf)
+        losses = split_cross_entropy(logits, targets, share.cut, share.group, reduction="none")
+    return (losses[:, None] * factor).sum()
 
 
 class _HeadCrossEntropy(torch.autograd.Function):
@@ -100,29 +102,28 @@ class _HeadCrossEntropy(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         options: _Options,
-        factor: float,
+        factor: Tensor | float,
         grad_enabled: bool,
     ) -> Tensor:
-        ctx.deferred = weight.dtype == torch.float16
-        if ctx.deferred:
-            ctx.save_for_backward(hidden, weight, bias, targets)
-            ctx.options, ctx.factor = options, factor
-        wanted = ctx.needs_input_grad[:3] if grad_enabled and not ctx.deferred else (False, False, False)
-        loss, ctx.gradients = _sweep(hidden, weight, bias, targets, options, factor, wanted)
-        return loss * factor
+        ctx.save_for_backward(hidden, weight, bias, targets)
+        ctx.options, ctx.factor, at_once = options, factor, grad_enabled and weight.dtype != torch.float16
+        wanted = ctx.needs_input_grad[:3] if at_once else (False, False, False)
+        loss, gradients = _sweep(hidden, weight, bias, targets, options, factor, wanted)
+        ctx.gradients = gradients if at_once else None
+        return loss
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.deferred:
-            hidden, weight, bias, targets = ctx.saved_tensors
-            wanted = ctx.needs_input_grad[:3]
-            _, gradients = _sweep(hidden, weight, bias, targets, ctx.options, upstream * ctx.factor, wanted)
-        elif ctx.gradients is None:
-            raise UsageError("the chunked loss gives its gradients away in one backward pass. Compute it again.")
-        else:
-            # Handed over, not kept, so that autograd can accumulate into them in place.
-            gradients, ctx.gradients = ctx.gradients, None
+        # Handed over, not kept, so that autograd can accumulate into them in place.
+        gradients, ctx.gradients, wanted = ctx.gradients, None, ctx.needs_input_grad[:3]
+        if torch.is_grad_enabled():  # for a second derivative
+            loss = _with_whole_logits(*(saved := ctx.saved_tensors), ctx.options, ctx.factor)
+            inputs = [each for each, is_wanted in zip(saved, wanted, strict=False) if is_wanted]
+            found = iter(torch.autograd.grad(loss, inputs, upstream, create_graph=True))
+            gradients = [next(found) if is_wanted else None for is_wanted in wanted]
+        elif gradients is None:
+            gradients = _sweep(*ctx.saved_tensors, ctx.options, upstream * ctx.factor, wanted)[1]  # type: ignore[call-arg]
+        elif not upstream.is_cpu or upstream != 1:
             for gradient in gradients:
                 if gradient is not None:
                     gradient.mul_(upstream)
@@ -138,7 +139,7 @@ def _sweep(
     factor: Tensor | float,
     wanted: tuple[bool, ...],
 ) -> tuple[Tensor, _Gradients]:
-    """The summed loss, and `factor` times the `wanted` gradients."""
+    """The summed loss and the `wanted` gradients."""
     rule, share, chunk = options
     first, stop = (0, rule.width) if share is None else share.span
     tokens, width = len(hidden), max(0, min(stop, rule.width) - first)
@@ -150,7 +151,7 @@ def _sweep(
     if grad_weight is not None:
         grad_weight[width if tokens else 0 :].zero_()  # the first chunk overwrites the rest
     loss = hidden.new_zeros((), dtype=torch.float32)
-    buffer = hidden.new_empty(size, width)
+    buffer, by_token = hidden.new_empty(size, width), isinstance(factor, Tensor) and factor.dim() > 0
     with torch.autocast(hidden.device.type, enabled=False):
         for start in range(0, tokens, size):
             inputs, labels = hidden[start : start + size], targets[start : start + size, None]
@@ -165,10 +166,11 @@ def _sweep(
                 labels = (labels - first).masked_fill_(foreign, 0)[:, : min(1, width)]
                 picked, total = _exponentiate_together(logits, labels, foreign, share)
                 at_labels = total.masked_fill(foreign, 0)
-            loss += (total.log() - picked).sum()
+            own = factor[start : start + size] if by_token else factor  # type: ignore[index]
+            loss += ((total.log() - picked) * own if by_token else total.log() - picked).sum()
             if not any(wanted):
                 continue
-            grad = logits.scatter_add_(1, labels, -at_labels).mul_(factor * rule.scale / total)
+            grad = logits.scatter_add_(1, labels, -at_labels).mul_(own * rule.scale / total)
             if slope is not None:
                 grad.mul_(slope)
             if grad_bias is not None:
@@ -178,7 +180,8 @@ def _sweep(
                 torch.mm(raw, weight[:width], out=grad_hidden[start : start + size])
             if grad_weight is not None:
                 grad_weight[:width].addmm_(raw.T, inputs, beta=1 if start else 0)
-    return loss, (grad_hidden, grad_weight, None if grad_bias is None else grad_bias.to(hidden.dtype))
+    grad_bias = None if grad_bias is None else grad_bias.to(hidden.dtype)
+    return loss if by_token else loss * factor, (grad_hidden, grad_weight, grad_bias)
 
 
 def _exponentiate_together(logits: Tensor, labels: Tensor, foreign: Tensor, share: LayerSplit) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,9 @@ _LIBRARIES = ("torch.", "transformers.", "shardwise.")  # whose hooks touch no w
 
 
 def is_librarys(hook: Any) -> bool:
+    """The engine's own `forward` of a module goes by what it stands in for."""
+    if (hook := getattr(hook, "replaced", hook)) is None:
+        return True
     return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_LIBRARIES)
 
 
@@ -24,11 +27,11 @@ def has_forward_hooks(modules: Iterable[nn.Module]) -> bool:
     return not all(map(is_librarys, hooks))
 
 
-def has_backward_hooks(modules: Iterable[nn.Module]) -> bool:
+def has_backward_hooks(modules: Iterable[nn.Module], of_weights: bool = True) -> bool:
     hooks = []
     for module in modules:
         hooks += backward_hooks(module)
-        for param in parameters_of(module).values():
+        for param in parameters_of(module).values() if of_weights else ():
             if param is not None:
                 hooks += [*grad_hooks(param).values(), *accumulation_hooks(param).values()]
     return not all(map(is_librarys, hooks))

@@ -13,7 +13,7 @@ from shardwise.comm.functional import all_gather, all_reduce, copy_to_group, sca
 from shardwise.layout import Cut
 from shardwise.nn import _linear
 from shardwise.nn.cross_entropy import check_tokens
-from shardwise.nn.logits import SplitLogits
+from shardwise.nn.logits import LazyLogits, SplitVocabulary
 from shardwise.torch_internals import parameters_of, version_of
 
 
@@ -150,7 +150,8 @@ class OutputParallel(_Projection):
     @torch.compiler.disable
     def _logits(self, local: Tensor) -> Tensor:
         lazy, self.expects_loss = self.expects_loss or local.requires_grad, False
-        return (SplitLogits.of if lazy else all_gather)(local, self.share.cut, self.share.group)
+        source = SplitVocabulary(local, self.share.cut, self.share.group)
+        return LazyLogits.of(source) if lazy else source.whole()
 
 
 class HeadParallel(nn.Module):

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from shardwise.comm import Group
 from shardwise.errors import UsageError
 from shardwise.nn.parallel_layers import OutputParallel, RegionInput
+from shardwise.policy.tree import base_layer
 from shardwise.torch_internals import in_backward, tree_leaves
 
 _GPU_CALLS_COMPARED = 4  # reading a GPU's values makes the host wait, so later only the shapes are compared
 _CACHE = re.compile(r"(^|_)past(_|$)|caches?$")  # such an argument holds this rank's own heads
 
 
-def _generators(device: torch.device) -> list[torch.Generator]:
+def generators_for(device: torch.device) -> list[torch.Generator]:
     on_device = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
     return [torch.default_generator, *on_device]
 
@@ -66,7 +67,7 @@ class CallCheck:
         return is_input and (tensor.is_cpu or self._calls <= _GPU_CALLS_COMPARED)
 
     def _align_generators(self, device: torch.device) -> None:
-        for generator in _generators(device):
+        for generator in generators_for(device):
             state = generator.get_state()
             if not self._group.same(xxhash.xxh3_64_intdigest(state.numpy().data)):
                 self._group.broadcast_on_host(state)
@@ -85,6 +86,7 @@ class OwnDropout:
         self._shared: tuple[torch.Generator, Tensor] | None = None
 
     def attach(self, owner: nn.Module, columns: Sequence[nn.Module], row: nn.Module) -> None:
+        self._row: Any = base_layer(row)
         for column in columns:  # an adapter's dropout on the input of a column layer is the same on all ranks
             column.register_forward_pre_hook(self._leave)
             column.register_forward_hook(self._enter)
@@ -92,25 +94,35 @@ class OwnDropout:
         owner.register_forward_pre_hook(self._start)
         owner.register_forward_hook(self._finish, always_call=True)
 
-    @torch.compiler.disable
     def _start(self, *_: Any) -> None:
-        self._shared = None  # left by an interrupt, and long out of date
+        if not self._is_compiled_whole():
+            self._shared = None  # left by an interrupt, and long out of date
 
-    @torch.compiler.disable
     def _enter(self, module: nn.Module, _: Any, output: Tensor) -> None:
-        if module.training:
-            seed = int(torch.randint(1 << 31, (), device="cpu"))
-            generator = _generators(output.device)[-1]
-            self._shared = generator, generator.get_state()
-            generator.manual_seed(seed + self._rank)
+        if module.training and not self._is_compiled_whole():
+            self._branch(output.device)
 
-    @torch.compiler.disable
     def _leave(self, *_: Any) -> None:
-        if self._shared is not None:
-            self._shared[0].set_state(self._shared[1])
-            self._shared = None
+        if not self._is_compiled_whole():
+            self._return()
 
-    @torch.compiler.disable
     def _finish(self, *_: Any) -> None:
         self._leave()
         self._entry.forget()
+
+    def _is_compiled_whole(self) -> bool:
+        """By the engine, which does that only to a block that draws no random numbers."""
+        return torch.compiler.is_compiling() and getattr(self._row, "holds_cuts", False)
+
+    @torch.compiler.disable
+    def _branch(self, device: torch.device) -> None:
+        seed = int(torch.randint(1 << 31, (), device="cpu"))
+        generator = generators_for(device)[-1]
+        self._shared = generator, generator.get_state()
+        generator.manual_seed(seed + self._rank)
+
+    @torch.compiler.disable
+    def _return(self) -> None:
+        if self._shared is not None:
+            self._shared[0].set_state(self._shared[1])
+            self._shared = None

@@ -1,7 +1,7 @@
 """In training, a split layer's weights are whole to the script. The layer swaps in this rank's cuts as it computes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -25,8 +25,11 @@ class HasCut:
 class UsesCuts(nn.Module):
     cuts: dict[str, Cut]  # by the parameter's name
     group: Group
+    holds_cuts = False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.holds_cuts:
+            return super().forward(*args, **kwargs)
         with using_cuts(self):
             return super().forward(*args, **kwargs)
 
@@ -39,6 +42,18 @@ def using_cuts(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         parameters_of(module).update(wholes)
+
+
+@contextmanager
+def holding_cuts(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """The same for all layers of a block at once, so that its compiled code has no swap in it."""
+    with ExitStack() as stack:
+        for module in modules:
+            if isinstance(module, UsesCuts):
+                stack.enter_context(using_cuts(module))
+                vars(module)["holds_cuts"] = True
+                stack.callback(vars(module).pop, "holds_cuts")
+        yield
 
 
 @torch.compiler.disable

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from shardwise.errors import ModelError
-from shardwise.formats import Format, Packed
+from shardwise.formats import Format, Packed, check_reach, round_into
 from shardwise.kernels.matrices import FLOATS
 from shardwise.kernels.rounding import quantize
 from shardwise.layout import Box, Cut, Piece
@@ -61,15 +62,26 @@ class Window:
                 tensor.copy_(values)
 
     def quantize(self, read: Reader, out: Packed) -> None:
-        transposed, step = self.target.transposed, self._rows_at_once
+        transposed, step, reaches = self.target.transposed, self._rows_at_once(out.device), []
         for (first, end), (left, right), part in self._parts(out):
             for start in range(first, end, step):
                 stop, order = min(end, start + step), -1 if transposed else 1
                 block = read(Box((start, left)[::order], (stop, right)[::order]))
-                try:
-                    quantize(block.T if transposed else block, self.format, part.rows(start - first, stop - first))
-                except ModelError as error:
-                    raise ModelError(f"{self.target.name}: {error}") from None
+                block, rows = block.T if transposed else block, part.rows(start - first, stop - first)
+                with self._naming():
+                    if block.is_cpu:
+                        quantize(block, self.format, rows)
+                    else:  # the host waits for the device once, at the end
+                        reaches.append(round_into(block.detach(), rows))
+        with self._naming():
+            check_reach(reaches, self.format)
+
+    @contextmanager
+    def _naming(self) -> Iterator[None]:
+        try:
+            yield
+        except ModelError as error:
+            raise ModelError(f"{self.target.name}: {error}") from None
 
     def quantize_tensor(self, whole: Tensor, out: Packed) -> None:
         self.quantize(lambda box: whole[box.slices], out)
@@ -77,7 +89,9 @@ class Window:
     def quantize_from(self, source: Source, out: Packed) -> None:
         name = self.target.name
         dtype = stored if (stored := source.stored_dtype(name)) in FLOATS else torch.float32
-        scratch = _scratch(self._rows_at_once * max(1, self.shape[1]), dtype, out.device)
+        scratch = _scratch(
+            min(self._rows_at_once(out.device), self.target.shape[0]) * max(1, self.shape[1]), dtype, out.device
+        )
 
         def read(box: Box) -> Tensor:
             source.fill(name, [Piece(box, Box.whole(box.shape))], block := scratch[: box.numel].view(box.shape))
@@ -85,9 +99,8 @@ class Window:
 
         self.quantize(read, out)
 
-    @property
-    def _rows_at_once(self) -> int:
-        return max(1, _BLOCK // max(1, self.shape[1]))
+    def _rows_at_once(self, device: torch.device) -> int:
+        return max(1, (_BLOCK if device.type == "cpu" else 16 * _BLOCK) // max(1, self.shape[1]))
 
     def _parts(self, out: Packed) -> Iterator[tuple[Span, Span, Packed]]:
         """Each box of the whole matrix, with its place in `out`. Clears the padding."""

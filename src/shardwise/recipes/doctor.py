@@ -16,6 +16,7 @@ from typing import Any, Literal
 from unittest.mock import patch
 
 from shardwise.launch.events import Job, Progress, Report, ignore
+from shardwise.recipes.plan.hardware import host_memory
 
 _SHOWN_PACKAGES = ("torch", "transformers", "peft", "triton", "accelerate", "trl")
 _VARIABLES = ("SHARDWISE_", "NCCL_", "GLOO_", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "HF_HUB_OFFLINE")
@@ -87,12 +88,8 @@ def _versions() -> Iterator[Finding]:
 
 def _processor() -> Iterator[Finding]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # a container's
-        with suppress(OSError, ValueError):
-            memory = min(memory, int(Path(limit).read_text()))
     machine = f"{platform.system()} on {platform.machine()}"
-    yield Finding("processor", f"{machine}, {cores} usable core(s), {memory / 1e9:.1f} GB of memory")
+    yield Finding("processor", f"{machine}, {cores} usable core(s), {host_memory() / 1e9:.1f} GB of memory")
 
 
 def _drivers_gpus() -> int:

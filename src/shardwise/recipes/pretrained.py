@@ -79,7 +79,6 @@ class Pretrained:
     def engine(
         self,
         config: dict[str, Any],
-        activation_checkpointing: bool = False,
         blank: bool = False,
         lora: Lora | None = None,
         **options: Any,
@@ -90,10 +89,6 @@ class Pretrained:
         """
         adapter = None if self.source.adapter is None or self.source.adapter.merged else self.source.adapter
         model, origin = self._build(self.source if adapter is None else adapter.base, blank)
-        if activation_checkpointing:
-            if not model.supports_gradient_checkpointing:
-                raise ConfigError(f"{type(model).__name__} cannot recompute. Drop --activation-checkpointing.")
-            model.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
         if lora is not None:
             with OnDevice(dtype=torch.float32):
                 model = lora.wrap(model, self.source.repo or self.source.origin)
@@ -101,7 +96,9 @@ class Pretrained:
             options["model_parameters"] = [param for param in model.parameters() if param.requires_grad]
         elif adapter is not None:
             model = with_layers_of(adapter, model)
-        engine = initialize(model=model, config=config, weights=None if blank else self.source, **options)[0]
+        engine = initialize(model, config, weights=None if blank else self.source, blank=blank, **options)[0]
+        if engine.device.type == "cuda":  # cuDNN's attention plans anew for each length of a row
+            torch.backends.cuda.enable_cudnn_sdp(False)
         if blank:  # the checkpoint names the place that the model had then, and it may have moved
             engine.checkpointer.history.origin = origin
         return engine

@@ -13,6 +13,7 @@ from shardwise.config import Config
 from shardwise.errors import UsageError
 from shardwise.layout import TENSOR
 from shardwise.materialize import Source
+from shardwise.nn.masks import document_masks
 from shardwise.torch_internals import tree_map_only
 from shardwise.train.checkpoint.checkpointer import Checkpointer, LoadOptions, SaveOptions
 from shardwise.train.exporting import export
@@ -96,6 +97,7 @@ class Engine(nn.Module):
                 stack.enter_context(self.moq.recording())
             if self._settings.autocast_dtype is not None:
                 stack.enter_context(torch.autocast(self.device.type, HALF_DTYPES[self._settings.autocast_dtype]))
+            stack.enter_context(document_masks())
             return self.module(*args, **kwargs)
 
     @pointing_to_plan()

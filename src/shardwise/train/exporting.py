@@ -36,12 +36,14 @@ def export(
         quantized.write(model, destination, dtype, history.origin)
         return
     params = {name: zero.params.get(id(param)) for name, param in model.named_parameters("", True, False)}
+    place = "cpu" if zero.mesh.rank == 0 else zero.mesh.device  # only the writer needs them on the host
 
     def fetch(name: str) -> torch.Tensor:
         if (sharded := params.get(name)) is None:
-            return model.get_buffer(name).cpu()
+            return model.get_buffer(name).to(place)
         is_blended = quantized is not None and quantized.has_begun
-        return (assemble_logical(zero, sharded, sharded.working) if is_blended else read_weight(zero, sharded)).cpu()
+        whole = assemble_logical(zero, sharded, sharded.working) if is_blended else read_weight(zero, sharded)
+        return whole.to(place)
 
     writer, shapes = zero.mesh.rank == 0, {key: sharded.plain_shape for key, sharded in zero.params.items()}
     trained = {name for name, sharded in params.items() if sharded in history.updated}

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from shardwise.comm import Mesh, get_mesh
 from shardwise.config import Config, ConfigSource, load_config
+from shardwise.config.schema import StepSettings
 from shardwise.errors import ConfigError, UsageError
 from shardwise.layout import TENSOR
 from shardwise.loading import open_source
@@ -31,7 +32,9 @@ from shardwise.train.offload.offloader import Offloader
 from shardwise.train.optim.elementwise import check_shardable
 from shardwise.train.optim.optimizers import build_optimizer
 from shardwise.train.optim.schedules import build_scheduler
-from shardwise.train.optim.update import optimized_params
+from shardwise.train.optim.update import choose_packed_state, optimized_params
+from shardwise.train.passes.blocks import BlockRunner
+from shardwise.train.passes.heads import LazyHeads
 from shardwise.train.zero.access.state import check_state
 from shardwise.train.zero.access.views import find_views
 from shardwise.train.zero.params import ShardedParam, make_units
@@ -52,9 +55,13 @@ def initialize(
     weights: str | os.PathLike[str] | ModelSource | None = None,
     seed: int = 0,
     policy: Policy | None = None,
+    blank: bool = False,
     engine_class: type[Engine] = Engine,
 ) -> tuple[Engine, Optimizer | None, Loader | None, Any]:
-    """Collective. What `shardwise.initialize` does, once it has read DeepSpeed's arguments."""
+    """Collective. What `shardwise.initialize` does, once it has read DeepSpeed's arguments.
+
+    If `blank`, the weights that are on meta start as zeros, for a checkpoint to fill.
+    """
     mesh = get_mesh()
     with mesh.together("initialize"), ExitStack() as stack:
         settings = load_config(config, mesh.world_size)
@@ -69,15 +76,15 @@ def initialize(
         units = make_units(model, blocks, dtype, mesh, settings.stage, split)
         params = {id(sharded.param): sharded for unit in units for sharded in unit.params}
         moq = prepare_moq(model, blocks, params, settings, seed)
-        optimizer = _make_optimizer(
-            optimizer, model.parameters() if model_parameters is None else model_parameters, settings
-        )
+        optimizer = _make_optimizer(optimizer, model, model_parameters, settings)
         trained = []
         if optimizer is not None:
             _follow_untied(optimizer, source.untied)
             in_parts = mesh.partners.size > 1 or any(sharded.is_partitioned for sharded in params.values())
             check_shardable(optimizer, in_parts, settings.allow_untested_optimizer)
             check_state(optimizer, params)
+            if settings.step.optimizer_state == "int8":
+                choose_packed_state(optimizer, params)
             trained = [sharded for _, sharded in optimized_params(optimizer, params) if sharded.param.requires_grad]
         scheduler = _make_scheduler(lr_scheduler, optimizer, settings)
         make_loader = _loader_maker(settings, mesh, collate_fn, seed)
@@ -89,22 +96,38 @@ def initialize(
         for zero in earlier:
             zero.release()
         place_buffers(model, source, dtype, mesh)
-        place_parameters(units, set(trained), source, mesh, settings.stage, offloader)
+        place_parameters(units, set(trained), source, mesh, settings.stage, offloader, blank)
         source.close()
         split.install()
         install_packed(model)
         zero = Zero(model, blocks, units, mesh, settings, offloader, optimizer)
         agree_by_block(blocks, mesh.group(TENSOR), None if zero.stage3 is None else zero.stage3.unshard)
+        hints = [*settings.hints, *_set_up_passes(model, blocks, zero, settings.step)]
         for view in views:
             view.restore()
         engine = engine_class(model, zero, settings, scheduler, source, make_loader, moq)
         engine.training_dataloader = loader
         source.restore_extra_state()
-    if settings.hints and mesh.rank == 0:
+    if hints and mesh.rank == 0:
         logging.getLogger("shardwise").warning(
-            "These tuning hints in the config are not needed, and change nothing: %s.", ", ".join(settings.hints)
+            "These tuning hints in the config are not needed, and change nothing: %s.", ", ".join(hints)
         )
     return engine, optimizer, loader, scheduler
+
+
+def _set_up_passes(model: nn.Module, blocks: dict[str, nn.Module], zero: Zero, step: StepSettings) -> Iterator[str]:
+    """Yields the keys that have nothing to act on."""
+    if step.offload_activations and not zero.offloader.is_apart:
+        step = step.model_copy(update={"offload_activations": False})
+        yield "shardwise.offload_activations (a CPU rank is in the host's memory)"
+    if step.compile or step.recompute != "none" or step.offload_activations:
+        zero.attachments += BlockRunner(model, blocks, zero, step).attachments
+    if step.fused_loss:
+        heads = LazyHeads(model)
+        zero.attachments += heads.overrides
+        zero.before_change.append(heads.freeze)
+        if not heads.overrides:
+            yield "shardwise.fused_loss (the model has no lm_head that is a plain linear layer)"
 
 
 def _earlier_engines(model: nn.Module) -> set[Zero]:
@@ -118,9 +141,10 @@ def _earlier_engines(model: nn.Module) -> set[Zero]:
     return earlier
 
 
-def _make_optimizer(given: Any, parameters: Iterable[Any], settings: Config) -> Optimizer | None:
+def _make_optimizer(given: Any, model: nn.Module, chosen: Iterable[Any] | None, settings: Config) -> Optimizer | None:
+    parameters = model.parameters() if chosen is None else chosen
     if given is None:
-        return None if settings.optimizer is None else build_optimizer(settings.optimizer, list(parameters))
+        return None if settings.optimizer is None else build_optimizer(settings.optimizer, list(parameters), model)
     made = given(list(parameters)) if callable(given) and not isinstance(given, Optimizer) else given
     if not isinstance(made, Optimizer):
         raise ConfigError(
@@ -182,6 +206,7 @@ def _check_ranks_agree(
         "tensor-parallel size": settings.tensor_size,
         "config": [settings.stage, settings.precision, settings.accumulation_steps, settings.clip_norm, settings.fp16],
         "model (its parameters' names, shapes or dtypes)": [(s.name, s.layout.shape, s.dtype) for s in params],
+        "shardwise block": settings.step,
         "offload device": [settings.offload_optimizer.device, settings.offload_param.device],
         "quantization config": settings.moq,
         "policy": [(sharded.unit.name, sharded.layout.cut) for sharded in params],

@@ -26,10 +26,9 @@ def prepare(folder, ranks, architecture="llama", config=None, steps=STEPS, recom
         str(save_tiny_model(folder / "base", architecture)),
         write_records(folder / "a.jsonl", documents(40)),
         folder / "run",
-        Flags(folder / "ds.json" if config else None, **flags),
+        Flags(folder / "ds.json" if config else None, recompute="full" if recompute else None, **flags),
         steps,
         seq_len=24,
-        activation_checkpointing=recompute,
     )
     return request.prepare(ranks, folder, ignore)
 

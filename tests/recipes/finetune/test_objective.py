@@ -30,8 +30,8 @@ def save(folder, model):
 
 
 def train(folder, ranks, steps, recompute=False, **flags):
-    flags = Flags(folder / "ds.json", batch_size=BATCH_SIZE, **flags)
-    request = TrainRequest(str(folder / "base"), folder / "a.jsonl", folder / "run", flags, steps, 24, 0, recompute)
+    flags = Flags(folder / "ds.json", batch_size=BATCH_SIZE, recompute="full" if recompute else None, **flags)
+    request = TrainRequest(str(folder / "base"), folder / "a.jsonl", folder / "run", flags, steps, 24)
     job = request.prepare(ranks, folder, ignore)
     return job, run_ranks(ranks, job, ignore)[0]["losses"]
 

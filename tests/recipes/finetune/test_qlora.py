@@ -67,7 +67,7 @@ def test_training_follows_peft_on_the_dequantized_base(tmp_path, architecture, c
 
 def test_a_run_resumes_exactly_at_its_own_width_and_gives_an_adapter(tmp_path):
     lora = LoraFlags(3, base_bits=4)
-    request = replace(make_request(tmp_path, lora=lora, precision="bf16"), activation_checkpointing=True)
+    request = make_request(tmp_path, lora=lora, precision="bf16", recompute="full")
     run(request, 2, stop_at=2)
     for other, remedy in [(8, "Give --base-bits 4"), (None, "Give --base-bits 4")]:
         with pytest.raises(ConfigError, match=remedy):

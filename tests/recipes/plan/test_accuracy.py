@@ -5,6 +5,7 @@ import json
 import os
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import accumulate
 from unittest.mock import patch
 
@@ -65,6 +66,7 @@ def watch_traffic(mesh, stack):
 
 def measure(folder, flags, seq_len, recompute):
     """The peak over two steps, and the second one's traffic."""
+    flags = replace(flags, recompute=recompute)
     settings, model = resolve_settings(flags, 2, seq_len, 2), Pretrained.find(str(folder))
     lora = flags.lora.rank and model.check_lora(flags.lora.checked())
     rows = np.full((settings.batch_size, seq_len + 1), 5 | TARGET, np.uint32)
@@ -73,7 +75,7 @@ def measure(folder, flags, seq_len, recompute):
         settings.config["fp16"]["initial_scale_power"] = 4
     gc.collect()  # or an earlier test's engine, once freed, would count as less than nothing
     with torch.profiler.profile(profile_memory=True) as profile, ExitStack() as stack:
-        engine = model.engine(settings.config, recompute, False, lora)
+        engine = model.engine(settings.config, False, lora)
         language_model = TrainedModel(engine.module.train(), engine, engine.device)
         train_step(engine, language_model, rows)
         sent = watch_traffic(engine.zero.mesh, stack)
@@ -85,16 +87,17 @@ def measure(folder, flags, seq_len, recompute):
 @pytest.mark.parametrize(
     ("architecture", "flags", "seq_len", "recompute"),
     [
-        ("llama", Flags(stage=3, tp=1, batch_size=4), 64, False),
-        exhaustive("llama", Flags(stage=1, tp=1, batch_size=4, micro_batch_size=1, precision="bf16"), 8, False),
-        ("gpt2", Flags(stage=2, tp=2, batch_size=4, micro_batch_size=2), 64, True),
-        exhaustive("llama", Flags(stage=0, tp=1, batch_size=2, precision="fp16"), 16, False),
-        exhaustive("llama", Flags(stage=3, tp=2, batch_size=4, lora=LoraFlags(rank=4)), 64, True),
-        exhaustive("llama", Flags(stage=3, tp=1, batch_size=2, lora=LoraFlags(rank=4, base_bits=4)), 32, False),
-        exhaustive("gpt2", Flags(stage=2, tp=1, batch_size=8, micro_batch_size=2), 64, False),
-        exhaustive("gemma2", Flags(stage=1, tp=2, batch_size=3), 48, False),
-        exhaustive("mixtral", Flags(stage=3, tp=1, batch_size=4), 64, False),
-        exhaustive("gpt_neox", Flags(stage=2, tp=1, batch_size=2), 32, True),
+        ("llama", Flags(stage=3, tp=1, batch_size=4), 64, "none"),
+        exhaustive("llama", Flags(stage=1, tp=1, batch_size=4, micro_batch_size=1, precision="bf16"), 8, "none"),
+        ("gpt2", Flags(stage=2, tp=2, batch_size=4, micro_batch_size=2), 64, "full"),
+        exhaustive("llama", Flags(stage=0, tp=1, batch_size=2, precision="fp16"), 16, "none"),
+        exhaustive("llama", Flags(stage=3, tp=2, batch_size=4, lora=LoraFlags(rank=4)), 64, "full"),
+        exhaustive("llama", Flags(stage=3, tp=1, batch_size=2, lora=LoraFlags(rank=4, base_bits=4)), 32, "none"),
+        exhaustive("gpt2", Flags(stage=2, tp=1, batch_size=8, micro_batch_size=2), 64, "none"),
+        exhaustive("gemma2", Flags(stage=1, tp=2, batch_size=3), 48, "none"),
+        exhaustive("mixtral", Flags(stage=3, tp=1, batch_size=4), 64, "none"),
+        ("llama", Flags(stage=3, tp=1, batch_size=4), 64, "selective"),
+        exhaustive("gpt_neox", Flags(stage=2, tp=1, batch_size=2), 32, "full"),
     ],
 )
 def test_tensors_and_traffic_are_as_planned(architecture, flags, seq_len, recompute, tmp_path):
@@ -102,7 +105,7 @@ def test_tensors_and_traffic_are_as_planned(architecture, flags, seq_len, recomp
     given = {name: getattr(flags, name) for name in ("stage", "tp", "batch_size", "micro_batch_size", "precision")}
     given |= {"lora_rank": flags.lora.rank, "base_bits": flags.lora.base_bits, "seq_len": seq_len}
     arguments = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
-    arguments.append(f"--{'' if recompute else 'no-'}activation-checkpointing")
+    arguments.append(f"--recompute={recompute}")
     planned = plan(tmp_path, "--ranks=2", "--memory=9GB", "--device=cpu", *arguments)
     peak, sent = run_ranks(2, measure, tmp_path, flags, seq_len, recompute)[0]
 

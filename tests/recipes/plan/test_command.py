@@ -47,7 +47,7 @@ def test_70b_on_64_gpus(folder):
 
 def test_each_choice_is_a_config_and_offload_or_hybrid_sharding_moves_the_load(folder):
     machines = ["--ranks=4", "--ranks-per-host=2", "--device=cuda", "--memory=80GB", "--nvme-path=scratch"]
-    result = plan("1b", *machines, *ONE_WAY)
+    result = plan("1b", *machines, *ONE_WAY, "--precision=fp32")
     rows = {(row["shard_size"], row["offload_optimizer"], row["offload_param"]): row for row in result["choices"]}
     plain, hybrid = rows[4, "none", "none"], rows[2, "none", "none"]
     assert hybrid["memory_bytes"]["optimizer"] == 2 * plain["memory_bytes"]["optimizer"]
@@ -59,7 +59,7 @@ def test_each_choice_is_a_config_and_offload_or_hybrid_sharding_moves_the_load(f
 
 
 def test_less_memory_takes_offload_then_the_disk_then_nothing(folder):
-    common = ["1b", "--device=cuda", "--batch-size=1", *ONE_WAY]
+    common = ["1b", "--device=cuda", "--batch-size=1", "--precision=fp32", *ONE_WAY]
     assert plan(*common, "--memory=12GB")["offload_optimizer"] == "cpu"
     nearest = plan(*common, "--memory=12GB", "--host-memory=6GB", "--out=ds.json", status=1)
     assert "--nvme-path" in nearest["notes"][-1]

@@ -28,7 +28,7 @@ def exported(out):
 @pytest.mark.parametrize("name", ["tensor-parallel", *map(exhaustive, list(RUNS)[1:])])
 def test_losses_and_model_are_the_same(name, tmp_path):
     ranks, flags = RUNS[name]
-    plain = replace(make_request(tmp_path, **flags), steps=4, saving=Saving(every=1), activation_checkpointing=True)
+    plain = replace(make_request(tmp_path, **flags, recompute="selective"), steps=4, saving=Saving(every=1))
     config = tmp_path / "disk.json"
     config.write_text(json.dumps({"zero_optimization": zero_block(3, "disk", tmp_path / "scratch")}))
     on_disk = replace(with_flags(plain, config=config), out=tmp_path / "offloaded")

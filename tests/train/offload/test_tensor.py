@@ -1,13 +1,18 @@
 """An offloaded tensor against a plain one."""
 
 import random
+import re
+import sys
 from contextlib import nullcontext
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from shardwise.errors import UsageError
 from shardwise.storage.scratch import ScratchFile
+from shardwise.train.offload import host
 from shardwise.train.offload.stores import Store
 from shardwise.train.offload.swap import Access, Swap
 from shardwise.train.offload.swapper import AsyncSwapper
@@ -85,3 +90,15 @@ def test_what_needs_an_address_is_refused(store):
     for misuse in (stored.data_ptr, stored.t_, lambda: stored.resize_(3)):
         with pytest.raises(UsageError, match="offloaded"):
             misuse()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_pinned_memory_is_not_shared_with_a_forked_data_worker():
+    with patch.object(host, "_call_cuda", return_value=0):
+        memory = host.host_zeros(1 << 16, torch.device("cuda", 0))
+        for entry in re.split(r"\n(?=[0-9a-f]+-)", Path("/proc/self/smaps").read_text()):
+            start, stop = (int(each, 16) for each in entry.split()[0].split("-"))
+            if start <= memory.data_ptr() < stop:
+                flags = entry.partition("VmFlags:")[2].split()
+        del memory
+    assert "dc" in flags

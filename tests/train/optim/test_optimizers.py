@@ -61,7 +61,8 @@ def test_lion_follows_its_definition() -> None:
     ("name", "params", "message"),
     [
         ("Lamb", {}, "'Lamb' is not supported"),
-        ("Muon", {}, "needs each weight whole"),
+        ("Muon", {"per_head_muon": True}, "per_head_muon"),
+        ("Muon", {"momentum": 1.5}, "momentum and betas"),
         ("OneBitAdam", {}, "'OneBitAdam' is not supported"),
         ("AdamWW", {}, "Did you mean 'AdamW'"),
         ("Adam", {"weight_decy": 0.1}, "Did you mean 'weight_decay'"),

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.util import Finalize
@@ -21,46 +21,11 @@ from shardwise.checkpoint.native.manifest import Manifest
 from shardwise.checkpoint.native.publication import Publication
 from shardwise.checkpoint.native.rankfile import FileRecord
 from shardwise.checkpoint.native.writer import write_tensors
-from shardwise.comm.buffers import Spec, allocate, carve, packed_size
 from shardwise.comm.peers import Peers
 from shardwise.comm.world import timeout_seconds
 from shardwise.errors import CheckpointError, ShardwiseError
 
-_HOST = torch.device("cpu")
 _LONGEST_NAP = 0.02
-
-
-class HostSnapshot:
-    """Host memory for a copy of the state. It is kept between saves, since fresh pages cost more than the copy."""
-
-    def __init__(self) -> None:
-        self._memory: torch.Tensor | None = None
-        self._specs: list[Spec] = []
-        self._copies: list[torch.Tensor] = []
-
-    def take(self, tensors: Mapping[str, torch.Tensor], device: torch.device) -> dict[str, torch.Tensor]:
-        specs: list[Spec] = [(tensor.shape, tensor.dtype) for tensor in tensors.values()]
-        if specs != self._specs:
-            self._lay_out(specs, pinned=device.type == "cuda")
-        for copy, tensor in zip(self._copies, tensors.values(), strict=True):
-            copy.copy_(tensor, non_blocking=True)
-        if device.type == "cuda":
-            torch.cuda.current_stream(device).synchronize()
-        return dict(zip(tensors, self._copies, strict=True))
-
-    def release(self) -> None:
-        self._memory, self._specs, self._copies = None, [], []
-
-    def _lay_out(self, specs: list[Spec], pinned: bool) -> None:
-        size = packed_size(specs)
-        if self._memory is None or len(self._memory) < size:
-            self.release()  # before the next is made
-            size += 1 << 20  # room for a client_state that grows
-            if pinned:
-                self._memory = torch.empty(size, dtype=torch.uint8, device=_HOST, pin_memory=True)
-            else:  # huge pages: the first touch is about four times as quick, unless a hypervisor must back them too
-                self._memory = allocate(size, _HOST)
-        self._specs, self._copies = specs, carve(self._memory, specs)
 
 
 @dataclass(eq=False)
@@ -74,6 +39,7 @@ class Save:
     manifest: Manifest | None  # rank 0's alone
     keep_last: int | None
     runs: frozenset[str] = frozenset()  # whose checkpoints it may prune
+    finish_copy: Callable[[], dict[str, torch.Tensor]] = dict  # gives the rest of the tensors
     failure: str | None = None  # once set it stays, so a save that was given up on is never published late
     written: threading.Event = field(default_factory=threading.Event)  # set once `tensors` are no longer read
     _timeout: float = field(default_factory=timeout_seconds)
@@ -119,6 +85,7 @@ class Save:
 
     def _write(self) -> dict[str, Any]:
         try:
+            self.tensors, self.finish_copy = self.tensors | self.finish_copy(), dict
             if self.manifest is not None:
                 self.publication.recover()
             return {"file": write_tensors(self.publication.folder, self.rank, self.publication.save_id, self.tensors)}

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from shardwise.cli.options import Json, Precision, option, switch
+from shardwise.cli.options import Json, Precision, Recompute, option, switch
 
 _MOST_RANKS = _MOST_ROWS = 1 << 20
 _LONGEST_ROW = 1 << 24
@@ -29,7 +29,7 @@ def plan(
     batch_size: Annotated[
         int | None, option("B", "Rows in a step. Default: 8, rounded up to the ranks.", min=1, max=_MOST_ROWS)
     ] = None,
-    precision: Annotated[Precision, typer.Option(help="Of the forward and backward pass.")] = "fp32",
+    precision: Annotated[Precision | None, typer.Option(help="Default: bf16 for cuda, else fp32.")] = None,
     lora_rank: Annotated[int | None, option("R", "Plan for a LoRA adapter of this rank.", min=1, max=1 << 16)] = None,
     lora_targets: Annotated[str | None, option("NAMES", "As for train.")] = None,
     base_bits: Annotated[int | None, option("B", "As for train (QLoRA).", min=2, max=8)] = None,
@@ -38,9 +38,13 @@ def plan(
     micro_batch_size: Annotated[
         int | None, option("M", "Most rows at once. Default: as train does, or else 1.", min=1)
     ] = None,
+    recompute: Annotated[Recompute | None, typer.Option(help="Try only this mode of recomputing blocks.")] = None,
     activation_checkpointing: Annotated[
-        bool | None, typer.Option(help="Try only with, or only without, recomputing blocks.", show_default=False)
+        bool | None, typer.Option(help="Is --recompute full, or none.", show_default=False)
     ] = None,
+    compile: Annotated[bool, switch("--compile", "Put it into the config. The plan counts as if without.")] = False,
+    offload_activations: Annotated[bool, switch("--offload-activations", "Keep a GPU's on its host.")] = False,
+    optimizer_state: Annotated[Literal["fp32", "int8"], typer.Option(help="Of Adam's moments.")] = "fp32",
     show_all: Annotated[bool, switch("--all", "List every choice, and not the best of each kind.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -54,19 +58,22 @@ def plan(
     """
     from shardwise.cli.commands.plan_table import summarize
     from shardwise.cli.execute import execute
-    from shardwise.recipes.finetune.settings import Flags
+    from shardwise.config.schema import StepSettings
+    from shardwise.recipes.finetune.settings import Flags, recompute_of
     from shardwise.recipes.lora import LoraFlags
     from shardwise.recipes.plan.request import PlanRequest
 
     lora = LoraFlags(lora_rank, targets=lora_targets, base_bits=base_bits)
-    flags = Flags(None, stage, batch_size, micro_batch_size, None, precision, tp, lora)
+    mode = recompute_of(recompute, activation_checkpointing)
+    step = StepSettings(compile=compile, offload_activations=offload_activations, optimizer_state=optimizer_state)
+    flags = Flags(None, stage, batch_size, micro_batch_size, None, precision, tp, lora, recompute=mode)
     request = PlanRequest(
         model,
         ranks,
         memory,
         flags,
         seq_len,
-        activation_checkpointing,
+        step,
         device,
         ranks_per_host,
         host_memory,

@@ -50,7 +50,7 @@ def _offload(row: Row) -> str:
 
 def _extras(row: Row) -> list[str]:
     hybrid = f"shards of {row['shard_size']}" * (row["shard_size"] < row["data_size"])
-    return list(filter(None, ["recompute" * row["activation_checkpointing"], hybrid, _offload(row)]))
+    return list(filter(None, [f"recompute {row['recompute']}" * (row["recompute"] != "none"), hybrid, _offload(row)]))
 
 
 def _cells(row: Row, is_proposed: bool) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwise.cli.options import Data, Json, Model, Precision, Ranks, option, switch
+from shardwise.cli.options import RECOMPUTE_HELP, Data, Json, Model, Precision, Ranks, Recompute, option, switch
 from shardwise.cli.text import gigabytes
 
 
@@ -25,11 +25,12 @@ def train(
     ] = None,
     lr: Annotated[float | None, option("RATE", "Peak learning rate. Default: 1e-4, or 1e-3 with LoRA.")] = None,
     precision: Annotated[
-        Precision | None, typer.Option(help="Of the forward and backward pass. Default: fp32.")
+        Precision | None,
+        typer.Option(help="Of the passes. Default: fp32, or bf16 on a GPU that has it."),
     ] = None,
-    activation_checkpointing: Annotated[
-        bool, switch("--activation-checkpointing", "Recompute each block in backward, to save memory.")
-    ] = False,
+    compile: Annotated[bool, switch("--compile", "Compile each block. The first step takes longer.")] = False,
+    recompute: Annotated[Recompute | None, typer.Option(help=RECOMPUTE_HELP)] = None,
+    activation_checkpointing: Annotated[bool, switch("--activation-checkpointing", "Is --recompute full.")] = False,
     seed: Annotated[int, option("N", "For the data order and dropout.", min=0, max=2**32 - 1)] = 0,
     config: Annotated[Path | None, option("FILE", "A config in DeepSpeed's schema. Flags must agree with it.")] = None,
     save_every: Annotated[
@@ -65,13 +66,14 @@ def train(
     """
     from shardwise.cli.execute import execute
     from shardwise.recipes.finetune.request import TrainRequest
-    from shardwise.recipes.finetune.settings import DEFAULT_KEEP, Flags, Saving
+    from shardwise.recipes.finetune.settings import DEFAULT_KEEP, Flags, Saving, recompute_of
     from shardwise.recipes.lora import LoraFlags
 
     lora = LoraFlags(lora_rank, lora_alpha, lora_dropout, lora_targets, merge, base_bits)
-    flags = Flags(config, stage, batch_size, micro_batch_size, lr, precision, tp, lora)
+    mode = recompute_of(recompute, activation_checkpointing or None)
+    flags = Flags(config, stage, batch_size, micro_batch_size, lr, precision, tp, lora, compile or None, mode)
     saving = Saving(save_every, keep or DEFAULT_KEEP, overwrite)
-    request = TrainRequest(model, data, out, flags, steps, seq_len, seed, activation_checkpointing, saving)
+    request = TrainRequest(model, data, out, flags, steps, seq_len, seed, saving)
     execute(request, ranks, as_json, summarize)
 
 

@@ -1,7 +1,11 @@
 """Chooses the transport of a group by its ranks' devices and hosts."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any
 
@@ -16,13 +20,17 @@ from shardwise.comm.transports.shared_memory import SharedMemory
 from shardwise.comm.transports.two_level import TwoLevel
 from shardwise.config.environment import host_timeout_seconds
 
+_LOOK_SECONDS = 1.0
+
 
 def connect(
     groups: Sequence[tuple[int, ...]], device: torch.device, peers: Peers, use_shared_memory: bool
 ) -> Transport:
     """Collective over all ranks. A transport for the one of `groups` that holds this rank."""
     if device.type == "cuda":
-        return Bucketed(_own_group(groups, "nccl", peers), peers, device)
+        transport = Bucketed(_own_group(groups, "nccl", peers), peers, device)
+        _finish_in_time(functools.partial(_first_collective, transport, device), peers)
+        return transport
     group = _own_group(groups, "gloo", peers)
     network = PointToPoint(group, peers, device)
     hosts_of = {ranks: _hosts_of(ranks, peers) for ranks in groups}
@@ -43,6 +51,30 @@ def connect(
         dist.destroy_process_group(group)  # whose thread would go on waking a hundred times a second
         return local
     return TwoLevel(hosts, local, network, None if leaders is None else PointToPoint(leaders, peers, device))
+
+
+def _first_collective(transport: Transport, device: torch.device) -> None:
+    with torch.cuda.device(device):
+        transport.all_reduce(torch.zeros(1, device=device))
+        torch.cuda.current_stream().synchronize()
+
+
+def _finish_in_time(call: Callable[[], None], peers: Peers) -> None:
+    """NCCL connects in its first collective, where it would wait without end for a rank that is gone."""
+    outcome, deadline = Future[None](), time.monotonic() + peers.timeout
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="shardwise-connect", daemon=True).start()
+    while not wait([outcome], _LOOK_SECONDS).done:
+        is_late = time.monotonic() > deadline
+        if is_late or any(peers.has_ended(rank) for rank in range(peers.size) if rank != peers.rank):
+            raise peers.lost(timed_out=is_late, detail="NCCL was connecting")
+    outcome.result()
 
 
 def _hosts_of(ranks: Sequence[int], peers: Peers) -> list[range]:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardwise.comm.buffers import Spec, Staging, aligned, carve, packed_size, sizes_of
+from shardwise.comm.buffers import Spec, Staging, carve, packed_size, sizes_of
 from shardwise.comm.peers import Peers
 from shardwise.comm.transports.base import Gather, Messages, Reduce, ReduceOp, Transport, Work, as_bytes, chunk_of
 from shardwise.kernels import sum_into, wide_dtype
-from shardwise.torch_internals import start_all_gather, start_reduce_scatter
+from shardwise.torch_internals import chunk_cat, foreach_add_, foreach_copy_, start_all_gather, start_reduce_scatter
 
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
 _Parcels = Sequence[tuple[torch.Tensor, int]]  # bytes, and the rank at their other end
@@ -113,38 +113,43 @@ class Bucketed(_OnProcessGroup):
 
     @staticmethod
     def gather_staging(ranks: int, chunks: Sequence[Spec]) -> int:
-        return ranks * sum(_padded(sizes_of(chunks)))
+        return ranks * sum(sizes_of(chunks))
 
     @staticmethod
     def reduce_staging(ranks: int, chunks: Sequence[Spec]) -> int:
         """A further row gets the sum."""
-        return (ranks + 1) * sum(_padded([math.prod(shape) for shape, _ in chunks])) * _common_dtype(chunks).itemsize
+        return (ranks + 1) * sum(math.prod(shape) for shape, _ in chunks) * _common_dtype(chunks).itemsize
 
     def all_gather(self, items: Sequence[Gather]) -> Work:
-        chunks = [((item.chunk,), item.whole.dtype) for item in items]
-        rows, columns = self._table(sizes_of(chunks), torch.uint8, self.gather_staging(self.size, chunks))
-        for item, column in zip(items, columns, strict=True):
-            column[self.rank, : item.shard.nbytes].copy_(as_bytes(item.shard))
+        """One batched copy in, and one out. A tensor whose last shards are short takes a detour."""
+        if not (items := [item for item in items if item.chunk]):
+            return Work()
+        widths = [item.chunk * item.whole.itemsize for item in items]
+        rows = self._staging.acquire(self.size * sum(widths)).view(self.size, -1)
+        shards = [as_bytes(item.shard) for item in items]
+        places = rows[self.rank].split(widths)
+        foreach_copy_([place[: len(shard)] for place, shard in zip(places, shards, strict=True)], shards)
         with self._peers.watching():
             request = start_all_gather(self._group, rows.view(-1), rows[self.rank])
 
         def unpack() -> None:
-            for item, column in zip(items, columns, strict=True):
-                for unpadded, padded in _without_padding(as_bytes(item.whole), column):
-                    unpadded.copy_(padded)
+            wholes = [as_bytes(item.whole) for item in items]
+            sizes = zip(wholes, (self.size * width for width in widths), strict=True)
+            padded = [whole if len(whole) == size else whole.new_empty(size) for whole, size in sizes]
+            torch.split_with_sizes_copy(rows, widths, 1, out=[each.view(self.size, -1) for each in padded])
+            if short := [pair for pair in zip(wholes, padded, strict=True) if pair[0] is not pair[1]]:
+                foreach_copy_([whole for whole, _ in short], [each[: len(whole)] for whole, each in short])
 
         return self._work([request], unpack)
 
     def reduce_scatter(self, items: Sequence[Reduce], scale: float) -> Work:
+        if not (items := [item for item in items if item.chunk]):
+            return Work()
         chunks = [((item.chunk,), item.dtype if item.may_round else wide_dtype(item.dtype)) for item in items]
-        dtype = _common_dtype(chunks)
-        rows, columns = self._table([item.chunk for item in items], dtype, self.reduce_staging(self.size, chunks))
-        for item, column in zip(items, columns, strict=True):
-            if item.whole is None:
-                column.zero_()
-                continue
-            for unpadded, padded in _without_padding(item.whole.view(-1), column):
-                padded.copy_(unpadded)
+        dtype, widths = _common_dtype(chunks), [item.chunk for item in items]
+        rows = self._staging.acquire(self.reduce_staging(self.size, chunks)).view(dtype).view(self.size + 1, -1)
+        given = _common_dtype([((), item.dtype) for item in items])
+        chunk_cat([self._in_rows(item).to(given) for item in items], 0, self.size, out=rows[:-1])
         real = torch.view_as_real(rows).flatten(1) if dtype.is_complex else rows
         if dtype == torch.float16:  # the sum could overflow where the mean does not
             rows.mul_(scale)
@@ -153,40 +158,34 @@ class Bucketed(_OnProcessGroup):
             request = start_reduce_scatter(self._group, real[-1], real[:-1].view(-1))
 
         def unpack() -> None:
-            for item, column in zip(items, columns, strict=True):
-                total = column[-1, : item.shard.numel()]
-                total = total if item.dtype.is_complex else total.real
-                sum_into(item.shard, [total], scale, item.accumulate)
+            sums = rows[-1].to(wide_dtype(dtype))
+            parts = (sums if scale == 1 else sums.mul_(scale)).split(widths)
+            for accumulate, write in (True, foreach_add_), (False, foreach_copy_):
+                if own := [pair for pair in zip(items, parts, strict=True) if pair[0].accumulate == accumulate]:
+                    totals = [
+                        (part if each.dtype.is_complex else part.real)[: each.shard.numel()] for each, part in own
+                    ]
+                    write([item.shard.view(-1) for item, _ in own], totals)
 
         return self._work([request], unpack)
+
+    def _in_rows(self, item: Reduce) -> torch.Tensor:
+        """A matrix of which each rank's even share of the rows is its chunk."""
+        flat = item.shard.new_zeros(item.numel, dtype=item.dtype) if item.whole is None else item.whole.view(-1)
+        width = math.gcd(item.chunk, item.numel)
+        if -(-item.numel // (width * self.size)) * width != item.chunk:
+            flat = torch.nn.functional.pad(flat, (0, self.size * item.chunk - item.numel))
+        return flat.view(-1, width)
 
     def all_to_all(self, sent: Messages, received: Messages) -> Work:
         with self._peers.watching():
             lengths = list(received.lengths), list(sent.lengths)
             return self._work([dist.all_to_all_single(received.data, sent.data, *lengths, self._group, async_op=True)])
 
-    def _table(self, widths: Sequence[int], dtype: torch.dtype, size: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """`size` bytes of scratch rows, one for each rank, and the columns of them that belong to each item."""
-        padded = _padded(widths)
-        rows = self._staging.acquire(size).view(dtype).view(-1, sum(padded))
-        return rows, [column[:, :width] for column, width in zip(rows.split(padded, 1), widths, strict=True)]
-
 
 def _inboxes(ranks: int, chunks: Sequence[Spec]) -> list[Spec]:
     return [((ranks - 1, *shape), dtype) for shape, dtype in chunks]
 
 
-def _padded(widths: Sequence[int]) -> list[int]:
-    return [aligned(max(1, width)) for width in widths]
-
-
 def _common_dtype(chunks: Sequence[Spec]) -> torch.dtype:
     return functools.reduce(torch.promote_types, (dtype for _, dtype in chunks))
-
-
-def _without_padding(flat: torch.Tensor, column: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Matching views of a flat tensor and of the same values cut into rows: the full rows, then the short one."""
-    width = column.shape[1]
-    full, rest = divmod(len(flat), width) if width else (0, 0)
-    pairs = [(flat[: full * width].view(full, width), column[:full])]
-    return [*pairs, (flat[full * width :], column[full, :rest])] if rest else pairs

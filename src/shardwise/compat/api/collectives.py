@@ -18,13 +18,21 @@ from torch.distributed import ReduceOp
 from shardwise.comm import get_mesh, init_distributed
 from shardwise.config.launchers import launcher_number
 from shardwise.errors import RankError
+from shardwise.torch_internals import in_backward
 
 _OF_ALL_RANKS = [
     name
     for name in (
         *("barrier", "monitored_barrier", "broadcast", "broadcast_object_list", "all_reduce", "reduce"),
         *("all_gather", "all_gather_into_tensor", "all_gather_single", "all_gather_object", "gather", "gather_object"),
-        *("reduce_scatter", "reduce_scatter_tensor", "scatter", "all_to_all", "all_to_all_single"),
+        *(
+            "reduce_scatter",
+            "reduce_scatter_tensor",
+            "reduce_scatter_single",
+            "scatter",
+            "all_to_all",
+            "all_to_all_single",
+        ),
     )
     if hasattr(dist, name)
 ]
@@ -76,7 +84,8 @@ def destroy_process_group(group: Any = None) -> None:
 
 def _barrier(label: str) -> None:
     """Serves all-gathers until all ranks are here. Raises on all if one is at another call."""
-    if threading.current_thread() is threading.main_thread() and not getattr(_state, "in_barrier", False):
+    is_scripts_turn = threading.current_thread() is threading.main_thread() or in_backward()  # CUDA's has a thread
+    if is_scripts_turn and not getattr(_state, "in_barrier", False):
         _state.in_barrier = True  # connecting the ranks may come back here
         try:
             get_mesh().barrier(label)

@@ -4,7 +4,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#define ABI_VERSION 3
+#define ABI_VERSION 4
 #define MAX_RANKS 64
 
 enum dtype { F32, BF16, F16, F64 };
@@ -26,6 +26,16 @@ struct adam {
     float eps;
 };
 
+// Adam's moments in 8 bits, as moments.py describes them.
+enum { MOMENT_BLOCK = 64 };
+struct moments {
+    int8_t *mean;
+    float *mean_scales;
+    uint8_t *variance;
+    float *variance_scales;
+    const float *dither; // for each place in a block
+};
+
 // The hot loops, compiled once for each instruction set.
 struct loops {
     void (*adam)(const struct adam *, float *weight, const float *grad, float *mean, float *variance,
@@ -35,6 +45,8 @@ struct loops {
                 int accumulate);
     void (*adopt_edits)(float *master, const uint16_t *edited, int dtype, int64_t count);
     void (*copy)(char *target, char *second_target, const char *source, int64_t bytes);
+    void (*unpack)(const struct moments *, int64_t start, int64_t count, float *mean, float *variance);
+    void (*pack)(const struct moments *, int64_t start, int64_t count, const float *mean, const float *variance);
 };
 
 extern const struct loops *sw_loops;

@@ -1,4 +1,5 @@
 // The hot loops in plain C, and the choice of the instruction set that they run with.
+#include <float.h>
 #include <math.h>
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -26,6 +27,55 @@ INLINE void adam_loop(const struct adam *settings, float *restrict weight, const
             for (int64_t i = start; i < stop; i++) working[i] = to_bf16(weight[i]);
         if (working_dtype == F16)
             for (int64_t i = start; i < stop; i++) working[i] = to_f16(weight[i]);
+    }
+}
+
+INLINE void unpack_loop(const struct moments *packed, int64_t start, int64_t count, float *restrict mean,
+                        float *restrict variance) {
+    for (int64_t at = start; at < start + count; at += MOMENT_BLOCK, mean += MOMENT_BLOCK, variance += MOMENT_BLOCK) {
+        const float mean_scale = packed->mean_scales[at / MOMENT_BLOCK];
+        const float variance_scale = packed->variance_scales[at / MOMENT_BLOCK];
+        const int8_t *restrict mean_codes = packed->mean + at;
+        const uint8_t *restrict variance_codes = packed->variance + at;
+        for (int i = 0; i < MOMENT_BLOCK; i++) {
+            const float root = mean_codes[i] * (1.0f / 127), fourth_root = variance_codes[i] * (1.0f / 255);
+            mean[i] = root * fabsf(root) * mean_scale;
+            variance[i] = fourth_root * fourth_root * (fourth_root * fourth_root) * variance_scale;
+        }
+    }
+}
+
+// By the bits, whose maximum the compiler vectorizes.
+INLINE float largest_in_block(const float *values) {
+    int32_t most = 0, bits;
+    for (int i = 0; i < MOMENT_BLOCK; i++) {
+        memcpy(&bits, values + i, sizeof bits);
+        most = (bits & INT32_MAX) > most ? bits & INT32_MAX : most;
+    }
+    float largest;
+    memcpy(&largest, &most, sizeof largest);
+    return largest;
+}
+
+INLINE void pack_loop(const struct moments *packed, int64_t start, int64_t count, const float *restrict mean,
+                      const float *restrict variance) {
+    const float *restrict dither = packed->dither;
+    for (int64_t at = start; at < start + count; at += MOMENT_BLOCK, mean += MOMENT_BLOCK, variance += MOMENT_BLOCK) {
+        const float mean_scale = packed->mean_scales[at / MOMENT_BLOCK] = largest_in_block(mean);
+        const float variance_scale = packed->variance_scales[at / MOMENT_BLOCK] = largest_in_block(variance);
+        const float per_mean = 1 / (mean_scale > FLT_MIN ? mean_scale : FLT_MIN);
+        const float per_variance = 1 / (variance_scale > FLT_MIN ? variance_scale : FLT_MIN);
+        int8_t *restrict mean_codes = packed->mean + at;
+        uint8_t *restrict variance_codes = packed->variance + at;
+        for (int i = 0; i < MOMENT_BLOCK; i++) {
+            const float code = sqrtf(fabsf(mean[i]) * per_mean) * 127 + dither[i];
+            mean_codes[i] = (int32_t)copysignf(code < 127 ? code : 127, mean[i]);
+        }
+        for (int i = 0; i < MOMENT_BLOCK; i++) {
+            const float code = sqrtf(sqrtf(variance[i] * per_variance)) * 255 + dither[i];
+            const float least = variance[i] > 0 ? 1 : 0, raised = code > least ? code : least;
+            variance_codes[i] = (int32_t)(raised < 255 ? raised : 255);
+        }
     }
 }
 
@@ -112,7 +162,16 @@ INLINE void sum_loop(const void *const *terms, int term_count, int dtype, void *
     target static void name##_adopt_edits(float *master, const uint16_t *edited, int dtype, int64_t count) {       \
         adopt_edits_loop(master, edited, dtype, count);                                                            \
     }                                                                                                              \
-    static const struct loops name = {name##_adam, name##_sum_squares, name##_sum, name##_adopt_edits, name##_copy};
+    target static void name##_unpack(const struct moments *packed, int64_t start, int64_t count, float *mean,      \
+                                     float *variance) {                                                            \
+        unpack_loop(packed, start, count, mean, variance);                                                         \
+    }                                                                                                              \
+    target static void name##_pack(const struct moments *packed, int64_t start, int64_t count, const float *mean,  \
+                                   const float *variance) {                                                        \
+        pack_loop(packed, start, count, mean, variance);                                                           \
+    }                                                                                                              \
+    static const struct loops name = {name##_adam, name##_sum_squares, name##_sum, name##_adopt_edits,             \
+                                      name##_copy, name##_unpack, name##_pack};
 
 COMPILE_LOOPS(portable, )
 #ifdef __x86_64__

@@ -43,6 +43,36 @@ void sw_adam(const struct adam *settings, float *weight, float *grad, float *mea
     run_blocks(adam_block, &task, count, threads);
 }
 
+struct packed_adam_task {
+    struct adam_task plain; // with no moments
+    struct moments packed;
+};
+
+// The moments are unpacked a tile at a time, which stays in the first-level cache.
+static void packed_adam_block(void *data, int64_t block, int64_t start, int64_t count) {
+    (void)block;
+    const struct packed_adam_task *task = data;
+    const struct adam_task *plain = &task->plain;
+    enum { TILE = 8 * MOMENT_BLOCK };
+    float mean[TILE], variance[TILE];
+    for (int64_t at = start; at < start + count; at += TILE) {
+        const int64_t size = min64(TILE, start + count - at);
+        sw_loops->unpack(&task->packed, at, size, mean, variance);
+        sw_loops->adam(plain->settings, plain->weight + at, plain->grad + at, mean, variance,
+                       plain->working ? plain->working + at : NULL, plain->working_dtype, size);
+        sw_loops->pack(&task->packed, at, size, mean, variance);
+    }
+}
+
+// `count` is a multiple of MOMENT_BLOCK.
+void sw_packed_adam(const struct adam *settings, float *weight, float *grad, int8_t *mean, float *mean_scales,
+                    uint8_t *variance, float *variance_scales, uint16_t *working, const float *dither,
+                    int working_dtype, int64_t count, int threads) {
+    struct packed_adam_task task = {{settings, weight, grad, NULL, NULL, working, working_dtype},
+                                    {mean, mean_scales, variance, variance_scales, dither}};
+    run_blocks(packed_adam_block, &task, count, threads);
+}
+
 struct squares_task {
     const float *values;
     double sums[MAX_BLOCKS];

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import checkpoint
 
+from shardwise.nn.modes import plain_pass
 from shardwise.torch_internals import buffers_of, grad_hooks, plain_subclasses, uncompiled
 
 # transformers' settings, each with its values that are made of ordinary operations. The last replaces any other.
@@ -29,6 +30,7 @@ def twice_differentiable(model: nn.Module | None) -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(sdpa_kernel(SDPBackend.MATH))
         undo.enter_context(uncompiled())
+        undo.enter_context(plain_pass())
         for config in (vars(module).get("config") for module in modules):
             for setting, plain in _PLAIN_IMPLEMENTATIONS.items():
                 if getattr(config, setting, None) not in plain:

@@ -45,7 +45,6 @@ class Finetune:
     settings: Settings
     folder: RunFolder
     terms: Terms
-    activation_checkpointing: bool
     saving: Saving | None
     lora: Lora | None = None
 
@@ -111,7 +110,6 @@ class Finetune:
         schedule = partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda k: default_schedule(k, steps))
         engine = self.model.engine(
             self.settings.config,
-            self.activation_checkpointing,
             blank,
             self.lora,
             seed=self.terms.seed,

@@ -20,7 +20,6 @@ class TrainRequest:
     steps: int | None = None
     seq_len: int | None = None
     seed: int = 0
-    activation_checkpointing: bool = False
     saving: Saving | None = field(default_factory=Saving)  # None: no checkpoints, and no model
 
     def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
@@ -33,8 +32,11 @@ class TrainRequest:
         from shardwise.recipes.finetune.continuity import Terms, config_terms
         from shardwise.recipes.finetune.job import Finetune, check_optimizer
         from shardwise.recipes.finetune.run_folder import RunFolder
+        from shardwise.recipes.plan.advice import advise
+        from shardwise.recipes.plan.hardware import this_machine, usual_precision
         from shardwise.recipes.pretrained import Pretrained
 
+        flags = replace(self.flags, usual_precision=usual_precision())
         check_optimizer(settings.parsed)
         # Only to tell a mistake early: the job looks again once it holds the folder.
         inputs = (self.data, *filter(None, [self.flags.config]))
@@ -48,9 +50,9 @@ class TrainRequest:
         folder, digest = replace(folder, inputs=(*inputs, *model.source.folders)), model.digest()
 
         def settle(saved_batch: int) -> tuple[Settings, Terms]:
-            batch_size = resolve_settings(self.flags, ranks, seq_len, self.steps, saved_batch).batch_size
+            batch_size = resolve_settings(flags, ranks, seq_len, self.steps, saved_batch).batch_size
             steps = self.steps or -(-tokens.rows // batch_size)
-            settings = resolve_settings(self.flags, ranks, seq_len, steps, saved_batch)
+            settings = resolve_settings(flags, ranks, seq_len, steps, saved_batch)
             return settings, Terms(
                 model=self.model,
                 model_digest=digest,
@@ -86,8 +88,9 @@ class TrainRequest:
         if settings.batch_size < copies:
             busy = settings.batch_size * split
             report(Note(f"Only {busy} of the {ranks} ranks get a row. Raise --batch-size to use all."))
-        options = self.activation_checkpointing, self.saving, lora
-        return Finetune(model, tokens, settings, folder, terms, *options)
+        if warning := advise(self.model, model.config(), settings, seq_len, lora, this_machine(ranks)):
+            report(Note(warning))
+        return Finetune(model, tokens, settings, folder, terms, self.saving, lora)
 
 
 def _check_out(out: Path) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from shardwise.config import Config, load_config, read_config
 from shardwise.config.environment import is_elastic
 from shardwise.config.resolve import divisor_from
+from shardwise.config.schema import Recompute
 from shardwise.errors import ConfigError
 from shardwise.recipes.lora import LoraFlags
 
@@ -20,6 +21,7 @@ DEFAULT_LR = 1e-4
 DEFAULT_LORA_LR = 1e-3
 DEFAULT_KEEP = 2
 MICRO_BATCH_TOKENS = 1024
+_PRECISION_BLOCKS = {"fp16", "bf16", "bfloat16", "torch_autocast"}
 _TENSOR_SIZE_KEYS = [f"tensor_parallel.{key}" for key in ("autotp_size", "tp.tp_size", "tensor_parallel.tp_size")]
 
 
@@ -35,6 +37,9 @@ class Flags:
     precision: Precision | None = None
     tp: int | None = None
     lora: LoraFlags = field(default_factory=LoraFlags)
+    compile: bool | None = None
+    recompute: Recompute | None = None
+    usual_precision: Precision = "fp32"  # where neither the flag nor the file names one
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,11 @@ def resolve_settings(
         merge.config["zero_optimization"] = {"stage": int(merge.config["zero_optimization"])}
     merge.settle("zero_optimization.stage", DEFAULT_STAGE, "--stage", flags.stage)
     unscheduled = not {"optimizer", "scheduler"} & merge.config.keys()
-    _settle_precision(merge, flags.precision)
+    names_precision = not _PRECISION_BLOCKS.isdisjoint(merge.config)
+    _settle_precision(merge, flags.precision or (None if names_precision else flags.usual_precision))
+    for key in ("compile", "recompute"):
+        if (given := getattr(flags, key)) is not None:
+            merge.settle(f"shardwise.{key}", None, f"--{key}", given)
     _settle_optimizer(merge, flags.lr, default_lr, steps or 1 << 30)
     data_size = ranks // _settle_tensor_size(merge, flags.tp, ranks, resuming=saved_batch != 0)
     if saved_batch != 0:
@@ -91,6 +100,17 @@ def resolve_settings(
     if not config.managed_accumulation:
         raise ConfigError(f"{flags.config}: managed_gradient_accumulation is for loops of your own. Remove the key.")
     return Settings(merge.config, batch, micro, accumulation, config, unscheduled, (*merge.notes,))
+
+
+def recompute_of(mode: Recompute | None, activation_checkpointing: bool | None) -> Recompute | None:
+    """`--activation-checkpointing` is another name for `--recompute full`."""
+    if activation_checkpointing is None:
+        return mode
+    implied: Recompute = "full" if activation_checkpointing else "none"
+    if mode not in (None, implied):
+        flag = f"--{'no-' * (not activation_checkpointing)}activation-checkpointing"
+        raise ConfigError(f"{flag} means --recompute {implied}, and contradicts --recompute {mode}. Drop one.")
+    return implied
 
 
 def warmup_steps(steps: int) -> int:

@@ -77,7 +77,8 @@ class Writer:
         request, source, self._job = job.request, job.source, job
         report(Progress("Loading the model"))
         split = {"tp_size": get_mesh().world_size}
-        self._engine = engine = init_inference(source, dtype=request.dtype or "auto", tensor_parallel=split)
+        options = {"tensor_parallel": split, "enable_cuda_graph": get_mesh().device.type == "cuda"}
+        self._engine = engine = init_inference(source, dtype=request.dtype or "auto", **options)
         if not engine.can_generate() or engine.config.is_encoder_decoder:
             raise ModelError(
                 f"{request.model} is a {type(engine.module).__name__}, and this command takes causal language models. "

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from typing import Any, Literal
 
+from shardwise.config.schema import Recompute, StepSettings
 from shardwise.layout import MeshShape
 from shardwise.recipes.finetune.settings import Flags, resolve_settings
 from shardwise.recipes.plan.hardware import Hardware
@@ -27,7 +28,7 @@ class Batching:
 
 @dataclass(frozen=True)
 class Choice(Batching):
-    activation_checkpointing: bool
+    recompute: Recompute
     stage: int
     shard_size: int  # the data ranks that hold one copy of the state between them
     offload_optimizer: Place
@@ -41,7 +42,7 @@ class Choice(Batching):
     def uses_disk(self) -> bool:
         return "nvme" in (self.offload_optimizer, self.offload_param)
 
-    def config(self, precision: str, nvme_path: str | None) -> dict[str, Any]:
+    def config(self, precision: str, nvme_path: str | None, step: StepSettings) -> dict[str, Any]:
         """It names no optimizer, so that `shardwise train` keeps its own schedule, and a script its own optimizer."""
         zero: dict[str, Any] = {"stage": self.stage}
         for key, place in ("offload_optimizer", self.offload_optimizer), ("offload_param", self.offload_param):
@@ -55,6 +56,8 @@ class Choice(Batching):
             "gradient_accumulation_steps": self.accumulation_steps,
             "zero_optimization": zero,
         }
+        if own := step.model_copy(update={"recompute": self.recompute}).model_dump(exclude_defaults=True):
+            config["shardwise"] = own
         if self.tensor_size > 1:
             config["tensor_parallel"] = {"autotp_size": self.tensor_size}
         return config if precision == "fp32" else config | {precision: {"enabled": True}}
@@ -74,7 +77,7 @@ def batching(ranks: int, tensor_size: int, batch_size: int, micro_batch_size: in
     return Batching(tensor_size, data_size, micro, rows // micro)
 
 
-def choices(batch: Batching, recompute: bool, stages: list[int], hardware: Hardware) -> Iterator[Choice]:
+def choices(batch: Batching, recompute: Recompute, stages: list[int], hardware: Hardware) -> Iterator[Choice]:
     for stage in stages:
         for shard_size in _shard_sizes(batch, hardware) if stage else [batch.data_size]:
             for optimizer, param in _places(stage, hardware):

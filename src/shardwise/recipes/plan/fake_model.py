@@ -10,6 +10,7 @@ from torch import nn
 
 from shardwise.comm.buffers import Spec, sizes_of
 from shardwise.comm.dry_run import DryMesh
+from shardwise.config.schema import StepSettings
 from shardwise.layout import TENSOR, MeshShape
 from shardwise.materialize.precision import cast_dtypes
 from shardwise.nn.packed_base import PackedSplit, install_packed, packing_of
@@ -47,8 +48,10 @@ class RankUnits:
 class FakeModel:
     """Takes over `model`, which is on meta, and splits it over a mesh of this `shape` as `initialize` would."""
 
-    def __init__(self, model: Any, shape: MeshShape, hardware: Hardware, dtype: torch.dtype) -> None:
-        self.module, self.dtype, self._hardware = model, dtype, hardware
+    def __init__(
+        self, model: Any, shape: MeshShape, hardware: Hardware, dtype: torch.dtype, step: StepSettings
+    ) -> None:
+        self.module, self.dtype, self._hardware, self._step = model, dtype, hardware, step
         self.mesh, self.blocks = self._mesh_of(shape), find_blocks(model)
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
         group = self.mesh.group(TENSOR)
@@ -76,6 +79,8 @@ class FakeModel:
             for name, alike in self._alike.items():
                 unit = make_unit(name, self._members[name], self._dtypes, mesh, stage, self._split)
                 unit.trained = [sharded for sharded in unit.params if sharded.param.requires_grad]
+                for sharded in unit.trained:
+                    sharded.packs_state = self._step.optimizer_state == "int8" and sharded.has_whole_blocks
                 counts[unit] = len(alike)
             self._units[shape, stage] = RankUnits(mesh, counts, [unit for unit in counts if unit.name in self.blocks])
         return self._units[shape, stage]

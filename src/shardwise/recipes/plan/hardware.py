@@ -1,9 +1,14 @@
 """The machines that a plan is for."""
 
+import math
+import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
+from shardwise.config.launchers import launcher_number
 from shardwise.errors import ConfigError
 
 Device = Literal["cpu", "cuda"]
@@ -66,3 +71,29 @@ def parse_size(text: str, flag: str) -> int:
     if size < _LEAST_MEMORY:
         raise ConfigError(f"{flag} {text!r} is only {size:,} bytes. Give it a unit, as in 24GB.")
     return size
+
+
+def host_memory() -> int:
+    """The machine's, or the container's."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            memory = min(memory, int(Path(limit).read_text()))
+    return memory
+
+
+def this_machine(ranks: int) -> Hardware:
+    """With hosts like this one, if a launcher has started the ranks."""
+    import torch
+
+    on_host = math.gcd(ranks, launcher_number("LOCAL_WORLD_SIZE", ranks))
+    if torch.cuda.is_available():
+        return Hardware("cuda", ranks, on_host, torch.cuda.get_device_properties(0).total_memory, host_memory())
+    return Hardware("cpu", ranks, on_host, host_memory() // on_host, None)
+
+
+def usual_precision() -> Literal["fp32", "bf16"]:
+    """In fp32 a GPU is slow, and its attention with grouped heads takes memory for the length squared."""
+    import torch
+
+    return "bf16" if torch.cuda.is_available() and torch.cuda.get_device_capability(0)[0] >= 8 else "fp32"

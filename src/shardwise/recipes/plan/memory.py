@@ -15,6 +15,7 @@ from shardwise.train.zero.specs import (
     gradient_specs,
     master_specs,
     moment_specs,
+    reduced_specs,
     whole_specs,
     widened,
     working_specs,
@@ -72,7 +73,7 @@ def memory_of(model: FakeModel, transient: Transient, choice: Choice) -> Memory:
     parts = [weights + model.buffer_bytes, gradients + passing.gradients, optimizer, gathered, passing.activations]
     snapshot = _snapshot(model, choice)
     if on_gpu:
-        outside, host = _GPU_CONTEXT, _GPU_HOST_PROCESS + away["cpu"] + buffers + snapshot
+        outside, host = _GPU_CONTEXT, _GPU_HOST_PROCESS + away["cpu"] + buffers + snapshot + transient.on_host
     else:
         outside, host, process = snapshot, 0, process + buffers
     needed = round((sum(parts) + process) * (1 + _HEADROOM)) + outside
@@ -84,7 +85,7 @@ def _snapshot(model: FakeModel, choice: Choice) -> int:
     units = model.units(choice.mesh_shape, choice.stage or 1)  # at stage 0 too, a rank saves only its own rows
     place_of_weights = choice.offload_param if model.dtype == torch.float32 else choice.offload_optimizer
     weights = units.total(lambda params: widened(working_specs(params)), trained=True) * (place_of_weights == "none")
-    return weights + units.total(moment_specs, trained=True) * (choice.offload_optimizer == "none")
+    return weights + 2 * units.total(gradient_specs, trained=True) * (choice.offload_optimizer == "none")
 
 
 def _gather_buffers(units: RankUnits) -> int:
@@ -98,7 +99,7 @@ def _staging(units: RankUnits, stage: int) -> int:
     """For the largest unit in flight, and for a block beside it if the transport stages gathers too."""
     shards, gathers, needs = units.mesh.param_groups().shards, {}, {}
     for unit in units.counts:
-        reduced = chunk_specs(unit.trained)
+        reduced = reduced_specs(unit.trained, units.mesh.device)
         gathered = chunk_specs(unit.params) if stage else widened(reduced)  # stage 0 gathers the gradients' sums
         gathers[unit] = shards.gather_staging(shards.size, gathered)
         needs[unit] = max(gathers[unit], shards.reduce_staging(shards.size, reduced) if reduced else 0)

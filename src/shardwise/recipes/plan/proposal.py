@@ -8,7 +8,6 @@ from typing import Any
 
 from shardwise.errors import ConfigError
 from shardwise.launch.events import Report
-from shardwise.recipes.plan.choices import Choice
 from shardwise.recipes.plan.search import Estimate, Search
 
 _EQUAL_COST = 1.01  # among costs this close, the one that needs least memory wins
@@ -24,8 +23,8 @@ class Proposal:
         search, hardware = self.search, self.search.hardware
         parameters, estimates, notes = search.run(report)
         allowed = [each for each in estimates if self.nvme_path or not each.choice.uses_disk]
-        best = _cheapest(allowed, search.batch_size) or min(allowed, key=lambda each: (each.excess, each.seconds))
-        config = best.choice.config(search.precision, self.nvme_path and str(self.nvme_path))  # type: ignore[arg-type]
+        best = cheapest(allowed, search.batch_size) or min(allowed, key=lambda each: (each.excess, each.seconds))
+        config = best.choice.config(search.precision, self.nvme_path and str(self.nvme_path), search.step)  # type: ignore[arg-type]
         if best.fits and self.out is not None:
             _write(config, self.out)
         least = min(each.seconds for each in estimates)
@@ -38,7 +37,7 @@ class Proposal:
             **_described(best, least),
             "config": config,
             "out": str(self.out) if best.fits and self.out else None,
-            "command": self._command(best.choice),
+            "command": self._command(),
             "notes": [*notes, *self._advice(best, estimates)],
             "choices": [_described(each, least) for each in estimates],
         }
@@ -59,18 +58,19 @@ class Proposal:
         if any(each.fits for each in estimates):
             return [*notes, "It fits with offload to disk: add --nvme-path FOLDER."]
         levers = ["more --ranks", "a shorter --seq-len", "--base-bits 4" if search.lora else "--lora-rank 16"]
+        levers += ["--optimizer-state int8"] * (search.step.optimizer_state == "fp32" and not search.lora)
         levers += ["--precision bf16"] * (search.precision == "fp32")
         return [*notes, f"Try {', '.join(levers[:-1])} or {levers[-1]}."]
 
-    def _command(self, choice: Choice) -> str:
+    def _command(self) -> str:
         search, hardware = self.search, self.search.hardware
         words = ["shardwise", "train", search.name, "--data", "FILE", "--out", "DIR"]
         words += ["--config", str(self.out or "CONFIG"), "--seq-len", str(search.seq_len)]
+        words += ["--precision", "fp32"] * (hardware.on_gpu and search.precision == "fp32")
         if hardware.ranks == hardware.ranks_per_host:
             words += ["--ranks", str(hardware.ranks)]
         else:
             words[:1] = ["shardwise", "launch", "--hostfile", "HOSTFILE", "--module", "shardwise"]
-        words += ["--activation-checkpointing"] * choice.activation_checkpointing
         if lora := search.lora:
             words += ["--lora-rank", str(lora.rank)]
             words += ["--lora-targets", ",".join(lora.targets)] * bool(lora.targets)
@@ -78,7 +78,7 @@ class Proposal:
         return shlex.join(words)
 
 
-def _cheapest(estimates: list[Estimate], batch_size: int) -> Estimate | None:
+def cheapest(estimates: list[Estimate], batch_size: int) -> Estimate | None:
     """One that keeps the batch as it was asked for, if any does."""
     fitting = [each for each in estimates if each.fits]
     fitting = [each for each in fitting if each.choice.batch_size == batch_size] or fitting
@@ -92,6 +92,7 @@ def _described(estimate: Estimate, least_seconds: float) -> dict[str, Any]:
     needed, _, disk = parts.pop("needed"), parts.pop("host"), parts.pop("disk")
     return {
         **asdict(estimate.choice),
+        "activation_checkpointing": estimate.choice.recompute != "none",
         "batch_size": estimate.choice.batch_size,
         "fits": estimate.fits,
         "cost": estimate.seconds / least_seconds,

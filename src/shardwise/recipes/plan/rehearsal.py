@@ -9,14 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from shardwise.config.schema import Recompute
 from shardwise.data.batches import TokenBatch
 from shardwise.nn.fused_loss import LogitRule, chunk_tokens
+from shardwise.nn.masks import LONGEST_DENSE, making_masks
 from shardwise.recipes.language_model import LanguageModel
 from shardwise.recipes.plan.fake_model import FakeModel
 from shardwise.recipes.plan.ledger import Allocation, Ledger
-from shardwise.torch_internals import in_backward
+from shardwise.train.passes.recompute import recomputed
 
 _MOST_CHUNKS = 32
 
@@ -29,19 +32,17 @@ class Rehearsal:
     sent: int  # bytes that this rank sends to the others of its tensor-parallel group
 
 
-def rehearse(model: FakeModel, rows: int, seq_len: int, recompute: bool) -> Rehearsal:
+def rehearse(model: FakeModel, rows: int, seq_len: int, recompute: Recompute) -> Rehearsal:
     module, ledger, device = model.module.train(), Ledger(), model.mesh.device
     model.mesh.on_send = ledger.note_sent
     kernels = _GpuKernels if device.type == "cuda" else nullcontext
     with ExitStack() as stack:
-        if recompute:  # a function mode is off in the backward pass, so the recomputation gets its own
-            options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), kernels())}
-            module.activation_checkpointing_enable(activation_checkpointing_kwargs=options)
-            stack.callback(_stop_recomputing, module)
         for kind in model.kinds:
-            _Runner(ledger).attach(kind, stack)
+            _Runner(ledger, recompute, kernels).attach(kind, stack)
         for members in model.trained:
             _drop_gradients_together(members, ledger, stack)
+        if seq_len > LONGEST_DENSE:  # without values, the bounds of documents cannot be found
+            stack.enter_context(making_masks(lambda *_, **__: None))
         stack.enter_context(model.fake_mode)
         tokens = torch.empty(rows * seq_len, dtype=torch.long)
         with ledger:
@@ -52,11 +53,6 @@ def rehearse(model: FakeModel, rows: int, seq_len: int, recompute: bool) -> Rehe
             forward_events = len(ledger.events)
             loss.backward()
     return Rehearsal(list(ledger.events), forward_events, ledger.operations, ledger.sent)
-
-
-def _stop_recomputing(model: Any) -> None:
-    model.activation_checkpointing_disable()
-    model.disable_input_require_grads()
 
 
 class _Unprobed(LanguageModel):
@@ -78,8 +74,8 @@ class _Unprobed(LanguageModel):
 class _Runner:
     """Runs or skips each of some blocks that are built alike."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, recompute: Recompute, kernels: Callable[[], Any]) -> None:
+        self._ledger, self._recompute, self._kernels = ledger, recompute, kernels
         self._other_outputs: tuple[Any, ...] | None = None
 
     def attach(self, kind: dict[nn.Module, int], stack: ExitStack) -> None:
@@ -89,10 +85,11 @@ class _Runner:
 
     def _run(self, forward: Callable[..., Any], repeats: int, *args: Any, **kwargs: Any) -> Any:
         ledger = self._ledger
-        if in_backward():  # it is being recomputed
-            return forward(*args, **kwargs)
         start, ledger.repeats = len(ledger.events), repeats
-        output = forward(*args, **kwargs)
+        if self._recompute == "none":
+            output = forward(*args, **kwargs)
+        else:  # a function mode is off in the backward pass, so the recomputation gets its own
+            output = recomputed(forward, args, kwargs, self._recompute == "selective", self._kernels)
         for allocation in ledger.made_since(start):
             allocation.copies = repeats
         ledger.repeats = 1
@@ -117,6 +114,9 @@ class _GpuKernels(TorchFunctionMode):
             )
         if func is functional.scaled_dot_product_attention:
             kwargs.pop("dropout_p", None)
+            if kwargs.get("enable_gqa") and args[0].dtype == torch.float32:  # which no fused kernel takes
+                with sdpa_kernel(SDPBackend.MATH):
+                    return func(*args, **kwargs)
         return func(*args, **kwargs)
 
 

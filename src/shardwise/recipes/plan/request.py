@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from shardwise.config.schema import StepSettings
 from shardwise.errors import ConfigError, ModelError
 from shardwise.launch.events import Job, Progress, Report
 from shardwise.recipes.finetune.settings import DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN, Flags
@@ -24,7 +25,7 @@ class PlanRequest:
     memory: str
     flags: Flags = field(default_factory=Flags)
     seq_len: int | None = None
-    activation_checkpointing: bool | None = None
+    step: StepSettings = field(default_factory=StepSettings)  # but for `recompute`, which is a choice
     device: Device | None = None
     ranks_per_host: int | None = None
     host_memory: str | None = None
@@ -56,12 +57,13 @@ class PlanRequest:
             hardware,
             seq_len,
             batch_size,
-            flags.precision or "fp32",
+            flags.precision or ("bf16" if device == "cuda" else "fp32"),
             lora,
             stages=[0, 1, 2, 3] if flags.stage is None else [flags.stage],
             tensor_sizes=tensor_sizes(hardware) if flags.tp is None else [flags.tp],
-            recomputations=[False, True] if self.activation_checkpointing is None else [self.activation_checkpointing],
+            recomputations=["none", "selective", "full"] if flags.recompute is None else [flags.recompute],
             micro_batch_size=flags.micro_batch_size,
+            step=self.step,
         )
         return Proposal(search, self.nvme_path and self.nvme_path.expanduser().absolute(), self.out)
 

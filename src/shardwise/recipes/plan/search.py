@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from shardwise.config.schema import Recompute, StepSettings
 from shardwise.errors import ConfigError, ModelError, ShardwiseError
 from shardwise.launch.events import Progress, Report
 from shardwise.layout import MeshShape
@@ -50,8 +51,9 @@ class Search:
     lora: Lora | None
     stages: list[int]
     tensor_sizes: list[int]
-    recomputations: list[bool]
+    recomputations: list[Recompute]
     micro_batch_size: int | None
+    step: StepSettings
 
     def run(self, report: Report) -> tuple[int, list[Estimate], list[str]]:
         """The model's parameter count, the estimates, and why any tensor size was left out."""
@@ -63,7 +65,7 @@ class Search:
                 with self._tracing():
                     batch = self._batching(size, self.micro_batch_size)
                     shape = MeshShape.of(shard=batch.data_size, tensor=size)
-                    model = FakeModel(self._build(), shape, self.hardware, _DTYPES[self.precision])
+                    model = FakeModel(self.build(), shape, self.hardware, _DTYPES[self.precision], self.step)
                     estimates += self._estimates(model, batch)
                 models[size] = model
             except (ConfigError, ModelError) as error:
@@ -82,18 +84,18 @@ class Search:
     def _batching(self, tensor_size: int, micro_batch_size: int | None) -> Batching:
         return batching(self.hardware.ranks, tensor_size, self.batch_size, micro_batch_size, self.seq_len)
 
-    def _build(self) -> Any:
+    def build(self) -> Any:
         with torch.device("meta"):
             model = build_language_model(self.config, self.name)
             return model if self.lora is None else self.lora.resolved(model).wrap(model, self.name)
 
     def _estimates(self, model: FakeModel, batch: Batching) -> Iterator[Estimate]:
-        hardware, can_recompute = self.hardware, model.module.supports_gradient_checkpointing
-        if self.recomputations == [True] and not can_recompute:
-            raise ConfigError(f"{self.name} cannot recompute. Drop --activation-checkpointing.")
-        for recompute in self.recomputations if can_recompute else [False]:
+        hardware = self.hardware
+        for recompute in self.recomputations:
             rehearsal = rehearse(model, batch.micro_batch_size, self.seq_len, recompute)
             transient = transient_of(rehearsal, hardware.on_gpu, model.table_size)
+            if self.step.offload_activations and hardware.on_gpu:
+                transient = transient.offloaded(rehearsal)
             for choice in choices(batch, recompute, self.stages, hardware):
                 memory = memory_of(model, transient, choice)
                 traffic = traffic_of(model, rehearsal, choice)

@@ -14,6 +14,7 @@ from shardwise.train.zero.specs import (
     gradient_specs,
     master_specs,
     moment_specs,
+    reduced_specs,
     whole_specs,
     widened,
     working_specs,
@@ -46,7 +47,9 @@ def traffic_of(model: FakeModel, rehearsal: Rehearsal, choice: Choice) -> Traffi
     host, disk = _offloaded(units, choice, fetched, reductions)
     return Traffic(
         gathers=others * {0: own_sums, 3: fetched}.get(choice.stage, own_trained),
-        reductions=others * reductions * own_trained,
+        reductions=others
+        * reductions
+        * units.total(lambda params: reduced_specs(params, units.mesh.device), trained=True),
         replicas=2 * own_sums * (replicas - 1) // replicas,
         tensor=turns * rehearsal.sent,
         host=host if units.mesh.device.type == "cuda" else 0,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -22,6 +23,15 @@ class Transient:
     gradients: int  # whole ones, on their way to the shards
     holes: int = 0  # in a CPU rank's heap
     heap: int = 0  # the part of the first two that stays with the process
+    on_host: int = 0  # a GPU's activations
+
+    def offloaded(self, rehearsal: Rehearsal) -> Transient:
+        """What the inner blocks keep is on the host, but for one's, which stands for those in transit."""
+        held = Counter[Allocation]()
+        for allocation, change in rehearsal.events[: rehearsal.forward_events]:
+            held[allocation] += change
+        moved = min(self.activations, sum(each.size * (each.copies - 1) for each in +held))
+        return replace(self, activations=self.activations - moved, on_host=moved)
 
     def with_export(self, size: int) -> Transient:
         """The export comes when the activations are gone, so it counts only where it is larger."""

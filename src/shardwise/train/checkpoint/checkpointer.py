@@ -2,17 +2,18 @@
 
 import gc
 import logging
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from shardwise.checkpoint.contents import Checkpoint, DamageError, Key, RankState, RunState
 from shardwise.checkpoint.folder import as_folder, as_tag
 from shardwise.checkpoint.native.publication import Publication
-from shardwise.checkpoint.native.saving import HostSnapshot, Save
+from shardwise.checkpoint.native.saving import Save
 from shardwise.checkpoint.native.writer import (
     Shard,
     draft_manifest,
@@ -30,6 +31,7 @@ from shardwise.export.notes import ExportNotes
 from shardwise.export.origin import Origin
 from shardwise.layout import TENSOR
 from shardwise.materialize import Source
+from shardwise.torch_internals import storage_address
 from shardwise.train.checkpoint.agreement import agree_on_save, agreed_candidates, own_buffers
 from shardwise.train.checkpoint.history import History, measure_health
 from shardwise.train.checkpoint.hyperparameters import configured
@@ -37,9 +39,11 @@ from shardwise.train.checkpoint.model import ModelLoad, capture_model
 from shardwise.train.checkpoint.optimizer import OptimizerLoad, capture_optimizer
 from shardwise.train.checkpoint.progress import ProgressLoad, capture_progress
 from shardwise.train.checkpoint.scheduler import capture_scheduler
+from shardwise.train.checkpoint.snapshot import HostSnapshot
 from shardwise.train.loader import Loader
 from shardwise.train.moq import MoQ, resume_moq
 from shardwise.train.offload.tensor import Offloaded
+from shardwise.train.optim.packed_state import PackedMoment
 from shardwise.train.optim.sharded import ShardedOptimizer
 from shardwise.train.zero.state import Zero
 
@@ -80,13 +84,14 @@ class Checkpointer:
         self.history = History(configured(zero.optimizer, optim.scheduler), Origin.of(source))
         self.loader: Loader | None = None  # whose place in the data is kept
         self.guard: Callable[[], None] | None = None  # raises on rank 0 if the folder is no longer this job's
-        self._snapshot = HostSnapshot()
+        self._snapshot = HostSnapshot(zero.mesh)
         self._background: Save | None = None  # the last one, which may be over
 
     def save(self, module: nn.Module, folder: Any, tag: Any, client_state: Any, options: SaveOptions) -> None:
         latest, exclude_frozen, asynchronous, keep_last, overwrite = options
         mesh, zero = self._mesh, self._zero
         self.wait(folder)
+        copied = threading.Event()
         with _without_collector(), mesh.together("save_checkpoint"), zero.state_as_shards():
             root = as_folder(folder).absolute()  # the script may change its directory while the save runs
             tag = as_tag(f"global_step{self._optim.global_steps}" if tag is None else tag)
@@ -112,18 +117,17 @@ class Checkpointer:
                 manifest = draft_manifest(save_id, entries, content, latest=bool(latest), **sizes)
                 if latest and (resumed := self.history.resumed_from) and resumed[0] == root.resolve():
                     manifest.resumed_from = resumed[1]
-            if asynchronous:
-                if self._background is not None and not self._background.done:
-                    self._snapshot.release()  # a save that timed out may yet read it
-                at_hand = {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, Offloaded)}
-                tensors |= self._snapshot.take(at_hand, mesh.device)
+            finish_copy = self._take_snapshot(tensors, copied) if asynchronous else None
         publication = Publication(root, tag, save_id)
         with mesh.together("save_checkpoint"):
             if mesh.rank == 0:
                 self._begin(publication)
         save = Save(publication, mesh.rank, mesh.peers, tensors, manifest, keep_last, frozenset(self.history.run_ids))
-        if asynchronous:
+        if finish_copy is not None:
+            save.finish_copy = finish_copy
             save.start()
+            for unit in zero.units:
+                unit.copied = copied
             zero.offloader.hold_until(save.written)  # offloaded state is too large to copy
             self._background, _in_flight[save] = save, mesh
         else:
@@ -198,6 +202,22 @@ class Checkpointer:
         if self._moq is not None:
             run.moq = self._moq.state_dict()
         return shards, run
+
+    def _take_snapshot(
+        self, tensors: Mapping[str, Tensor], copied: threading.Event
+    ) -> Callable[[], dict[str, Tensor]] | None:
+        """None if a host has no room for it, and the save must block."""
+        if self._background is not None and not self._background.done:
+            self._snapshot.release()  # a save that timed out may yet read it
+        stored = {name: each.codes if isinstance(each, PackedMoment) else each for name, each in tensors.items()}
+        at_hand = {name: tensors[name] for name, each in stored.items() if not isinstance(each, Offloaded)}
+        out_of_reach = _private_storages(self._zero)
+        private = {name for name in at_hand if storage_address(stored[name]) in out_of_reach}
+        if self._snapshot.fits(at_hand, private):
+            return self._snapshot.take(at_hand, private, copied)
+        if self._mesh.rank == 0:
+            logger.warning("A host has no room for a copy of the state, so this save is not in the background.")
+        return None
 
     def _begin(self, publication: Publication) -> None:
         publication.begin()
@@ -303,6 +323,22 @@ def _without_collector() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _private_storages(zero: Zero) -> set[int]:
+    """Those that only the engine writes: a script sees them through stand-ins, or not at all."""
+    private, exposed = set[int](), set[int]()
+    for sharded in zero.params.values():
+        is_own = sharded.rounding is None and (zero.stage == 3 or (sharded.trained and sharded.needs_separate_master))
+        (private if is_own else exposed).add(storage_address(sharded.precise))
+        state = {} if zero.optimizer is None else zero.optimizer.state.get(sharded.param, {})
+        for value in state.values():
+            if isinstance(value, PackedMoment):
+                private.add(storage_address(value.codes))
+            elif isinstance(value, Tensor):
+                is_shard = sharded.is_partitioned and value.shape == sharded.kept_shape
+                (private if is_shard else exposed).add(storage_address(value))
+    return private - exposed
 
 
 def _as_dict(client_state: Any) -> dict[str, Any]:

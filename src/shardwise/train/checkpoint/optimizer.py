@@ -1,5 +1,6 @@
 """The optimizer in a checkpoint. State follows each weight by name, whatever groups it was and is in."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -24,6 +25,7 @@ from shardwise.train.checkpoint.hyperparameters import (
 from shardwise.train.checkpoint.model import own_shard
 from shardwise.train.checkpoint.scheduler import ScheduleLoad, like
 from shardwise.train.offload.tensor import Offloaded, zeros_in
+from shardwise.train.optim.packed_state import packed_zeros
 from shardwise.train.optim.update import SCALAR_STATE, optimized_params
 from shardwise.train.zero.params import ShardedParam
 from shardwise.train.zero.state import Zero
@@ -160,6 +162,7 @@ class OptimizerLoad:
             return
         members = {name for group in self._run.groups for name in group.members}.difference(self._run.frozen)
         fresh: list[tuple[ShardedParam, Key, torch.dtype]] = []
+        zeros = functools.partial(self._zero.offloader.zeros, self._zero.offloader.state)
         for group, sharded in optimized_params(self._optimizer, self._zero.params):
             name = self._names.get(sharded)
             if name is None:
@@ -174,7 +177,10 @@ class OptimizerLoad:
             for key in self._keys.get(name, ()):
                 dtype, present = self._dtype(sharded, key), self._optimizer.state.get(sharded.param, {}).get(key.state)
                 fits = _is_elementwise(sharded, key.state, present) and present.dtype == dtype
-                if fits and (isinstance(present, Offloaded) or present.is_contiguous()):
+                if (packed := packed_zeros(sharded, key.state, zeros)) is not None:
+                    read(sharded, key, values := torch.empty(packed.shape, dtype=dtype, device=packed.device))
+                    state[key.state] = packed.copy_(values)  # one at a time, since all might not fit in fp32
+                elif fits and (isinstance(present, Offloaded) or present.is_contiguous()):
                     read(sharded, key, torch.empty_like(present))
                     self._in_place.append((sharded, key))
                     state[key.state] = present

@@ -48,10 +48,12 @@ def _map(size: int, pin_for: torch.device | None) -> _Pages:
     try:
         pages = _Pages(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
-        raise MemoryError(f"The host has no {size / 1e6:,.0f} MB left for offloaded state.") from error
+        raise MemoryError(f"The host has no {size / 1e6:,.0f} MB left for the state.") from error
     with suppress(OSError, AttributeError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     if pin_for is not None:
+        with suppress(AttributeError):  # after a fork, as of a data worker, a write would move us off the pinned page
+            pages.madvise(mmap.MADV_DONTFORK)
         address = _bytes_over(pages).data_ptr()
         if code := _call_cuda(pin_for, "cudaHostRegister", address, size, 0):
             raise ShardwiseError(

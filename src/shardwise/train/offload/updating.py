@@ -10,6 +10,7 @@ from torch import optim
 from torch.overrides import TorchFunctionMode
 
 from shardwise.kernels import AdamRule, AdamShard, adam_step, adopt_edits
+from shardwise.kernels.moments import PackedShard, in_parts, packed_adam_step
 from shardwise.storage.scratch import BLOCK
 from shardwise.torch_internals import has_own_step
 from shardwise.train.offload import swapper
@@ -21,32 +22,31 @@ from shardwise.train.zero.params import ShardedParam
 
 Job = TypeVar("Job")
 _ADAM_BYTES = 16  # for each element
+ADAM_STEPS: dict[type, Callable[..., None]] = {AdamShard: adam_step, PackedShard: packed_adam_step}
 
 
 class AdamJob(NamedTuple):
     sharded: ShardedParam
     rule: AdamRule
-    shard: AdamShard
+    shard: AdamShard | PackedShard
 
 
 def stream_adam(offloader: Offloader, jobs: Iterable[AdamJob], grad_scale: float) -> None:
     """Where the state is offloaded the update runs on the host, so that only gradients and weights cross over."""
     length = max(1, swapper.BATCH_BYTES // _ADAM_BYTES // BLOCK) * BLOCK
 
-    def pieces() -> Iterator[tuple[tuple[AdamRule, bool], list[Access]]]:
+    def pieces() -> Iterator[tuple[tuple[AdamRule, type, bool], list[Access]]]:
         for sharded, rule, shard in jobs:
             adopts = offloader.adopts_in_update(sharded)
-            uses = (True, True), (True, False), (True, True), (True, True), (adopts, True)
-            tensors = [tensor for tensor in shard if tensor is not None]
-            is_long = shard.weight.numel() > length  # a view of an offloaded tensor is slow to make
-            for row in zip(*(each.view(-1).split(length) if is_long else [each] for each in tensors), strict=True):
-                yield (rule, adopts), [Access(tensor, *use) for tensor, use in zip(row, uses, strict=False)]
+            uses = (True, True), (True, False), *[(True, True)] * (len(shard) - 3), (adopts, True)
+            for row in in_parts(shard, length):
+                yield (rule, type(shard), adopts), [Access(each, *use) for each, use in zip(row, uses, strict=False)]
 
-    def update(batch: list[tuple[tuple[AdamRule, bool], list[torch.Tensor]]]) -> None:
-        for (rule, adopts), tensors in batch:
+    def update(batch: list[tuple[tuple[AdamRule, type, bool], list[torch.Tensor]]]) -> None:
+        for (rule, kind, adopts), tensors in batch:
             if adopts:
                 adopt_edits(tensors[0], tensors[-1])
-            adam_step([AdamShard(*tensors)], rule, grad_scale)
+            ADAM_STEPS[kind]([kind(*tensors)], rule, grad_scale)
 
     _stream(offloader, pieces(), update, on_host=offloader.state is not None)
 

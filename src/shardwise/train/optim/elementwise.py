@@ -7,6 +7,7 @@ import torch
 from torch import optim
 
 from shardwise.errors import ConfigError
+from shardwise.train.optim.muon import Muon
 from shardwise.train.optim.optimizers import PLAIN_ADAMS
 
 _TRIAL_STEPS = (1, 30)  # most differ at once, and those are the slow ones
@@ -25,8 +26,13 @@ def check_shardable(optimizer: optim.Optimizer, sharded: bool, allow_untested: b
     name = type(optimizer).__name__
     if isinstance(optimizer, optim.LBFGS | optim.SparseAdam):
         raise ConfigError(f"{name} needs a closure or sparse gradients, and the engine gives neither. Use AdamW.")
-    if not sharded or is_known(optimizer):
+    if not sharded or is_known(optimizer) or isinstance(optimizer, Muon):
         return
+    if type(optimizer).__module__.startswith("bitsandbytes.") and getattr(optimizer.args, "optim_bits", 32) == 8:  # type: ignore[attr-defined]
+        raise ConfigError(
+            f"{name} packs its state in blocks of each rank's shard, which no checkpoint could hold. Use AdamW, and "
+            'set "shardwise": {"optimizer_state": "int8"} in the config.'
+        )
     try:
         with torch.random.fork_rng(devices=[]):
             trials = ((group, steps) for steps in _TRIAL_STEPS for group in optimizer.param_groups)
@@ -43,7 +49,7 @@ def check_shardable(optimizer: optim.Optimizer, sharded: bool, allow_untested: b
         raise ConfigError(
             f"{name} updates a matrix as a whole, so its update would be wrong on the shards of ZeRO stages 1 to 3 "
             "and of tensor parallelism. Use stage 0 alone, or an optimizer that updates each element on its own, "
-            "such as AdamW."
+            "such as AdamW. The config's optimizer type Muon works at every stage."
         )
 
 

@@ -8,12 +8,13 @@ import torch
 from shardwise.config import Component, did_you_mean
 from shardwise.errors import ConfigError
 from shardwise.train.optim.arguments import construct
+from shardwise.train.optim.muon import Muon
 
 Parameters = Iterable[torch.Tensor] | Iterable[dict[str, Any]]
 
 _WHOLE_TENSORS = "it needs each weight whole, and a rank holds only a shard"
 _REFUSED = {
-    **dict.fromkeys(("lamb", "fusedlamb", "muon"), _WHOLE_TENSORS),
+    **dict.fromkeys(("lamb", "fusedlamb"), _WHOLE_TENSORS),
     **dict.fromkeys(("muadam", "muadamw", "musgd"), "it takes its learning rates from the mup package"),
     **dict.fromkeys(("onebitadam", "zerooneadam", "onebitlamb"), "gradients are not compressed"),
     "lbfgs": "it evaluates the loss again inside a step",
@@ -93,7 +94,9 @@ class DeepSpeedCPUAdam(FusedAdam):
 PLAIN_ADAMS = (torch.optim.Adam, torch.optim.AdamW, FusedAdam, DeepSpeedCPUAdam)  # these very classes, no subclass
 
 
-def build_optimizer(settings: Component, params_or_groups: Parameters) -> torch.optim.Optimizer:
+def build_optimizer(
+    settings: Component, params_or_groups: Parameters, model: torch.nn.Module | None = None
+) -> torch.optim.Optimizer:
     """The optimizer that the config's `optimizer` block describes. The parameters may still be on meta."""
     name, options = settings.type.lower(), dict(settings.params)
     if name in _REFUSED:
@@ -112,12 +115,12 @@ def build_optimizer(settings: Component, params_or_groups: Parameters) -> torch.
             raise ConfigError(f"'optimizer.params.betas' is {betas}. It should be two numbers, such as [0.9, 0.999].")
         options["betas"] = tuple(float(b) if isinstance(b, int) else b for b in betas)  # Hjson reads 0.0 as 0
     cls = _adam_class(name, options) if name in ("adam", "adamw") else classes[name]
-    return construct("optimizer", cls, params, options)
+    return construct("optimizer", cls, (params, model) if cls is Muon else params, options)
 
 
 def _optimizer_classes() -> dict[str, type[torch.optim.Optimizer]]:
     found = (cls for cls in vars(torch.optim).values() if isinstance(cls, type) and cls is not torch.optim.Optimizer)
-    return {cls.__name__.lower(): cls for cls in (*found, Lion) if issubclass(cls, torch.optim.Optimizer)}
+    return {cls.__name__.lower(): cls for cls in (*found, Lion, Muon) if issubclass(cls, torch.optim.Optimizer)}
 
 
 def _adam_class(name: str, options: dict[str, Any]) -> type[torch.optim.Optimizer]:

@@ -32,7 +32,7 @@ class ShardedOptimizer:
         self.grad_norm: float | None = None  # at the last update, before clipping
         self.overflow = self._loss_was_scaled = False
         if zero.optimizer is not None:
-            self._updater = Updater(zero.optimizer, zero.params, zero.offloader)
+            self._updater = Updater(zero.optimizer, zero.params, zero.offloader, zero.mesh)
             clear = functools.partial(_clear_shards, zero)
             clearing = [Override(owner, "zero_grad", clear) for owner in (module, zero.optimizer)]
             zero.attachments += [self._updater.guard, *clearing]

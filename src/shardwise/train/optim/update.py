@@ -12,14 +12,19 @@ from typing import Any
 import torch
 from torch import optim
 
+from shardwise.comm import Mesh
+from shardwise.comm.buffers import Spec
 from shardwise.errors import ConfigError, UsageError
-from shardwise.kernels import AdamRule, AdamShard, adam_step
+from shardwise.kernels import AdamRule, AdamShard
+from shardwise.kernels.moments import PackedShard
 from shardwise.torch_internals import note_step, step_hooks
 from shardwise.train.offload import updating
 from shardwise.train.offload.offloader import Offloader
+from shardwise.train.optim.muon import MOMENTUM, Muon, muon_step
 from shardwise.train.optim.optimizers import PLAIN_ADAMS
+from shardwise.train.optim.packed_state import PackedMoment, packed_zeros
 from shardwise.train.zero.params import ShardedParam
-from shardwise.train.zero.specs import moment_specs
+from shardwise.train.zero.specs import MOMENT_CODES, gradient_specs, moment_specs
 
 SCALAR_STATE = ("step", "mu_product", "eta", "mu")
 
@@ -37,17 +42,44 @@ def optimized_params(
             yield group, params[id(param)]
 
 
+def is_plain_adam(optimizer: optim.Optimizer) -> bool:
+    options = ("amsgrad", "maximize", "differentiable", "capturable")
+    unusual = any(group.get(option) for group in optimizer.param_groups for option in options)
+    return type(optimizer) in PLAIN_ADAMS and not unusual
+
+
+def choose_packed_state(optimizer: optim.Optimizer, params: Mapping[int, ShardedParam]) -> None:
+    """For `optimizer_state: int8`. Vectors, and matrices whose rows are no whole blocks, keep fp32 moments."""
+    if not is_plain_adam(optimizer) and not isinstance(optimizer, Muon):
+        raise ConfigError(
+            f"'shardwise.optimizer_state' is int8, which packs Adam's two moments, but the optimizer is "
+            f"{type(optimizer).__name__} or has amsgrad or maximize. Use plain Adam, AdamW or Muon, or remove the key."
+        )
+    for group, sharded in optimized_params(optimizer, params):
+        sharded.packs_state = sharded.has_whole_blocks and not group.get("use_muon")
+
+
 class Updater:
-    def __init__(self, optimizer: optim.Optimizer, params: Mapping[int, ShardedParam], offloader: Offloader) -> None:
-        self._optimizer, self._params, self._offloader = optimizer, params, offloader
+    def __init__(
+        self, optimizer: optim.Optimizer, params: Mapping[int, ShardedParam], offloader: Offloader, mesh: Mesh
+    ) -> None:
+        self._optimizer, self._params, self._offloader, self._mesh = optimizer, params, offloader, mesh
         self._stepping = False
         self.guard = optimizer.register_step_pre_hook(self._refuse_direct_step)
 
     def step(self, params: Sequence[ShardedParam], grad_scale: float) -> None:
         """Updates these parameters alone, so that a parameter with no gradient is neither decayed nor counted."""
         with self._offloader.updating():
-            if self._is_plain_adam() and not any(sharded.dtype.is_complex for sharded in params):
+            is_plain = is_plain_adam(self._optimizer) and not any(sharded.dtype.is_complex for sharded in params)
+            if is_plain and not self._is_hooked():
                 self._step_fused(params, grad_scale)
+            elif isinstance(self._optimizer, Muon) and not self._is_hooked():
+                self._step_muon(self._optimizer, params, grad_scale)
+            elif isinstance(self._optimizer, Muon) or any(sharded.packs_state for sharded in params):
+                raise UsageError(
+                    "Muon and optimizer_state int8 run inside the engine, which calls no step hook and has no amsgrad "
+                    "or maximize. Remove those, or use AdamW with its state in fp32."
+                )
             elif not self._offloader.active:
                 self._step_at_once(params, grad_scale)
             elif updating.updates_each_alone(self._optimizer) and not self._is_hooked():
@@ -84,11 +116,19 @@ class Updater:
     def _is_hooked(self) -> bool:
         return len(step_hooks(self._optimizer)) > 1
 
-    def _is_plain_adam(self) -> bool:
-        optimizer = self._optimizer
-        options = ("amsgrad", "maximize", "differentiable", "capturable")
-        unusual = any(group.get(option) for group in optimizer.param_groups for option in options)
-        return type(optimizer) in PLAIN_ADAMS and not self._is_hooked() and not unusual
+    def _step_muon(self, optimizer: Muon, params: Sequence[ShardedParam], grad_scale: float) -> None:
+        members, offloader = self._members(params), self._offloader
+        matrices = [(group, sharded) for group, sharded in members if group["use_muon"]]
+        for _, sharded in matrices:
+            if offloader.adopts_in_update(sharded):
+                sharded.keep_edits(sharded.working)
+            if not optimizer.state.get(sharded.param):
+                optimizer.state[sharded.param][MOMENTUM] = self._zeros(gradient_specs([sharded]))[0]
+        muon_step(optimizer, matrices, self._mesh, grad_scale)
+        self._step_fused([sharded for group, sharded in members if not group["use_muon"]], grad_scale)
+
+    def _zeros(self, specs: Sequence[Spec]) -> list[torch.Tensor]:
+        return self._offloader.zeros(self._offloader.state, specs)
 
     def _step_fused(self, params: Sequence[ShardedParam], grad_scale: float) -> None:
         states = self._optimizer.state
@@ -103,25 +143,37 @@ class Updater:
                 step=int(state["step"]),
             )
             working = sharded.working if sharded.needs_separate_master and sharded.rounding is None else None
-            shard = AdamShard(sharded.precise, sharded.grad, state["exp_avg"], state["exp_avg_sq"], working)
+            moments = [self._as_kept(sharded, state, key) for key in MOMENT_CODES]
+            if sharded.packs_state:
+                parts = [part for each in moments for part in (each.codes, each.scales)]
+                shard: Any = PackedShard(sharded.precise, sharded.grad, *parts, working=working)  # type: ignore[misc]
+            else:
+                shard = AdamShard(sharded.precise, sharded.grad, *moments, working=working)  # type: ignore[misc]
             jobs.append(updating.AdamJob(sharded, rule, shard))
         if self._offloader.active:
             updating.stream_adam(self._offloader, jobs, grad_scale)
         else:
-            batches: dict[tuple[AdamRule, torch.dtype], list[AdamShard]] = defaultdict(list)
+            batches: dict[tuple[AdamRule, type, torch.dtype], list[Any]] = defaultdict(list)
             for _, rule, shard in jobs:
-                batches[rule, shard.weight.dtype].append(shard)
-            for (rule, _), shards in batches.items():
-                adam_step(shards, rule, grad_scale)
+                batches[rule, type(shard), shard.weight.dtype].append(shard)
+            for (rule, kind, _), shards in batches.items():
+                updating.ADAM_STEPS[kind](shards, rule, grad_scale)
         note_step(self._optimizer)
 
     def _add_moments(self, params: Sequence[ShardedParam]) -> None:
         if not params:
             return
-        moments = iter(self._offloader.zeros(self._offloader.state, moment_specs(params)))
+        parts = iter(self._zeros(moment_specs(params)))
         for sharded in params:
-            step = torch.zeros((), dtype=torch.float32, device="cpu")
-            self._optimizer.state[sharded.param] = {"step": step, "exp_avg": next(moments), "exp_avg_sq": next(moments)}
+            state = self._optimizer.state[sharded.param] = {"step": torch.zeros((), dtype=torch.float32, device="cpu")}
+            for key in MOMENT_CODES:
+                state[key] = PackedMoment(next(parts), next(parts)) if sharded.packs_state else next(parts)
+
+    def _as_kept(self, sharded: ShardedParam, state: dict[str, Any], key: str) -> Any:
+        """A script may have put an fp32 moment in the place of a packed one."""
+        if not isinstance(state[key], PackedMoment) and (packed := packed_zeros(sharded, key, self._zeros)) is not None:
+            state[key] = packed.copy_(state[key])
+        return state[key]
 
     @contextmanager
     def _allowing_steps(self) -> Iterator[None]:

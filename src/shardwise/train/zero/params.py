@@ -8,6 +8,7 @@ this rank's cut of the *logical* tensor. A rank's *own* rows are its share of th
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
@@ -21,6 +22,7 @@ from shardwise.comm.shards import RowShards
 from shardwise.comm.transports.base import Gather, Work
 from shardwise.errors import UsageError
 from shardwise.kernels import adopt_edits, wide_dtype
+from shardwise.kernels.moments import BLOCK
 from shardwise.layout import TENSOR, Cut, Layout, Shape
 from shardwise.materialize.precision import cast_dtypes
 from shardwise.nn.packed_base import packing_of
@@ -77,6 +79,7 @@ class ShardedParam:
         self.master: torch.Tensor | None = None  # the kept part in fp32, `working` itself if that is; None if frozen
         self.rounding: Rounding | None = None  # set before placement, for a weight that trains quantized
         self.unrounded: torch.Tensor | None = None  # in place of a master, if such a weight is frozen
+        self.packs_state = False  # whether Adam's moments are kept in 8 bits
 
     @property
     def trained(self) -> bool:
@@ -91,6 +94,15 @@ class ShardedParam:
     def is_partitioned(self) -> bool:
         """Whether the kept part is less than the logical tensor on some rank."""
         return self.layout.cut is not None or self.layout.shard_size > 1
+
+    @property
+    def has_whole_blocks(self) -> bool:
+        """Whether each rank's rows of this matrix are made of whole blocks of the logical tensor's rows."""
+        shape, cut = self.layout.shape, self.layout.cut
+        if len(shape) < 2 or shape[-1] % BLOCK or wide_dtype(self.dtype) != torch.float32:
+            return False
+        ranks = range(self.group.size) if cut is not None and cut.dim == len(shape) - 1 else ()
+        return not any(edge % BLOCK for rank in ranks for span in cut.spans(self.group.size, rank) for edge in span[:2])  # type: ignore[union-attr]
 
     @property
     def precise(self) -> torch.Tensor:
@@ -136,6 +148,7 @@ class ShardedParam:
     def adopt(self, whole: torch.Tensor) -> None:
         """Takes over a user's edit of the whole value. What it left alone keeps its fp32 precision."""
         edited = self.kept_of(whole)
+        self.unit.await_snapshot()
         self.keep_edits(edited)
         self.working.copy_(edited)
 
@@ -144,6 +157,7 @@ class ShardedParam:
         if self.rounding is not None:
             self.rounding.adopt_edits(edited)
         elif self.trained and self.needs_separate_master:
+            self.unit.await_snapshot()
             if isinstance(self.precise, Stored) and torch.equal(self.precise.to(self.dtype), edited):
                 return  # a write would have to wait for a save in the background
             with editing(self.precise) as master:
@@ -158,6 +172,12 @@ class Unit:
     number: int = -1  # the same on every rank, and unique among the job's engines
     params: list[ShardedParam] = field(default_factory=list)
     trained: list[ShardedParam] = field(default_factory=list)
+    copied: threading.Event | None = None  # set once the last save in the background no longer reads its shards
+
+    def await_snapshot(self) -> None:
+        """Before a write to its shards of the weights, the masters or the optimizer's state."""
+        if self.copied is not None:
+            self.copied.wait()
 
     @property
     def overlaps(self) -> bool:

@@ -37,7 +37,13 @@ def check_placeable(model: nn.Module) -> None:
 
 @torch.no_grad()
 def place_parameters(
-    units: Sequence[Unit], trained: Collection[ShardedParam], source: Any, mesh: Mesh, stage: int, offloader: Offloader
+    units: Sequence[Unit],
+    trained: Collection[ShardedParam],
+    source: Any,
+    mesh: Mesh,
+    stage: int,
+    offloader: Offloader,
+    blank: bool,
 ) -> None:
     """Fills what this rank keeps. Below stage 3 the other ranks' rows are still to be gathered."""
     unequal = _initialized_unequally([sharded for unit in units for sharded in unit.params], source, mesh)
@@ -74,11 +80,11 @@ def place_parameters(
             if given is None:
                 shard = sharded.precise.view(sharded.layout.shard_shape(sharded.rank))
                 pieces = sharded.layout.pieces(sharded.rank)
-                if sum(piece.local.numel for piece in pieces) < shard.numel():
+                if blank or sum(piece.local.numel for piece in pieces) < shard.numel():
                     shard.zero_()  # a vocabulary's padding
-                if sharded.packing is None:
+                if sharded.packing is None and not blank:
                     source.fill(sharded.name, pieces, shard)
-                else:
+                elif sharded.packing is not None:
                     _fill_packed(sharded.name, sharded.packing, source, pieces, shard)
             else:
                 sharded.precise.copy_(sharded.kept_of(given))

@@ -116,8 +116,8 @@ class _Hooks(torch.autograd.graph.saved_tensors_hooks):
     def __init__(self, saved: SavedWeights, outer: Any) -> None:
         super().__init__(self._pack, self._unpack)
         self.saved = saved
-        self._outer_pack: Callable[..., Any] = outer[0] if outer else _keep
-        self._outer_unpack: Callable[..., Any] = outer[1] if outer else _unchanged
+        self._outer_pack: Callable[..., Any] = outer[0] if outer else keep_with_version
+        self._outer_unpack: Callable[..., Any] = outer[1] if outer else check_unchanged
 
     def _pack(self, tensor: torch.Tensor) -> Any:
         if isinstance(tensor, StandIn):  # a custom Function saves what it was given
@@ -130,11 +130,11 @@ class _Hooks(torch.autograd.graph.saved_tensors_hooks):
         return packed.detach() if isinstance(packed, StandIn) else self.saved.resolve(packed)
 
 
-def _keep(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+def keep_with_version(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
     return tensor.detach(), version_of(tensor)
 
 
-def _unchanged(kept: tuple[torch.Tensor, int]) -> torch.Tensor:
+def check_unchanged(kept: tuple[torch.Tensor, int]) -> torch.Tensor:
     """Autograd leaves this check to the hooks, once there are any."""
     tensor, version = kept
     if version_of(tensor) != version:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from shardwise.train.zero.edits import mentions_data
 from shardwise.train.zero.params import ShardedParam, Unit, enclosing_names
 from shardwise.train.zero.saved import SavedWeights
 
+_CHECKPOINT = "_gradient_checkpointing_func"  # of a block of transformers
 _Binding = tuple[dict[str, Any], str, WeightSource]  # a module's `_parameters`, a key in it, and what belongs there
 
 
@@ -68,6 +70,7 @@ class Stage3:
         self._shard_reads = self._reads_at_entry = 0
         self._calls: list[tuple[nn.Module, ExitStack, BaseException | None]] = []
         self._attachments: list[Any] = []
+        self._hooks: dict[nn.Module, _UnshardHooks] = {}
         self._units = {sharded.unit.name: sharded.unit for sharded in weights}
         self._hook(model, blocks)
 
@@ -91,6 +94,15 @@ class Stage3:
         finally:
             while len(self._calls) > depth:
                 self._calls.pop()[1].close()
+
+    @contextmanager
+    def unsharded(self, block: nn.Module) -> Iterator[None]:
+        """As in the block's call, for a `forward` that runs again without its hooks."""
+        try:
+            self.enter(self._hooks[block], block)
+            yield
+        finally:
+            self.leave(block)
 
     def gather(self, unit: Unit) -> UnshardedUnit:
         backward = self._note_read()
@@ -145,6 +157,20 @@ class Stage3:
                     undo.callback(parameters.__setitem__, key, weight.sharded.param)
             before = None if hooks.is_tried else [digest(whole) for whole, _ in unsharded.values()]
         undo.callback(self._keep_edits, hooks, unsharded, before)
+        if (checkpoint := vars(module).get(_CHECKPOINT)) is not None and not in_backward():
+            vars(module)[_CHECKPOINT] = functools.partial(self._checkpoint, checkpoint, module)
+            undo.callback(vars(module).__setitem__, _CHECKPOINT, checkpoint)
+
+    def _checkpoint(
+        self, checkpoint: Callable[..., Any], block: nn.Module, forward: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """transformers runs a block's `forward` again without its hooks, which would gather each weight alone."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with nullcontext() if torch.compiler.is_compiling() or not in_backward() else self.unsharded(block):
+                return forward(*args, **kwargs)
+
+        return checkpoint(run, *args, **kwargs)
 
     def leave(self, module: nn.Module) -> None:
         if not self._calls or self._calls[-1][0] is not module:
@@ -215,7 +241,7 @@ class Stage3:
                 for key, param in parameters_of(owner).items()
                 if id(param) in uncut
             ]
-            hooks = _UnshardHooks(self, owners, bindings)
+            hooks = self._hooks[module] = _UnshardHooks(self, owners, bindings)
             self._attachments.append(module.register_forward_pre_hook(hooks.enter, prepend=True))
             self._attachments.append(module.register_forward_hook(hooks.leave, always_call=True))
         if hasattr(model, "generate"):

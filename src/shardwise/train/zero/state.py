@@ -66,6 +66,7 @@ class Zero:
         self.attachments: list[Any] = []  # what the engine has put on the model and optimizer; each has `remove`
         # Collective. Writes the `working` of parameters that have a `rounding`, from their `precise`.
         self.round_weights: Callable[[Sequence[ShardedParam]], None] | None = None
+        self.before_change: list[Callable[[], None]] = []  # called before the engine writes weights
         self.mirrors = Mirrors(mesh)
         self.shown = ShownGradients(list(self.params.values()), mesh, self.mirrors, self._share_of_pass)
         neighbours = max((mesh.shape.span(*each.groups.shard_axes) for each in self.params.values()), default=1)
@@ -168,6 +169,10 @@ class Zero:
 
         `updating` says that the `Updater` does so.
         """
+        for unit in self.units:
+            unit.await_snapshot()
+        for prepare in self.before_change:
+            prepare()
         if self.stage3 is not None:
             self.stage3.mirror_leaks()
         self.keep_edits(params, updating)

@@ -78,6 +78,7 @@ def write_state(zero: Zero, sharded: ShardedParam, key: str, value: torch.Tensor
         raise UsageError(f"The optimizer has no state for {sharded.name} until a step has updated it. Step first.")
     if _is_elementwise(sharded, state):
         value = sharded.kept_of(_checked_whole(zero, sharded, value))
+    sharded.unit.await_snapshot()
     state.copy_(value.detach())
 
 

@@ -154,4 +154,5 @@ class StateSource(TensorSource):
         return self.kept.clone().view(self.sharded.shape) if self.is_local else self._assemble(self.kept)
 
     def adopt(self, logical: Tensor) -> None:
+        self.sharded.unit.await_snapshot()
         self.kept.copy_(self.sharded.kept_of(self.sharded.whole_of(logical)))

@@ -14,6 +14,7 @@ from shardwise.kernels import wide_dtype
 from shardwise.train.offload.offloader import Offloader
 from shardwise.train.offload.updating import offload_state
 from shardwise.train.optim.elementwise import is_known
+from shardwise.train.optim.packed_state import PackedMoment
 from shardwise.train.optim.update import SCALAR_STATE, optimized_params
 from shardwise.train.zero.access.mirrors import Mirrors
 from shardwise.train.zero.access.sources import StateSource
@@ -157,7 +158,7 @@ def _is_elementwise(sharded: ShardedParam, key: str, value: Any, shape: tuple[in
 
 def _is_as_kept(sharded: ShardedParam, value: Tensor) -> bool:
     """Whether this tensor can be both the shard and what the script sees."""
-    if sharded.is_partitioned or not sharded.layout.shape or isinstance(value, Whole) or value.is_meta:
+    if sharded.is_partitioned or not sharded.layout.shape or isinstance(value, Whole | PackedMoment) or value.is_meta:
         return False
     is_wide = not value.is_floating_point() or value.dtype == wide_dtype(value.dtype)
     return is_wide and value.device == sharded.working.device
