@@ -116,13 +116,14 @@ class _HeadCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         # Handed over, not kept, so that autograd can accumulate into them in place.
         gradients, ctx.gradients, wanted = ctx.gradients, None, ctx.needs_input_grad[:3]
+        hidden, weight, bias, targets = ctx.saved_tensors
         if torch.is_grad_enabled():  # for a second derivative
-            loss = _with_whole_logits(*(saved := ctx.saved_tensors), ctx.options, ctx.factor)
-            inputs = [each for each, is_wanted in zip(saved, wanted, strict=False) if is_wanted]
+            loss = _with_whole_logits(hidden, weight, bias, targets, ctx.options, ctx.factor)
+            inputs = [each for each, is_wanted in zip((hidden, weight, bias), wanted, strict=True) if is_wanted]
             found = iter(torch.autograd.grad(loss, inputs, upstream, create_graph=True))
             gradients = [next(found) if is_wanted else None for is_wanted in wanted]
         elif gradients is None:
-            gradients = _sweep(*ctx.saved_tensors, ctx.options, upstream * ctx.factor, wanted)[1]  # type: ignore[call-arg]
+            gradients = _sweep(hidden, weight, bias, targets, ctx.options, upstream * ctx.factor, wanted)[1]
         elif not upstream.is_cpu or upstream != 1:
             for gradient in gradients:
                 if gradient is not None:

@@ -97,7 +97,7 @@ class HeadOutput(LogitSource):
         if reduction == "none" or label_smoothing or self.call.dtype == torch.float64:
             return None
         rows, share, counts = self.rows, self.call.share, target != ignore_index
-        check_targets(target, counts, self.width, share and share.group)
+        check_targets(target, counts, self.width, None if share is None else share.group)
         count = counts.sum()
         factor: Tensor | float = 1 / count.clamp(min=1) if reduction == "mean" else 1.0
         if not target.is_cpu:  # choosing the rows would make the host wait

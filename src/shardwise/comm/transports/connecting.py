@@ -65,7 +65,8 @@ def _finish_in_time(call: Callable[[], None], peers: Peers) -> None:
 
     def run() -> None:
         try:
-            outcome.set_result(call())
+            call()
+            outcome.set_result(None)
         except BaseException as error:
             outcome.set_exception(error)
 

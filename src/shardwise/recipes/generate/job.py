@@ -76,9 +76,9 @@ class Writer:
     def __init__(self, job: Generate, report: Report) -> None:
         request, source, self._job = job.request, job.source, job
         report(Progress("Loading the model"))
-        split = {"tp_size": get_mesh().world_size}
-        options = {"tensor_parallel": split, "enable_cuda_graph": get_mesh().device.type == "cuda"}
-        self._engine = engine = init_inference(source, dtype=request.dtype or "auto", **options)
+        mesh = get_mesh()
+        config = {"tensor_parallel": {"tp_size": mesh.world_size}, "enable_cuda_graph": mesh.device.type == "cuda"}
+        self._engine = engine = init_inference(source, config=config, dtype=request.dtype or "auto")
         if not engine.can_generate() or engine.config.is_encoder_decoder:
             raise ModelError(
                 f"{request.model} is a {type(engine.module).__name__}, and this command takes causal language models. "

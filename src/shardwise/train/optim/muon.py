@@ -53,7 +53,7 @@ class Muon(torch.optim.Optimizer):
         tables = {id(param) for name, param in named if "embed" in name.lower() or "lm_head" in name.lower()}
         layers = [] if model is None else [each for each in model.modules() if isinstance(each, _CONVOLUTIONS)]
         self.filters = {id(param) for layer in layers for param in layer.parameters()}
-        halves = {
+        halves: dict[bool, dict[str, Any]] = {
             True: {"lr": rates[0], "momentum": momentum},
             False: {"lr": rates[1], "betas": betas, "eps": eps, "decoupled_weight_decay": True},
         }

@@ -15,7 +15,7 @@ from shardwise.train.passes.recompute import kept_operators
 
 BACKEND = "inductor"
 _EXPLANATION = "Explanation: "
-_OPTIONS = {"fallback_random": True}  # dropout draws as it does eagerly
+_OPTIONS: dict[str, Any] = {"fallback_random": True}  # dropout draws as it does eagerly
 
 
 class CannotCompile(Exception):

@@ -32,13 +32,13 @@ class LazyHeads:
                 return plain(input)
             share = vars(head).get("share")
             with using_cuts(head):
-                operands = [input, head.weight, head.bias]
+                weight, bias = head.weight, head.bias
             if not torch.is_grad_enabled():  # or a later read would record a gradient
-                operands = [None if each is None else each.detach() for each in operands]
-            call = HeadCall(*operands, share)  # type: ignore[call-arg]
+                input, weight, bias = input.detach(), weight.detach(), None if bias is None else bias.detach()
+            call = HeadCall(input, weight, bias, share)
             self._calls.add(call)
             rule = LogitRule(len(call.weight) if share is None else share.cut.size)
-            return LazyLogits.of(HeadOutput(operands[0], call, rule, call.dtype))
+            return LazyLogits.of(HeadOutput(input, call, rule, call.dtype))
 
         return forward
 

@@ -18,7 +18,8 @@ SMALLEST = 1 << 16  # bytes; less is not worth a copy
 
 class OnHost:
     def __init__(self, tensor: Tensor, stream: torch.cuda.Stream | None, earlier: OnHost | None) -> None:
-        self._device, self._stream, self._earlier = tensor.device, stream, earlier and weakref.ref(earlier)
+        self._device, self._stream = tensor.device, stream
+        self._earlier = None if earlier is None else weakref.ref(earlier)
         self._copy = torch.empty_like(tensor, device="cpu", pin_memory=stream is not None)  # with the same strides
         self._fetched: tuple[Tensor, Any] | None = None
         if stream is not None:
@@ -31,7 +32,7 @@ class OnHost:
         """The backward pass asks in about the reverse order, so the one that was saved before sets out too."""
         tensor, arrival = self._fetched or self._start()
         self._fetched = None
-        if (earlier := self._earlier and self._earlier()) is not None and earlier._fetched is None:
+        if self._earlier is not None and (earlier := self._earlier()) is not None and earlier._fetched is None:
             earlier._fetched = earlier._start()
         if arrival is not None:
             torch.cuda.current_stream(self._device).wait_event(arrival)
@@ -56,7 +57,7 @@ class HostActivations:
             return tensor.detach()
         if tensor.nbytes != tensor.untyped_storage().nbytes() or 0 in tensor.stride():  # a copy has other strides
             return tensor.detach()
-        moved = OnHost(tensor, self._stream, self._last and self._last())
+        moved = OnHost(tensor, self._stream, None if self._last is None else self._last())
         self._last = weakref.ref(moved)
         return moved
 
