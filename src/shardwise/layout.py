@@ -17,8 +17,9 @@ from shardwise.errors import ConfigError
 Shape = tuple[int, ...]
 Axes = tuple[str, ...]
 
-REPLICA, SHARD, TENSOR = "replica", "shard", "tensor"
+REPLICA, SHARD, SEQUENCE, EXPERT, TENSOR = "replica", "shard", "sequence", "expert", "tensor"
 DATA: Axes = (REPLICA, SHARD)  # the axes that split the batch
+SHARDING: Axes = (SHARD, SEQUENCE)  # those over which ZeRO shards
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +78,7 @@ def overlaps(sources: Iterable[Piece], targets: Iterable[Piece]) -> Iterator[tup
                 yield common.carried(source.logical, source.local), common.carried(target.logical, target.local)
 
 
-def _share(count: int, ranks: int, rank: int) -> tuple[int, int]:
+def even_share(count: int, ranks: int, rank: int) -> tuple[int, int]:
     """An even split in which the first ranks take what is left over."""
     each, extra = divmod(count, ranks)
     return rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra)
@@ -110,28 +111,30 @@ class Part:
         groups = self.size // self.unit if self.groups is None else self.groups
         group_size = self.size // groups if groups else 0
         if groups >= ranks or self.groups is None:
-            first, last = _share(groups, ranks, rank)
+            first, last = even_share(groups, ranks, rank)
             return first * group_size, last * group_size, True
         each, extra = divmod(ranks, groups)
         group = max(rank // (each + 1), (rank - extra) // each)
-        first_rank, end_rank = _share(ranks, groups, group)
+        first_rank, end_rank = even_share(ranks, groups, group)
         base = group * group_size
         if self.shared:
             return base, base + group_size, rank == first_rank
-        first, last = _share(group_size // self.unit, end_rank - first_rank, rank - first_rank)
+        first, last = even_share(group_size // self.unit, end_rank - first_rank, rank - first_rank)
         return base + first * self.unit, base + last * self.unit, True
 
 
 @dataclass(frozen=True, slots=True)
 class Cut:
-    """A tensor-parallel cut along `dim`. A rank's stretches of the `parts` lie back to back in its local tensor.
+    """A cut along `dim`. A rank's stretches of the `parts` lie back to back in its local tensor.
 
-    With `pad_to` (a vocabulary), every rank's length is the same multiple of it, and the padding is in no box.
+    With `pad_to` (a vocabulary), every rank's length is the same multiple of it, and the padding is in no box. With
+    an `owner` (one expert's weight), that rank has it all.
     """
 
     dim: int
     parts: tuple[Part, ...]
     pad_to: int | None = None
+    owner: int | None = None
 
     def __post_init__(self) -> None:
         if self.pad_to is not None and (self.pad_to < 1 or self.parts != (Part(self.size),)):
@@ -143,6 +146,8 @@ class Cut:
 
     def spans(self, ranks: int, rank: int) -> list[tuple[int, int, bool]]:
         """A rank's stretches of the logical dimension, as (start, stop, primary)."""
+        if self.owner is not None:
+            return [(0, self.size * (rank == self.owner), True)]
         if self.pad_to is not None:
             length = self.local_size(ranks, rank)
             return [(min(self.size, rank * length), min(self.size, (rank + 1) * length), True)]
@@ -181,6 +186,25 @@ class MeshShape:
     @property
     def ranks(self) -> int:
         return math.prod(size for _, size in self.axes)
+
+    @property
+    def cut_axis(self) -> str:
+        """Experts lie on a mesh of their own, and nothing else does."""
+        return EXPERT if self.size(EXPERT) > 1 else TENSOR
+
+    def with_experts(self, size: int) -> MeshShape:
+        """The same ranks, with the axis `expert` carved out of all but `tensor`, the innermost first."""
+        shards, replicas = self.size(*SHARDING), self.size(REPLICA)
+        if shards * replicas % size or max(shards, size) % min(shards, size):
+            fitting = [n for n in range(1, shards * replicas + 1) if shards * replicas % n == 0]
+            fitting = [n for n in fitting if max(shards, n) % min(shards, n) == 0]
+            raise ConfigError(
+                f"Expert-parallel size {size} does not fit {replicas} group(s) of {shards} rank(s) that shard the "
+                f"model. Use one of {', '.join(map(str, fitting))}."
+            )
+        left = max(1, shards // size)
+        outer = shards * replicas // (left * size)
+        return MeshShape.of(replica=outer, shard=left, expert=size, tensor=self.size(TENSOR))
 
     def other(self, *names: str) -> Axes:
         return tuple(name for name, _ in self.axes if name not in names)
@@ -253,8 +277,10 @@ class Layout:
     def of(
         cls, shape: Iterable[int], mesh: MeshShape, cut: Cut | None = None, shard_axes: Axes | None = None
     ) -> Layout:
-        """Cut over the tensor axis, and then sharded, or either, or neither."""
-        splits = [Split((TENSOR,), cut)] * (cut is not None) + [Split(shard_axes or ())] * (shard_axes is not None)
+        """Cut, and then sharded, or either, or neither."""
+        splits = [Split((mesh.cut_axis,), cut)] * (cut is not None) + [Split(shard_axes or ())] * (
+            shard_axes is not None
+        )
         return cls(tuple(shape), mesh, tuple(splits))
 
     def __post_init__(self) -> None:
@@ -267,8 +293,8 @@ class Layout:
 
     @property
     def cut(self) -> Cut | None:
-        """That of tensor parallelism."""
-        return next((cut for axes, cut in self.splits if TENSOR in axes), None)
+        """That of tensor or expert parallelism."""
+        return next((cut for _, cut in self.splits if cut is not None), None)
 
     @property
     def sharded(self) -> bool:

@@ -74,6 +74,17 @@ def without_always_call(modules: Iterable[nn.Module]) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def only_forward_hooks(modules: Iterable[nn.Module], keep: Callable[[Any], bool]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for module in modules:
+            for name in ("_forward_pre_hooks", "_forward_hooks"):
+                if not all(map(keep, (table := vars(module)[name]).values())):
+                    undo.callback(vars(module).__setitem__, name, table)
+                    vars(module)[name] = type(table)(item for item in table.items() if keep(item[1]))
+        yield
+
+
 def backward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
 
@@ -260,14 +271,18 @@ def compile_errors() -> tuple[type[Exception], ...]:
 
 
 @contextmanager
-def compiler_settings() -> Iterator[None]:
-    """Compiled code notices a new hook, serves `retain_graph`, and fails before it runs if its backward pass would."""
+def compiler_settings(lenient: bool = False) -> Iterator[None]:
+    """Compiled code notices a new hook, serves `retain_graph`, and fails before it runs if its backward pass would.
+
+    If `lenient`, a piece that fails to compile runs eagerly.
+    """
     from torch._dynamo import config as dynamo
     from torch._functorch import config as functorch
 
     logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # its advice is for us, not our users
     with (
         dynamo.patch(skip_nnmodule_hook_guards=False, skip_fwd_side_effects_in_bwd_under_checkpoint=True),
+        dynamo.patch(suppress_errors=lenient),
         dynamo.patch(recompile_limit=32),  # blocks of one class may differ, in a window or in what is frozen
         functorch.patch(donated_buffer=False, force_non_lazy_backward_lowering=True),
     ):

@@ -39,7 +39,7 @@ def operations_of_a_block(weights, accumulate):
 
 @pytest.mark.parametrize(("weights", "accumulate"), [(9, False), (40, True)])
 def test_a_block_moves_in_a_few_operations_however_many_weights_it_has(weights, accumulate):
-    assert max(run_ranks(2, operations_of_a_block, weights, accumulate)) <= 10
+    assert max(run_ranks(2, operations_of_a_block, weights, accumulate)) <= 10 + 1  # gloo copies its sum out
 
 
 def test_gradients_are_summed_in_fp32_unless_the_config_says_otherwise():

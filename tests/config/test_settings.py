@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from shardwise.config import Component, Config, Fp16Settings, load_config
-from shardwise.config.schema import Offload, effective_keys
+from shardwise.config.schema import Offload, StepSettings, effective_keys
 from shardwise.errors import ConfigError
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -57,12 +57,13 @@ def test_defaults() -> None:
         ),
         "autocast_dtype": None,
         "accumulate_in_fp32": False,
-        "communicate_in_fp32": False,
+        "communicate_in_fp32": True,
         "sum_gradients": False,
         "optimizer": None,
         "scheduler": None,
         "allow_untested_optimizer": False,
         "moq": None,
+        "step": StepSettings(),
         "hints": (),
     }
 
@@ -128,7 +129,7 @@ def test_impossible_batch_sizes(given: tuple[Any, ...], message: str) -> None:
         ("torch_autocast", {"enabled": True, "dtype": "torch.float16"}, {"autocast_dtype": "fp16"}),
         ("torch_autocast.dtype", "float16", {}),
         ("data_types.grad_accum_dtype", "fp32", {"accumulate_in_fp32": True}),
-        ("communication_data_type", "float32", {"communicate_in_fp32": True}),
+        ("communication_data_type", "float32", {}),
         ("gradient_allreduce_op", "sum", {"sum_gradients": True}),
         ("zero_allow_untested_optimizer", True, {"allow_untested_optimizer": True}),
         ("dataloader_drop_last", True, {"drop_last": True}),
@@ -241,7 +242,7 @@ def test_wrong_values(keys: dict[str, Any], message: str) -> None:
 
 def test_the_models_own_16_bit_type_is_accepted() -> None:
     keys = {"bf16": {"enabled": True}, "communication_data_type": "bf16", "data_types": {"grad_accum_dtype": "bf16"}}
-    assert changes(load(keys)) == {"precision": "bf16"}
+    assert changes(load(keys)) == {"precision": "bf16", "communicate_in_fp32": False}
 
 
 def test_the_manual_has_every_effective_key_and_a_valid_example() -> None:

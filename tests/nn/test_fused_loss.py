@@ -4,7 +4,6 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise.comm import get_mesh
-from shardwise.errors import UsageError
 from shardwise.layout import TENSOR, Cut, Part
 from shardwise.nn import fused_loss as loss_module
 from shardwise.nn.fused_loss import LogitRule, head_cross_entropy
@@ -108,9 +107,9 @@ def test_a_head_that_is_split_by_vocabulary_gives_the_same(rule, pad_to, dtype):
     run_ranks(3, check_split_head, rule, pad_to, dtype)
 
 
-def test_a_second_backward_pass_is_refused():
+def test_a_second_backward_pass_gives_the_same_gradients():
     inputs, targets = head(3)
     loss = head_cross_entropy(*inputs, targets, LogitRule(WORDS))
-    loss.backward(retain_graph=True)
-    with pytest.raises(UsageError, match="one backward"):
-        loss.backward()
+    expected = torch.autograd.grad(plain(inputs, targets, LogitRule(WORDS)), inputs)
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(loss, inputs, retain_graph=True), expected)

@@ -34,6 +34,8 @@ class Run:
     config: dict = field(default_factory=dict)
     in_turn: bool = False  # the reference takes each rank's micro-batch in turn, not the whole batch at once
     tensor_size: int = 1
+    sequence_size: int = 1
+    expert_size: int = 1
 
     def reference(self, world=1):
         model = seeded(self.make_model)
@@ -59,6 +61,8 @@ class Run:
             "gradient_clipping": self.clipping,
             "zero_optimization": {"stage": stage},
             "tensor_parallel": {"autotp_size": self.tensor_size},
+            "sequence_parallel_size": self.sequence_size,
+            **({"expert_parallel": {"enabled": True, "autoep_size": self.expert_size}} if self.expert_size > 1 else {}),
             **self.config,
         }
         optimizer = self.make_optimizer(self.group_parameters(model))
@@ -78,7 +82,7 @@ class Run:
         return describe_engine(engine, [self.step(engine, step) for step in range(len(self.batches))])
 
     def check(self, world, stage, transport="shm", device="cpu"):
-        expected = self.reference(world // self.tensor_size)
+        expected = self.reference(world // (self.tensor_size * self.sequence_size))
         for result in run_ranks(world, self.train, stage, transport=transport, device=device):
             assert_equal(result, expected)
 

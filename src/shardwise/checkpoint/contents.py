@@ -144,6 +144,8 @@ class RunState:
     # How the run was laid out.
     data_size: int | None = None
     tensor_size: int | None = None
+    sequence_size: int | None = None
+    expert_size: int | None = None
     stage: int | None = None
     precision: str | None = None  # "fp32", "bf16" or "fp16"
 

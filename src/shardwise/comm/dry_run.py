@@ -21,7 +21,13 @@ class DryMesh(Mesh):
         self.rank, self.world_size, self.data_rank, self.data_size = 0, shape.ranks, 0, shape.size(*DATA)
         self.on_send: Callable[[int], None] = lambda size: None  # told of the bytes that a ring would send
         self.partners = Partners(self.transport(*shape.other(*DATA)), _Unanimous())
-        self._param_groups = {}
+
+    def of_experts(self, size: int) -> Mesh:
+        if size == 1:
+            return self
+        mesh = DryMesh(self.shape.with_experts(size), self.device, self._ranks_per_host)
+        mesh.on_send = lambda sent: self.on_send(sent)
+        return mesh
 
     def spans_hosts(self, *axes: str) -> bool:
         """Whether some group along these axes lies on several hosts."""

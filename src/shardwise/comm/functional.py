@@ -3,6 +3,9 @@
 A value that is the same on all ranks has its whole gradient on each. So where it goes into the ranks' own work, by
 `copy_to_group` (Megatron's f), its gradients must be added up. Where that work is added up, by `all_reduce` (g), the
 gradient passes unchanged. Under `torch.compile` each collective is one operator of the graph.
+
+A weight's gradient is the mean of the sequence ranks'. That is right for work that they all repeat, so in the work on a
+rank's own tokens, from `split_tokens` to `join_tokens`, gradients are multiplied by the number of ranks.
 """
 
 from collections.abc import Sequence
@@ -82,40 +85,53 @@ class _AllReduce(torch.autograd.Function):
 
 class _AllGather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, cut: Cut, group: Group) -> Tensor:
-        ctx.cut, ctx.group = cut, group
+    def forward(ctx: Any, local: Tensor, cut: Cut, group: Group, dim: int) -> Tensor:
+        ctx.cut, ctx.group, ctx.dim = cut, group, dim
         if not torch.compiler.is_compiling():
-            return group.all_gather(local, cut, -1)
+            return group.all_gather(local, cut, dim)
         parts = [number for part in cut.parts for number in (part.size, part.unit, part.groups or 0, int(part.shared))]
-        return _all_gather(local, cut.size, parts, cut.pad_to, group.number)
+        return _all_gather(local.movedim(dim, -1), cut.size, parts, cut.pad_to, group.number).movedim(-1, dim)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return scatter(grad, ctx.cut, ctx.group), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return scatter(grad, ctx.cut, ctx.group, ctx.dim), None, None, None
 
 
 class _Scatter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, cut: Cut, group: Group) -> Tensor:
-        ctx.cut, ctx.group = cut, group
-        return group.local_part(whole, cut, -1, padded=False)
+    def forward(ctx: Any, whole: Tensor, cut: Cut, group: Group, dim: int) -> Tensor:
+        ctx.cut, ctx.group, ctx.dim = cut, group, dim
+        return group.local_part(whole, cut, dim, padded=False)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return all_gather(grad, ctx.cut, ctx.group), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return all_gather(grad, ctx.cut, ctx.group, ctx.dim), None, None, None
 
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
-        ctx.sent, ctx.received, ctx.group = sent, received, group
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Group, tag: int) -> Tensor:
+        ctx.sent, ctx.received, ctx.group, ctx.tag = sent, received, group, tag
         if torch.compiler.is_compiling():
             return _all_to_all(rows, sent, received, group.number)
-        return group.all_to_all(rows, sent, received)
+        return group.all_to_all(rows, sent, received, tag)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return all_to_all(grad, ctx.received, ctx.sent, ctx.group), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return all_to_all(grad, ctx.received, ctx.sent, ctx.group, ctx.tag + 1), None, None, None, None
+
+
+class _Rescale(torch.autograd.Function):
+    """Its second derivative has the first factor again, as that of a plain product would."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, factor: float, of_gradient: float) -> Tensor:
+        ctx.factors = of_gradient, factor
+        return values.detach() if factor == 1 else values * factor
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return rescale(grad, *ctx.factors), None, None
 
 
 def copy_to_group(same: Tensor, group: Group) -> Tensor:
@@ -127,19 +143,41 @@ def all_reduce(term: Tensor, group: Group) -> Tensor:
     return _AllReduce.apply(term, group) if _is_differentiated(term) else _summed(term, group, True)
 
 
-def all_gather(local: Tensor, cut: Cut, group: Group) -> Tensor:
+def all_gather(local: Tensor, cut: Cut, group: Group, dim: int = -1) -> Tensor:
     """All features, from each rank's own, which come without padding."""
-    return _AllGather.apply(local, cut, group)
+    return _AllGather.apply(local, cut, group, dim)
 
 
-def scatter(whole: Tensor, cut: Cut, group: Group) -> Tensor:
+def scatter(whole: Tensor, cut: Cut, group: Group, dim: int = -1) -> Tensor:
     """This rank's features of a tensor that is the same on all ranks."""
-    return _Scatter.apply(whole, cut, group)
+    return _Scatter.apply(whole, cut, group, dim)
 
 
-def all_to_all(rows: Tensor, sent: Sequence[int], received: Sequence[int], group: Group) -> Tensor:
+def all_to_all(rows: Tensor, sent: Sequence[int], received: Sequence[int], group: Group, tag: int = 0) -> Tensor:
     """Sends each rank so many of the rows, in order. Its derivative sends their gradients back."""
-    return _AllToAll.apply(rows, list(sent), list(received), group)
+    return _AllToAll.apply(rows, list(sent), list(received), group, tag)
+
+
+def rescale(values: Tensor, factor: float, of_gradient: float) -> Tensor:
+    return _Rescale.apply(values, factor, of_gradient)
+
+
+def split_tokens(whole: Tensor, dim: int, group: Group) -> Tensor:
+    """This rank's even share along `dim`, of a tensor that is the same on all ranks."""
+    return rescale(scatter(whole, Cut(0, (Part(whole.shape[dim]),)), group, dim), 1, 1 / group.size)
+
+
+def join_tokens(own: Tensor, length: int, dim: int, group: Group) -> Tensor:
+    return all_gather(rescale(own, 1, group.size), Cut(0, (Part(length),)), group, dim)
+
+
+def share_with_tokens(same: Tensor, group: Group) -> Tensor:
+    """For a tensor that goes whole into each rank's work on its own tokens."""
+    return rescale(copy_to_group(same, group), 1, 1 / group.size) if _is_differentiated(same) else same
+
+
+def sum_over_tokens(term: Tensor, group: Group) -> Tensor:
+    return all_reduce(rescale(term, 1, group.size), group)
 
 
 def starts_from_whole(node: Any) -> bool:

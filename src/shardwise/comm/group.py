@@ -23,9 +23,10 @@ class Group:
     by_number: ClassVar[weakref.WeakValueDictionary[int, Group]] = weakref.WeakValueDictionary()  # for compiled code
     _numbers = itertools.count()
 
-    def __init__(self, transport: Transport, partners: Partners) -> None:
+    def __init__(self, transport: Transport, partners: Partners, groups: Sequence[Sequence[int]] = ()) -> None:
+        """`groups` are those of its kind that lie among the partners, by their places there."""
         self.rank, self.size, self.number = transport.rank, transport.size, next(self._numbers)
-        self.partners, self._transport = partners, transport
+        self.partners, self._transport, self._groups = partners, transport, groups
         self.by_number[self.number] = self
         partners.users.add(self)
 
@@ -71,19 +72,27 @@ class Group:
                     whole.narrow(dim, start, length).copy_(theirs.narrow(dim, offset, length))
         return whole
 
+    def stack(self, own: torch.Tensor, tag: int) -> torch.Tensor:
+        """Every rank's tensor, once they have all given the same `tag`."""
+        self._agree("gather", own.shape, own.nbytes, tag)
+        with self.partners.committed():
+            return self._transport.stack(own)
+
     def local_part(self, whole: torch.Tensor, cut: Cut, dim: int, padded: bool = True) -> torch.Tensor:
         """A copy of this rank's stretches of a whole tensor. No communication."""
         spans = cut.spans(self.size, self.rank)
         local = torch.cat([whole.narrow(dim, start, stop - start) for start, stop, _ in spans], dim)
         return _lengthened(local, dim, cut.local_size(self.size, self.rank)) if padded else local
 
-    def all_to_all(self, tensor: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:
+    def all_to_all(
+        self, tensor: torch.Tensor, sent: Sequence[int], received: Sequence[int], tag: int = 0
+    ) -> torch.Tensor:
         """Sends each rank so many of the rows, in order, and returns those that the ranks send to this one."""
         if {len(sent), len(received)} != {self.size} or min(*sent, *received) < 0 or sum(sent) != len(tensor):
             raise UsageError(f"Cannot trade {len(tensor)} rows among {self.size} ranks as {sent} for {received}.")
         tensor, row = tensor.detach().contiguous(), math.prod(tensor.shape[1:]) * tensor.itemsize
         result = tensor.new_empty(sum(received), *tensor.shape[1:])
-        self._agree("all-to-all", tensor.shape, row)
+        self._agree("all-to-all", tensor.shape, row, tag)
         with self.partners.committed():
             self._transport.all_to_all(
                 Messages(as_bytes(tensor), [rows * row for rows in sent]),
@@ -91,16 +100,19 @@ class Group:
             ).wait()
         return result
 
-    def _agree(self, kind: str, shape: torch.Size, size: int) -> None:
-        # Partners along another axis may have other sizes.
-        signature = _KINDS[kind] + 8 * size * (self.size == self.partners.size)
+    def _agree(self, kind: str, shape: torch.Size, size: int, tag: int = 0) -> None:
+        # Partners along another axis may have other sizes, and are held only to the kind.
+        signature = _KINDS[kind] + 8 * (hash((size, tag)) % (1 << 58))
         if self.partners.is_covered:
-            self.partners.note(signature)
-        elif not self.same(signature):
+            self.partners.note(signature if self.size == self.partners.size else _KINDS[kind])
+            return
+        posted = self.partners.agree(signature)
+        groups = ({posted[place] for place in group} for group in self._groups or [range(len(posted))])
+        if len({each % 8 for each in posted}) > 1 or any(len(group) > 1 for group in groups):
             raise RankError(
-                f"The ranks of a tensor-parallel group took different paths: this one is at a {kind} of shape "
-                f"{tuple(shape)}, and another is not. They must make the same calls on the model and on its logits, "
-                "with the same inputs."
+                f"The ranks of a group took different paths: this one is at a {kind} of shape {tuple(shape)}, and "
+                "another is not. Ranks that split a model's layers, tokens or experts must make the same calls on it "
+                "and on its outputs."
             )
 
 

@@ -40,7 +40,7 @@ from shardwise.torch_internals import in_backward
 _KIND = 1 << 40
 _FAILED, _FORWARD, _BACKWARD, _BARRIER, _AGREEMENT = 0, _KIND, 4 * _KIND, 8 * _KIND, 9 * _KIND
 _GO_ON = (2 * _KIND, 5 * _KIND)  # in a forward and a backward pass: needs nothing, but keeps the pass open
-_SPLIT_PASS = "a pass through a tensor-parallel model, or reads its logits"
+_SPLIT_PASS = "a pass through a split model, or reads its logits"
 
 Service = Callable[[int], None]  # takes a unit's place among those that were registered together
 

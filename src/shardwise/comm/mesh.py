@@ -1,10 +1,12 @@
 """The ranks of a job as a grid with named axes, and the groups that follow from them.
 
-The axes `replica` and `shard` split the batch. The ranks along all others get the same batch, and are adjacent.
+The axes `replica` and `shard` split the batch. The ranks along `sequence` and `tensor` get the same batch, and are
+adjacent. Experts lie on a second mesh over the same ranks, which has the axis `expert`.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import os
@@ -26,7 +28,7 @@ from shardwise.comm.transports.connecting import connect
 from shardwise.comm.world import choose_device, init_distributed, timeout_seconds
 from shardwise.config.launchers import launcher_number
 from shardwise.errors import ConfigError
-from shardwise.layout import DATA, REPLICA, SHARD, Axes, MeshShape
+from shardwise.layout import DATA, REPLICA, SHARD, SHARDING, TENSOR, Axes, MeshShape
 from shardwise.torch_internals import default_store
 
 _HOST = torch.device("cpu")
@@ -40,14 +42,9 @@ class ParamGroups:
     The sum goes over `shards`, by a reduce-scatter, and then over `replicas`, which hold the same shard.
     """
 
-    shard_axes: Axes
     shards: Transport
     replicas: Replicas
-    divisor: int  # of the sum, for the mean over the batch
-
-    @property
-    def summed_over(self) -> int:
-        return self.shards.size * self.replicas.size
+    summed_over: int  # the ranks whose tokens it is of; an expert's gradient is of a whole group's to begin with
 
 
 class _Job:
@@ -58,7 +55,7 @@ class _Job:
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
         self.device, self.peers = choose_device(), None
-        self._meshes: dict[MeshShape, Mesh] = {}
+        self._meshes: dict[tuple[MeshShape, int], Mesh] = {}
         self._transports: dict[tuple[Any, bool], Transport] = {}
         self._partners: dict[int, Partners] = {}
         if self.size > 1:
@@ -81,13 +78,16 @@ class _Job:
                     )
                 if shard < 1 or data % shard:
                     raise ConfigError(f"Groups of {shard} do not divide {data} data rank(s). Use a divisor.")
-        self.partners(partners)
-        shape = MeshShape.of(**{REPLICA: data // shard, SHARD: shard}, **sizes)
-        if shape not in self._meshes:
-            self._meshes[shape] = Mesh(self, shape)
+        mesh = self.mesh_of(MeshShape.of(**{REPLICA: data // shard, SHARD: shard}, **sizes), partners)
         if shard != data:
             self.lockstep.set_neighbours(self._adjacent(shard * partners))
-        return self._meshes[shape]
+        return mesh
+
+    def mesh_of(self, shape: MeshShape, partners: int) -> Mesh:
+        agreeing = self.partners(partners)
+        if (shape, partners) not in self._meshes:
+            self._meshes[shape, partners] = Mesh(self, shape, agreeing)
+        return self._meshes[shape, partners]
 
     def partners(self, size: int) -> Partners:
         """Collective, unless the lockstep has groups of this size."""
@@ -96,7 +96,7 @@ class _Job:
                 # A rank in two groups that only overlap could wait in one for a rank that waits for it in the other.
                 if others := self.lockstep.drop_partners(lambda other: max(size, other) % min(size, other) != 0):
                     raise ConfigError(
-                        f"A model with tensor-parallel size {others[0]} still exists, and one of size {size} cannot "
+                        f"A model that is split over groups of {others[0]} still exists, and one of {size} cannot "
                         "run beside it: of two sizes in a job, one must divide the other. Choose such a size, or first "
                         "delete the earlier engine, its model, its optimizer and its outputs on every rank."
                     )
@@ -126,16 +126,15 @@ class Mesh:
     collective the first time that it is asked for over several axes.
     """
 
-    def __init__(self, job: _Job, shape: MeshShape) -> None:
+    def __init__(self, job: _Job, shape: MeshShape, partners: Partners) -> None:
         self._job, self.shape, self.lockstep = job, shape, job.lockstep
         self.rank, self.world_size, self.device = job.rank, job.size, job.device
         self.local_rank = launcher_number("LOCAL_RANK", job.device.index or 0)
         self.data_rank, self.data_size = self.index(*DATA), self.size(*DATA)
-        self.partners = job.partners(self.world_size // self.data_size)
+        self.partners = partners
         self.peers = job.peers  # its store serves threads, which the collectives do not
         self.first_on_host = 0 if self.peers is None else self.peers.host_of(job.rank)
         self._transports: dict[Axes, Transport] = {}
-        self._param_groups: dict[tuple[Axes, Axes], ParamGroups] = {}
         self.everyone = self.transport(*shape.other())
         for axis in shape.other():
             self.transport(axis)
@@ -154,13 +153,21 @@ class Mesh:
     def group(self, *axes: str) -> Group:
         """Its user keeps it, and so tells the lockstep that the group is in use. A mesh lasts as long as the job."""
         span = self.shape.span(*axes)
-        return Group(self.transport(*axes), self.partners if span <= self.partners.size else self._job.partners(span))
+        partners = self.partners if span <= self.partners.size else self._job.partners(span)
+        firsts = (rank for rank in range(partners.size) if not self.shape.index(rank, *axes))
+        groups = [[self.shape.member(first, index, *axes) for index in range(self.size(*axes))] for first in firsts]
+        return Group(self.transport(*axes), partners, groups)
 
-    def param_groups(self, shard_axes: Axes = (SHARD,), sum_axes: Axes = DATA) -> ParamGroups:
-        if (key := (shard_axes, sum_axes)) not in self._param_groups:
-            replicas = Replicas(self.transport(*(axis for axis in sum_axes if axis not in shard_axes)), self.device)
-            self._param_groups[key] = ParamGroups(shard_axes, self.transport(*shard_axes), replicas, self.data_size)
-        return self._param_groups[key]
+    @functools.cached_property
+    def param_groups(self) -> ParamGroups:
+        replicas = Replicas(self.transport(REPLICA), self.device)
+        return ParamGroups(self.transport(*SHARDING), replicas, self.world_size // self.size(TENSOR))
+
+    def of_experts(self, size: int) -> Mesh:
+        """Collective. Its partners are whole groups of this mesh's, or those groups themselves."""
+        if size == 1:
+            return self
+        return self._job.mesh_of(self.shape.with_experts(size), math.lcm(self.partners.size, size * self.size(TENSOR)))
 
     def barrier(self, label: str) -> None:
         self.lockstep.barrier(label)

@@ -77,8 +77,8 @@ class Partners:
         rank = self.host.rank if self._peers is None else self._peers.rank
         cause = f" Rank {rank} left it with {self.left_by}" if self.left_by else ""
         return RankError(
-            f"Rank {rank} and rank {rank - self.host.rank + other} took different paths inside a block of a "
-            f"tensor-parallel model. They hold one model between them, and must run the same code in it.{cause}"
+            f"Rank {rank} and rank {rank - self.host.rank + other} took different paths inside a block. "
+            f"They run one batch between them, and must run the same code in it.{cause}"
         )
 
     def _look(self, peers: Peers, is_new: bool) -> None:

@@ -6,7 +6,7 @@ To support a refused feature, move its keys from here into `schema.py`.
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-_ZERO = "zero_optimization."
+_ZERO, _EXPERTS = "zero_optimization.", "expert_parallel."
 
 
 def keys_under(prefix: str, names: str) -> list[str]:
@@ -59,6 +59,15 @@ HINTS = frozenset(
     + keys_under(_ZERO + "stage3_", _STAGE3_HINTS)
     + keys_under(_ZERO + "offload_optimizer.", _OFFLOAD_HINTS)
     + keys_under(_ZERO + "offload_param.", _OFFLOAD_HINTS)
+    + keys_under(
+        _EXPERTS,
+        """
+        preset_model moe_layer_pattern router_pattern expert_w1 expert_w2 expert_w3 num_experts_attr top_k_attr
+        has_shared_experts shared_experts_pattern shared_experts_gate_pattern use_grouped_mm disable_triton_grouped_mm
+        combine_impl row_weighting_impl gate_up_impl overlap_weight_grad skip_recompute_combine async_split_plan
+        validate_folding_routing expert_tensor_parallel_size
+        """,
+    )
     + keys_under("bf16.", "immediate_grad_update check_grad_overflow")
     + keys_under("checkpoint.", "load_universal tag_validation parallel_write")
     + keys_under(
@@ -70,6 +79,7 @@ HINTS = frozenset(
         """,
     )
 )
+HINT_STARTS = (_EXPERTS + "comm_", _EXPERTS + "deferred_dw_")
 
 
 def _enabled_flags(block: Mapping[str, Any]) -> Iterator[Any]:
@@ -112,14 +122,22 @@ class Refusal(NamedTuple):
 
 
 _SHARD_INSTEAD = "Remove it; zero_optimization.stage 3 spreads a model's memory over the ranks."
+_OWN_ROUTING = "Remove it, and change the model's config instead."
 _PLAIN_OFFLOAD = "Remove it; offload_optimizer.device alone moves the state to the host or a disk."
 
 _REFUSED = {
     Refusal("SuperOffload", _PLAIN_OFFLOAD): keys_under(_ZERO, "offload_optimizer.super_offload super_offload"),
     Refusal("delayed or partial updates", _PLAIN_OFFLOAD, _is_given): keys_under(_ZERO, "zenflow reflow"),
     Refusal("pipeline parallelism", _SHARD_INSTEAD, _has_stages): ["pipeline"],
-    Refusal("expert parallelism", _SHARD_INSTEAD): ["expert_parallel"],
-    Refusal("sequence parallelism", "Remove it, or set it to 1.", is_above_one): ["sequence_parallel_size"],
+    Refusal("routing other than the model's own", _OWN_ROUTING): keys_under(
+        _EXPERTS, "expert_activation load_balance_coeff"
+    ),
+    Refusal("weights before the experts", _OWN_ROUTING, lambda value: is_on(value) and value != "post"): [
+        _EXPERTS + "score_apply"
+    ],
+    Refusal("a scale other than the model's own", _OWN_ROUTING, lambda value: value not in (None, "auto", 1)): [
+        _EXPERTS + "route_scale"
+    ],
     Refusal("quantized communication (ZeRO++)"): keys_under(
         _ZERO, "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zeropp_loco_param"
     ),

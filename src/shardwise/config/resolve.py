@@ -1,16 +1,27 @@
 """From the keys as written to the settings that the engine runs on."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from shardwise.config.environment import is_elastic
 from shardwise.config.moq import MoQSettings, moq_of
 from shardwise.config.reader import ConfigSource, Document, read_document
-from shardwise.config.schema import Component, Fp16Settings, HalfType, Offload, StepSettings, TrainingKeys
+from shardwise.config.schema import (
+    Component,
+    ExpertSettings,
+    Fp16Settings,
+    HalfType,
+    Offload,
+    StepSettings,
+    TrainingKeys,
+)
 from shardwise.config.sift import sift, validate
 from shardwise.errors import ConfigError
 
+CutBatches = Literal["always", "in training"] | None
+
 _TOTAL, _MICRO, _STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+_EXPERTS = "expert_parallel.autoep_size"
 _OLD_SWITCHES = {"offload_optimizer": "cpu_offload", "offload_param": "cpu_offload_param"}
 
 
@@ -26,6 +37,10 @@ class Config:
     drop_last: bool
     stage: int
     tensor_size: int
+    sequence_size: int
+    batches_are_cut: CutBatches = None  # whether the script gives each sequence rank its own tokens
+    expert_size: int
+    experts: ExpertSettings
     shard_size: int  # the data ranks that share one copy of the state; a divisor of their number
     offload_optimizer: Offload
     offload_param: Offload
@@ -54,7 +69,9 @@ def load_config(source: ConfigSource, ranks: int) -> Config:
     settings = validate(document, TrainingKeys, sifted.values, lambda key: sifted.written.get(key, key))
     moq = moq_of(document, sifted.hints)
     tensor_size = _tensor_size(document, settings, ranks)
-    data_size = ranks // tensor_size
+    sequence_size = _sequence_size(document, settings, ranks // tensor_size)
+    data_size = ranks // (tensor_size * sequence_size)
+    shard_size = _shard_size(document, settings, data_size, sequence_size, sifted.hints)
     micro, steps = _batch_sizes(document, settings, data_size, sifted.hints)
     if settings.optimizer is not None and "max_grad_norm" in settings.optimizer.params:
         key = "optimizer.params.max_grad_norm"
@@ -68,7 +85,10 @@ def load_config(source: ConfigSource, ranks: int) -> Config:
         drop_last=settings.dataloader_drop_last,
         stage=settings.zero_optimization.stage,
         tensor_size=tensor_size,
-        shard_size=_shard_size(document, settings, data_size, sifted.hints),
+        sequence_size=sequence_size,
+        expert_size=_dividing(document, _EXPERTS, settings.expert_parallel.autoep_size, ranks // tensor_size),
+        experts=settings.expert_parallel,
+        shard_size=shard_size,
         offload_optimizer=_offload(document, settings, "offload_optimizer"),
         offload_param=_offload(document, settings, "offload_param"),
         gather_16bit_on_save=settings.zero_optimization.gather_16bit_weights_on_model_save,
@@ -98,6 +118,24 @@ def _tensor_size(document: Document, settings: TrainingKeys, ranks: int) -> int:
         raise document.error(
             key, f"'{key}' is {size}, which does not divide {ranks} rank(s). Use a divisor, or start more ranks."
         )
+    return size
+
+
+def _dividing(document: Document, key: str, size: int, ranks: int) -> int:
+    if ranks % size:
+        raise document.error(
+            key,
+            f"'{key}' is {size}, which does not divide the {ranks} rank(s) that tensor parallelism leaves. Use a "
+            "divisor, or start more ranks.",
+        )
+    return size
+
+
+def _sequence_size(document: Document, settings: TrainingKeys, ranks: int) -> int:
+    size = _dividing(document, "sequence_parallel_size", max(1, settings.sequence_parallel_size), ranks)
+    if settings.data_parallel_size not in (None, ranks // size):
+        key = "data_parallel_size"
+        raise document.error(key, f"'{key}' is {settings.data_parallel_size}, but {ranks // size} remain. Remove it.")
     return size
 
 
@@ -154,18 +192,22 @@ def _offload(document: Document, settings: TrainingKeys, name: str) -> Offload:
     return block
 
 
-def _shard_size(document: Document, settings: TrainingKeys, data_size: int, hints: list[str]) -> int:
+def _shard_size(document: Document, settings: TrainingKeys, data_size: int, sequence: int, hints: list[str]) -> int:
+    """The key counts the ranks that shard the state, and so the sequence ranks too."""
     size, key = settings.zero_optimization.mics_shard_size, "zero_optimization.mics_shard_size"
-    if size < 1 or size >= data_size:  # a job that has lost hosts may have fewer ranks than a group
+    ranks = data_size * sequence
+    if size < 1 or size >= ranks:  # a job that has lost hosts may have fewer ranks than a group
         return data_size
-    if data_size % size and is_elastic():  # larger groups, since smaller ones might not hold the state
-        size = divisor_from(data_size, size)
+    if size % sequence:
+        raise document.error(key, f"'{key}' is {size}, no multiple of the {sequence} sequence ranks. Make it one.")
+    if ranks % size and is_elastic():  # larger groups, since smaller ones might not hold the state
+        size = divisor_from(data_size, size // sequence) * sequence
         hints.append(f"{key} (an elastic job takes groups of {size} on these ranks)")
-    if data_size % size:
+    if ranks % size:
         raise document.error(
-            key, f"'{key}' is {size}, which does not divide {data_size} data rank(s). Use a divisor, or remove it."
+            key, f"'{key}' is {size}, which does not divide {ranks} data rank(s). Use a divisor, or remove it."
         )
-    return size
+    return size // sequence
 
 
 def divisor_from(number: int, least: int) -> int:

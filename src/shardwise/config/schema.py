@@ -118,6 +118,20 @@ class _TensorParallel(Block):
     tp: _Tp = _Tp()
 
 
+class ExpertSettings(Block):
+    """The `expert_parallel` block. What it says of the routing must be what the model does."""
+
+    enabled: bool = False
+    autoep_size: Count = 1
+    expert_pattern: str = "experts"
+    top_k: Count | None = None
+    route_norm: bool | None = None
+    routed_scaling_factor: Amount | None = None
+    num_expert_groups: Count | None = None
+    num_limited_groups: Count | None = None
+    score_func: str | None = None
+
+
 class StepSettings(Block):
     """The `shardwise` block."""
 
@@ -126,6 +140,7 @@ class StepSettings(Block):
     recompute: Annotated[Recompute, BeforeValidator(_lower)] = "none"
     offload_activations: bool = False
     optimizer_state: Annotated[Literal["fp32", "int8"], BeforeValidator(short_dtype_name)] = "fp32"
+    global_balance_loss: bool = False
 
 
 class TrainingKeys(Block):
@@ -140,6 +155,9 @@ class TrainingKeys(Block):
     zero_allow_untested_optimizer: bool = False
     zero_optimization: _Zero = _Zero()
     tensor_parallel: _TensorParallel = _TensorParallel()
+    sequence_parallel_size: Annotated[Int, Field(ge=-1)] = 1
+    data_parallel_size: Count | None = None
+    expert_parallel: ExpertSettings = ExpertSettings()
     fp16: Fp16Settings = Fp16Settings()
     bf16: _Bf16 = _Bf16()
     torch_autocast: _Autocast = _Autocast()

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from shardwise.config.catalog import HINTS, MOQ_BLOCKS, OLD_SPELLINGS, REFUSALS
+from shardwise.config.catalog import HINT_STARTS, HINTS, MOQ_BLOCKS, OLD_SPELLINGS, REFUSALS, is_on
 from shardwise.config.reader import Document
 from shardwise.config.schema import effective_keys
 from shardwise.config.spelling import nearest
@@ -28,7 +28,11 @@ class Sifted:
 
 def sift(document: Document) -> Sifted:
     sifted = Sifted()
-    for key, written, value in leaves(document.values, _BLOCKS, OLD_SPELLINGS):
+    values = dict(document.values)
+    if "expert_parallel" in values and not is_on(_switch_of(values["expert_parallel"])):
+        del values["expert_parallel"]
+        sifted.hints.append("expert_parallel")
+    for key, written, value in leaves(values, _BLOCKS, OLD_SPELLINGS):
         if key == "zero_optimization" and isinstance(value, bool):
             key, value = f"{key}.stage", int(value)
         if key in _BLOCKS:
@@ -42,11 +46,15 @@ def sift(document: Document) -> Sifted:
                 _store(document, sifted, key, written, value)
         elif key in REFUSALS and REFUSALS[key].is_on(value):
             raise document.error(written, REFUSALS[key].message(written))
-        elif key in _LEAVES or is_comment(key.rpartition(".")[2]):
+        elif key in _LEAVES or key.startswith(HINT_STARTS) or is_comment(key.rpartition(".")[2]):
             sifted.hints.append(written)
         elif key not in MOQ_BLOCKS:
             raise document.error(written, f"unknown key '{written}'. {_suggestion(key)}")
     return sifted
+
+
+def _switch_of(block: Any) -> Any:
+    return block.get("enabled") if isinstance(block, Mapping) else block
 
 
 def validate(document: Document, kind: type[_Model], values: Any, as_written: Callable[[str], str]) -> _Model:

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise.comm import Group
+from shardwise.comm.functional import split_tokens, sum_over_tokens
+from shardwise.layout import even_share
 from shardwise.nn.cross_entropy import split_cross_entropy
 from shardwise.nn.parallel_layers import LayerSplit
 
@@ -52,13 +55,20 @@ def head_cross_entropy(
     share: LayerSplit | None = None,
     chunk: int | None = None,
     second_order: bool = False,
+    sequence: Group | None = None,
 ) -> Tensor:
     """The summed loss, in fp32. `hidden` is [tokens, features], `weight` [vocabulary, features], and `factor` one
     number or a column with one for each token.
 
     With a `share`, the head has only this tensor rank's tokens, and the ranks exchange three numbers a target.
     `chunk` is the most tokens at a time, by default as many as suit the device. A second derivative takes all.
+    The ranks of a `sequence` group all have these tokens, and each works on its share of them.
     """
+    if sequence is not None and sequence.size > 1:
+        own = slice(*even_share(len(hidden), sequence.size, sequence.rank))
+        factor = factor[own] if isinstance(factor, Tensor) and factor.dim() else factor
+        operands = split_tokens(hidden, 0, sequence), weight, bias, targets[own]
+        return sum_over_tokens(head_cross_entropy(*operands, rule, factor, share, chunk, second_order), sequence)
     device = hidden.device.type
     if share is not None:
         hidden = share.enter(hidden)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardwise.comm import Group
 from shardwise.comm.functional import all_gather
 from shardwise.errors import UsageError
 from shardwise.nn.cross_entropy import check_targets
@@ -22,9 +23,11 @@ from shardwise.torch_internals import version_of
 class HeadCall:
     """A call of the layer, as it was made. With a `share` the weights are this tensor rank's."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, share: LayerSplit | None) -> None:
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, share: LayerSplit | None, sequence: Group | None
+    ) -> None:
         kind = hidden.device.type
-        self.weight, self.bias, self.share = weight, bias, share
+        self.weight, self.bias, self.share, self.sequence = weight, bias, share, sequence
         self.dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
         self._versions = [(each, version_of(each)) for each in (hidden, weight, bias) if each is not None]
         self._is_frozen = False
@@ -105,7 +108,9 @@ class HeadOutput(LogitSource):
         elif count < len(target):
             rows, target = rows[counts], target[counts]
         with torch.autocast(rows.device.type, enabled=False):
-            loss = head_cross_entropy(*self.call.operands(rows), target, self.rule, factor, share)
+            loss = head_cross_entropy(
+                *self.call.operands(rows), target, self.rule, factor, share, sequence=self.call.sequence
+            )
         # With no token left, the mean is NaN and its gradient zero, as in torch.
         return loss + torch.where(count > 0, 0.0, torch.nan) if reduction == "mean" else loss
 

@@ -1,7 +1,7 @@
-"""Keeps the ranks of a tensor-parallel group alike where the model's values are, and apart where they are not."""
+"""Keeps the ranks that run one batch alike where the model's values are, and apart where they are not."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,15 @@ def generators_for(device: torch.device) -> list[torch.Generator]:
     return [torch.default_generator, *on_device]
 
 
+def entry_points(model: nn.Module, split: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    """The model, and the transformers models in it that hold a `split` module: wrappers and `generate` call those."""
+    split = set(split)
+    for module in model.modules():
+        is_entry = module is model or hasattr(type(module), "base_model_prefix")
+        if is_entry and not split.isdisjoint(module.modules()):
+            yield module
+
+
 class CallCheck:
     """A hook before a split model's call: its ranks must have one batch, and they get the first one's random state."""
 
@@ -37,15 +46,13 @@ class CallCheck:
             self._group.partners.cover = None  # left by an interrupt, for which torch calls no hook
         if not self._group.same(self._digest(module, args, kwargs)):
             raise UsageError(
-                "The ranks of a tensor-parallel group called the model with different inputs, or in different modes. "
-                "They hold one model between them: give them the same batch, split the data by engine.data_rank and "
-                "engine.data_size, and seed any random choice of data alike."
+                "The ranks of a tensor- or sequence-parallel group called the model with different inputs, or in "
+                "different modes. They run one batch between them: give them the same batch, split the data by "
+                "engine.data_rank and engine.data_size, and seed any random choice of data alike."
             )
         config = vars(module).get("config")
         if kwargs.get("output_attentions") or getattr(config, "output_attentions", False):
-            raise UsageError(
-                "Each tensor-parallel rank has only its own heads' attentions. Leave output_attentions off."
-            )
+            raise UsageError("Each rank has only its own heads' attentions. Leave output_attentions off.")
         self._align_generators(next(module.parameters()).device)
         if kwargs.get("labels") is not None:
             for head in self._heads:

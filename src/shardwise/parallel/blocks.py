@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from shardwise.comm import Group
 from shardwise.errors import RankError
 from shardwise.nn.hooks import has_backward_hooks, has_forward_hooks, is_librarys
+from shardwise.parallel.sequence.tokens import in_graph
 from shardwise.torch_internals import backward_id, grad_hooks, is_transformed, outside_transforms, tree_leaves
 
 # For a block's name, what lists the units that are yet to be gathered for it. The agreement brings them along.
@@ -45,12 +46,12 @@ class _Gate:
         self._outer.append((partners.cover, sys.exception()))
         if self._covers:  # the block is being recomputed
             return
-        inputs = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        given = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        inputs = list(map(in_graph, given))
         hooked = has_forward_hooks(self._modules) or (torch.is_grad_enabled() and has_backward_hooks(self._modules))
         hooked = hooked or not all(is_librarys(hook) for each in inputs for hook in grad_hooks(each).values())
-        self._agree(
-            f"{self._name} on inputs of {[tuple(each.shape) for each in inputs[:1]]}", hooked or is_transformed()
-        )
+        shapes = [tuple(each.shape) for each in given[:1]]
+        self._agree(f"{self._name} on inputs of {shapes}", hooked or is_transformed())
         if self._covers and inputs and inputs[0].grad_fn is not None:
             inputs[0].register_hook(_Weakly(self._leave_backward))
 
@@ -63,8 +64,8 @@ class _Gate:
         if (error := sys.exception()) is not handled and not self._covers:
             partners.left_by = f"{type(error).__name__}: {error}"
         for tensor in tree_leaves(output) if covered and not self._covers else ():
-            if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
-                tensor.grad_fn.register_prehook(_Weakly(self._enter_backward))  # after any hook of the tensor
+            if isinstance(tensor, Tensor) and (node := in_graph(tensor).grad_fn) is not None:
+                node.register_prehook(_Weakly(self._enter_backward))  # after any hook of the tensor
 
     @property
     def _covers(self) -> bool:
@@ -87,7 +88,7 @@ class _Gate:
             values = partners.agree(2 * zlib.crc32(place.encode(errors="replace")) + hooked, missing)
         if len({value // 2 for value in values}) > 1:
             raise RankError(
-                f"The ranks of a tensor-parallel group took different paths: this one is at {place}, and another is "
+                f"The ranks that run one batch took different paths: this one is at {place}, and another is "
                 "not. They must make the same calls on the model and on its logits, with the same inputs."
             )
         if not any(value % 2 for value in values):

@@ -10,8 +10,8 @@ from shardwise.errors import ModelError
 from shardwise.policy.plan import HeadArgument
 
 
-class _Overlay:
-    """A config with some values changed. The rest follows the original, whose attention setting may still change."""
+class Overlay:
+    """An object with some attributes changed. The rest follow the original, in which they may still change."""
 
     def __init__(self, original: Any) -> None:
         self._original = original
@@ -24,8 +24,8 @@ class _Overlay:
 
 def apply_setting(module: nn.Module, attribute: str, value: Any) -> None:
     holder, _, name = attribute.rpartition(".")
-    if holder and not isinstance(getattr(module, holder), _Overlay):
-        setattr(module, holder, _Overlay(getattr(module, holder)))
+    if holder and not isinstance(getattr(module, holder), Overlay):
+        setattr(module, holder, Overlay(getattr(module, holder)))
     setattr(getattr(module, holder) if holder else module, name, value)
 
 

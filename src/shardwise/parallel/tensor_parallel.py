@@ -1,7 +1,7 @@
 """Carries out a plan on a model: the cut of each parameter, and the layers that compute with the cut weights."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from shardwise.nn.parallel_layers import (
     VocabularyParallel,
     become,
 )
-from shardwise.parallel.agreement import CallCheck, OwnDropout
+from shardwise.parallel.agreement import CallCheck, OwnDropout, entry_points
 from shardwise.parallel.cuts import UsesCuts
 from shardwise.parallel.sizes import apply_setting, slice_head_argument
 from shardwise.policy.plan import Plan, Projection, Region, Vocabulary
@@ -68,7 +68,7 @@ class TensorParallel:
         for region, entry in self._regions if trainable else ():
             columns = [self._at(column.name) for column in region.columns]
             OwnDropout(self._group.rank, entry).attach(self._at(region.owner), columns, self._at(region.row.name))
-        for module in self._entry_points() if checks_calls else ():
+        for module in entry_points(self._model, self._holders.values()) if checks_calls else ():
             heads = [inner for inner in module.modules() if isinstance(inner, OutputParallel)]
             check = CallCheck(self._group, heads, outermost=module is self._model)
             module.register_forward_pre_hook(check, with_kwargs=True, prepend=True)
@@ -79,14 +79,6 @@ class TensorParallel:
 
     def _at(self, name: str) -> nn.Module:
         return self._model.get_submodule(name)
-
-    def _entry_points(self) -> Iterator[nn.Module]:
-        """The model, and the transformers models in it: wrappers and `generate` call those directly."""
-        holders = set(self._holders.values())
-        for module in self._model.modules():
-            is_entry = module is self._model or hasattr(type(module), "base_model_prefix")
-            if is_entry and not holders.isdisjoint(module.modules()):
-                yield module
 
     def _add_region(self, region: Region) -> None:
         group, entry = self._group, RegionInput(self._group)

@@ -11,9 +11,10 @@ from torch import nn
 
 from shardwise.config import Config
 from shardwise.errors import UsageError
-from shardwise.layout import TENSOR
+from shardwise.layout import SEQUENCE, TENSOR
 from shardwise.materialize import Source
 from shardwise.nn.masks import document_masks
+from shardwise.parallel.experts import ExpertParallel
 from shardwise.torch_internals import tree_map_only
 from shardwise.train.checkpoint.checkpointer import Checkpointer, LoadOptions, SaveOptions
 from shardwise.train.exporting import export
@@ -61,6 +62,7 @@ class Engine(nn.Module):
         source: Source,
         make_loader: Callable[..., Loader],
         moq: MoQ | None,
+        experts: ExpertParallel,
     ) -> None:
         super().__init__()
         self.module, self.training, self.optimizer, self.config = module, module.training, zero.optimizer, settings.raw
@@ -70,8 +72,10 @@ class Engine(nn.Module):
         self.global_rank, self.world_size = mesh.rank, mesh.world_size
         self.data_rank, self.data_size = mesh.data_rank, mesh.data_size
         self.tensor_rank, self.tensor_size = mesh.index(TENSOR), mesh.size(TENSOR)
+        self.sequence_rank, self.sequence_size = mesh.index(SEQUENCE), mesh.size(SEQUENCE)
+        self.expert_size = experts.size
 
-        self.zero, self.moq = zero, moq
+        self.zero, self.moq, self._experts = zero, moq, experts
         self.optim = ShardedOptimizer(module, zero, settings, lr_scheduler)
         self.checkpointer = Checkpointer(zero, self.optim, moq, source)
         self._shared_buffers = SharedBuffers(module, mesh)
@@ -318,6 +322,13 @@ class Engine(nn.Module):
     def quantization_bits(self) -> dict[str, int | None]:
         """By name, the present width of each weight that MoQ quantizes: None before its offset. Not collective."""
         return {} if self.moq is None else self.moq.bits()
+
+    def expert_load(self) -> dict[str, list[int]]:
+        """For each layer of split experts, the tokens that each has trained on since the last call, over all ranks."""
+        loads = self._experts.take_load()
+        own = torch.tensor([count for load in loads.values() for count in load], dtype=torch.float64, device="cpu")
+        totals = iter((self.zero.mesh.all_reduce(own) / self.tensor_size).long().tolist() if loads else ())
+        return {name: [next(totals) for _ in load] for name, load in loads.items()}
 
     def _weight_holder(self) -> ShardedWeights:
         """How `shardwise.curvature` sees an engine."""

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -12,15 +13,19 @@ from torch.optim import Optimizer
 
 from shardwise.comm import Mesh, get_mesh
 from shardwise.config import Config, ConfigSource, load_config
-from shardwise.config.schema import StepSettings
+from shardwise.config.resolve import CutBatches
 from shardwise.errors import ConfigError, UsageError
-from shardwise.layout import TENSOR
+from shardwise.layout import EXPERT, SEQUENCE, TENSOR
 from shardwise.loading import open_source
 from shardwise.materialize.buffers import place_buffers
 from shardwise.models import ModelSource
 from shardwise.nn.frozen import is_injected
 from shardwise.nn.packed_base import install_packed
 from shardwise.parallel.blocks import agree_by_block
+from shardwise.parallel.experts import ExpertParallel
+from shardwise.parallel.experts.balance import balance_globally
+from shardwise.parallel.sequence.blocks import SequenceParallel
+from shardwise.parallel.sequence.cut_batches import take_cut_batches
 from shardwise.parallel.tensor_parallel import TensorParallel, check_not_split
 from shardwise.policy import Policy, find_blocks, make_plan
 from shardwise.policy.plan import Plan
@@ -57,6 +62,7 @@ def initialize(
     policy: Policy | None = None,
     blank: bool = False,
     engine_class: type[Engine] = Engine,
+    batches_are_cut: CutBatches = None,
 ) -> tuple[Engine, Optimizer | None, Loader | None, Any]:
     """Collective. What `shardwise.initialize` does, once it has read DeepSpeed's arguments.
 
@@ -64,23 +70,28 @@ def initialize(
     """
     mesh = get_mesh()
     with mesh.together("initialize"), ExitStack() as stack:
-        settings = load_config(config, mesh.world_size)
-        mesh = get_mesh(settings.shard_size, tensor=settings.tensor_size)
+        settings = replace(load_config(config, mesh.world_size), batches_are_cut=batches_are_cut)
+        if len({tuple(sizes) for sizes in mesh.share([settings.sequence_size, settings.expert_size])}) > 1:
+            raise ConfigError("The ranks have different sequence- or expert-parallel sizes. Give every rank the same.")
+        mesh = get_mesh(settings.shard_size, sequence=settings.sequence_size, tensor=settings.tensor_size)
+        of_experts = mesh.of_experts(settings.expert_size)
         earlier = _earlier_engines(model)
         check_placeable(model)
         source = stack.enter_context(closing(open_source(model, weights, seed, policy=policy)))
         views = find_views(model)
         blocks, dtype = find_blocks(model, policy), HALF_DTYPES[settings.precision]
         plan = make_plan(model, mesh.size(TENSOR), policy) if mesh.size(TENSOR) > 1 else Plan(1)
-        split = TensorParallel(model, plan, mesh.group(TENSOR))
-        units = make_units(model, blocks, dtype, mesh, settings.stage, split)
+        experts = ExpertParallel(model, of_experts.group(EXPERT), settings.experts)
+        split = TensorParallel(model, experts.without_experts(plan), mesh.group(TENSOR))
+        sequence = SequenceParallel(model, blocks, mesh.group(SEQUENCE), speaks=mesh.rank == 0)
+        units = make_units(model, blocks, dtype, mesh, settings.stage, split, experts)
         params = {id(sharded.param): sharded for unit in units for sharded in unit.params}
         moq = prepare_moq(model, blocks, params, settings, seed)
         optimizer = _make_optimizer(optimizer, model, model_parameters, settings)
         trained = []
         if optimizer is not None:
             _follow_untied(optimizer, source.untied)
-            in_parts = mesh.partners.size > 1 or any(sharded.is_partitioned for sharded in params.values())
+            in_parts = mesh.size(TENSOR) > 1 or any(sharded.is_partitioned for sharded in params.values())
             check_shardable(optimizer, in_parts, settings.allow_untested_optimizer)
             check_state(optimizer, params)
             if settings.step.optimizer_state == "int8":
@@ -101,11 +112,12 @@ def initialize(
         split.install()
         install_packed(model)
         zero = Zero(model, blocks, units, mesh, settings, offloader, optimizer)
-        agree_by_block(blocks, mesh.group(TENSOR), None if zero.stage3 is None else zero.stage3.unshard)
-        hints = [*settings.hints, *_set_up_passes(model, blocks, zero, settings.step)]
+        if batches_are_cut != "in training":  # or the ranks evaluate apart
+            agree_by_block(blocks, mesh.group(SEQUENCE, TENSOR), None if zero.stage3 is None else zero.stage3.unshard)
+        hints = [*settings.hints, *_set_up_passes(model, blocks, zero, settings, sequence, experts)]
         for view in views:
             view.restore()
-        engine = engine_class(model, zero, settings, scheduler, source, make_loader, moq)
+        engine = engine_class(model, zero, settings, scheduler, source, make_loader, moq, experts)
         engine.training_dataloader = loader
         source.restore_extra_state()
     if hints and mesh.rank == 0:
@@ -115,19 +127,36 @@ def initialize(
     return engine, optimizer, loader, scheduler
 
 
-def _set_up_passes(model: nn.Module, blocks: dict[str, nn.Module], zero: Zero, step: StepSettings) -> Iterator[str]:
-    """Yields the keys that have nothing to act on."""
+def _set_up_passes(
+    model: nn.Module,
+    blocks: dict[str, nn.Module],
+    zero: Zero,
+    settings: Config,
+    sequence: SequenceParallel,
+    experts: ExpertParallel,
+) -> Iterator[str]:
+    """Takes over the `forward` of modules, from the inside out. Yields the keys that have nothing to act on."""
+    step, mesh = settings.step, zero.mesh
+    zero.attachments += experts.install()
     if step.offload_activations and not zero.offloader.is_apart:
         step = step.model_copy(update={"offload_activations": False})
         yield "shardwise.offload_activations (a CPU rank is in the host's memory)"
     if step.compile or step.recompute != "none" or step.offload_activations:
-        zero.attachments += BlockRunner(model, blocks, zero, step).attachments
-    if step.fused_loss:
-        heads = LazyHeads(model)
+        zero.attachments += BlockRunner(model, blocks, zero, step, [each.module for each in experts.layers]).attachments
+    zero.attachments += sequence.install(checks_calls=mesh.size(TENSOR) == 1 and not settings.batches_are_cut)
+    if settings.batches_are_cut:
+        zero.attachments += take_cut_batches(sequence, settings.batches_are_cut == "always")
+    shares_loss = sequence.group.size > 1 and not settings.batches_are_cut
+    if step.fused_loss or shares_loss:
+        heads = LazyHeads(model, sequence.group if shares_loss else None)
         zero.attachments += heads.overrides
         zero.before_change.append(heads.freeze)
-        if not heads.overrides:
+        if step.fused_loss and not heads.overrides:
             yield "shardwise.fused_loss (the model has no lm_head that is a plain linear layer)"
+    if step.global_balance_loss and mesh.data_size > 1:
+        zero.attachments += (balancing := list(balance_globally(model, mesh)))
+        if not balancing:
+            yield "shardwise.global_balance_loss (the model has no balance loss)"
 
 
 def _earlier_engines(model: nn.Module) -> set[Zero]:
@@ -136,8 +165,8 @@ def _earlier_engines(model: nn.Module) -> set[Zero]:
         raise UsageError("This model has been through init_inference, so it cannot train. Build it anew.")
     check_not_split(model)
     earlier = {zero for param in model.parameters() if (zero := owner_of(param)) is not None}
-    if any(zero.stage3 is not None for zero in earlier):
-        raise UsageError("This model is already sharded by a stage-3 engine. Use that engine, or build the model anew.")
+    if any(zero.stage3 is not None or zero.weights for zero in earlier):
+        raise UsageError("This model is already sharded by an engine. Use that engine, or build the model anew.")
     return earlier
 
 

@@ -99,7 +99,7 @@ def train_watched(run, stage, backend):
 
 def check(run, world, stage, transport="shm", backend="aot_eager", device="cpu"):
     """Returns rank 0's warnings, and how many graphs it compiled."""
-    expected = replace(run, config={}).reference(world // run.tensor_size)
+    expected = replace(run, config={}).reference(world // (run.tensor_size * run.sequence_size))
     results = run_ranks(world, train_watched, run, stage, backend, transport=transport, device=device)
     for result, *_ in results:
         assert_equal(result, expected)

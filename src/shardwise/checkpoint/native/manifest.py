@@ -13,10 +13,10 @@ from shardwise.checkpoint.contents import DamageError, Key, Kind, StoredSpec
 from shardwise.checkpoint.native.rankfile import FileRecord, unreadable
 from shardwise.checkpoint.native.values import dtype_name, dtype_named
 from shardwise.errors import CheckpointError
-from shardwise.layout import DATA, SHARD, Box, Cut, Layout, MeshShape
+from shardwise.layout import EXPERT, REPLICA, SHARD, SHARDING, Box, Cut, Layout, MeshShape
 
 MANIFEST = "manifest.json"
-VERSION = 1
+VERSION = 2  # which adds split experts; a checkpoint that has none is written as version 1
 SAVE_ID = "[0-9a-f]{16}"
 RANK_FILE = re.compile(rf"rank-[0-9]{{5,}}\.({SAVE_ID})\.safetensors")
 _SEAL = re.compile(rb'\{"checksum":"([0-9a-f]{16})",')
@@ -48,8 +48,12 @@ class Manifest:
     resumed_from: int | None = None  # in a run's first save after a load from the same folder, that one's `saved_at`
     supersedes: str | None = None  # the fingerprint of a checkpoint of DeepSpeed's that was in the folder already
 
+    @property
+    def version(self) -> int:
+        return 2 if any(entry.layout.mesh.size(EXPERT) > 1 for entry in self.tensors.values()) else 1
+
     def to_bytes(self) -> bytes:
-        content = {"format": "shardwise", "version": VERSION, **vars(self)}
+        content = {"format": "shardwise", "version": self.version, **vars(self)}
         content["files"] = [record._asdict() for record in self.files]
         content["tensors"] = [_entry_to_json(key, entry) for key, entry in self.tensors.items()]
         return seal(content)
@@ -103,8 +107,11 @@ def _entry_to_json(key: Key, entry: ManifestEntry) -> dict[str, Any]:
     stored, layout = entry
     content = {"kind": key.kind, "name": key.name, "shape": stored.shape, "dtype": dtype_name(stored.dtype)}
     cut = None if layout.cut is None else _CUT_ADAPTER.dump_python(layout.cut, mode="json")
+    if cut is not None and cut["owner"] is None:
+        del cut["owner"]
     optional = {"state": key.state, "cut": cut, "flat": stored.flat, "vocabulary": stored.vocabulary}
-    replicas = layout.mesh.size(*DATA) // layout.shard_size
+    replicas, experts = layout.mesh.size(REPLICA, *SHARDING) // layout.shard_size, layout.mesh.size(EXPERT)
+    optional["expert_size"] = experts if experts > 1 else None
     optional["replicas"] = replicas if layout.sharded and replicas > 1 else None
     return content | {"sharded": layout.sharded} | {name: value for name, value in optional.items() if value}
 
@@ -121,6 +128,7 @@ class _EntryJson:
     flat: bool = False
     vocabulary: bool = False
     replicas: _Positive = 1
+    expert_size: _Positive = 1
 
 
 @dataclass
@@ -165,9 +173,12 @@ class _ManifestJson:
         return Manifest(self.save_id, self.saved_at, self.latest, *sizes, files, tensors, self.run, *history)
 
     def _layout(self, entry: _EntryJson) -> Layout:
-        if self.data_size % entry.replicas:
-            raise ValueError(f"{self.data_size} data rank(s) do not form {entry.replicas} equal groups")
-        mesh = MeshShape.of(replica=entry.replicas, shard=self.data_size // entry.replicas, tensor=self.tensor_size)
+        shards, rest = divmod(self.data_size, groups := entry.replicas * entry.expert_size)
+        if rest:
+            raise ValueError(f"{self.data_size} data rank(s) do not form {groups} equal groups")
+        if entry.cut is not None and not 0 <= (entry.cut.owner or 0) < entry.expert_size:
+            raise ValueError(f"{entry.name} has an owner that is none of its {entry.expert_size} rank(s)")
+        mesh = MeshShape.of(replica=entry.replicas, shard=shards, expert=entry.expert_size, tensor=self.tensor_size)
         return Layout.of(entry.shape, mesh, entry.cut, (SHARD,) if entry.sharded else None)
 
 

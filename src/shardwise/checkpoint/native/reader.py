@@ -21,7 +21,7 @@ from shardwise.checkpoint.contents import (
     RunState,
     SavedAdapter,
 )
-from shardwise.checkpoint.native.manifest import MANIFEST, VERSION, box_name, read_manifest
+from shardwise.checkpoint.native.manifest import MANIFEST, box_name, read_manifest
 from shardwise.checkpoint.native.planning import locate
 from shardwise.checkpoint.native.rankfile import RankFile
 from shardwise.checkpoint.native.values import decode
@@ -32,12 +32,10 @@ _OPEN_FILES = 128  # well below the usual limit of 1,024 descriptors
 
 
 class NativeCheckpoint(Checkpoint):
-    format = f"shardwise {VERSION}"
-
     def __init__(self, path: Path) -> None:
         self.path, self.manifest = path, read_manifest(path)
         self.tensors = {key: entry.stored for key, entry in self.manifest.tensors.items()}
-        self.saved_at = self.manifest.saved_at
+        self.saved_at, self.format = self.manifest.saved_at, f"shardwise {self.manifest.version}"
         self._files: dict[int, RankFile] = {}
         try:
             self.run = self._read_run()

@@ -21,7 +21,12 @@ def _facts(result: dict[str, Any]) -> list[tuple[str, str]]:
         return ", ".join(form.format(result[key]) for key, form in parts if result[key] is not None)
 
     skipped = f" ({result['skipped_steps']:,} skipped)" if result["skipped_steps"] else ""
-    mesh = (("data_size", "{} data rank(s)"), ("tensor_size", "{} tensor rank(s)"))
+    mesh = [("data_size", "{} data rank(s)"), ("tensor_size", "{} tensor rank(s)")]
+    mesh += [
+        (key, f"{{}} {key.removesuffix('_size')} ranks")
+        for key in ("sequence_size", "expert_size")
+        if (result[key] or 1) > 1
+    ]
     facts = [
         ("Checkpoint", result["path"]),
         ("Format", result["format"]),

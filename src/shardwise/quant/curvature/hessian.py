@@ -85,7 +85,7 @@ class Hessian:
                 sums[weight] += term.to_dense().to(result.device)
 
             graph.multiply(parts, lambda w: (parts[w] * stretch).to(w.param.device, w.param.dtype), take)
-            self.holder.average(result)
+            self.holder.average(sums)
             return result
 
         return self._unscaled(attempt, lambda result: math.isfinite(operator.dot(result, vector))).div_(stretch)
@@ -142,7 +142,7 @@ class Operator:
 
     def dot(self, left: Tensor, right: Tensor) -> float:
         lefts, rights = self.parts(left), self.parts(right)
-        shares = torch.stack([weight.dot(lefts[weight], rights[weight]) for weight in self._weights])
+        shares = torch.stack([each.spread * each.dot(lefts[each], rights[each]) for each in self._weights])
         return float(self._holder.reduce(shares.sum()))
 
 

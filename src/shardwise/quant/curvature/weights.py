@@ -1,6 +1,6 @@
 """The weights that curvature is measured over, and who holds them: one process here, an engine in `train/`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -21,6 +21,7 @@ class LogicalParam:
     param: Tensor
     logical_shape: Shape
     pieces: Sequence[Piece]
+    spread: int = 1  # the ranks with batches of their own that divide it between them, as they do experts
 
     def local_of(self, logical: Tensor) -> Tensor:
         if self.logical_shape == self.param.shape and all(piece.logical == piece.local for piece in self.pieces):
@@ -68,11 +69,11 @@ class Holder:
         """Around a backward pass that builds a graph, which saves weights as a forward pass does."""
         return nullcontext()
 
-    def average(self, vector: Tensor) -> None:
-        """In place, over the data ranks."""
+    def average(self, parts: Mapping[LogicalParam, Tensor]) -> None:
+        """In place, from this rank's terms of a gradient to the batch's."""
 
     def reduce(self, shares: Tensor) -> Tensor:
-        """The sum over the tensor ranks of the mean over the data ranks. All ranks get the same bits."""
+        """The sum over the tensor ranks of the mean over the others. All ranks get the same bits."""
         return shares
 
 

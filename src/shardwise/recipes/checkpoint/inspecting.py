@@ -32,7 +32,8 @@ def inspect(folder: PathLike, tag: str | None = None) -> dict[str, Any]:
         return identify(checkpoint) | {
             "samples": run.global_samples,
             "skipped_steps": run.skipped_steps,
-            **{key: getattr(run, key) for key in ("data_size", "tensor_size", "stage", "precision", "optimizer")},
+            **{key: getattr(run, key) for key in ("data_size", "tensor_size", "sequence_size", "expert_size")},
+            **{key: getattr(run, key) for key in ("stage", "precision", "optimizer")},
             "architecture": architectures[0] if architectures else None,
             "parameters": sum(math.prod(tensor["shape"]) for tensor in tensors if tensor["kind"] == "weight"),
             "bytes": bytes_in(checkpoint),

@@ -29,7 +29,7 @@ from shardwise.comm import Mesh
 from shardwise.errors import CheckpointError, ConfigError, UsageError
 from shardwise.export.notes import ExportNotes
 from shardwise.export.origin import Origin
-from shardwise.layout import TENSOR
+from shardwise.layout import DATA, SEQUENCE, TENSOR
 from shardwise.materialize import Source
 from shardwise.torch_internals import storage_address
 from shardwise.train.checkpoint.agreement import agree_on_save, agreed_candidates, own_buffers
@@ -113,8 +113,10 @@ class Checkpointer:
                 self._export_notes.add_to(run, module, shapes)
                 content, attachments = encode_run(run)
                 tensors |= attachments
-                sizes = {"data_size": mesh.data_size, "tensor_size": mesh.size(TENSOR), "rank_states": mesh.world_size}
-                manifest = draft_manifest(save_id, entries, content, latest=bool(latest), **sizes)
+                sizes = {"data_size": mesh.size(*DATA, SEQUENCE), "tensor_size": mesh.size(TENSOR)}
+                manifest = draft_manifest(
+                    save_id, entries, content, rank_states=mesh.world_size, latest=bool(latest), **sizes
+                )
                 if latest and (resumed := self.history.resumed_from) and resumed[0] == root.resolve():
                     manifest.resumed_from = resumed[1]
             finish_copy = self._take_snapshot(tensors, copied) if asynchronous else None
@@ -144,8 +146,8 @@ class Checkpointer:
             zero.offloader.drain()
             if custom and any(sharded.layout.cut for sharded in zero.params.values()):
                 raise ConfigError(
-                    "custom_load_fn needs a whole model, and a tensor-parallel rank has only a part. Load without "
-                    "tensor parallelism and save again, or write the weights with utils.safe_set_full_fp32_param."
+                    "custom_load_fn needs a whole model, and each rank has only a part. Load without tensor and "
+                    "expert parallelism and save again, or write the weights with utils.safe_set_full_fp32_param."
                 )
             return self._load_first_sound(module, root, tag, options)
 
@@ -190,6 +192,8 @@ class Checkpointer:
             unused=history.origin.unused,
             data_size=self._mesh.data_size,
             tensor_size=self._mesh.size(TENSOR),
+            sequence_size=self._mesh.size(SEQUENCE),
+            expert_size=optim.settings.expert_size,
             stage=zero.stage,
             precision=optim.settings.precision or "fp32",
         )

@@ -34,12 +34,12 @@ class ProgressLoad:
         self, optim: ShardedOptimizer, loader: Loader | None, mesh: Mesh, run: RunState, notes: list[str]
     ) -> None:
         self._optim, self._loader, self._mesh, self._run, self._notes = optim, loader, mesh, run, notes
-        saved_tensor_size = run.tensor_size or 1
-        self._saved_data_size = len(run.ranks) // saved_tensor_size
+        saved_partners = (run.tensor_size or 1) * (run.sequence_size or 1)
+        self._saved_data_size = len(run.ranks) // saved_partners
         if self._saved_data_size != mesh.data_size:
             rank = 0
-        else:  # each data rank goes on with its own samples, however many tensor ranks share them
-            rank = mesh.rank if saved_tensor_size == mesh.partners.size else mesh.data_rank * saved_tensor_size
+        else:  # each data rank goes on with its own samples, however many ranks share them
+            rank = mesh.rank if saved_partners == mesh.partners.size else mesh.data_rank * saved_partners
         self.own = run.ranks[rank] if run.ranks else RankState()
 
     def restore(self, loss_scale: bool, undo: ExitStack) -> None:

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from torch import Tensor, nn
 
 from shardwise.errors import UsageError
-from shardwise.layout import DATA, REPLICA, SHARD
+from shardwise.layout import EXPERT, REPLICA, SHARDING
 from shardwise.quant.curvature.hessian import Hessian
 from shardwise.quant.curvature.lanczos import top_eigenvalue
 from shardwise.quant.curvature.modes import twice_differentiable
@@ -21,16 +21,16 @@ from shardwise.train.zero.state import Zero
 class ShardedWeights(Holder):
     def __init__(self, zero: Zero) -> None:
         self._zero, self._mesh = zero, zero.mesh
-        self._weights = {}
+        self._weights, self._groups = {}, {each.name: each.groups for each in zero.params.values()}
 
     def _describe(self, param: Tensor) -> LogicalParam:
         sharded = self._zero.params.get(id(param))
         if sharded is None:
             raise UsageError("A parameter was added to this model after initialize. Freeze it, or initialize again.")
         local = sharded.layout.unsharded
-        # Each data rank has all of it, and counts it.
-        pieces = local.pieces(self._mesh.shape.member(sharded.rank, 0, *DATA))
-        return LogicalParam(sharded.name, sharded.leaf, local.shape, pieces)
+        # Each rank with tokens of its own has all of it, and counts it.
+        pieces = local.pieces(local.mesh.member(sharded.rank, 0, REPLICA, *SHARDING))
+        return LogicalParam(sharded.name, sharded.leaf, local.shape, pieces, sharded.mesh.size(EXPERT))
 
     def together(self, label: str) -> AbstractContextManager[None]:
         return self._mesh.together(label)
@@ -42,17 +42,18 @@ class ShardedWeights(Holder):
         stage3 = self._zero.stage3
         return nullcontext() if stage3 is None else stage3.saving()
 
-    def average(self, vector: Tensor) -> None:
-        mesh = self._mesh
-        if mesh.data_size > 1:
-            mesh.barrier("a Hessian-vector product")
-            with mesh.lockstep.committed():
-                mesh.transport(SHARD).all_reduce(vector)
-                mesh.transport(REPLICA).all_reduce(vector)
-            vector /= mesh.data_size
+    def average(self, parts: Mapping[LogicalParam, Tensor]) -> None:
+        self._mesh.barrier("a Hessian-vector product")
+        with self._mesh.lockstep.committed():
+            for weight, part in parts.items():
+                groups = self._groups[weight.name]
+                if part.numel():
+                    groups.shards.all_reduce(part)
+                    groups.replicas.transport.all_reduce(part)
+                part /= groups.summed_over
 
     def reduce(self, shares: Tensor) -> Tensor:
-        return self._mesh.all_reduce(shares) / self._mesh.data_size
+        return self._mesh.all_reduce(shares) / self._mesh.param_groups.summed_over
 
 
 class LossRecorder:

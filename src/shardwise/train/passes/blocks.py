@@ -1,37 +1,47 @@
 """Runs each block's `forward` as the config asks. The hooks that gather and agree stay outside, on its call."""
 
 import functools
-import inspect
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shardwise.config.schema import StepSettings
+from shardwise.layout import TENSOR
 from shardwise.nn.hooks import has_backward_hooks, has_forward_hooks
 from shardwise.nn.modes import is_plain_pass
+from shardwise.nn.overrides import Override
 from shardwise.parallel.agreement import generators_for
+from shardwise.parallel.caches import drop_unasked_caches, is_cache
 from shardwise.parallel.cuts import holding_cuts
-from shardwise.torch_internals import buffers_of, is_compiled, storage_address, tensors_in, without_always_call
-from shardwise.train.overrides import Override
+from shardwise.parallel.trials import scratch_buffers
+from shardwise.torch_internals import is_compiled, storage_address, tensors_in, without_always_call
 from shardwise.train.passes.compiling import CannotCompile, CompiledBlocks
 from shardwise.train.passes.host_activations import HostActivations
 from shardwise.train.passes.recompute import recomputed
 from shardwise.train.zero.state import Zero
 
 logger = logging.getLogger("shardwise")
-_CACHE_NAMES = ("cache", "past_key_values")
 
 
 class BlockRunner:
     """It acts on passes that record gradients. Evaluation and generation run as they would without it."""
 
-    def __init__(self, model: nn.Module, blocks: Mapping[str, nn.Module], zero: Zero, settings: StepSettings) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Mapping[str, nn.Module],
+        zero: Zero,
+        settings: StepSettings,
+        routing: Collection[nn.Module],
+    ) -> None:
+        """The sizes inside a `routing` module depend on the values, so a block's graph breaks there."""
+        self._routing = set(routing)
         self._zero, self._settings, self._said = zero, settings, set[str]()
-        self._compiled: dict[tuple[type, str], CompiledBlocks | None] = {}
+        self._compiled: dict[tuple[type, str, bool], CompiledBlocks | None] = {}
         self._host = HostActivations(zero.mesh.device) if settings.offload_activations else None
         runnable = [block for block in blocks.values() if not isinstance(block, torch.jit.ScriptModule)]
         if not runnable:
@@ -39,19 +49,14 @@ class BlockRunner:
         self.attachments: list[Any] = [
             Override(block, "forward", functools.partial(self._run, block, list(block.modules()))) for block in runnable
         ]
-        for module in model.modules():
-            if (
-                hasattr(type(module), "base_model_prefix")
-                and "use_cache" in inspect.signature(module.forward).parameters
-            ):
-                self.attachments.append(module.register_forward_pre_hook(_without_cache, with_kwargs=True))
+        self.attachments += drop_unasked_caches(model)
 
     def _run(
         self, block: nn.Module, modules: list[nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         if is_plain_pass() or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        if any(map(_is_cache, (*args, *kwargs.values()))):
+        if any(map(is_cache, (*args, *kwargs.values()))):
             self._say("A block that is given a cache is neither compiled nor recomputed. Pass use_cache=False.")
             return forward(*args, **kwargs)
         with ExitStack() as stack:
@@ -59,9 +64,13 @@ class BlockRunner:
             if block.training and getattr(block, "gradient_checkpointing", False):  # ours takes its place
                 recompute = "full" if recompute == "none" else recompute
                 stack.enter_context(_without_own_checkpointing(block))
-            compiled = self._compiled_for(block, modules, forward, recompute)
+            routes = not self._routing.isdisjoint(modules)
+            compiled = self._compiled_for(block, modules, forward, "none" if routes else recompute, routes)
             failure = None
-            if compiled is not None:
+            if compiled is not None and routes:
+                forward = functools.partial(_in_pieces, compiled, modules, forward)
+                recompute = "full" if recompute == "selective" else recompute  # which cannot see into compiled code
+            elif compiled is not None:
                 try:
                     with holding_cuts(modules), without_always_call(modules[1:]), self._offloading(block, args, kwargs):
                         return self._run_compiled(compiled, forward, args, kwargs)
@@ -74,7 +83,7 @@ class BlockRunner:
                 else:
                     output = recomputed(forward, args, kwargs, selective, again, self._host)
         if failure is not None:  # only now, since the compiler also reports the model's own errors
-            self._compiled[type(block), recompute] = None
+            self._compiled[type(block), recompute, routes] = None
             self._say(f"{type(block).__name__} runs eagerly, as it cannot be compiled whole: {failure}.")
         return output
 
@@ -90,20 +99,20 @@ class BlockRunner:
         )
 
     def _compiled_for(
-        self, block: nn.Module, modules: list[nn.Module], forward: Callable[..., Any], recompute: Any
+        self, block: nn.Module, modules: list[nn.Module], forward: Callable[..., Any], recompute: Any, routes: bool
     ) -> CompiledBlocks | None:
         if not self._settings.compile or is_compiled(forward):
             return None
         if has_forward_hooks(modules[1:]) or has_backward_hooks(modules[1:], of_weights=False):
             self._say(f"A {type(block).__name__} with a hook of yours inside runs eagerly.")
             return None
-        if (key := (type(block), recompute)) not in self._compiled:
-            self._compiled[key] = CompiledBlocks(recompute, self._zero.mesh.partners.size > 1)
+        if (key := (type(block), recompute, routes)) not in self._compiled:
+            self._compiled[key] = CompiledBlocks(recompute, self._zero.mesh.partners.size > 1, whole=not routes)
         return self._compiled[key]
 
     def _run_compiled(self, compiled: CompiledBlocks, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         mesh = self._zero.mesh
-        if mesh.partners.size == 1:
+        if mesh.size(TENSOR) == 1:
             return compiled(forward, args, kwargs)
         generator = generators_for(mesh.device)[-1]
         before = generator.get_state()
@@ -116,15 +125,10 @@ class BlockRunner:
     @contextmanager
     def _again(self, block: nn.Module, modules: list[nn.Module]) -> Iterator[None]:
         """The weights are gathered once, for this and the block's backward pass. Running statistics count once."""
-        stage3, held = self._zero.stage3, [(buffers_of(each), dict(buffers_of(each))) for each in modules]
-        for buffers, _ in held:
-            buffers.update({key: _scratch_copy(each) for key, each in buffers.items() if each is not None})
-        try:
-            with nullcontext() if stage3 is None else stage3.unsharded(block), _without_own_checkpointing(block):
-                yield
-        finally:
-            for buffers, originals in held:
-                buffers.update(originals)
+        stage3 = self._zero.stage3
+        unsharded = nullcontext() if stage3 is None else stage3.unsharded(block)
+        with scratch_buffers(modules), unsharded, _without_own_checkpointing(block):
+            yield
 
     def _say(self, text: str) -> None:
         if text not in self._said and self._zero.mesh.rank == 0:
@@ -132,9 +136,9 @@ class BlockRunner:
         self._said.add(text)
 
 
-def _scratch_copy(buffer: Tensor) -> Tensor:
-    """Statistics are vectors. A matrix is a mask or a table, which is large and stays as it is."""
-    return buffer.clone() if buffer.dim() < 2 else buffer
+def _in_pieces(compiled: CompiledBlocks, modules: list[nn.Module], forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with without_always_call(modules[1:]):
+        return compiled(forward, args, kwargs)
 
 
 @contextmanager
@@ -147,15 +151,3 @@ def _without_own_checkpointing(block: nn.Module) -> Iterator[None]:
         yield
     finally:
         vars(block)["gradient_checkpointing"] = True
-
-
-def _is_cache(value: Any) -> bool:
-    return any(kind.__name__ == "Cache" for kind in type(value).__mro__)
-
-
-def _without_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """transformers makes one even in training, unless it is told not to. A recomputed block would fill it twice."""
-    is_unasked = kwargs.get("use_cache") is None and all(kwargs.get(name) is None for name in _CACHE_NAMES)
-    if is_unasked and module.training and torch.is_grad_enabled() and len(args) < 3:
-        return args, kwargs | {"use_cache": False}
-    return None

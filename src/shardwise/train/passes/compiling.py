@@ -25,19 +25,20 @@ class CannotCompile(Exception):
 class CompiledBlocks:
     """The first length gets static code, and the second gets code for all. Inductor keeps both on disk."""
 
-    def __init__(self, recompute: Recompute, has_collectives: bool) -> None:
+    def __init__(self, recompute: Recompute, has_collectives: bool, whole: bool = True) -> None:
+        self._whole = whole
         # Torch counts and limits the versions of a code object, so each class of blocks gets its own.
         template = _whole if recompute == "none" else _recomputing
         function = types.FunctionType(template.__code__.replace(), template.__globals__)
         options = _OPTIONS if BACKEND == "inductor" else None
-        self._function = torch.compile(function, fullgraph=True, backend=BACKEND, options=options)
+        self._function = torch.compile(function, fullgraph=whole, backend=BACKEND, options=options)
         # The compiler cannot repeat an operator whose order it must keep.
         kept = [*(kept_operators() if recompute == "selective" else ()), *(OPERATORS if has_collectives else ())]
         self._options = {"context_fn": functools.partial(create_selective_checkpoint_contexts, kept)} if kept else {}
 
     def __call__(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            with compiler_settings():
+            with compiler_settings(lenient=not self._whole):
                 return self._function(forward, args, kwargs, self._options)
         except compile_errors() as error:
             lines = [line.strip() for line in str(error).strip().splitlines()]

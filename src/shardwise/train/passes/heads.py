@@ -7,17 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise.comm import Group
 from shardwise.nn.fused_loss import LogitRule
 from shardwise.nn.lazy_head import HeadCall, HeadOutput
 from shardwise.nn.logits import LazyLogits
 from shardwise.nn.modes import is_plain_pass
+from shardwise.nn.overrides import Override
 from shardwise.nn.parallel_layers import ColumnParallel, OutputParallel, own_class
 from shardwise.parallel.cuts import using_cuts
-from shardwise.train.overrides import Override
 
 
 class LazyHeads:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, sequence: Group | None) -> None:
+        self._sequence = sequence
         self._calls: weakref.WeakSet[HeadCall] = weakref.WeakSet()  # those whose logits may yet be read
         self.overrides = [Override(head, "forward", self._forward_of(head)) for head in dict.fromkeys(_heads(model))]
 
@@ -35,7 +37,7 @@ class LazyHeads:
                 weight, bias = head.weight, head.bias
             if not torch.is_grad_enabled():  # or a later read would record a gradient
                 input, weight, bias = input.detach(), weight.detach(), None if bias is None else bias.detach()
-            call = HeadCall(input, weight, bias, share)
+            call = HeadCall(input, weight, bias, share, self._sequence)
             self._calls.add(call)
             rule = LogitRule(len(call.weight) if share is None else share.cut.size)
             return LazyLogits.of(HeadOutput(input, call, rule, call.dtype))

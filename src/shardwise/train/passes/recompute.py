@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise.nn.documents import attention_operators
 from shardwise.parallel.agreement import generators_for
+from shardwise.parallel.experts.grouped import PRODUCT
 from shardwise.torch_internals import (
     TorchDispatchMode,
     costly_operators,
@@ -28,7 +29,7 @@ Context = Callable[[], AbstractContextManager[Any]]
 @functools.cache
 def kept_operators() -> frozenset[Any]:
     """Those whose results `selective` keeps."""
-    return costly_operators().union(attention_operators())
+    return costly_operators().union(attention_operators(), [PRODUCT])
 
 
 def recomputed(

@@ -1,4 +1,4 @@
-"""Refuses a loss that takes a tensor-parallel rank's part for the whole. It would train, to other weights."""
+"""Refuses a loss that takes a rank's part of a batch's work for the whole. It would train, to other weights."""
 
 import math
 import sys
@@ -14,7 +14,7 @@ from torch import Tensor
 from shardwise.comm import Mesh
 from shardwise.comm.functional import starts_from_whole
 from shardwise.errors import UsageError
-from shardwise.layout import TENSOR
+from shardwise.layout import SEQUENCE, TENSOR
 from shardwise.torch_internals import function_of, tree_leaves
 from shardwise.train.zero.access.standing import StandFor
 from shardwise.train.zero.params import ShardedParam
@@ -23,8 +23,9 @@ _THOROUGH_PASSES = 4  # walking the whole graph takes milliseconds, and reading 
 
 
 class LossCheck:
-    def __init__(self, mesh: Mesh) -> None:
-        self._group, self._device, self._passes = mesh.group(TENSOR), mesh.device, 0
+    def __init__(self, mesh: Mesh, batches_are_cut: bool) -> None:
+        self._group = mesh.group(TENSOR) if batches_are_cut else mesh.group(SEQUENCE, TENSOR)
+        self._has_cuts, self._device, self._passes = mesh.size(TENSOR) > 1, mesh.device, 0
         self._last: Callable[[], Tensor | None] = lambda: None
 
     def __call__(self, loss: Tensor) -> None:
@@ -32,7 +33,8 @@ class LossCheck:
             return
         self._passes += 1
         thorough = self._passes <= _THOROUGH_PASSES
-        _check_graph(loss.grad_fn, thorough)
+        if self._has_cuts:
+            _check_graph(loss.grad_fn, thorough)
         if thorough or loss.is_cpu:
             self._compare(loss.detach())
 
@@ -49,9 +51,9 @@ class LossCheck:
         rounding = max(1e-4, 2 * torch.finfo(loss.dtype).eps)
         if bounds.isfinite().all() and not math.isclose(greatest, -negated_least, rel_tol=rounding, abs_tol=1e-4):
             raise UsageError(
-                f"The ranks of a tensor-parallel group have different losses, from {-negated_least:g} to {greatest:g}. "
-                "Compute it from the same batch and the model's outputs, and not from activations "
-                "inside an attention or an MLP, of which each rank has only a part."
+                f"The ranks that run one batch have different losses, from {-negated_least:g} to {greatest:g}. "
+                "Compute it from the same batch and the model's outputs, and not from activations inside a block, of "
+                "which each rank has only a part."
             )
 
 
@@ -84,7 +86,7 @@ def _cuts_read_as_whole(root: Any, thorough: bool) -> Iterator[ShardedParam]:
         if node is None or place in seen or not (alike or thorough):
             continue
         seen.add(place)
-        if alike and function_of(node) is StandFor and node.is_cut:
+        if alike and function_of(node) is StandFor and node.is_cut and not node.sharded().is_expert:
             yield node.sharded()
         alike = starts_from_whole(node) or (alike and not _may_add_up(node))
         pending += [(earlier, alike) for earlier, _ in node.next_functions]

@@ -1,8 +1,8 @@
 """What a rank keeps of each parameter, and the units in which parameters move.
 
-A parameter has a *whole* value, which the model computes with, in the compute dtype. Under tensor parallelism that is
-this rank's cut of the *logical* tensor. A rank's *own* rows are its share of the whole value under ZeRO's cut. The
-*kept* part is what the rank updates: its own rows, or at stage 0 all of them.
+A parameter has a *whole* value, which the model computes with, in the compute dtype. Under tensor or expert
+parallelism that is this rank's cut of the *logical* tensor. A rank's *own* rows are its share of the whole value under
+ZeRO's cut. The *kept* part is what the rank updates: its own rows, or at stage 0 all of them.
 """
 
 from __future__ import annotations
@@ -23,9 +23,10 @@ from shardwise.comm.transports.base import Gather, Work
 from shardwise.errors import UsageError
 from shardwise.kernels import adopt_edits, wide_dtype
 from shardwise.kernels.moments import BLOCK
-from shardwise.layout import TENSOR, Cut, Layout, Shape
+from shardwise.layout import EXPERT, SHARDING, Cut, Layout, Shape
 from shardwise.materialize.precision import cast_dtypes
 from shardwise.nn.packed_base import packing_of
+from shardwise.parallel.experts import ExpertParallel
 from shardwise.parallel.tensor_parallel import TensorParallel
 from shardwise.train.offload.swap import Stored, editing
 
@@ -57,18 +58,19 @@ class ShardedParam:
         unit: Unit,
         dtype: torch.dtype,
         mesh: Mesh,
-        groups: ParamGroups,
         stage: int,
         cut: Cut | None,
     ) -> None:
         self.name, self.param, self.unit, self.dtype = name, param, unit, dtype
         self.leaf = param  # has the whole value's shape, and gets its gradient; of a cut weight, a tensor of our own
-        self.rank, self.group, self.groups = mesh.rank, mesh.group(TENSOR), groups
+        self.mesh, self.rank, self.groups = mesh, mesh.rank, mesh.param_groups
+        self.group = mesh.group(mesh.shape.cut_axis)
+        self.is_expert = mesh.size(EXPERT) > 1  # the ranks of its `group` have different batches
         self.plain_shape, self.packing = tuple(param.shape), packing_of(param)
         shape = self.plain_shape
         if self.packing is not None:
             shape, cut, self.dtype = self.packing.packed_shape, self.packing.packed_cut(name, cut), torch.uint8
-        self.by_rows = Layout.of(shape, mesh.shape, cut, groups.shard_axes)  # of the own rows
+        self.by_rows = Layout.of(shape, mesh.shape, cut, SHARDING)  # of the own rows
         self.layout = self.by_rows if stage > 0 else self.by_rows.unsharded  # of the kept part
         self.shape = self.layout.unsharded.shard_shape(mesh.rank)
         self.numel = math.prod(self.shape)
@@ -192,9 +194,10 @@ def make_units(
     mesh: Mesh,
     stage: int,
     split: TensorParallel,
+    experts: ExpertParallel,
 ) -> list[Unit]:
     dtypes = cast_dtypes(model, dtype)
-    return [make_unit(*item, dtypes, mesh, stage, split) for item in unit_members(model, blocks).items()]
+    return [make_unit(*item, dtypes, mesh, stage, split, experts) for item in unit_members(model, blocks).items()]
 
 
 def unit_members(model: nn.Module, blocks: Mapping[str, nn.Module]) -> dict[str, dict[str, nn.Parameter]]:
@@ -213,11 +216,12 @@ def make_unit(
     mesh: Mesh,
     stage: int,
     split: TensorParallel,
+    experts: ExpertParallel,
 ) -> Unit:
-    unit = Unit(home)
+    unit, of_experts = Unit(home), mesh.of_experts(experts.size)
     for name, param in members.items():
-        groups, cut = mesh.param_groups(), split.cut_of(param)
-        unit.params.append(ShardedParam(name, param, unit, dtypes[name], mesh, groups, stage, cut))
+        own_mesh, cut = (of_experts, cut) if (cut := experts.cut_of(param)) else (mesh, split.cut_of(param))
+        unit.params.append(ShardedParam(name, param, unit, dtypes[name], own_mesh, stage, cut))
     return unit
 
 

@@ -17,6 +17,7 @@ from shardwise.comm.mesh import ParamGroups
 from shardwise.comm.transports.base import Reduce, Work
 from shardwise.config import Config
 from shardwise.errors import UsageError
+from shardwise.layout import SEQUENCE
 from shardwise.torch_internals import plain_subclasses
 from shardwise.train.offload.offloader import Offloader
 from shardwise.train.offload.prefetch import GradSwapper
@@ -33,7 +34,11 @@ class GradReducer:
     ) -> None:
         """`on_backward` is told of each gradient, and answers what share of it counts."""
         self._units, self._mesh, self._on_backward = units, mesh, on_backward
-        self._may_round, self._averages = not config.communicate_in_fp32, not config.sum_gradients
+        self._may_round, self._times_the_mean = not config.communicate_in_fp32, 1
+        if config.sum_gradients:
+            self._times_the_mean *= mesh.data_size
+        if config.batches_are_cut:  # each rank's loss is then a term of its group's
+            self._times_the_mean *= mesh.size(SEQUENCE)
         self.loss_scale = 1.0  # what the gradients are still multiplied by
         self.on_clear: Callable[[], None] = lambda: None
         self.deferred = False  # while true, whole gradients add up on this rank
@@ -73,7 +78,7 @@ class GradReducer:
 
     def scale(self, groups: ParamGroups) -> float:
         """What the sum over the ranks is multiplied by."""
-        return 1 / groups.divisor if self._averages else 1.0
+        return self._times_the_mean / groups.summed_over
 
     def has_own(self, sharded: ShardedParam) -> bool:
         return sharded in self._held or sharded in self._contributed
@@ -217,7 +222,8 @@ class GradReducer:
         if whole is None:
             return
         whole = whole.detach().to_dense()
-        whole = whole if leaf is sharded.leaf else sharded.whole_of(whole)
+        if leaf is not sharded.leaf:  # of an expert it is the mean over the group, and a cut's is the sum
+            whole, share = sharded.whole_of(whole), share * (sharded.group.size if sharded.is_expert else 1)
         whole = whole.to(sharded.dtype).resolve_conj().contiguous()
         if sharded in self._held:
             self._held[sharded].add_(whole, alpha=share)

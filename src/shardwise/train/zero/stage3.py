@@ -15,8 +15,8 @@ from shardwise.comm import Mesh
 from shardwise.comm.lockstep import EndOf
 from shardwise.kernels.digest import digest
 from shardwise.nn.hooks import has_forward_hooks
+from shardwise.nn.overrides import Override
 from shardwise.torch_internals import in_backward, outside_transforms, parameters_of
-from shardwise.train.overrides import Override
 from shardwise.train.zero.access.mirrors import Mirrors
 from shardwise.train.zero.access.sources import WeightSource
 from shardwise.train.zero.access.standing import stand_for

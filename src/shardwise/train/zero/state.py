@@ -17,6 +17,7 @@ from shardwise.comm.buffers import Staging, carve
 from shardwise.comm.lockstep import EndOf
 from shardwise.comm.transports.base import Gather, Work
 from shardwise.config import Config
+from shardwise.layout import SHARDING
 from shardwise.torch_internals import after_backward, backward_id
 from shardwise.train.offload.offloader import Offloader
 from shardwise.train.offload.prefetch import all_gather
@@ -69,7 +70,7 @@ class Zero:
         self.before_change: list[Callable[[], None]] = []  # called before the engine writes weights
         self.mirrors = Mirrors(mesh)
         self.shown = ShownGradients(list(self.params.values()), mesh, self.mirrors, self._share_of_pass)
-        neighbours = max((mesh.shape.span(*each.groups.shard_axes) for each in self.params.values()), default=1)
+        neighbours = max((each.mesh.shape.span(*SHARDING) for each in self.params.values()), default=1)
         neighbours = max(neighbours, mesh.partners.size)
         first = mesh.lockstep.register(self._serve_gather, self._serve_reduce, len(units), neighbours)
         for number, unit in enumerate(units, first):
@@ -77,7 +78,7 @@ class Zero:
         self._in_engine_backward = False
         self._watched_backwards: set[int] = set()
         self._unchecked = False  # whether the plain backward pass under way has yet to show its graph
-        self.check_loss = LossCheck(mesh)
+        self.check_loss = LossCheck(mesh, bool(config.batches_are_cut))
         self.gradients = GradReducer(units, mesh, offloader, config, self._note_gradient)
         cache = AllGatherBuffers(units, mesh, offloader) if self.stage == 3 else None
         parted = [sharded for sharded in self.params.values() if cache is not None or sharded.layout.cut is not None]

@@ -27,5 +27,5 @@ def shard_parameters(model: nn.Module, weights: Mapping[ShardedParam, WeightSour
     for module, held in holders:
         for name, sharded in held.items():
             parameters_of(module)[name] = sharded.param  # a script module holds the tensor that the object was before
-        if cuts := {name: sharded.layout.cut for name, sharded in held.items() if sharded.layout.cut is not None}:
-            become(module, UsesCuts, cuts=cuts, group=next(iter(held.values())).group)
+        if cuts := {name: each.layout.cut for name, each in held.items() if each.layout.cut and not each.is_expert}:
+            become(module, UsesCuts, cuts=cuts, group=held[next(iter(cuts))].group)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise.comm import Mesh
+from shardwise.layout import TENSOR
 from shardwise.train.offload.offloader import Offloader
 from shardwise.train.offload.prefetch import all_gather
 from shardwise.train.offload.swap import editing
@@ -33,7 +34,7 @@ class TensorSource:
     @property
     def needs_equal_edits(self) -> bool:
         """But for what is whole on each tensor-parallel GPU, since those copies may differ by rounding."""
-        return self._mesh.partners.size == 1 or self.sharded.layout.cut is not None or self._mesh.device.type == "cpu"
+        return self._mesh.size(TENSOR) == 1 or self.sharded.layout.cut is not None or self._mesh.device.type == "cpu"
 
     def is_ready(self) -> bool:
         """Whether this rank's part can be gathered as it is."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.comm.functional import all_gather, scatter
+from shardwise.comm.functional import all_gather, all_reduce, scatter
 from shardwise.torch_internals import accumulation_hooks, grad_hooks, plain_subclasses, will_run
 from shardwise.train.zero.params import ShardedParam
 from shardwise.train.zero.reduce_scatter import has_users
@@ -15,7 +15,7 @@ LINK = "_shardwise"  # the attribute by which a stand-in knows its source
 
 
 class StandFor(torch.autograd.Function):
-    """The gradient of a tensor-parallel weight goes to its cut, unless the script is to see it: then it goes whole."""
+    """The gradient of a cut weight goes to its cut, unless the script is to see it: then it goes whole."""
 
     @staticmethod
     def forward(
@@ -34,13 +34,17 @@ class StandFor(torch.autograd.Function):
         sharded = ctx.sharded()
         cut = sharded.layout.cut
         (leaf_node, _), (param_node, _) = ctx.next_functions
+        group = sharded.group
+        if sharded.is_expert and not ctx.is_cut:  # each rank has used all experts, on a batch of its own
+            grad = all_reduce(grad / group.size, group)
         if _is_wanted_whole(sharded, leaf_node, param_node):
             if ctx.is_cut:
-                grad = all_gather(grad.movedim(cut.dim, -1), cut, sharded.group).movedim(-1, cut.dim)
+                grad = all_gather(grad / group.size if sharded.is_expert else grad, cut, group, cut.dim)
             return None, None, grad, None, None
         if not ctx.is_cut:
-            grad = scatter(grad.movedim(cut.dim, -1), cut, sharded.group)
+            grad = scatter(grad.movedim(cut.dim, -1), cut, group)
             grad = nn.functional.pad(grad, (0, sharded.shape[cut.dim] - grad.shape[-1])).movedim(-1, cut.dim)
+            grad = grad * group.size if sharded.is_expert else grad
         return grad, None, None, None, None
 
 
