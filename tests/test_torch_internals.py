@@ -371,6 +371,16 @@ def test_hooks_can_stop_being_called_always():
     assert seen == [1]
 
 
+def test_some_hooks_can_be_left_out_for_a_while():
+    module, seen = nn.Linear(1, 1), []
+    module.register_forward_pre_hook(kept := lambda *_: seen.append("kept"))
+    module.register_forward_hook(lambda *_: seen.append("other"))
+    with it.only_forward_hooks([module], lambda hook: hook is kept):
+        module(torch.ones(1))
+    module(torch.ones(1))
+    assert seen == ["kept", "kept", "other"]
+
+
 def test_the_compiler_is_set_up_and_its_errors_are_known():
     module, x = nn.Sequential(nn.Linear(1, 1)), torch.ones(1)
     compiled = torch.compile(lambda x: module(x), backend="aot_eager", fullgraph=True)

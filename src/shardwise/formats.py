@@ -142,12 +142,17 @@ def _planes(bits: int, device: torch.device) -> Iterator[tuple[int, int, Tensor]
 
 def pack(codes: Tensor, bits: int) -> Tensor:
     """Integer codes [..., count], each from 0 to 2**bits - 1, as bytes. The last unit is padded."""
-    format = Format(bits)
     if codes.is_floating_point() or (codes.numel() and not 0 <= int(codes.min()) <= int(codes.max()) < 1 << bits):
         raise ConfigError(
             f"Codes of {bits} bits are integers from 0 to {(1 << bits) - 1}. Add the zero point, and clamp."
         )
-    units = pad(codes.to(torch.uint8), (0, -codes.shape[-1] % UNIT), value=format.middle).unflatten(-1, (-1, UNIT))
+    return _pack(codes, bits)
+
+
+def _pack(codes: Tensor, bits: int) -> Tensor:
+    units = pad(codes.to(torch.uint8), (0, -codes.shape[-1] % UNIT), value=Format(bits).middle).unflatten(
+        -1, (-1, UNIT)
+    )
     planes = [
         ((units >> low & (1 << width) - 1).unflatten(-1, (-1, 4 * width)) << shifts).sum(-2, dtype=torch.uint8)
         for low, width, shifts in _planes(bits, codes.device)
@@ -239,7 +244,7 @@ def round_into(weight: Tensor, out: Packed) -> Tensor:
         groups = in_groups(weight[start:stop].float(), format.padded_group(out.in_features))
         codes, scales, zeros, reach = _round(groups, format)
         widest = torch.maximum(widest, reach.amax()) if reach.numel() else widest
-        out.codes[start:stop] = pack(codes.flatten(1)[:, : -(-out.in_features // UNIT) * UNIT], format.bits)
+        out.codes[start:stop] = _pack(codes.flatten(1)[:, : -(-out.in_features // UNIT) * UNIT], format.bits)
         out.scales[start:stop] = scales[..., 0]
         if out.zeros is not None:
             out.zeros[start:stop] = zeros[..., 0]

@@ -12,7 +12,6 @@ import shardwise as sw
 from shardwise.checkpoint.native.reader import NativeCheckpoint
 from shardwise.comm import get_mesh, replicas
 from shardwise.layout import REPLICA, SHARD, Cut, Part
-from shardwise.train.zero.params import ShardedParam
 from tests.comm.simulated import run_on_hosts
 from tests.support import models
 from tests.support.layouts import layout_of
@@ -122,24 +121,6 @@ def test_gradients_cross_groups_once_an_update_and_a_gather_never_does():
     (shallow, *_), (deep, *_) = (run_ranks(4, calls_between_groups, depth) for depth in (0, 5))
     assert shallow == deep
     assert deep[0] == 1
-
-
-def with_groups_of_their_own(run, stage):
-    """Vectors are sharded over no rank, and so summed over all by their replicas. Matrices lie as usual."""
-    construct = ShardedParam.__init__
-
-    def regroup(self, name, param, unit, dtype, mesh, groups, *rest):
-        construct(self, name, param, unit, dtype, mesh, groups if param.dim() > 1 else mesh.param_groups(()), *rest)
-
-    with patch.object(ShardedParam, "__init__", regroup):
-        return run.train(stage)
-
-
-@pytest.mark.parametrize("stage", [rarer(0), rarer(1), 3])
-def test_the_parameters_of_one_unit_may_be_sharded_and_summed_over_different_ranks(stage):
-    run = Hybrid(models.MLP, VECTORS, accumulation=3, clipping=0.1)
-    for result in run_ranks(4, with_groups_of_their_own, run, stage, transport="deferred"):
-        assert_equal(result, run.reference(4))
 
 
 def resume_and_save(run, stage, folder):

@@ -27,7 +27,7 @@ def two_beside_three():
         first = run.engine(3)
         norms = [run.step(first, 0)]
         for set_up in (lambda: make_run(3).engine(3, model), lambda: serve(3)):
-            with pytest.raises(sw.ConfigError, match="size 2 still exists, and one of size 3 cannot"):
+            with pytest.raises(sw.ConfigError, match="groups of 2 still exists, and one of 3 cannot"):
                 set_up()
         with pytest.raises(sw.RankError, match="different calls"):
             first(**BATCHES[0]) if first.global_rank == 2 else first.barrier()

@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from shardwise.config import Component, Config, Fp16Settings, load_config
-from shardwise.config.schema import Offload, StepSettings, effective_keys
+from shardwise.config.schema import ExpertSettings, Offload, StepSettings, effective_keys
 from shardwise.errors import ConfigError
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -40,6 +40,10 @@ def test_defaults() -> None:
         "drop_last": False,
         "stage": 0,
         "tensor_size": 1,
+        "sequence_size": 1,
+        "batches_are_cut": None,
+        "expert_size": 1,
+        "experts": ExpertSettings(),
         "shard_size": 2,
         "offload_optimizer": Offload(device="none", nvme_path=None, pin_memory=True),
         "offload_param": Offload(device="none", nvme_path=None, pin_memory=True),
@@ -181,7 +185,6 @@ def test_two_tensor_parallel_sizes_must_agree() -> None:
         ("zero_optimization.zenflow", None, {}),
         ("zero_optimization.zero_quantized_gradients", False, True),
         ("pipeline", {"stages": 1}, {"stages": 2}),
-        ("sequence_parallel_size", 1, 2),
         ("amp", {"enabled": "auto", "opt_level": "auto"}, {"enable": True}),
         ("compile", {"deepcompile": False}, {"deepcompile": True}),
         ("bf16.bf16_optimizer_states", False, True),

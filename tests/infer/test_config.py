@@ -42,7 +42,7 @@ def test_a_switched_off_block_does_not_split():
         (None, {"mp_size": 2}, "does not divide 1 rank"),
         (None, {"quant": {"enabled": True}}, "quantized weights"),
         (None, {"zero": {"stage": 3}}, "ZeRO at inference"),
-        (None, {"moe": {"ep_size": 2}}, "expert parallelism"),
+        (None, {"moe": {"ep_size": 2}, "mp_size": 3}, "tp_size and ep_size differ"),
         (None, {"mpu": object()}, "process groups"),
         (None, {"save_mp_checkpoint_path": "out"}, "own cuts"),
         (None, {"base_dir": "somewhere"}, "no checkpoint"),

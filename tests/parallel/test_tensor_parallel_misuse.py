@@ -28,7 +28,7 @@ def batches_differ(stage):
 
 def one_rank_evaluates(stage):
     engine = engine_at(stage)
-    with pytest.raises(sw.RankError, match="rank 0 is in a pass through a tensor-parallel model"):
+    with pytest.raises(sw.RankError, match="rank 0 is in a pass through a split model"):
         engine(**BATCH) if engine.global_rank == 0 else engine.barrier()
     run(None).step(engine, 0)
 

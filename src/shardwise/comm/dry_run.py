@@ -10,7 +10,7 @@ from shardwise.comm.partners import Partners
 from shardwise.comm.transports.base import Alone, Gather, Messages, Reduce, ReduceOp, Transport, Work
 from shardwise.comm.transports.process_group import Bucketed, PointToPoint
 from shardwise.comm.transports.shared_memory import SharedMemory
-from shardwise.layout import DATA, MeshShape
+from shardwise.layout import DATA, Axes, MeshShape
 
 
 class DryMesh(Mesh):
@@ -19,15 +19,16 @@ class DryMesh(Mesh):
     def __init__(self, shape: MeshShape, device: torch.device, ranks_per_host: int) -> None:
         self.shape, self.device, self._ranks_per_host = shape, device, ranks_per_host
         self.rank, self.world_size, self.data_rank, self.data_size = 0, shape.ranks, 0, shape.size(*DATA)
-        self.on_send: Callable[[int], None] = lambda size: None  # told of the bytes that a ring would send
+        # Told of a transport's axes, and of the bytes that a ring would send.
+        self.on_send: Callable[[Axes, int], None] = lambda axes, size: None
+        self._of_experts: dict[int, Mesh] = {1: self}
         self.partners = Partners(self.transport(*shape.other(*DATA)), _Unanimous())
 
     def of_experts(self, size: int) -> Mesh:
-        if size == 1:
-            return self
-        mesh = DryMesh(self.shape.with_experts(size), self.device, self._ranks_per_host)
-        mesh.on_send = lambda sent: self.on_send(sent)
-        return mesh
+        if size not in self._of_experts:
+            mesh = self._of_experts[size] = DryMesh(self.shape.with_experts(size), self.device, self._ranks_per_host)
+            mesh.on_send = lambda axes, sent: self.on_send(axes, sent)
+        return self._of_experts[size]
 
     def spans_hosts(self, *axes: str) -> bool:
         """Whether some group along these axes lies on several hosts."""
@@ -38,7 +39,7 @@ class DryMesh(Mesh):
             return Alone()
         # Between hosts of several ranks, `TwoLevel` stages about as much as `PointToPoint`, or less.
         kind = Bucketed if self.device.type == "cuda" else PointToPoint if self.spans_hosts(*axes) else SharedMemory
-        return _DryTransport(kind, self.size(*axes), lambda size: self.on_send(size))
+        return _DryTransport(kind, self.size(*axes), lambda size: self.on_send(axes, size))
 
 
 class _Unanimous:

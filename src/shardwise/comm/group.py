@@ -106,14 +106,17 @@ class Group:
         if self.partners.is_covered:
             self.partners.note(signature if self.size == self.partners.size else _KINDS[kind])
             return
-        posted = self.partners.agree(signature)
-        groups = ({posted[place] for place in group} for group in self._groups or [range(len(posted))])
-        if len({each % 8 for each in posted}) > 1 or any(len(group) > 1 for group in groups):
+        if not (self._same_in_each_group(signature) if len(self._groups) > 1 else self.same(signature)):
             raise RankError(
                 f"The ranks of a group took different paths: this one is at a {kind} of shape {tuple(shape)}, and "
                 "another is not. Ranks that split a model's layers, tokens or experts must make the same calls on it "
                 "and on its outputs."
             )
+
+    def _same_in_each_group(self, signature: int) -> bool:
+        posted = self.partners.agree(signature)
+        kinds, groups = {each % 8 for each in posted}, ({posted[place] for place in group} for group in self._groups)
+        return len(kinds) == 1 and all(len(group) == 1 for group in groups)
 
 
 def _resized(shape: torch.Size, dim: int, length: int) -> list[int]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwise.config import quantization
-from shardwise.config.catalog import Refusal, is_above_one, keys_under
+from shardwise.config.catalog import Refusal, keys_under
 from shardwise.config.reader import ConfigSource, Document, read_document
 from shardwise.config.schema import short_dtype_name
 from shardwise.config.sift import is_comment, leaves
@@ -16,6 +16,7 @@ from shardwise.errors import ConfigError
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "bfloat": "bfloat16", "auto": None}
 _DTYPES |= dict.fromkeys(("fp64", "float64", "double"), "float64")
 _SIZE, _SWITCH = "tensor_parallel.tp_size", "tensor_parallel.enabled"
+_EXPERT_SIZE = "moe.ep_size"
 
 _OTHER_SPELLINGS = {
     "tp": "tensor_parallel",
@@ -50,9 +51,8 @@ _OWN_GROUPS = Refusal("process groups of your own", "Remove it: tp_size adjacent
 _REFUSALS = {
     "tensor_parallel.mpu": _OWN_GROUPS,
     "tensor_parallel.tp_group": _OWN_GROUPS,
-    "moe.ep_size": Refusal("expert parallelism", "Remove it, or set it to 1.", is_above_one),
-    "moe.ep_group": Refusal("expert parallelism", is_on=_is_set),
-    "moe.ep_mp_group": Refusal("expert parallelism", is_on=_is_set),
+    "moe.ep_group": _OWN_GROUPS,
+    "moe.ep_mp_group": _OWN_GROUPS,
     **quantization.REFUSALS,
     "zero": Refusal("ZeRO at inference", "Remove it; tp_size spreads the weights over the ranks."),
     "save_mp_checkpoint_path": Refusal(
@@ -92,6 +92,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "dtype": _dtype,
     **quantization.READERS,
     _SIZE: _count,
+    _EXPERT_SIZE: _count,
     _SWITCH: quantization.switch,
     "enable_cuda_graph": quantization.switch,
     "checkpoint": _instance_of(str | os.PathLike | Mapping, "a hub id, a path, or the dict of a checkpoint JSON"),
@@ -139,10 +140,13 @@ def load_inference_config(source: ConfigSource | None, keywords: Mapping[str, An
     effective = _READERS.keys() - (() if quantized else quantization.READERS)
     hints = [written for key, (written, _) in seen.items() if key not in effective]
     switched_off = values.get(_SWITCH) is False
+    sizes = {1 if switched_off else values.get(_SIZE, 1), values.get(_EXPERT_SIZE, 1)}
+    if len(sizes - {1}) > 1:
+        raise ConfigError("tp_size and ep_size differ, but one group splits both the layers and the experts. Keep one.")
     return InferenceConfig(
         dtype=None if quantized else values.get("dtype"),
         quantization=quantized,
-        tensor_size=1 if switched_off else values.get(_SIZE, 1),
+        tensor_size=max(sizes),
         checkpoint=values.get("checkpoint"),
         base_dir=values.get("base_dir") or None,
         injection_policy=values.get("injection_policy") or None,

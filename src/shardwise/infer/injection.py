@@ -25,6 +25,7 @@ from shardwise.nn.frozen import (
 )
 from shardwise.nn.low_rank import AdaptableEmbedding, SharedAllReduce
 from shardwise.nn.parallel_layers import become
+from shardwise.parallel.experts.serving import split_experts
 from shardwise.parallel.tensor_parallel import TensorParallel, check_not_split
 from shardwise.policy.plan import Plan
 from shardwise.policy.tree import base_layer, conv1d_class
@@ -52,6 +53,7 @@ class Injection:
         self._model, self._plan, self._dtype, self._mesh = model, plan, dtype, mesh
         self.group = ServingGroup(mesh)
         self.split = TensorParallel(model, plan, self.group)
+        split_experts(model, self.split, self.group)
         self._packing = PackedStorage(formats, self.split, mesh)
         self.placement = Placement(model, self.split, dtype, self._packing, mesh)
         self._layers = dict(self._linear_layers())  # with whether each stores its weight transposed

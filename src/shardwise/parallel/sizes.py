@@ -1,7 +1,7 @@
 """Tells a module's own code that it has fewer heads."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -20,6 +20,10 @@ class Overlay:
         if name.startswith("__") or name == "_original":
             raise AttributeError(name)
         return getattr(self._original, name)
+
+    if TYPE_CHECKING:
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
 
 
 def apply_setting(module: nn.Module, attribute: str, value: Any) -> None:

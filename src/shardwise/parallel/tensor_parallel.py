@@ -1,7 +1,7 @@
 """Carries out a plan on a model: the cut of each parameter, and the layers that compute with the cut weights."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -53,6 +53,14 @@ class TensorParallel:
 
     def cut_of(self, param: Tensor) -> Cut | None:
         return self._cuts.get(id(param))
+
+    def add(self, name: str, cuts: Iterable[tuple[Tensor, Cut]], change: Callable[[], object]) -> None:
+        """For a module that the plan leaves whole, and that computes with these cuts after the `change`."""
+        module, by_id = self._at(name), {id(param): cut for param, cut in cuts}
+        for attribute, param in parameters_of(module).items():
+            if id(param) in by_id:
+                self._cut(name, module, attribute, by_id[id(param)])
+        self._changes.append(change)
 
     def install(self, trainable: bool = True, checks_calls: bool = True) -> None:
         """Once the parameters have their local shapes. A model that is not `trainable` must stay in eval mode.

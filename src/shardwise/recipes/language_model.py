@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from shardwise.data.batches import TokenBatch, make_batch
 from shardwise.data.encoding import Marked
 from shardwise.errors import ModelError, ShardwiseError
+from shardwise.layout import SEQUENCE
 from shardwise.nn.frozen import FrozenWhole
 from shardwise.nn.fused_loss import LogitRule, head_cross_entropy
 from shardwise.nn.parallel_layers import ColumnParallel, OutputParallel, own_class
@@ -23,6 +24,7 @@ from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.parallel.cuts import using_cuts
 from shardwise.policy.registry import policy_for
 from shardwise.recipes.leaks import Probe
+from shardwise.train import Engine
 
 _HUGE = 1e9
 _MISFITS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
@@ -38,6 +40,8 @@ class LanguageModel:
     def __init__(self, module: Any, call: Callable[..., Any], device: torch.device, seq_len: int = 0) -> None:
         self.plain = module.get_base_model() if hasattr(module, "get_base_model") else module
         self._module, self._call, self.device = module, call, device
+        # The ranks that share the work of the loss, if `call` is an engine.
+        self.sequence = call.zero.mesh.group(SEQUENCE) if isinstance(call, Engine) else None
         self.is_quantized = any(isinstance(param, QuantizedWeight) for param in module.parameters())
         self._chunk: int | None = None  # the tokens that the loss takes at a time, if not as many as suit the device
         self._takes_modalities = "mm_token_type_ids" in inspect.signature(self.plain.forward).parameters
@@ -69,7 +73,7 @@ class LanguageModel:
             output = self.run(batch.input_ids, batch.position_ids)
             logits = output.logits.flatten(0, 1).index_select(0, batch.places).float()
             return nn.functional.cross_entropy(logits, batch.targets, reduction="sum") * factor, output
-        entropy = partial(head_cross_entropy, chunk=self._chunk, second_order=second_order)
+        entropy = partial(head_cross_entropy, chunk=self._chunk, second_order=second_order, sequence=self.sequence)
 
         def compute(hidden: Tensor) -> Tensor:
             picked, head = hidden.flatten(0, 1).index_select(0, batch.places), self._head

@@ -63,15 +63,22 @@ class Lora:
         chosen = set() if self.targets else {name for name in linear if name.startswith(blocks)}
         if model.config.model_type in _MAMBAS:
             chosen -= _ending_in("out_proj", chosen)
+        stacks, of_experts = _expert_matrices(model), set()
+        choices += ", experts" * bool(stacks)
         for target in self.targets:
             found = _ending_in(target, modules)
+            if stacked := _named_by(target, stacks, found):
+                of_experts |= stacked
+                continue
             if not found or found - allowed:
                 cause = "names no layer of" if not found else "is no linear layer or embedding below the head of"
                 raise ConfigError(f"--lora-targets: {target!r} {cause} {type(model).__name__}. Choose from {choices}.")
             chosen |= found
-        if not chosen:
+        if not chosen and not of_experts:
             raise ConfigError(f"{type(model).__name__} has no linear layers in blocks. Give --lora-targets: {choices}.")
-        return replace(self, targets=tuple(sorted(_short_names(chosen, modules))))
+        if of_experts == stacks:
+            of_experts = {".".join(name.split(".")[-2:]) for name in stacks}
+        return replace(self, targets=tuple(sorted(_short_names(chosen, modules) | of_experts)))
 
     def wrap(self, model: Any, base: str) -> Any:
         """`model` as a PEFT model. `base` is how the adapter will name it."""
@@ -80,12 +87,15 @@ class Lora:
 
         # Given no task, PEFT records the class, so that it builds a multimodal wrapper again and not its text model.
         is_causal_lm = type(model) is MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+        stacks = _expert_matrices(model)
+        of_experts = [target for target in self.targets if "." in target and _ending_in(target, stacks)]
         config = peft.LoraConfig(
             task_type="CAUSAL_LM" if is_causal_lm else None,
             r=self.rank,
             lora_alpha=int(self.alpha) if self.alpha.is_integer() else self.alpha,  # type: ignore[arg-type]
             lora_dropout=self.dropout,
-            target_modules=list(self.targets),
+            target_modules=[target for target in self.targets if target not in of_experts],
+            target_parameters=of_experts or None,
         )
         model.name_or_path = base
         try:
@@ -141,6 +151,20 @@ def _is_linear(module: Any) -> bool:
         return isinstance(module, nn.Linear | Conv1D)
     output = attempt(lambda: module.forward(module.weight.new_zeros(3, module.in_features)))
     return isinstance(output, Tensor) and output.shape == (3, module.out_features)
+
+
+def _expert_matrices(model: Any) -> set[str]:
+    from shardwise.parallel.experts.stacked import is_stacked
+
+    stacked = ((name, module) for name, module in model.named_modules() if is_stacked(module))
+    return {
+        name for prefix, each in stacked for name, param in each.named_parameters(prefix, False) if param.dim() == 3
+    }
+
+
+def _named_by(target: str, stacks: set[str], modules: set[str]) -> set[str]:
+    """Stacked experts go by their module, or by a matrix if no layer has that name."""
+    return {name for name in stacks if name.rpartition(".")[0] in modules} if modules else _ending_in(target, stacks)
 
 
 def _text_blocks(model: Any) -> list[str]:

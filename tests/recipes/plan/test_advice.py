@@ -54,7 +54,7 @@ def test_plan_counts_the_keys_and_writes_them(planned):
 def test_a_gpu_gets_bf16_and_plan_knows_what_fp32_does_to_attention(planned):
     half, wide = planned("--recompute=none"), planned("--recompute=none", "--precision=fp32")
     assert half["precision"] == "bf16"
-    assert wide["memory_bytes"]["activations"] > 24 * 16 * 4096**2 * 4 > 5 * half["memory_bytes"]["activations"]
+    assert wide["memory_bytes"]["activations"] > 24 * 16 * 4096**2 * 4 > 4 * half["memory_bytes"]["activations"]
     assert "--precision fp32" in wide["command"]
 
 

@@ -10,7 +10,7 @@ import shardwise as sw
 from shardwise.cli.app import app
 from shardwise.config import load_config
 from shardwise.recipes.finetune.settings import Flags, resolve_settings
-from shardwise.recipes.plan.choices import batching
+from shardwise.recipes.plan.choices import Splits, batching
 from shardwise.recipes.plan.hardware import parse_size
 from tests.recipes.plan.support import invoke, plan
 from tests.recipes.tiny import ARCHITECTURES, documents, save_tiny_model, tiny_model, write_records
@@ -96,8 +96,8 @@ def test_train_and_initialize_take_the_config(folder):
 @pytest.mark.parametrize("seq_len", [100, 256, 2048])
 def test_the_batch_is_cut_as_train_cuts_it_and_stays_whole(ranks, seq_len):
     usual = resolve_settings(Flags(batch_size=8 * ranks), ranks, seq_len, None)
-    assert batching(ranks, 1, 8 * ranks, None, seq_len).micro_batch_size == usual.micro_batch_size
-    assert batching(ranks, 1, 7 * ranks, 3, seq_len).batch_size == 7 * ranks
+    assert batching(ranks, Splits(), 8 * ranks, None, seq_len).micro_batch_size == usual.micro_batch_size
+    assert batching(ranks, Splits(), 7 * ranks, 3, seq_len).batch_size == 7 * ranks
 
 
 def test_a_model_with_no_policy_is_planned_without_tensor_parallelism(folder):

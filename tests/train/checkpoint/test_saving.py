@@ -238,9 +238,9 @@ def train_while_saving(folder, stage):
         wait_until((folder / "latest").exists)  # with no call on the engine
     with open_checkpoint(folder) as checkpoint:
         assert_identical(checkpoint.run.client_state, {"seen": [1], "sum": torch.ones(99)})
-    memory = engine.checkpointer._snapshot._memory
+    memory = engine.checkpointer._snapshot._now._memory
     engine.save_checkpoint(folder, asynchronous=True)
-    assert engine.checkpointer._snapshot._memory is memory
+    assert engine.checkpointer._snapshot._now._memory is memory
     assert_identical(loaded_state(folder), state_of(engine))  # another engine's load waits for it too
     assert_identical(loaded_state(folder, "global_step2"), saved)
 

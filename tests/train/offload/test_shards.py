@@ -125,12 +125,13 @@ def save_slowly_while_training(stage, place, folder):
         run.step(engine, 0)
         expected = describe_engine(engine)
         engine.save_checkpoint(folder / "run", asynchronous=True)
-        copied = sum(tensor.numel() for tensor in engine.checkpointer._snapshot._copies if tensor.is_floating_point())
-        assert copied < 2000  # the frozen layer, at stage 2
         engine.backward(engine(**run.batches[1]))  # this need not wait
         go.set()
         engine.step()
         engine.load_checkpoint(folder / "run")
+        rooms = engine.checkpointer._snapshot._now, engine.checkpointer._snapshot._later
+        copied = sum(tensor.numel() for room in rooms for tensor in room._copies if tensor.is_floating_point())
+        assert copied < 2000  # the frozen layer, at stage 2
         assert_same(describe_engine(engine), expected)
 
 

@@ -35,6 +35,8 @@ def plan(
     base_bits: Annotated[int | None, option("B", "As for train (QLoRA).", min=2, max=8)] = None,
     stage: Annotated[int | None, option("S", "Try only this ZeRO stage.", min=0, max=3)] = None,
     tp: Annotated[int | None, option("T", "Try only this tensor size.", min=1, max=256)] = None,
+    sp: Annotated[int | None, option("N", "Try only this sequence size.", min=1, max=_MOST_RANKS)] = None,
+    ep: Annotated[int | None, option("N", "Try only this expert size.", min=1, max=_MOST_RANKS)] = None,
     micro_batch_size: Annotated[
         int | None, option("M", "Most rows at once. Default: as train does, or else 1.", min=1)
     ] = None,
@@ -66,7 +68,7 @@ def plan(
     lora = LoraFlags(lora_rank, targets=lora_targets, base_bits=base_bits)
     mode = recompute_of(recompute, activation_checkpointing)
     step = StepSettings(compile=compile, offload_activations=offload_activations, optimizer_state=optimizer_state)
-    flags = Flags(None, stage, batch_size, micro_batch_size, None, precision, tp, lora, recompute=mode)
+    flags = Flags(None, stage, batch_size, micro_batch_size, None, precision, tp, lora, recompute=mode, sp=sp, ep=ep)
     request = PlanRequest(
         model,
         ranks,

@@ -23,7 +23,7 @@ def summarize(result: Row, show_all: bool) -> str:
     )
     proposed = next(row for row in result["choices"] if row.items() <= result.items())
     rows = result["choices"] if show_all else _best_of_each_kind(result["choices"], proposed)
-    rows = sorted(rows, key=lambda row: (_offload(row), row["tensor_size"], row["stage"]))
+    rows = sorted(rows, key=lambda row: (_offload(row), _splits(row), row["stage"]))
     cells = [_HEADER, *(_cells(row, row is proposed) for row in rows)]
     if result["device"] == "cuda":  # a GPU's peak does not count the process
         cells = [[cell for cell, name in zip(line, _HEADER, strict=True) if name != "Process"] for line in cells]  # type: ignore[misc]
@@ -31,15 +31,19 @@ def summarize(result: Row, show_all: bool) -> str:
 
 
 def _best_of_each_kind(rows: list[Row], proposed: Row) -> list[Row]:
-    """One for each stage and tensor size, and one for each kind of offload."""
+    """One for each stage and mesh, and one for each kind of offload."""
     kinds = defaultdict(list)
     for row in rows:
-        kinds[_offload(row) or (row["stage"], row["tensor_size"])].append(row)
+        kinds[_offload(row) or (row["stage"], _splits(row))].append(row)
 
     def order(row: Row) -> tuple[bool, bool, float]:
         return row is not proposed, not row["fits"], row["cost" if row["fits"] else "needed_memory_bytes"]
 
     return [min(members, key=order) for members in kinds.values()]
+
+
+def _splits(row: Row) -> tuple[int, ...]:
+    return tuple(row[f"{axis}_size"] for axis in ("tensor", "sequence", "expert"))
 
 
 def _offload(row: Row) -> str:
@@ -49,12 +53,16 @@ def _offload(row: Row) -> str:
 
 
 def _extras(row: Row) -> list[str]:
-    hybrid = f"shards of {row['shard_size']}" * (row["shard_size"] < row["data_size"])
-    return list(filter(None, [f"recompute {row['recompute']}" * (row["recompute"] != "none"), hybrid, _offload(row)]))
+    hybrid = f"shards of {row['shard_size'] * row['sequence_size']}" * (row["shard_size"] < row["data_size"])
+    sizes = [f"{axis} size {row[f'{axis}_size']}" for axis in ("sequence", "expert") if row[f"{axis}_size"] > 1]
+    recompute = f"recompute {row['recompute']}" * (row["recompute"] != "none")
+    return list(filter(None, [*sizes, recompute, hybrid, _offload(row)]))
 
 
 def _cells(row: Row, is_proposed: bool) -> tuple[str, ...]:
-    sent = sum(row["traffic_bytes"][key] for key in ("gathers", "reductions", "replicas", "tensor"))
+    sent = sum(
+        row["traffic_bytes"][key] for key in ("gathers", "reductions", "replicas", "tensor", "sequence", "experts")
+    )
     sizes = [
         *(row["memory_bytes"][part] for part in _PARTS),
         row["peak_memory_bytes"],

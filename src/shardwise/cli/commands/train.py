@@ -17,6 +17,8 @@ def train(
     ranks: Ranks = None,
     stage: Annotated[int | None, option("S", "ZeRO stage. Default: 3.", min=0, max=3)] = None,
     tp: Annotated[int | None, option("T", "Ranks that split each layer between them. Default: 1.", min=1)] = None,
+    sp: Annotated[int | None, option("N", "Ranks that split each row between them. Default: 1.", min=1)] = None,
+    ep: Annotated[int | None, option("N", "Ranks that split the experts between them. Default: 1.", min=1)] = None,
     steps: Annotated[int | None, option("K", "Optimizer steps. Default: one pass over the data.", min=1)] = None,
     seq_len: Annotated[int | None, option("L", "Tokens in a row. Default: 256.", min=1)] = None,
     batch_size: Annotated[int | None, option("B", "Rows in a step, over all ranks. Default: 8.", min=1)] = None,
@@ -43,7 +45,7 @@ def train(
     lora_alpha: Annotated[float | None, option("A", "The adapter is scaled by A / R. Default: 16.")] = None,
     lora_dropout: Annotated[float | None, option("P", "On the adapter's inputs. Default: 0.")] = None,
     lora_targets: Annotated[
-        str | None, option("NAMES", "Such as q_proj,v_proj. Default: all linear layers of the blocks.")
+        str | None, option("NAMES", "Such as q_proj,v_proj,experts. Default: all linear layers of the blocks.")
     ] = None,
     base_bits: Annotated[
         int | None, option("B", "Keep the frozen blocks packed at B bits (QLoRA).", min=2, max=8)
@@ -71,7 +73,7 @@ def train(
 
     lora = LoraFlags(lora_rank, lora_alpha, lora_dropout, lora_targets, merge, base_bits)
     mode = recompute_of(recompute, activation_checkpointing or None)
-    flags = Flags(config, stage, batch_size, micro_batch_size, lr, precision, tp, lora, compile or None, mode)
+    flags = Flags(config, stage, batch_size, micro_batch_size, lr, precision, tp, lora, compile or None, mode, sp, ep)
     saving = Saving(save_every, keep or DEFAULT_KEEP, overwrite)
     request = TrainRequest(model, data, out, flags, steps, seq_len, seed, saving)
     execute(request, ranks, as_json, summarize)

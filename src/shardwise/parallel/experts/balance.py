@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from shardwise.comm import Mesh
 from shardwise.errors import ModelError
-from shardwise.nn.overrides import Override
+from shardwise.parallel.overrides import Override
 from shardwise.torch_internals import in_backward
 
 

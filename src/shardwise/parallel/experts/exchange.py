@@ -24,20 +24,23 @@ class Exchange:
         self.own = self.spans[group.rank]
         self.load = [0] * experts  # the tokens that this rank has sent to each, in training
 
-    def route(self, counts: Tensor, training: bool, needs_grad: Sequence[bool] = ()) -> Route:
-        """Collective. `counts` are this rank's rows for each expert, or -1 for one that it does not call."""
+    def route(self, counts: Tensor, rows: int, training: bool, needs_grad: Sequence[bool] = ()) -> Trip:
+        """Collective. `counts` say how many of the `rows` are for each expert, or -1 for one that is not called."""
         tag = zlib.crc32(f"{self.name} {training} {torch.is_grad_enabled()} {needs_grad}".encode(errors="replace"))
-        table = self.table(counts, tag)
+        table = self._table(counts, rows, tag)
         if training and torch.is_grad_enabled() and not in_backward():
             self.load = [total + max(0, count) for total, count in zip(self.load, table[self.group.rank], strict=True)]
-        return Route(self, table, hash((tag, *map(tuple, table))), counts.device)
+        return Trip(self, table, hash((tag, *map(tuple, table))), counts.device)
 
-    def table(self, counts: Tensor, tag: int) -> list[list[int]]:
+    def _table(self, counts: Tensor, rows: int, tag: int) -> list[list[int]]:
         """Every rank's counts. The host waits for the device here."""
+        if counts.untyped_storage().device.type == "meta":  # a dry run has no values, and takes the load as even
+            shares = (even_share(rows, self.experts, expert) for expert in range(self.experts))
+            return [[stop - start for start, stop in shares]] * self.group.size
         return (counts[None] if self.group.size == 1 else self.group.stack(counts, tag)).tolist()
 
 
-class Route:
+class Trip:
     """Of one call. Rows leave a rank sorted by expert, and arrive sorted by expert and then by sender."""
 
     def __init__(self, exchange: Exchange, table: list[list[int]], tag: int, device: torch.device) -> None:

@@ -10,10 +10,10 @@ from shardwise.comm import Group
 from shardwise.config.schema import ExpertSettings
 from shardwise.errors import ConfigError, ModelError
 from shardwise.layout import Cut
-from shardwise.nn.overrides import Override
 from shardwise.parallel.experts.exchange import Exchange
 from shardwise.parallel.experts.listed import ListedExperts
 from shardwise.parallel.experts.stacked import StackedExperts, is_stacked
+from shardwise.parallel.overrides import Override
 from shardwise.policy.plan import Plan, Projection
 from shardwise.policy.tree import base_layer, is_peft
 
@@ -37,6 +37,7 @@ class ExpertParallel:
         _check_routing(model, settings)
         self.layers = list(self._find(settings.expert_pattern))
         self._cuts = {id(param): cut for layer in self.layers if group.size > 1 for param, cut in layer.cuts()}
+        self._homes = {id(param): layer.exchange.name for layer in self.layers for param, _ in layer.cuts()}
         if group.size > 1 and not self.layers:
             raise ModelError(
                 f"{type(model).__name__} has no experts to split: neither stacked ones, as in transformers, nor a list "
@@ -46,6 +47,9 @@ class ExpertParallel:
 
     def cut_of(self, param: Tensor) -> Cut | None:
         return self._cuts.get(id(param))
+
+    def home_of(self, param: Tensor) -> str | None:
+        return self._homes[id(param)] if id(param) in self._cuts else None
 
     def without_experts(self, plan: Plan) -> Plan:
         """Tensor parallelism leaves whole what is split here."""
@@ -66,7 +70,7 @@ class ExpertParallel:
 
     def install(self) -> Iterator[Override]:
         for layer in self.layers:
-            yield from layer.install()
+            yield from (Override(module, "forward", around) for module, around in layer.forwards())
         for module in self._model.modules() if self.size > 1 else ():
             if any(kind.__name__ == "GenerationMixin" for kind in type(module).__mro__):
                 yield Override(module, "generate", _generate_in_step)
@@ -76,7 +80,7 @@ class ExpertParallel:
         for name, module in modules.items():
             parent, _, last = name.rpartition(".")
             if is_stacked(module):
-                adapters = list(_wrappers(name, modules))
+                adapters = list(adapters_of(name, modules))
                 if adapters or self.size > 1:
                     count = len(module.get_parameter("down_proj"))
                     yield StackedExperts(module, self._exchange(name.replace(".base_layer", ""), count), adapters)
@@ -99,7 +103,7 @@ class ExpertParallel:
         return Exchange(name, experts, self._group)
 
 
-def _wrappers(name: str, modules: Mapping[str, nn.Module]) -> Iterator[nn.Module]:
+def adapters_of(name: str, modules: Mapping[str, nn.Module]) -> Iterator[nn.Module]:
     while name.endswith(".base_layer"):
         name = name.removesuffix(".base_layer")
         if is_peft(modules[name]) and hasattr(modules[name], "get_delta_factors"):

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from shardwise.errors import ModelError
 from shardwise.layout import Cut, Part
-from shardwise.nn.overrides import Override
 from shardwise.parallel.cuts import HasCut
 from shardwise.parallel.experts.exchange import Exchange
 from shardwise.parallel.trials import is_tried_alone, try_out
@@ -40,10 +39,10 @@ class ListedExperts:
     def cuts(self) -> Iterator[tuple[Tensor, Cut]]:
         return ((param, self._cuts[id(param)]) for expert in self._experts for param in expert.parameters())
 
-    def install(self) -> Iterator[Override]:
-        yield Override(self.module, "forward", self._run)
+    def forwards(self) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
+        yield self.module, self._run
         for index, expert in enumerate(self._experts):
-            yield Override(expert, "forward", functools.partial(self._call, index))
+            yield expert, functools.partial(self._call, index)
 
     def _call(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._answer is None:
@@ -98,7 +97,7 @@ class ListedExperts:
         rows = torch.cat(tokens) if tokens else like.flatten(0, -2)[:0]
         counts = [sum(each.shape[:-1].numel() for each in calls) if calls else -1 for calls in asked]
         route = self.exchange.route(
-            torch.tensor(counts, device=like.device), self.module.training, [rows.requires_grad]
+            torch.tensor(counts, device=like.device), len(rows), self.module.training, [rows.requires_grad]
         )
         rows, own = route.dispatch(rows), self._experts[self.exchange.own]
         parts = zip(own, rows.split(route.counts), route.called, strict=True)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.layout import Cut, Part
-from shardwise.nn.overrides import Override
 from shardwise.parallel.cuts import HasCut
 from shardwise.parallel.experts.exchange import Exchange, Order
 from shardwise.parallel.experts.grouped import grouped_linear
@@ -45,10 +44,11 @@ class StackedExperts:
             (each, self._cut) for name, each in parameters_of(self.module).items() if name in names and each is not None
         )
 
-    def install(self) -> Iterator[Override]:
-        yield Override(self.module, "forward", self._run if self._is_routed else self._run_unrouted)
+    def forwards(self) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
+        """What stands in for the `forward` of some modules. Each is given that first."""
+        yield self.module, self._run if self._is_routed else self._run_unrouted
         for wrapper in self._adapters:
-            yield Override(wrapper, "forward", functools.partial(self._run_adapted, wrapper))
+            yield wrapper, functools.partial(self._run_adapted, wrapper)
 
     @torch.compiler.disable
     def _run_adapted(self, wrapper: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
@@ -97,7 +97,9 @@ class StackedExperts:
         first = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
         names = [first, "down_proj", *([f"{first}_bias", "down_proj_bias"] if vars(module).get("has_bias") else [])]
         weights = {name: self._own_part(getattr(module, name)) for name in names}
-        route = self.exchange.route(counts, module.training, [each.requires_grad for each in (rows, *weights.values())])
+        route = self.exchange.route(
+            counts, len(rows), module.training, [each.requires_grad for each in (rows, *weights.values())]
+        )
         rows, transposed = route.dispatch(rows), getattr(module, "is_transposed", True)
 
         @functools.cache

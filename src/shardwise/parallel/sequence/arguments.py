@@ -28,7 +28,7 @@ class BlockCall:
 
     @staticmethod
     def names_of(block: nn.Module) -> list[str]:
-        parameters = inspect.signature(block.forward).parameters.values()
+        parameters = list(inspect.signature(type(block).forward).parameters.values())[1:]
         return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
 
     @property

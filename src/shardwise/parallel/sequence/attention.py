@@ -31,7 +31,7 @@ class _Heads(NamedTuple):
 
     queries: slice
     keys: slice
-    count: int  # of the queries that are its own
+    owned: int  # how many of the queries are its own
 
     @classmethod
     def of(cls, queries: int, keys: int, ranks: int, rank: int) -> "_Heads":
@@ -110,7 +110,7 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, 
         name: cut(kwargs[name], dim) for name, dim in (_BY_HEAD | {"attention_mask": 1}).items() if name in kwargs
     }
     output = attend(layer, query, key, value, *(cut(mask, 1) for mask in args), **kwargs)[0]
-    return _to_tokens(output[:, :, : own.count], heads, lengths, group), None
+    return _to_tokens(output[:, :, : own.owned], heads, lengths, group), None
 
 
 def _to_heads(
@@ -132,8 +132,8 @@ def _to_heads(
 def _to_tokens(output: Tensor, heads: list[_Heads], lengths: list[int], group: Group) -> Tensor:
     """From [rows, all tokens, own heads, size] to [rows, own tokens, all heads, size]."""
     (rows, _, count, size), own = output.shape, lengths[group.rank]
-    sent, received = [length * rows * count * size for length in lengths], [own * rows * h.count * size for h in heads]
+    sent, received = [length * rows * count * size for length in lengths], [own * rows * h.owned * size for h in heads]
     parts = all_to_all(output.transpose(0, 1).flatten(), sent, received, group).split(received)
     return torch.cat(
-        [part.view(own, rows, h.count, size).transpose(0, 1) for part, h in zip(parts, heads, strict=True)], 2
+        [part.view(own, rows, h.owned, size).transpose(0, 1) for part, h in zip(parts, heads, strict=True)], 2
     )

@@ -16,12 +16,12 @@ from shardwise.comm.functional import join_tokens, share_with_tokens, split_toke
 from shardwise.errors import ModelError
 from shardwise.layout import even_share
 from shardwise.nn.hooks import has_backward_hooks, has_forward_hooks
-from shardwise.nn.overrides import Override
 from shardwise.parallel.agreement import CallCheck, entry_points, generators_for
 from shardwise.parallel.caches import drop_unasked_caches, is_cache
+from shardwise.parallel.overrides import Override
 from shardwise.parallel.sequence import attention
 from shardwise.parallel.sequence.arguments import BlockCall
-from shardwise.parallel.sequence.mixing import why_whole
+from shardwise.parallel.sequence.mixing import known_mixer, why_whole
 from shardwise.parallel.sequence.tokens import SplitTokens, make_whole, own_tokens
 from shardwise.torch_internals import in_func_transform, outside_transforms
 
@@ -38,7 +38,6 @@ class SequenceParallel:
         self._shows_hidden_states = False
         self.is_on = True
         self.joins_outputs = True
-        self.judge = why_whole
         inside = (module for block in blocks.values() for module in block.modules()) if group.size > 1 else ()
         self._attentions = list(dict.fromkeys(filter(attention.is_attention, inside)))
         if group.size > 1 and not self._attentions:
@@ -59,7 +58,7 @@ class SequenceParallel:
         """Yields what it puts on the model, each with a `remove`. Nothing else may take over a block after this."""
         if self.group.size == 1:
             return
-        yield from (SimpleNamespace(remove=attention.install(module, self.group)) for module in self._attentions)
+        yield from self.install_attention()
         for block in self._blocks.values():
             yield Override(block, "forward", functools.partial(self._run, block, BlockCall.names_of(block)))
         for module in self.backbones:
@@ -71,6 +70,13 @@ class SequenceParallel:
         for module in entry_points(self._model, self._attentions) if checks_calls else ():
             check = CallCheck(self.group, (), outermost=module is self._model)
             yield module.register_forward_pre_hook(check, with_kwargs=True, prepend=True)
+
+    def install_attention(self) -> Iterator[Any]:
+        return (SimpleNamespace(remove=attention.install(module, self.group)) for module in self._attentions)
+
+    def may_split(self, block: nn.Module) -> bool:
+        """As far as can be told without running it."""
+        return not set(self._attentions).isdisjoint(block.modules()) and known_mixer(block) is None
 
     @torch.compiler.disable(recursive=False)
     def _run(
@@ -109,7 +115,7 @@ class SequenceParallel:
             return self._runs_whole(block, f"it is not known how to cut its argument {name}")
         if (key := (block, call.kind)) not in self._verdicts:
             with outside_transforms():
-                self._verdicts[key] = self.judge(block, forward, call)
+                self._verdicts[key] = why_whole(block, forward, call)
         return (reason := self._verdicts[key]) is None or self._runs_whole(block, reason)
 
     def _runs_whole(self, block: nn.Module, reason: str) -> bool:

@@ -11,8 +11,8 @@ from torch import nn
 from shardwise.comm.functional import join_tokens
 from shardwise.errors import UsageError
 from shardwise.layout import even_share
-from shardwise.nn.overrides import Override
 from shardwise.parallel.caches import is_cache
+from shardwise.parallel.overrides import Override
 from shardwise.parallel.sequence.blocks import SequenceParallel
 from shardwise.parallel.sequence.tokens import own_tokens
 

@@ -26,9 +26,13 @@ class _Mixes(Exception):
     pass
 
 
+def known_mixer(block: nn.Module) -> str | None:
+    return next((name for name, module in block.named_modules() if isinstance(module, _MIXERS)), None)
+
+
 def why_whole(block: nn.Module, forward: Callable[..., Any], call: BlockCall) -> str | None:
     modules, like = list(block.modules()), call.hidden
-    if name := next((name for name, module in block.named_modules() if isinstance(module, _MIXERS)), None):
+    if name := known_mixer(block):
         return f"its {name} is a {type(block.get_submodule(name)).__name__}"
     rows, length, width = like.shape
     count = next(each for each in _LENGTHS if length % each and width % each)

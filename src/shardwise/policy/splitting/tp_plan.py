@@ -18,6 +18,7 @@ from shardwise.policy.splitting.vocabulary import output_layers
 from shardwise.policy.tree import Tree, unwrapped
 from shardwise.torch_internals import parameters_of
 
+_LATENT = "mla_kv_a_proj"  # of latent attention: all heads read a part of its output, past any column layer
 _ROLES = {
     "colwise": "column",
     "rowwise": "row",
@@ -30,6 +31,7 @@ _ROLES = {
     "replicated_with_grad_allreduce": "whole",
     "replicate": "whole",
     "local_params": "whole",
+    _LATENT: "whole",
 }
 
 
@@ -42,7 +44,7 @@ class _Entry(NamedTuple):
 def planned_by_transformers(tree: Tree, covered: set[nn.Module], ranks: int) -> tuple[Plan, list[nn.Module]]:
     """The split of the linear layers outside the `covered` modules, and the layers that may be cut by token."""
     roles: defaultdict[str, list[nn.Module]] = defaultdict(list)
-    head_parameters = []
+    head_parameters, latent = [], set()
     heads = {head for module in tree.modules.values() if _own_plan(module) for head in output_layers(tree, module)}
     for module, parameter, style in dict.fromkeys(_entries(tree.model)):
         if module in covered:
@@ -54,11 +56,14 @@ def planned_by_transformers(tree: Tree, covered: set[nn.Module], ranks: int) -> 
                 f"The model's tp_plan gives {what} the style {style!r}, which shardwise does not support. Declare the "
                 "architecture in a shardwise.Policy, or take that entry out of model.tp_plan to leave it whole."
             )
+        if style == _LATENT:
+            latent.add(next(tree.ancestors(module)))
         if parameter is None:
             roles["vocabulary" if module in heads else role].append(module)
         elif role == "column":
             head_parameters.append((module, parameter))
-    regions = _regions(tree, roles["column"], roles["row"], head_parameters, ranks)
+    rows = [row for row in roles["row"] if next(tree.ancestors(row)) not in latent]
+    regions = _regions(tree, roles["column"], rows, head_parameters, ranks)
     inside = {tree.modules[layer.name] for region in regions for layer in (*region.columns, region.row)}
     # Layers that form no region pass whole activations to each other, which is right whatever lies between them.
     gathering = _projections(tree, [*roles["gathering"], *roles["column"]], inside, ranks, by_output=True)

@@ -12,7 +12,8 @@ from shardwise.recipes.finetune.settings import Settings
 _KEY = "shardwise_train"
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 # How a step is computed, and not what it is.
-_LAYOUT_KEYS = (*_BATCH_KEYS, "zero_optimization", "tensor_parallel", "shardwise")
+_MESH_KEYS = ("tensor_parallel", "sequence_parallel_size", "data_parallel_size", "expert_parallel")
+_LAYOUT_KEYS = (*_BATCH_KEYS, *_MESH_KEYS, "zero_optimization", "shardwise")
 _FOLLOW_STEPS = ("scheduler.params.total_num_steps", "scheduler.params.warmup_num_steps")
 # The optimizer's other options decide which state it has, or act only as that state is made.
 _TUNABLE = tuple(f"optimizer.params.{name}" for name in ("lr", "betas", "eps", "weight_decay"))

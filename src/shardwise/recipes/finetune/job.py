@@ -180,9 +180,11 @@ class Finetune:
                     hold.check()
             count, loss = count_targets(batch), sum(losses) / len(losses)
             record.step, record.tokens, record.seconds = record.step + 1, record.tokens + count, record.seconds + took
-            norm = engine.get_global_grad_norm()
+            norm, loads = engine.get_global_grad_norm(), engine.expert_load().values()
             if log:
                 values = {"loss": loss, "lr": lr, "grad_norm": None if norm is None else float(norm)}
+                if busiest := [max(load) * len(load) / sum(load) for load in loads if any(load)]:
+                    values["expert_load"] = max(busiest)
                 speed = {"tokens": record.tokens, "tokens_per_second": count / took, "peak_memory_bytes": peak}
                 log.write(record.step, {**values, **speed, "skipped_steps": engine.skipped_steps})
             report(Progress("Training", record.step, steps, loss, count / took, peak))

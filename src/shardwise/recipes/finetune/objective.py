@@ -14,6 +14,7 @@ from shardwise.comm import Mesh
 from shardwise.data.batches import TokenBatch, in_documents
 from shardwise.data.encoding import START, TARGET, Marked
 from shardwise.data.packing import count_targets
+from shardwise.parallel.experts.balance import balance_weight, choice_counts, setting_of
 from shardwise.recipes.language_model import LanguageModel, attempt, keeping_random_state
 
 _PROBE_TOKENS = 8
@@ -24,7 +25,9 @@ class TrainedModel(LanguageModel):
 
     def __init__(self, module: Any, call: Callable[..., Any], device: torch.device, seq_len: int = 0) -> None:
         super().__init__(module, call, device, seq_len)
-        self._z_weight, self._choices = self._setting("z_loss_coefficient"), self._setting("num_experts_per_tok")
+        self._z_weight, self._choices = (
+            setting_of(self.plain, name) for name in ("z_loss_coefficient", "num_experts_per_tok")
+        )
         self._router_weight = 0.0
         row = np.linspace(self.rule.width // 16, self.rule.width // 2, _PROBE_TOKENS).astype(np.uint32)
         row |= np.where(np.arange(_PROBE_TOKENS), TARGET, START)
@@ -32,7 +35,7 @@ class TrainedModel(LanguageModel):
         with self.probing():
             output = attempt(lambda: self.run(batch.input_ids, labels=batch.input_ids))
             if getattr(output, "aux_loss", None) is not None:
-                self._router_weight = self._setting("router_aux_loss_coef", "aux_loss_coef")
+                self._router_weight = balance_weight(self.plain)
             own = getattr(output, "loss", None)
             # Some have no loss of their own for text alone.
             if own is not None and own.isfinite() and attempt(lambda: self._explains(batch, output)) is not True:
@@ -83,10 +86,7 @@ class TrainedModel(LanguageModel):
 
     def _loads(self, batch: TokenBatch, output: Any) -> Tensor:
         """How often each expert is chosen, over all layers."""
-        layers = _routings(batch, output)
-        chosen = torch.cat([layer.topk(self._choices).indices.flatten() for layer in layers])
-        counts = chosen.new_zeros(layers[0].shape[-1]).index_add_(0, chosen, torch.ones_like(chosen))
-        return counts.float()
+        return choice_counts(torch.cat(_routings(batch, output)).detach(), self._choices)
 
     def _loads_ahead(self, batches: Sequence[TokenBatch]) -> Tensor | int:
         """The first gradient needs the whole step's loads, so the later micro-batches are run once just to count."""
@@ -101,11 +101,6 @@ class TrainedModel(LanguageModel):
         # The decoders that were cut from an encoder-decoder leave it to the caller to shift the labels.
         entropies = (torch.nn.functional.cross_entropy(*pair) for pair in ((logits[:-1], ids[1:]), (logits, ids)))
         return any((entropy + terms - output.loss).abs() <= rounding + 1e-5 for entropy in entropies)
-
-    def _setting(self, *names: str) -> Any:
-        plain = self.plain
-        values = (getattr(holder, name, None) for holder in (plain, plain.config.get_text_config()) for name in names)
-        return next((value for value in values if value is not None), 0)
 
 
 def _routings(batch: TokenBatch, output: Any) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """What `shardwise train` is asked for. The quick checks come first, and torch is imported only once they pass."""
 
+import math
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -73,14 +74,16 @@ class TrainRequest:
         for note in settings.notes:
             report(Note(note))
         steps = terms.steps
-        split = settings.parsed.tensor_size
+        axes = {"sequence": settings.parsed.sequence_size, "tensor": settings.parsed.tensor_size}
+        split, experts = math.prod(axes.values()), settings.parsed.expert_size
         copies = ranks // split
+        mesh = "".join(f" x {size} {name}" for name, size in axes.items() if size > 1)
         report(
             Note(
                 f"{steps:,} steps of {settings.batch_size} x {seq_len} tokens, "
                 f"{steps * settings.batch_size / tokens.rows:,.2f} passes over the data's {tokens.targets:,} tokens; "
                 f"ZeRO stage {settings.parsed.stage} on {ranks} rank{'s' * (ranks > 1)}"
-                f"{f', {copies} data x {split} tensor' * (split > 1)}."
+                f"{f', {copies} data{mesh}' * (split > 1)}{f', with the experts split over {experts}' * (experts > 1)}."
             )
         )
         if lora:

@@ -39,6 +39,8 @@ class Flags:
     lora: LoraFlags = field(default_factory=LoraFlags)
     compile: bool | None = None
     recompute: Recompute | None = None
+    sp: int | None = None
+    ep: int | None = None
     usual_precision: Precision = "fp32"  # where neither the flag nor the file names one
 
 
@@ -84,9 +86,17 @@ def resolve_settings(
         if (given := getattr(flags, key)) is not None:
             merge.settle(f"shardwise.{key}", None, f"--{key}", given)
     _settle_optimizer(merge, flags.lr, default_lr, steps or 1 << 30)
-    data_size = ranks // _settle_tensor_size(merge, flags.tp, ranks, resuming=saved_batch != 0)
+    left = ranks // _settle_tensor_size(merge, flags.tp, ranks, resuming=saved_batch != 0)
+    sequence_size = _settle_size(merge, "sequence_parallel_size", "--sp", flags.sp, left, saved_batch != 0)
+    data_size = left // sequence_size
+    if flags.ep is not None:
+        merge.settle("expert_parallel.enabled", None, "--ep", True)
+    if merge.get("expert_parallel.enabled"):
+        _settle_size(merge, "expert_parallel.autoep_size", "--ep", flags.ep, left, saved_batch != 0)
     if saved_batch != 0:
-        _fit_shard_size(merge, data_size)
+        _fit_shard_size(merge, data_size, sequence_size)
+        if merge.get("data_parallel_size") is not None:
+            merge.fit("data_parallel_size", data_size, "as that many ranks split the batch")
     batch, micro, accumulation = _settle_batch(merge, flags, data_size, seq_len, saved_batch)
     merge.config |= {
         "train_batch_size": micro * accumulation * data_size,
@@ -237,10 +247,27 @@ def _settle_tensor_size(merge: _Merge, flag: int | None, ranks: int, resuming: b
     return size
 
 
-def _fit_shard_size(merge: _Merge, ranks: int) -> None:
+def _settle_size(merge: _Merge, key: str, flag: str, given: int | None, ranks: int, resuming: bool) -> int:
+    """Of sequence or expert parallelism, among the `ranks` that tensor parallelism leaves."""
+    if (found := merge.get(key)) is not None and (type(found) is not int or found < -1):
+        raise ConfigError(f"{merge.path}: {key} must be a whole number of ranks, not {found!r}.")
+    if resuming and found and ranks % found and given in (None, math.gcd(found, ranks)):
+        merge.fit(key, math.gcd(found, ranks), "which does not divide these ranks")
+    size = 1 if found is None and given is None else max(1, merge.settle(key, None, flag, given))
+    if ranks % size:
+        origin = f"{flag} {size}" if given else f"{key} = {size} in {merge.path}"
+        raise ConfigError(
+            f"{origin} does not divide the {ranks} rank{'s' * (ranks > 1)} that are there for it. Raise --ranks to a "
+            f"multiple of {size}, times any --tp."
+        )
+    return size
+
+
+def _fit_shard_size(merge: _Merge, data_size: int, sequence_size: int) -> None:
     size = merge.get(key := "zero_optimization.mics_shard_size")
-    if type(size) is int and 0 < size < ranks:  # larger groups, since smaller ones might not hold the state
-        merge.fit(key, divisor_from(ranks, size), "which does not divide these ranks")
+    if type(size) is int and 0 < size < data_size * sequence_size:  # larger groups, as smaller might not hold the state
+        fitting = divisor_from(data_size, -(-size // sequence_size)) * sequence_size
+        merge.fit(key, fitting, "which does not divide these ranks")
 
 
 def _settle_batch(

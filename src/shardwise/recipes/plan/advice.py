@@ -6,9 +6,9 @@ from typing import Any
 
 from shardwise.errors import ConfigError, ModelError
 from shardwise.launch.events import ignore
-from shardwise.recipes.finetune.settings import Settings
+from shardwise.recipes.finetune.settings import Flags, Settings
 from shardwise.recipes.lora import Lora
-from shardwise.recipes.plan.choices import Choice, tensor_sizes
+from shardwise.recipes.plan.choices import Choice, Splits, splits_to_try
 from shardwise.recipes.plan.hardware import Hardware
 from shardwise.recipes.plan.proposal import cheapest
 from shardwise.recipes.plan.search import Search
@@ -30,7 +30,7 @@ def advise(
         parsed.precision or "fp32",
         lora,
         stages=[parsed.stage],
-        tensor_sizes=[parsed.tensor_size],
+        splits=[Splits(parsed.tensor_size, parsed.sequence_size, parsed.expert_size)],
         recomputations=[parsed.step.recompute],
         micro_batch_size=parsed.micro_batch_size,
         step=parsed.step,
@@ -45,7 +45,10 @@ def advise(
         )
         if own is None or own.memory.peak <= hardware.memory:
             return None
-        wider = {"tensor_sizes": tensor_sizes(hardware), "recomputations": ["none", "selective", "full"]}
+        wider = {
+            "splits": splits_to_try(hardware, config, seq_len, Flags()),
+            "recomputations": ["none", "selective", "full"],
+        }
         estimates = replace(search, stages=[0, 1, 2, 3], micro_batch_size=None, **wider).run(ignore)[1]  # type: ignore[arg-type]
         best = cheapest([each for each in estimates if not each.choice.uses_disk], search.batch_size)
         remedy = "No setting fits without offload to disk: `shardwise plan` says more."
@@ -66,7 +69,8 @@ def _fits_by_far(search: Search, rows: int) -> bool:
 
 def _as_flags(choice: Choice) -> str:
     flags = f"--stage {choice.stage} --micro-batch-size {choice.micro_batch_size} --recompute {choice.recompute}"
-    flags += f" --tp {choice.tensor_size}" * (choice.tensor_size > 1)
+    sizes = {"tp": choice.tensor_size, "sp": choice.sequence_size, "ep": choice.expert_size}
+    flags += "".join(f" --{name} {size}" for name, size in sizes.items() if size > 1)
     keys = [f"{key}.device = cpu" for key in ("offload_optimizer", "offload_param") if getattr(choice, key) != "none"]
-    keys += [f"mics_shard_size = {choice.shard_size}"] * (choice.shard_size < choice.data_size)
+    keys += [f"mics_shard_size = {choice.shard_size * choice.sequence_size}"] * (choice.shard_size < choice.data_size)
     return flags + f", with {' and '.join(keys)} under zero_optimization in --config" * bool(keys)

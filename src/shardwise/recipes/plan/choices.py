@@ -1,5 +1,6 @@
 """The ways to run a model on some ranks, and the config of each."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from typing import Any, Literal
@@ -12,11 +13,26 @@ from shardwise.recipes.plan.hardware import Hardware
 Place = Literal["none", "cpu", "nvme"]
 
 _LARGEST_TENSOR_SIZE = 16  # that is tried unasked
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_FEWEST_TOKENS = 4096  # of a row, that a sequence rank is left with unasked
+
+
+@dataclass(frozen=True)
+class Splits:
+    tensor_size: int = 1
+    sequence_size: int = 1
+    expert_size: int = 1
+
+    def __str__(self) -> str:
+        sizes = zip(("tensor", "sequence", "expert"), astuple(self), strict=False)
+        return " with ".join(f"{name} size {size}" for name, size in sizes if size > 1)
 
 
 @dataclass(frozen=True)
 class Batching:
     tensor_size: int
+    sequence_size: int
+    expert_size: int
     data_size: int
     micro_batch_size: int
     accumulation_steps: int
@@ -36,7 +52,12 @@ class Choice(Batching):
 
     @property
     def mesh_shape(self) -> MeshShape:
-        return MeshShape.of(replica=self.data_size // self.shard_size, shard=self.shard_size, tensor=self.tensor_size)
+        return MeshShape.of(
+            replica=self.data_size // self.shard_size,
+            shard=self.shard_size,
+            sequence=self.sequence_size,
+            tensor=self.tensor_size,
+        )
 
     @property
     def uses_disk(self) -> bool:
@@ -49,7 +70,7 @@ class Choice(Batching):
             if place != "none":
                 zero[key] = {"device": place} | ({"nvme_path": nvme_path} if place == "nvme" else {})
         if self.shard_size < self.data_size:
-            zero["mics_shard_size"] = self.shard_size
+            zero["mics_shard_size"] = self.shard_size * self.sequence_size
         config = {
             "train_batch_size": self.batch_size,
             "train_micro_batch_size_per_gpu": self.micro_batch_size,
@@ -60,21 +81,43 @@ class Choice(Batching):
             config["shardwise"] = own
         if self.tensor_size > 1:
             config["tensor_parallel"] = {"autotp_size": self.tensor_size}
+        if self.sequence_size > 1:
+            config["sequence_parallel_size"] = self.sequence_size
+        if self.expert_size > 1:
+            config["expert_parallel"] = {"enabled": True, "autoep_size": self.expert_size}
         return config if precision == "fp32" else config | {precision: {"enabled": True}}
 
 
-def tensor_sizes(hardware: Hardware) -> list[int]:
-    """Those that keep a group on one host."""
-    return [size for size in range(1, _LARGEST_TENSOR_SIZE + 1) if hardware.ranks_per_host % size == 0]
+def splits_to_try(hardware: Hardware, config: Any, seq_len: int, flags: Flags) -> list[Splits]:
+    """A tensor group stays on one host, and unasked it goes with neither of the other two."""
+    text, ranks, on_host = config.get_text_config(), hardware.ranks, hardware.ranks_per_host
+    heads = getattr(text, "num_attention_heads", None)
+    experts = next((count for name in _EXPERT_COUNTS if type(count := getattr(text, name, None)) is int), 0)
+    found = []
+    for tensor in [flags.tp] if flags.tp else _divisors(on_host, _LARGEST_TENSOR_SIZE):
+        left, is_free = ranks // tensor, tensor == (flags.tp or 1)
+        most = min(heads if type(heads) is int else 1, seq_len // _FEWEST_TOKENS)
+        sequence_sizes = [flags.sp] if flags.sp else _divisors(left, max(1, most) if is_free else 1)
+        sizes = _divisors(left, max(1, experts) if is_free else 1)
+        within_host = max(size for size in sizes if on_host % (size * tensor) == 0 or size == 1)
+        expert_sizes = [flags.ep] if flags.ep else sorted({1, within_host, sizes[-1]})
+        pairs = itertools.product(sequence_sizes, expert_sizes)
+        found += [Splits(tensor, *pair) for pair in pairs if left % pair[0] == left % pair[1] == 0]
+    return found
 
 
-def batching(ranks: int, tensor_size: int, batch_size: int, micro_batch_size: int | None, seq_len: int) -> Batching:
+def _divisors(number: int, most: int) -> list[int]:
+    return [size for size in range(1, min(number, most) + 1) if number % size == 0]
+
+
+def batching(ranks: int, splits: Splits, batch_size: int, micro_batch_size: int | None, seq_len: int) -> Batching:
     """As `shardwise train` cuts the batch, but with smaller micro-batches where those come out even."""
-    flags = Flags(batch_size=batch_size, micro_batch_size=micro_batch_size, tp=tensor_size)
-    data_size = ranks // tensor_size
-    most, rows = resolve_settings(flags, ranks, seq_len, None).micro_batch_size, -(-batch_size // data_size)
+    tensor, sequence, expert = astuple(splits)
+    flags = Flags(batch_size=batch_size, micro_batch_size=micro_batch_size, tp=tensor, sp=sequence, ep=expert)
+    most, data_size = resolve_settings(flags, ranks, seq_len, None).micro_batch_size, ranks // (tensor * sequence)
+    rows = -(-batch_size // data_size)
     micro = next(size for size in range(min(most, rows), 0, -1) if rows % size == 0)
-    return Batching(tensor_size, data_size, micro, rows // micro)
+    return Batching(tensor, sequence, expert, data_size, micro, rows // micro)
 
 
 def choices(batch: Batching, recompute: Recompute, stages: list[int], hardware: Hardware) -> Iterator[Choice]:
@@ -86,8 +129,10 @@ def choices(batch: Batching, recompute: Recompute, stages: list[int], hardware: 
 
 def _shard_sizes(batch: Batching, hardware: Hardware) -> list[int]:
     """All data ranks, or for hybrid sharding those of one host."""
-    on_host, rest = divmod(hardware.ranks_per_host, batch.tensor_size)
-    return [batch.data_size, *([on_host] if not rest and 1 < on_host < batch.data_size else [])]
+    on_host, rest = divmod(hardware.ranks_per_host, batch.tensor_size * batch.sequence_size)
+    shards = on_host * batch.sequence_size
+    fits = not rest and shards > 1 and max(shards, batch.expert_size) % min(shards, batch.expert_size) == 0
+    return [batch.data_size, *([on_host] if fits and on_host < batch.data_size else [])]
 
 
 def _places(stage: int, hardware: Hardware) -> Iterator[tuple[Place, Place]]:

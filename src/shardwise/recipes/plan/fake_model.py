@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -11,9 +11,11 @@ from torch import nn
 from shardwise.comm.buffers import Spec, sizes_of
 from shardwise.comm.dry_run import DryMesh
 from shardwise.config.schema import StepSettings
-from shardwise.layout import TENSOR, MeshShape
+from shardwise.layout import EXPERT, SEQUENCE, TENSOR, Cut, MeshShape
 from shardwise.materialize.precision import cast_dtypes
 from shardwise.nn.packed_base import PackedSplit, install_packed, packing_of
+from shardwise.parallel.experts import ExpertParallel
+from shardwise.parallel.sequence.blocks import SequenceParallel
 from shardwise.parallel.tensor_parallel import TensorParallel
 from shardwise.policy import find_blocks, make_plan
 from shardwise.policy.plan import Plan
@@ -31,7 +33,13 @@ class RankUnits:
 
     mesh: DryMesh
     counts: dict[Unit, int]  # one of each kind, with the number that it stands for
-    blocks: list[Unit]
+    blocks: list[Unit]  # with those of their split experts
+
+    def by_mesh(self) -> Iterator["RankUnits"]:
+        """Apart from the others, those of the split experts."""
+        for mesh in dict.fromkeys(unit.params[0].mesh for unit in self.counts):
+            counts = {unit: count for unit, count in self.counts.items() if unit.params[0].mesh is mesh}
+            yield RankUnits(cast(DryMesh, mesh), counts, [unit for unit in self.blocks if unit in counts])
 
     def total(self, specs: Specs, trained: bool = False, blocks: bool = False) -> int:
         """The bytes of `specs` over all units or only the `blocks`, of all parameters or only the `trained`."""
@@ -49,14 +57,17 @@ class FakeModel:
     """Takes over `model`, which is on meta, and splits it over a mesh of this `shape` as `initialize` would."""
 
     def __init__(
-        self, model: Any, shape: MeshShape, hardware: Hardware, dtype: torch.dtype, step: StepSettings
+        self, model: Any, shape: MeshShape, expert_size: int, hardware: Hardware, dtype: torch.dtype, step: StepSettings
     ) -> None:
         self.module, self.dtype, self._hardware, self._step = model, dtype, hardware, step
         self.mesh, self.blocks = self._mesh_of(shape), find_blocks(model)
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
         group = self.mesh.group(TENSOR)
-        self._split = TensorParallel(model, make_plan(model, group.size) if group.size > 1 else Plan(1), group)
-        self._members, self._dtypes = unit_members(model, self.blocks), cast_dtypes(model, dtype)
+        self._experts = ExpertParallel(model, self.mesh.of_experts(expert_size).group(EXPERT))
+        plan = self._experts.without_experts(make_plan(model, group.size) if group.size > 1 else Plan(1))
+        self._split = TensorParallel(model, plan, group)
+        self.sequence = SequenceParallel(model, self.blocks, self.mesh.group(SEQUENCE))
+        self._members, self._dtypes = unit_members(model, self.blocks, self._experts), cast_dtypes(model, dtype)
         self._alike, self._units = self._group_units(), dict[tuple[MeshShape, int], RankUnits]()
         self.parameter_count = sum(param.numel() for members in self._members.values() for param in members.values())
         self.has_adapter = hasattr(model, "peft_config")
@@ -68,6 +79,8 @@ class FakeModel:
         self.trained = self._make_fake(units)
         self._split.install(checks_calls=False)
         install_packed(model)
+        list(self._experts.install())
+        list(self.sequence.install_attention())
         for layer in model.modules():
             if isinstance(layer, PackedSplit):  # in one go, where the real one loops over blocks of rows
                 vars(layer)["unpack"] = lambda rows, _, inputs, dtype: rows.new_empty(len(rows), inputs, dtype=dtype)
@@ -77,13 +90,17 @@ class FakeModel:
         if (shape, stage) not in self._units:
             mesh, counts = self._mesh_of(shape), {}
             for name, alike in self._alike.items():
-                unit = make_unit(name, self._members[name], self._dtypes, mesh, stage, self._split)
+                unit = make_unit(name, self._members[name], self._dtypes, mesh, stage, self._split, self._experts)
                 unit.trained = [sharded for sharded in unit.params if sharded.param.requires_grad]
                 for sharded in unit.trained:
                     sharded.packs_state = self._step.optimizer_state == "int8" and sharded.has_whole_blocks
                 counts[unit] = len(alike)
-            self._units[shape, stage] = RankUnits(mesh, counts, [unit for unit in counts if unit.name in self.blocks])
+            blocks = [unit for unit in counts if unit.name in self.blocks or unit.params[0].is_expert]
+            self._units[shape, stage] = RankUnits(mesh, counts, blocks)
         return self._units[shape, stage]
+
+    def _cut_of(self, param: nn.Parameter) -> Cut | None:
+        return self._experts.cut_of(param) or self._split.cut_of(param)
 
     def _mesh_of(self, shape: MeshShape) -> DryMesh:
         return DryMesh(shape, torch.device(self._hardware.device), self._hardware.ranks_per_host)
@@ -93,7 +110,7 @@ class FakeModel:
         kinds = defaultdict(list)
         for home, members in self._members.items():
             facts = (
-                (param.shape, self._dtypes[name], param.requires_grad, self._split.cut_of(param), packing_of(param))
+                (param.shape, self._dtypes[name], param.requires_grad, self._cut_of(param), packing_of(param))
                 for name, param in members.items()
             )
             kinds[home in self.blocks, *facts].append(home)

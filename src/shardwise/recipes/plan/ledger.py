@@ -1,6 +1,7 @@
 """Notes each allocation and release while a model runs on fake tensors."""
 
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,8 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from shardwise.errors import ConfigError
+from shardwise.layout import Axes
+from shardwise.parallel.experts.grouped import OUTER_PRODUCT, PRODUCT
 from shardwise.torch_internals import (
     DataDependentOutputException,
     TorchDispatchMode,
@@ -39,7 +42,7 @@ class Ledger(TorchDispatchMode):
         self.events: list[tuple[Allocation, int]] = []  # with 1 where it is made, and -1 where it is freed
         self.repeats = 1  # how many of the model's blocks the running one stands for
         self.operations = 0  # floating-point ones, in matrix products
-        self.sent = 0  # bytes, to other ranks
+        self.sent = Counter[str]()  # bytes, to the other ranks along each axis
         self._live: dict[int, Allocation] = {}
         self._last_operator: Any = None
 
@@ -57,6 +60,8 @@ class Ledger(TorchDispatchMode):
         self._last_operator = operator = func.overloadpacket
         if operator in flop_registry:
             self.operations += self.repeats * flop_registry[operator](*args, **kwargs, out_val=result)
+        elif func in (_GROUPED_PRODUCT, PRODUCT, OUTER_PRODUCT):  # each number on the left meets one row of the result
+            self.operations += self.repeats * 2 * args[0].numel() * result.shape[-1]
         if not func.is_view:
             given = {storage_address(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
             for leaf in tree_leaves(result):
@@ -68,8 +73,8 @@ class Ledger(TorchDispatchMode):
         """Those that are still held."""
         return (allocation for allocation, _ in self.events[start:] if not allocation.freed)
 
-    def note_sent(self, size: int) -> None:
-        self.sent += self.repeats * size
+    def note_sent(self, axes: Axes, size: int) -> None:
+        self.sent[axes[-1]] += self.repeats * size
 
     def mark_gradient(self, tensor: torch.Tensor) -> None:
         if (allocation := self._live.get(storage_address(tensor))) is not None:

@@ -67,7 +67,8 @@ def memory_of(model: FakeModel, transient: Transient, choice: Choice) -> Memory:
         gradients += units.largest(whole_specs, trained=True, blocks=True)
     if not on_gpu and choice.stage < 3:
         gradients += model.table_size
-    gathered = _staging(units, choice.stage) + (_gather_buffers(units) if choice.stage == 3 else 0)
+    gathered = sum(_staging(part, choice.stage) for part in units.by_mesh())
+    gathered += _gather_buffers(units, choice.offload_param != "none") if choice.stage == 3 else 0
     passing = transient.with_export(_export(units))
     process = 0 if on_gpu else _PROCESS + _PEFT * model.has_adapter + passing.holes
     parts = [weights + model.buffer_bytes, gradients + passing.gradients, optimizer, gathered, passing.activations]
@@ -88,16 +89,16 @@ def _snapshot(model: FakeModel, choice: Choice) -> int:
     return weights + 2 * units.total(gradient_specs, trained=True) * (choice.offload_optimizer == "none")
 
 
-def _gather_buffers(units: RankUnits) -> int:
+def _gather_buffers(units: RankUnits, offloaded: bool) -> int:
     """One of each size, and its spares where blocks are prefetched."""
-    sizes = buffer_sizes(units.counts)
+    sizes = buffer_sizes(unit for unit in units.counts if offloaded or not unit.params[0].is_resident)
     prefetched = {sizes[unit] for unit in units.blocks if unit.overlaps}
     return sum(size * (SPARES if size in prefetched else 1) for size in set(sizes.values()))
 
 
 def _staging(units: RankUnits, stage: int) -> int:
     """For the largest unit in flight, and for a block beside it if the transport stages gathers too."""
-    shards, gathers, needs = units.mesh.param_groups().shards, {}, {}
+    shards, gathers, needs = units.mesh.param_groups.shards, {}, {}
     for unit in units.counts:
         reduced = reduced_specs(unit.trained, units.mesh.device)
         gathered = chunk_specs(unit.params) if stage else widened(reduced)  # stage 0 gathers the gradients' sums
@@ -107,7 +108,6 @@ def _staging(units: RankUnits, stage: int) -> int:
 
 
 def _export(units: RankUnits) -> int:
-    """Writing the model assembles one weight at a time, and under tensor parallelism puts the ranks' cuts together."""
-    logical = 4 * max((sharded.param.numel() for unit in units.counts for sharded in unit.trained), default=0)
-    cuts = units.mesh.partners.size
-    return logical if cuts == 1 else 2 * logical + logical // cuts
+    """Writing the model assembles one weight at a time, and puts the ranks' cuts together."""
+    sizes = ((4 * sharded.param.numel(), sharded.group.size) for unit in units.counts for sharded in unit.trained)
+    return max((logical if cuts == 1 else 2 * logical + logical // cuts for logical, cuts in sizes), default=0)

@@ -1,6 +1,7 @@
 """Runs one micro-batch of `shardwise train` on fake tensors, which have shapes and no values."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
@@ -12,10 +13,13 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from shardwise.comm.functional import join_tokens, split_tokens
 from shardwise.config.schema import Recompute
 from shardwise.data.batches import TokenBatch
 from shardwise.nn.fused_loss import LogitRule, chunk_tokens
 from shardwise.nn.masks import LONGEST_DENSE, making_masks
+from shardwise.parallel.sequence.arguments import BlockCall
+from shardwise.parallel.sequence.attention import KEYWORD, Row
 from shardwise.recipes.language_model import LanguageModel
 from shardwise.recipes.plan.fake_model import FakeModel
 from shardwise.recipes.plan.ledger import Allocation, Ledger
@@ -29,7 +33,7 @@ class Rehearsal:
     events: Sequence[tuple[Allocation, int]]
     forward_events: int  # how many of them come before the backward pass
     operations: int
-    sent: int  # bytes that this rank sends to the others of its tensor-parallel group
+    sent: Counter[str]  # bytes that this rank sends to the others along each axis
 
 
 def rehearse(model: FakeModel, rows: int, seq_len: int, recompute: Recompute) -> Rehearsal:
@@ -39,6 +43,8 @@ def rehearse(model: FakeModel, rows: int, seq_len: int, recompute: Recompute) ->
     with ExitStack() as stack:
         for kind in model.kinds:
             _Runner(ledger, recompute, kernels).attach(kind, stack)
+        for block in model.blocks.values() if model.sequence.group.size > 1 else ():
+            vars(block)["forward"] = functools.partial(_on_own_tokens, model, seq_len, block, vars(block)["forward"])
         for members in model.trained:
             _drop_gradients_together(members, ledger, stack)
         if seq_len > LONGEST_DENSE:  # without values, the bounds of documents cannot be found
@@ -47,12 +53,30 @@ def rehearse(model: FakeModel, rows: int, seq_len: int, recompute: Recompute) ->
         tokens = torch.empty(rows * seq_len, dtype=torch.long)
         with ledger:
             language_model = _Unprobed(module, module, tokens.device)
+            language_model.sequence = model.sequence.group
             language_model.chunk_as_on(device, len(tokens))
             with kernels():
                 loss = language_model.loss(TokenBatch(tokens.view(rows, seq_len), None, tokens, tokens))
             forward_events = len(ledger.events)
             loss.backward()
     return Rehearsal(list(ledger.events), forward_events, ledger.operations, ledger.sent)
+
+
+def _on_own_tokens(model: FakeModel, length: int, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A fake tensor cannot stand for the whole row, so it goes from block to block with the shape that it has."""
+    call, group = BlockCall(BlockCall.names_of(block), args, kwargs), model.sequence.group
+    hidden, is_whole = call.hidden, call.hidden.shape[1] == length
+    if length < group.size or not model.sequence.may_split(block):
+        whole = hidden if is_whole else join_tokens(hidden, length, 1, group)
+        args, kwargs = call.mapped(whole, lambda each, _: each, lambda each: each)
+        return forward(*args, **kwargs)
+    own = split_tokens(hidden, 1, group) if is_whole else hidden
+    args, kwargs = call.mapped(own, lambda each, dim: split_tokens(each, dim, group), lambda each: each)
+    output = forward(*args, **kwargs, **{KEYWORD: Row(length, None)})
+    if block is not next(reversed(model.blocks.values())):
+        return output
+    whole = join_tokens(output if isinstance(output, Tensor) else output[0], length, 1, group)
+    return whole if isinstance(output, Tensor) else (whole, *output[1:])
 
 
 class _Unprobed(LanguageModel):

@@ -9,7 +9,7 @@ from shardwise.config.schema import StepSettings
 from shardwise.errors import ConfigError, ModelError
 from shardwise.launch.events import Job, Progress, Report
 from shardwise.recipes.finetune.settings import DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN, Flags
-from shardwise.recipes.plan.choices import batching, tensor_sizes
+from shardwise.recipes.plan.choices import Splits, batching, splits_to_try
 from shardwise.recipes.plan.hardware import Device, Hardware, parse_size, ranks_per_host
 from shardwise.recipes.tokenizing import row_length
 
@@ -37,9 +37,10 @@ class PlanRequest:
         memory = parse_size(self.memory, "--memory")
         host_memory = None if self.host_memory is None else parse_size(self.host_memory, "--host-memory")
         on_host = ranks_per_host(self.ranks, self.ranks_per_host)
-        copies = max(1, self.ranks // (flags.tp or 1))
+        asked = Splits(flags.tp or 1, flags.sp or 1, flags.ep or 1)
+        copies = max(1, self.ranks // (asked.tensor_size * asked.sequence_size))
         batch_size = flags.batch_size or -(-DEFAULT_BATCH_SIZE // copies) * copies  # a config gives all ranks as many
-        batching(self.ranks, flags.tp or 1, batch_size, flags.micro_batch_size, 1)  # the ranks must divide
+        batching(self.ranks, asked, batch_size, flags.micro_batch_size, 1)  # the ranks must divide
         if self.out is not None:
             _check_out(self.out)
         report(Progress("Reading the model's config"))
@@ -60,7 +61,7 @@ class PlanRequest:
             flags.precision or ("bf16" if device == "cuda" else "fp32"),
             lora,
             stages=[0, 1, 2, 3] if flags.stage is None else [flags.stage],
-            tensor_sizes=tensor_sizes(hardware) if flags.tp is None else [flags.tp],
+            splits=splits_to_try(hardware, config, seq_len, flags),
             recomputations=["none", "selective", "full"] if flags.recompute is None else [flags.recompute],
             micro_batch_size=flags.micro_batch_size,
             step=self.step,

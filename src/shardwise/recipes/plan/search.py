@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from shardwise.launch.events import Progress, Report
 from shardwise.layout import MeshShape
 from shardwise.models import build_language_model
 from shardwise.recipes.lora import Lora
-from shardwise.recipes.plan.choices import Batching, Choice, batching, choices
+from shardwise.recipes.plan.choices import Batching, Choice, Splits, batching, choices
 from shardwise.recipes.plan.fake_model import FakeModel
 from shardwise.recipes.plan.hardware import Hardware
 from shardwise.recipes.plan.memory import Memory, memory_of
@@ -50,39 +50,43 @@ class Search:
     precision: str
     lora: Lora | None
     stages: list[int]
-    tensor_sizes: list[int]
+    splits: list[Splits]
     recomputations: list[Recompute]
     micro_batch_size: int | None
     step: StepSettings
 
     def run(self, report: Report) -> tuple[int, list[Estimate], list[str]]:
-        """The model's parameter count, the estimates, and why any tensor size was left out."""
-        models, left_out = {}, []
+        """The model's parameter count, the estimates, and why any way to split it was left out."""
+        models, left_out, hopeless = {}, [], set[int]()
         estimates: list[Estimate] = []
-        for done, size in enumerate(self.tensor_sizes):
-            report(Progress("Tracing the model", done, len(self.tensor_sizes)))
+        for done, splits in enumerate(self.splits):
+            axes = {axis for axis, size in enumerate(astuple(splits)) if size != astuple(self.splits[0])[axis]}
+            if axes & hopeless:
+                continue
+            report(Progress("Tracing the model", done, len(self.splits)))
             try:
                 with self._tracing():
-                    batch = self._batching(size, self.micro_batch_size)
-                    shape = MeshShape.of(shard=batch.data_size, tensor=size)
-                    model = FakeModel(self.build(), shape, self.hardware, _DTYPES[self.precision], self.step)
+                    batch = self._batching(splits, self.micro_batch_size)
+                    shape = MeshShape.of(shard=batch.data_size, sequence=batch.sequence_size, tensor=batch.tensor_size)
+                    dtype = _DTYPES[self.precision]
+                    model = FakeModel(self.build(), shape, batch.expert_size, self.hardware, dtype, self.step)
                     estimates += self._estimates(model, batch)
-                models[size] = model
+                models[splits] = model
             except (ConfigError, ModelError) as error:
-                if size == self.tensor_sizes[0]:
+                if not done:
                     raise
-                left_out.append(f"Tensor size {size} is left out. {error}")
+                left_out.append(f"{str(splits).capitalize()} is left out. {error}")
                 if isinstance(error, ModelError):  # no other size would do better
-                    break
+                    hopeless |= axes
         if self.micro_batch_size is None and not min(estimates, key=lambda each: each.seconds).fits:
             with self._tracing():
-                for size, model in models.items():
-                    if (single := self._batching(size, 1)) != self._batching(size, None):
+                for splits, model in models.items():
+                    if (single := self._batching(splits, 1)) != self._batching(splits, None):
                         estimates += self._estimates(model, single)
-        return models[self.tensor_sizes[0]].parameter_count, estimates, left_out
+        return models[self.splits[0]].parameter_count, estimates, left_out
 
-    def _batching(self, tensor_size: int, micro_batch_size: int | None) -> Batching:
-        return batching(self.hardware.ranks, tensor_size, self.batch_size, micro_batch_size, self.seq_len)
+    def _batching(self, splits: Splits, micro_batch_size: int | None) -> Batching:
+        return batching(self.hardware.ranks, splits, self.batch_size, micro_batch_size, self.seq_len)
 
     def build(self) -> Any:
         with torch.device("meta"):

@@ -11,7 +11,7 @@ from torch import nn
 
 from shardwise.config import Config
 from shardwise.errors import UsageError
-from shardwise.nn.overrides import Override
+from shardwise.parallel.overrides import Override
 from shardwise.train.optim.accumulation import Accumulation
 from shardwise.train.optim.loss_scale import LossScaler
 from shardwise.train.optim.update import Updater, optimized_params

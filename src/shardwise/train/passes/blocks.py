@@ -13,10 +13,10 @@ from shardwise.config.schema import StepSettings
 from shardwise.layout import TENSOR
 from shardwise.nn.hooks import has_backward_hooks, has_forward_hooks
 from shardwise.nn.modes import is_plain_pass
-from shardwise.nn.overrides import Override
 from shardwise.parallel.agreement import generators_for
 from shardwise.parallel.caches import drop_unasked_caches, is_cache
 from shardwise.parallel.cuts import holding_cuts
+from shardwise.parallel.overrides import Override
 from shardwise.parallel.trials import scratch_buffers
 from shardwise.torch_internals import is_compiled, storage_address, tensors_in, without_always_call
 from shardwise.train.passes.compiling import CannotCompile, CompiledBlocks

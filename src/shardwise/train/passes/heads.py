@@ -12,9 +12,9 @@ from shardwise.nn.fused_loss import LogitRule
 from shardwise.nn.lazy_head import HeadCall, HeadOutput
 from shardwise.nn.logits import LazyLogits
 from shardwise.nn.modes import is_plain_pass
-from shardwise.nn.overrides import Override
 from shardwise.nn.parallel_layers import ColumnParallel, OutputParallel, own_class
 from shardwise.parallel.cuts import using_cuts
+from shardwise.parallel.overrides import Override
 
 
 class LazyHeads:

@@ -98,6 +98,11 @@ class ShardedParam:
         return self.layout.cut is not None or self.layout.shard_size > 1
 
     @property
+    def is_resident(self) -> bool:
+        """Whether this rank keeps all of its experts' weight, and so never gathers it."""
+        return self.is_expert and self.groups.shards.size == 1
+
+    @property
     def has_whole_blocks(self) -> bool:
         """Whether each rank's rows of this matrix are made of whole blocks of the logical tensor's rows."""
         shape, cut = self.layout.shape, self.layout.cut
@@ -196,16 +201,22 @@ def make_units(
     split: TensorParallel,
     experts: ExpertParallel,
 ) -> list[Unit]:
-    dtypes = cast_dtypes(model, dtype)
-    return [make_unit(*item, dtypes, mesh, stage, split, experts) for item in unit_members(model, blocks).items()]
+    dtypes, members = cast_dtypes(model, dtype), unit_members(model, blocks, experts)
+    return [make_unit(*item, dtypes, mesh, stage, split, experts) for item in members.items()]
 
 
-def unit_members(model: nn.Module, blocks: Mapping[str, nn.Module]) -> dict[str, dict[str, nn.Parameter]]:
-    """One unit for each block, and one for each other module with parameters. A tied weight is its first owner's."""
+def unit_members(
+    model: nn.Module, blocks: Mapping[str, nn.Module], experts: ExpertParallel
+) -> dict[str, dict[str, nn.Parameter]]:
+    """One unit for each block, each layer of split experts, and each other module with parameters.
+
+    A tied weight is its first owner's.
+    """
     members: dict[str, dict[str, nn.Parameter]] = {}
     for name, param in model.named_parameters():
         owners = list(enclosing_names(name))
-        members.setdefault(next((owner for owner in owners if owner in blocks), owners[-1]), {})[name] = param
+        home = experts.home_of(param) or next((owner for owner in owners if owner in blocks), owners[-1])
+        members.setdefault(home, {})[name] = param
     return members
 
 

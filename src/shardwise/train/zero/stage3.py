@@ -15,8 +15,9 @@ from shardwise.comm import Mesh
 from shardwise.comm.lockstep import EndOf
 from shardwise.kernels.digest import digest
 from shardwise.nn.hooks import has_forward_hooks
-from shardwise.nn.overrides import Override
+from shardwise.parallel.overrides import Override
 from shardwise.torch_internals import in_backward, outside_transforms, parameters_of
+from shardwise.train.offload.swap import Stored
 from shardwise.train.zero.access.mirrors import Mirrors
 from shardwise.train.zero.access.sources import WeightSource
 from shardwise.train.zero.access.standing import stand_for
@@ -110,6 +111,12 @@ class Stage3:
             gathered = self.cache.get(unit, backward, backward or self.in_pass)
         self.keep_in_step()
         return gathered
+
+    def cut_of(self, sharded: ShardedParam) -> torch.Tensor:
+        working = sharded.working
+        if sharded.is_resident and not isinstance(working, Stored) and working.device == self._mesh.device:
+            return working.detach().view(sharded.shape)
+        return self.gather(sharded.unit).wholes[sharded]
 
     def unshard(self, block: str) -> Callable[[], Sequence[int]]:
         """For the ranks' agreement on entering a block, which gathers what this lists as missing."""

@@ -36,7 +36,7 @@ class Table:
 def larger_than_blocks(units: Collection[Unit], blocks: Collection[str]) -> list[ShardedParam]:
     sizes = (sum(sharded.numel for sharded in unit.params) for unit in units if unit.name in blocks)
     largest = max(sizes, default=torch.inf)
-    return [sharded for unit in units for sharded in unit.params if sharded.numel > largest]
+    return [sharded for unit in units for sharded in unit.params if sharded.numel > largest and not sharded.is_expert]
 
 
 def hook_tables(

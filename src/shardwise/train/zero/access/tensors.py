@@ -196,9 +196,7 @@ class ParameterStandIn(StandIn, HasCut, nn.Parameter):
             return None
         with outside_transforms():
             mirrors.keep_edits([source], pinned=True)
-            local = (
-                sharded.leaf.detach() if mirrors.stage3 is None else mirrors.stage3.gather(sharded.unit).wholes[sharded]
-            )
+            local = sharded.leaf.detach() if mirrors.stage3 is None else mirrors.stage3.cut_of(sharded)
             return stand_for(sharded, local, is_cut=True)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
