@@ -17,7 +17,7 @@ from shardwise.kernels.digest import digest
 from shardwise.torch_internals import in_backward, outside_transforms, storage_address, storage_users
 from shardwise.train.zero.access.sources import GradientSource, TensorSource, WeightSource
 from shardwise.train.zero.all_gather import AllGatherBuffers, UnshardedUnit
-from shardwise.train.zero.params import Unit
+from shardwise.train.zero.params import ShardedParam, Unit
 
 _RECENT = 4  # mirrors that are looked at when another opens: a loop over the parameters leaves only its last behind
 
