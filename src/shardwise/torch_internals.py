@@ -285,6 +285,8 @@ def compiler_settings(lenient: bool = False) -> Iterator[None]:
         dynamo.patch(suppress_errors=lenient),
         dynamo.patch(recompile_limit=32),  # blocks of one class may differ, in a window or in what is frozen
         functorch.patch(donated_buffer=False, force_non_lazy_backward_lowering=True),
+        # What a product reads is made again from what is kept anyway: a norm's output, and the gate times `up`.
+        functorch.patch(ban_recompute_materialized_backward=False),
     ):
         yield
 
