@@ -21,7 +21,7 @@ CLIPPING = 1.0
 
 def engine_config(job):
     config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": CLIPPING, "zero_optimization": job["zero"]}
-    return config | ({"shardwise": job["keys"]} if "keys" in job else {})
+    return config | ({"shardwise": job["keys"]} if "keys" in job else {}) | job.get("config", {})
 
 
 def whole_model(job):
@@ -74,8 +74,8 @@ def build_deepspeed(job):
     import deepspeed
 
     model, config = whole_model(job), engine_config(job)
-    if job.get("own_optimizer"):
-        config["optimizer"] = {"type": "AdamW", "params": ADAMW}
+    if job.get("own_optimizer"):  # AutoEP replaces the weights, so it must make the optimizer itself
+        config["optimizer"] = {"type": "AdamW", "params": ADAMW | {"torch_adam": True, "fused": True}}
     optimizer = None if job.get("own_optimizer") else torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
@@ -156,7 +156,9 @@ def rank_batches(job, steps):
     needed = steps * dist.get_world_size() * job["tokens"]
     with open(job["data"], encoding="utf-8") as file:
         tokens = AutoTokenizer.from_pretrained(job["model"])(file.read(10 * needed)).input_ids
-    batches = torch.tensor(tokens[:needed]).view(steps, -1, 1, job["tokens"])[:, dist.get_rank()]
+    batches = torch.tensor(tokens[:needed]).view(steps, -1, 1, job["tokens"])[
+        :, 0 if "rows" in job else dist.get_rank()
+    ]
     return batches % job["resize"]["vocab_size"] if "resize" in job else batches
 
 

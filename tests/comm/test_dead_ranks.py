@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from shardwise.kernels import native
 from shardwise.layout import SHARD
+from tests.parallel.support import Layout, run_on
 from tests.support import models
 from tests.support.ranks import join_world, run_ranks, started
 from tests.support.training import Run
@@ -40,6 +41,31 @@ def train_until(fault, rank, transport, folder):
     except Exception:
         sys.excepthook(*sys.exc_info())  # as the interpreter does for a script; multiprocessing does not
         os._exit(1)
+
+
+def train_split_until_killed(rank, transport, folder):
+    os.environ["SHARDWISE_TRANSPORT"] = transport
+    sys.stderr = (folder / f"{rank}.log").open("w", buffering=1)
+    try:
+        join_world(rank, WORLD, folder)
+        run = run_on(Layout(WORLD, 1, WORLD, WORLD), "mixtral")
+        engine = run.engine(1)
+        run.step(engine, 0)
+        if rank == VICTIM:  # between the two exchanges of its experts
+            engine.module.model.layers[1].mlp.experts._apply_gate = lambda _: FAULTS["kill"]()
+        run.step(engine, 1)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)
+
+
+@pytest.mark.parametrize("transport", ["auto", "torch"])
+def test_a_rank_that_is_killed_with_the_others_tokens_is_named(transport, tmp_path):
+    with started(train_split_until_killed, [(rank, transport, tmp_path) for rank in range(WORLD)]) as processes:
+        for process in processes:
+            process.join(120)
+        assert [process.exitcode for process in processes] == [1, -signal.SIGKILL, 1]
+    assert all(MESSAGES["kill"] in (tmp_path / f"{rank}.log").read_text() for rank in (0, 2))
 
 
 def complain():

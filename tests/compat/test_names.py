@@ -36,7 +36,7 @@ def test_every_listed_name_resolves_by_import_and_by_attribute():
 @pytest.mark.parametrize(
     ("statement", "kind", "message"),
     [
-        ("import shardwise.moe.layer", ImportError, "shardwise.moe needs expert parallelism"),
+        ("import shardwise.sequence.layer", ImportError, "shardwise.sequence needs an attention layer"),
         ("from shardwise import PipelineModule", ImportError, "pipeline parallelism"),
         ("from shardwise.ops.lamb import FusedLamb", ImportError, "Lamb"),
         ("import shardwise.runtime.zero.stage3", ImportError, "`shardwise plan` predicts memory"),

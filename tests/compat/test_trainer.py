@@ -20,7 +20,7 @@ PROBE = torch.arange(3, 11)[None]
 # JOB-CONFIG-RANKS, as `trainer_jobs.py` defines them.
 CURVES = [
     *("trainer-2-2", "trainer-3-2", "trainer-3-3-resumed", "best-3_optimizer-2", "sft-2-2", "sft_lora-3-2"),
-    *("dpo-2-2", "dpo-3-2", "second-3-2", "trainer-3_fast-2"),
+    *("dpo-2-2", "dpo-3-2", "second-3-2", "trainer-3_fast-2", "trainer-3_sequence-2", "even-3_ulysses-2"),
 ]
 OTHERS = ["evaluate_only-3-2", "one_rank-3-2", "resize-3-2", "from_config-3-2", "example-3-2", "ignored-2-2"]
 OTHERS += ["speech-3-2", "vision-2-2", "new_head-3-2", "lost_host-3-2", "lost_host-3-3"]
@@ -33,6 +33,7 @@ MORE_CURVES = [
     *("dpo-2-2", "dpo-2-1-resumed", "sft_lora-3-2", "sft_lora-3-1-resumed"),
     *("dpo_synced-2-2", "dpo_synced-3-2", "dpo_precomputed-2-2", "dpo_precomputed-3-2", "sgd-3_offload-2"),
     *("sft-3_fast-2", "dpo_lora-3_fast-2", "experts-3_fast-2", "evaluated-3_fast-2"),
+    *("experts-2_experts-2", "sft-3_sequence-2"),
 ]
 WEIGHTS_ONLY = ["accelerate-2-2", "accelerate-3-2", "accelerate-3-3-resumed", "merge-3-2"]
 MORE_OTHERS = ["trainer-3_ungathered-2", "sft_bf16-3-2", "fp16-3_fp16-2", "translate-3-2", "grpo-2-2", "grpo-3-2"]

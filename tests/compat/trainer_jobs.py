@@ -20,7 +20,7 @@ import peft
 import pytest
 import torch
 import transformers
-from accelerate import Accelerator, DeepSpeedPlugin
+from accelerate import Accelerator, DeepSpeedPlugin, ParallelismConfig
 from accelerate.state import AcceleratorState
 from datasets import Dataset, disable_progress_bars
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, set_seed
@@ -83,6 +83,9 @@ def deepspeed_config(stage, own_optimizer=False, **zero):
 def arguments(kind, name, config, **changes):
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     ranks //= (config or {}).get("tensor_parallel", {}).get("autotp_size", 1)
+    ranks //= (config or {}).get("sequence_parallel_size", 1)
+    if (config or {}).get("_cut_by_the_loader"):
+        changes["parallelism_config"], ranks = ParallelismConfig(sp_backend="deepspeed", sp_size=ranks), 1
     settings = {
         "output_dir": str(FOLDER / name),
         "deepspeed": config,
@@ -120,9 +123,9 @@ class DecayingAll(Trainer):
         return [name for name, _ in model.named_parameters()]
 
 
-def plain_trainer(name, config, lora=False, rows=48, make_model=None, decay_all=False, **changes):
+def plain_trainer(name, config, lora=False, rows=48, make_model=None, decay_all=False, longest=None, **changes):
     args = arguments(TrainingArguments, name, config, **changes)  # first, so that stage 3 loads under zero.Init
-    train = [{"input_ids": row} for row in tokens(rows, 0)]
+    train = [{"input_ids": row[:longest]} for row in tokens(rows, 0)]
     held_out = [{"input_ids": row[:3]} for row in tokens(12, 1)]  # Trainer weighs uneven rows by the number of ranks
     collator = transformers.DataCollatorForLanguageModeling(transformers.AutoTokenizer.from_pretrained(BASE), False)
     kind = DecayingAll if decay_all and config is None else Trainer
@@ -428,6 +431,7 @@ JOBS = {
     "new_head": new_head,
     "lost_host": after_losing_a_host,
     "sgd": trained(plain_trainer, optim="sgd", learning_rate=0.1),
+    "even": trained(plain_trainer, longest=3),
     "example": example,
     "ignored": ignored_config,
 }
@@ -439,6 +443,10 @@ CONFIGS = {
     "3_optimizer": deepspeed_config(3, own_optimizer=True),
     "3_offload": deepspeed_config(3, offload_optimizer={"device": "cpu"}, offload_param={"device": "cpu"}),
     "3_fast": deepspeed_config(3) | {"shardwise": {"fused_loss": True, "recompute": "selective"}},
+    "3_sequence": deepspeed_config(3) | {"sequence_parallel_size": 2},
+    "3_ulysses": deepspeed_config(3) | {"_cut_by_the_loader": True},
+    "2_experts": deepspeed_config(2, gather_16bit_weights_on_model_save=True)
+    | {"expert_parallel": {"enabled": True, "autoep_size": 2}},
     "3_half": deepspeed_config(3) | {"fp16": {"enabled": True}},
     "3_fp16": deepspeed_config(3) | {"fp16": {"enabled": "auto", "initial_scale_power": 10}},
     "3_ungathered": deepspeed_config(3, stage3_gather_16bit_weights_on_model_save=False),

@@ -16,7 +16,10 @@ jobs = {}  # by transport, or by the letters of simulated hosts
 
 
 class Deferred(Transport):
-    """As lazy as the contract allows: a missing `wait` reads NaN, and an input reused too early is sent changed."""
+    """As late as the contract allows: a missing `wait` reads NaN, and an input that changes before it is an error.
+
+    The data itself moves at once, since a rank may wait for a transfer that another has only started.
+    """
 
     name = "deferred"
     overlaps = True
@@ -26,37 +29,41 @@ class Deferred(Transport):
         self.inner = inner
 
     def all_gather(self, items):
+        sources, targets = [item.shard for item in items], []
         for shard, whole, chunk in items:
             flat, width = as_bytes(whole), chunk * whole.itemsize
-            own = flat[self.rank * width : (self.rank + 1) * width]
-            flat[: self.rank * width].fill_(255)
-            flat[(self.rank + 1) * width :].fill_(255)
-            if own.data_ptr() != shard.data_ptr():
-                own.fill_(255)
-        return Work(lambda: self.inner.all_gather(items).wait())
+            before, own, after = flat.tensor_split([self.rank * width, (self.rank + 1) * width])
+            targets += [before, after] if own.data_ptr() == shard.data_ptr() else [flat]
+        return _later(self.inner.all_gather(items), sources, targets)
 
     def reduce_scatter(self, items, scale):
-        before = [item.shard.clone() for item in items]
-        for item in items:
-            as_bytes(item.shard).fill_(255)
-
-        def finish():
-            for item, values in zip(items, before, strict=True):
-                if item.accumulate:
-                    item.shard.copy_(values)
-            self.inner.reduce_scatter(items, scale).wait()
-
-        return Work(finish)
+        sources = [item.whole for item in items if item.whole is not None]
+        return _later(self.inner.reduce_scatter(items, scale), sources, [item.shard for item in items])
 
     def all_to_all(self, sent, received):
-        received.data.fill_(255)
-        return Work(lambda: self.inner.all_to_all(sent, received).wait())
+        return _later(self.inner.all_to_all(sent, received), [sent.data], [received.data])
 
     def all_reduce(self, tensor, op="sum"):
         self.inner.all_reduce(tensor, op)
 
     def broadcast(self, tensor, source):
         self.inner.broadcast(tensor, source)
+
+
+def _later(work, sources, targets):
+    work.wait()
+    sources, targets = ([as_bytes(each).numpy() for each in tensors] for tensors in (sources, targets))
+    results = [each.copy() for each in targets]
+    for each in targets:
+        each.fill(255)
+    given = [each.tobytes() for each in sources]
+
+    def finish():
+        assert [each.tobytes() for each in sources] == given, "an input changed before the wait"
+        for target, result in zip(targets, results, strict=True):
+            target[:] = result
+
+    return Work(finish)
 
 
 def drop_gloo_groups():

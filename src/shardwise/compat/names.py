@@ -19,6 +19,7 @@ _CHECKPOINTING = {
     "shardwise.compat.api.activations": "checkpoint non_reentrant_checkpoint configure is_configured reset"
 }
 _HELPERS = "shardwise.compat.api.helpers"
+_MOE = "shardwise.compat.api.moe"
 _OPTIMIZERS = "shardwise.train.optim.optimizers"
 
 # For each module of DeepSpeed's, the names that it takes from ours. `theirs=ours` renames, and `*` is all public names.
@@ -40,6 +41,14 @@ _MODULES: dict[str, dict[str, str]] = {
     "inference.engine": {"shardwise": "InferenceEngine"},
     "launcher": {},
     "launcher.runner": {"shardwise.compat.api.arguments": "DEEPSPEED_ENVIRONMENT_NAME"},
+    "moe": {},
+    "moe.experts": {_MOE: "Experts"},
+    "moe.layer": {_MOE: "MoE"},
+    "moe.sharded_moe": {_MOE: "MOELayer TopKGate"},
+    "moe.utils": {
+        _MOE: "has_moe_layers is_moe_param is_moe_param_group configure_moe_param_groups "
+        "split_params_into_shared_and_expert_params split_params_into_different_moe_groups_for_optimizer"
+    },
     "ops": {},
     "ops.adagrad": {"torch.optim": "DeepSpeedCPUAdagrad=Adagrad"},
     "ops.adam": {_OPTIMIZERS: "FusedAdam DeepSpeedCPUAdam"},
@@ -55,6 +64,10 @@ _MODULES: dict[str, dict[str, str]] = {
         "shardwise.train.optim.schedules": "WarmupLR WarmupDecayLR WarmupCosineLR OneCycle LRRangeTest",
         _HELPERS: "VALID_LR_SCHEDULES",
     },
+    "runtime.sequence_parallel": {},
+    "runtime.sequence_parallel.ulysses_sp": {
+        "shardwise.compat.api.ulysses": "UlyssesSPAttentionHF UlyssesSPDataLoaderAdapter"
+    },
     "runtime.utils": {_HELPERS: "see_memory_usage"},
     "runtime.zero": _ZERO,
     "runtime.zero.offload_config": {_HELPERS: "OffloadDeviceEnum OffloadStateTypeEnum"},
@@ -64,6 +77,7 @@ _MODULES: dict[str, dict[str, str]] = {
         "shardwise.utils": "*",
         _HELPERS: "logger log_dist set_z3_leaf_modules RepeatingLoader",
     },
+    "utils.groups": {"shardwise.compat.api.groups": "*"},
     "utils.logging": {_HELPERS: "logger log_dist"},
     "utils.zero_to_fp32": {"shardwise.compat.api.zero_to_fp32": "*"},
     "zero": _ZERO,
@@ -74,9 +88,7 @@ _ADAPTED_FOR_LIBRARIES = {"initialize": "initialize", "Init": "LibraryInit"}
 _SHARD_INSTEAD = "ZeRO stage 3 spreads a model's memory over the ranks."
 _REFUSED = {
     ("pipeline parallelism", _SHARD_INSTEAD): "pipe runtime.pipe PipelineModule PipelineEngine",
-    ("expert parallelism", _SHARD_INSTEAD): "moe",
-    ("sequence parallelism", "Train without it."): "sequence runtime.sequence_parallel",
-    ("the groups of sequence and expert parallelism", "Use engine.data_rank and engine.tensor_rank."): "utils.groups",
+    ("an attention layer of its own", "Set sequence_parallel_size, and use transformers' attention."): "sequence",
     ("compression through Python calls", "Put the MoQ block in the config, and drop the call."): "compression",
     ("the hybrid engine", "generate() works on the engine as it is."): "DeepSpeedHybridEngine runtime.hybrid_engine",
     ("DeepSpeed's own kernels", "Use the model's own layers."): (
@@ -104,7 +116,7 @@ class MissingModule(ConfigError, ImportError):
 def look_up(root: str, module: str, name: str) -> Any:
     """`name` in DeepSpeed's `module`, where the top-level package is called `root`."""
     path = f"{module}.{name}".lstrip(".")
-    if not name.startswith("_"):
+    if not name.startswith("_") or name.startswith("_get_"):
         for home, names in _MODULES[module].items():
             if (ours := _spellings(home, names).get(name)) is not None:
                 if root == "deepspeed" and name in _ADAPTED_FOR_LIBRARIES:

@@ -19,6 +19,7 @@ from shardwise.infer.injection import Injection, check_untouched
 from shardwise.layout import TENSOR
 from shardwise.loading import activation_dtype, build_model, find_model, open_weights
 from shardwise.models import ModelSource
+from shardwise.parallel.experts.stacked import is_stacked
 from shardwise.policy import Policy, make_plan
 from shardwise.quant.targets import formats_for, warn_of_floats
 
@@ -56,7 +57,9 @@ def init_inference(
             check_untouched(model)
             weights = open_weights(model, checkpoint, base_dir=settings.base_dir, policy=policy)
             stack.enter_context(closing(weights))
-            plan = make_plan(model, mesh.size(TENSOR), policy, settings.injection_policy)
+            plan = make_plan(
+                model, mesh.size(TENSOR), policy, settings.injection_policy, any(map(is_stacked, model.modules()))
+            )
             if formats := formats_for(model, settings.quantization, weights):
                 dtype = dtype or activation_dtype(mesh.device)
             injection = Injection(model, plan, dtype, formats, mesh)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from shardwise.comm import Group
 from shardwise.errors import RankError
@@ -19,12 +20,16 @@ from shardwise.torch_internals import backward_id, grad_hooks, is_transformed, o
 Unshard = Callable[[str], Callable[[], Sequence[int]]]
 
 
-def agree_by_block(blocks: Mapping[str, nn.Module], group: Group, unshard: Unshard | None = None) -> None:
+def agree_by_block(
+    blocks: Mapping[str, nn.Module], group: Group, unshard: Unshard | None = None
+) -> list[RemovableHandle]:
+    handles = []
     for name, block in blocks.items() if group.partners.size > 1 else ():
         if not isinstance(block, torch.jit.ScriptModule):
             gate = _Gate(name, list(block.modules()), group, unshard)
-            block.register_forward_pre_hook(gate.enter, prepend=True, with_kwargs=True)
-            block.register_forward_hook(gate.leave, always_call=True)
+            handles.append(block.register_forward_pre_hook(gate.enter, prepend=True, with_kwargs=True))
+            handles.append(block.register_forward_hook(gate.leave, always_call=True))
+    return handles
 
 
 class _Gate:

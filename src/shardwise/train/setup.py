@@ -112,8 +112,10 @@ def initialize(
         split.install()
         install_packed(model)
         zero = Zero(model, blocks, units, mesh, settings, offloader, optimizer)
-        if batches_are_cut != "in training":  # or the ranks evaluate apart
-            agree_by_block(blocks, mesh.group(SEQUENCE, TENSOR), None if zero.stage3 is None else zero.stage3.unshard)
+        if not batches_are_cut:  # or the ranks may evaluate apart
+            unshard = None if zero.stage3 is None else zero.stage3.unshard
+            gates = agree_by_block(blocks, mesh.group(SEQUENCE, TENSOR), unshard)
+            zero.attachments += gates if mesh.size(TENSOR) == 1 else ()  # split layers stay split
         hints = [*settings.hints, *_set_up_passes(model, blocks, zero, settings, sequence, experts)]
         for view in views:
             view.restore()

@@ -92,8 +92,7 @@ def test_shapes_that_do_not_fill_the_buffers(kind, rows, tmp_path):
     ("name", "feature"),
     [
         ("layer_01-model_00-model_states.pt", "pipeline parallelism"),
-        ("layer_0_expert_3_mp_rank_00_model_states.pt", "expert parallelism"),
-        ("expp_rank_0_mp_rank_00_optim_states.pt", "expert parallelism"),
+        ("expert_3_mp_rank_00_model_states.pt", "expert parallelism"),
         ("offloaded_tensors", "NVMe offload"),
         ("mp_rank_01_model_states.pt", "tensor parallelism"),
         ("bf16_zero_pp_rank_0_mp_rank_10_optim_states.pt", "tensor parallelism"),

@@ -66,6 +66,10 @@ def metrics(job, name):
         extra("gpt2", 3, {"tp": 3, "stage": 1, "batch_size": 3}),
         extra("gemma2", 2, {"tp": 2, "stage": 0, "batch_size": 2}),
         ("phi", 2, {"tp": 2, "stage": 2, "batch_size": 2}),
+        ("llama", 3, {"sp": 3, "stage": 3, "batch_size": 3, "micro_batch_size": 2, "recompute": True}),
+        ("mixtral", 4, {"sp": 2, "ep": 2, "stage": 3, "batch_size": 3}),
+        extra("gemma2", 4, {"sp": 2, "tp": 2, "stage": 1, "batch_size": 2}),
+        ("mixtral", 3, {"ep": 3, "stage": 2, "batch_size": 2}),
     ],
     ids=str,
 )

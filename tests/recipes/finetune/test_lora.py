@@ -37,6 +37,7 @@ def untrained(job):
         ("llama", 4, {"tp": 2, "stage": 3, "recompute": True}, None),
         ("gpt2", 2, {"stage": 2}, None),
         ("llama", 2, {"tp": 2, "stage": 1}, "embed_tokens,layers.1.mlp.up_proj"),
+        ("mixtral", 2, {"ep": 2, "stage": 3}, "experts"),
     ],
     ids=str,
 )
@@ -44,7 +45,9 @@ def test_training_follows_peft_and_peft_loads_the_result(tmp_path, architecture,
     job = prepare(tmp_path, ranks, architecture, SGD, batch_size=3, lora=LoraFlags(3, targets=targets), **options)
     result = run_ranks(ranks, job, ignore)[0]
     wanted = targets.split(",") if targets else "all-linear"
-    model = adapted(partial(tiny_model, architecture), lora_alpha=16, target_modules=wanted)
+    stacks = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    options = stacks if targets == "experts" else {"target_modules": wanted}
+    model = adapted(partial(tiny_model, architecture), lora_alpha=16, **options)
     model.load_state_dict(untrained(job))
     _, losses, norms = train_plainly(job, partial(torch.optim.SGD, lr=0.05, momentum=0.5), model=model)
     assert result["losses"] == pytest.approx(losses, rel=1e-5)

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from shardwise.data.encoding import START, TARGET
-from shardwise.layout import SHARD, TENSOR
+from shardwise.layout import SHARDING, TENSOR
 from shardwise.recipes.finetune.job import train_step
 from shardwise.recipes.finetune.objective import TrainedModel
 from shardwise.recipes.finetune.settings import Flags, resolve_settings
@@ -30,7 +30,7 @@ MODELS = {
     "llama": {"intermediate_size": 176},
     "gpt2": {"attn_pdrop": 0.1, "resid_pdrop": 0.1},
     "gemma2": {"intermediate_size": 176},
-    "mixtral": {},
+    "mixtral": {"num_local_experts": 4},
     "gpt_neox": {"vocab_size": 2000},
 }
 
@@ -50,9 +50,12 @@ def watch_traffic(mesh, stack):
         if transport.size > 1:  # there are two, so each sends what the other holds
             stack.enter_context(patch.object(transport, method, counting))
 
-    watch(mesh.transport(SHARD), "all_gather", "gathers", lambda items: sum(i.chunk * i.whole.itemsize for i in items))
+    watch(mesh.everyone, "all_to_all", "tokens", lambda sent: sent.lengths[1 - mesh.rank])
     watch(
-        mesh.transport(SHARD),
+        mesh.transport(*SHARDING), "all_gather", "gathers", lambda items: sum(i.chunk * i.whole.itemsize for i in items)
+    )
+    watch(
+        mesh.transport(*SHARDING),
         "reduce_scatter",
         "reductions",
         lambda items: sum(i.chunk * i.dtype.itemsize for i in items),
@@ -97,12 +100,15 @@ def measure(folder, flags, seq_len, recompute):
         exhaustive("gemma2", Flags(stage=1, tp=2, batch_size=3), 48, "none"),
         exhaustive("mixtral", Flags(stage=3, tp=1, batch_size=4), 64, "none"),
         ("llama", Flags(stage=3, tp=1, batch_size=4), 64, "selective"),
+        ("llama", Flags(stage=2, tp=1, sp=2, batch_size=4), 64, "full"),
+        ("mixtral", Flags(stage=3, tp=1, ep=2, batch_size=4), 64, "none"),
         exhaustive("gpt_neox", Flags(stage=2, tp=1, batch_size=2), 32, "full"),
     ],
 )
 def test_tensors_and_traffic_are_as_planned(architecture, flags, seq_len, recompute, tmp_path):
     tiny_model(architecture, **SIZES, **MODELS[architecture]).save_pretrained(tmp_path)
     given = {name: getattr(flags, name) for name in ("stage", "tp", "batch_size", "micro_batch_size", "precision")}
+    given |= {"sp": flags.sp or 1, "ep": flags.ep or 1}
     given |= {"lora_rank": flags.lora.rank, "base_bits": flags.lora.base_bits, "seq_len": seq_len}
     arguments = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
     arguments.append(f"--recompute={recompute}")
@@ -112,6 +118,11 @@ def test_tensors_and_traffic_are_as_planned(architecture, flags, seq_len, recomp
     assert planned["peak_memory_bytes"] - planned["memory_bytes"]["process"] == pytest.approx(peak, rel=0.1)
     traffic = planned["traffic_bytes"]
     assert (traffic["reductions"], traffic["tensor"]) == (sent["reductions"], sent["tensor"])
+    # A plan takes the experts' load as even. The hidden states that leave the blocks are gathered, not traded.
+    assert bool(sent["tokens"]) == bool(traffic["sequence"] + traffic["experts"])
+    if flags.sp:
+        assert sent["tokens"] + sent["gathers"] == pytest.approx(traffic["sequence"] + traffic["gathers"], rel=0.01)
+        return
     # At stage 3 a unit may still be at hand when it is next needed.
     assert sent["gathers"] == pytest.approx(traffic["gathers"], rel=0.15 if flags.stage == 3 else 0.001)
 

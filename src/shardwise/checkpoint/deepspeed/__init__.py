@@ -3,6 +3,7 @@
 import os
 
 from shardwise.checkpoint.contents import Checkpoint
+from shardwise.checkpoint.deepspeed.experts import ExpertFiles
 from shardwise.checkpoint.deepspeed.folders import (
     UNIVERSAL_FOLDER,
     find_tag_folder,
@@ -30,8 +31,11 @@ def open_deepspeed(folder: str | os.PathLike[str], tag: str | None = None) -> Ch
             read_universal(checkpoint, model)
         elif (checkpoint.run.tensor_size or 1) > 1:
             raise unread(checkpoint.path, "tensor parallelism", f"its mp_world_size is {checkpoint.run.tensor_size}")
-        elif model.flat_shapes or model.per_rank or any(checkpoint.path.glob("*_optim_states.pt")):
-            read_zero(checkpoint, model)
+        elif model.per_rank and model.entries.get("ds_autoep_layers"):
+            raise unread(checkpoint.path, "expert parallelism at stage 3", "it lists ds_autoep_layers")
         else:
-            read_unsharded(checkpoint, model)
+            experts = ExpertFiles(checkpoint, model)
+            is_sharded = model.flat_shapes or model.per_rank or any(checkpoint.path.glob("*zero_pp_*_optim_states.pt"))
+            (read_zero if is_sharded else read_unsharded)(checkpoint, model, experts)
+            experts.restore_names()
     return checkpoint

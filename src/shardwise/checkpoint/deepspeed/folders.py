@@ -18,7 +18,7 @@ _TRAINER_FOLDER = re.compile(r"checkpoint-([0-9]+)")
 _FINGERPRINT_BYTES = 65_536
 _UNREAD = {
     r"offloaded_tensors": "NVMe offload",
-    r"(layer_\d+_)?expert_\d+_.*\.pt|expp_rank_.*\.pt": "DeepSpeed's expert parallelism (MoE)",
+    r"expert_\d+_.*\.pt": "the expert parallelism of an early DeepSpeed",
     r"layer_\d+-.*\.pt": "pipeline parallelism",
     r".*mp_rank_0*[1-9]\d*_(model|optim)_states\.pt": "tensor parallelism",
 }

@@ -26,6 +26,7 @@ OWN_KEYS = frozenset(
         *("optimizer", "lr_scheduler", "data_sampler", "random_ltd", "skipped_steps", "global_steps", "global_samples"),
         *("dp_world_size", "mp_world_size", "checkpoint_parallel_dimensions", "universal_checkpoint_info"),
         *("sparse_tensor_module_names", "csr_tensor_module_names", "ds_config", "ds_version"),
+        *("num_experts", "ds_autoep_layers"),
     }
 )
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}

@@ -30,6 +30,9 @@ class DeepSpeedCheckpoint(Checkpoint):
     def add(self, key: Key, shape: Shape, values: Values, flat: bool = False, vocabulary: bool = False) -> None:
         self.tensors[key], self._values[key] = StoredSpec(tuple(shape), values.dtype, flat, vocabulary), values
 
+    def take(self, key: Key) -> tuple[Shape, Values]:
+        return self.tensors.pop(key).shape, self._values.pop(key)
+
     def read_box(self, key: Key, shape: Shape, box: Box, out: torch.Tensor) -> None:
         with as_checkpoint_errors():
             self._values[key].read_box(shape, box, out)

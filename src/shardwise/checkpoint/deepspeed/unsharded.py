@@ -8,12 +8,15 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint.contents import Key
+from shardwise.checkpoint.deepspeed.experts import ExpertFiles
 from shardwise.checkpoint.deepspeed.flat import Joined, Span, Unsplit, Values
+from shardwise.checkpoint.deepspeed.folders import require
 from shardwise.checkpoint.deepspeed.model_states import ModelStates, flat_buffer
 from shardwise.checkpoint.deepspeed.optimizer import common_state_of, group_of, loss_scale_of, scalar
-from shardwise.checkpoint.deepspeed.reader import DeepSpeedCheckpoint
+from shardwise.checkpoint.deepspeed.reader import DeepSpeedCheckpoint, interpreting
 from shardwise.layout import Box, Shape
 from shardwise.storage.inert import TensorView
+from shardwise.storage.torchfile import StoredTensor, TorchFile
 
 _SAMPLE = 64  # the side of the corner in which a master weight is compared with the model's
 
@@ -21,28 +24,61 @@ _SAMPLE = 64  # the side of the corner in which a master weight is compared with
 Owners = dict[int, list[tuple[str, int | None]]]
 
 
-def read_unsharded(checkpoint: DeepSpeedCheckpoint, model: ModelStates) -> None:
+def read_unsharded(checkpoint: DeepSpeedCheckpoint, model: ModelStates, experts: ExpertFiles) -> None:
     checkpoint.format, checkpoint.run.stage = "DeepSpeed without ZeRO", 0
-    if saved := model.entries.get("optimizer"):
-        _Optimizer(checkpoint, model, saved).read()
+    others = model.buffer_names | model.ties.keys()
+    weights = {name: model.file.locate(view) for name, view in model.module.items() if name not in others}
+    if experts.weights:
+        _read_expert_ranks(checkpoint, weights, experts)
+    elif saved := model.entries.get("optimizer"):
+        _Optimizer(checkpoint, model.file, saved, weights).read()
+    experts.add_the_rest()
     model.add_the_rest()
     if not checkpoint.run.groups:  # nothing says which were trained
         checkpoint.run.frozen = []
 
 
+def _read_expert_ranks(checkpoint: DeepSpeedCheckpoint, shared: dict[str, StoredTensor], experts: ExpertFiles) -> None:
+    """Each saves its own optimizer. The groups that are marked as its experts' are matched apart from the others."""
+    run, count = checkpoint.run, len(list(checkpoint.path.glob("expp_rank_*_mp_rank_00_optim_states.pt")))
+    names = [f"expp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(count)]
+    for rank, path in enumerate(require(checkpoint.path, names, "each expert rank saves such a file")):
+        with interpreting(path):
+            file, known = checkpoint.file(path), len(run.groups)
+            if saved := file.content["optimizer"]:
+                if not rank:
+                    _Optimizer(checkpoint, file, saved, shared, of_experts=False).read()
+                _Optimizer(checkpoint, file, saved, experts.of_rank(rank, count), of_experts=True).read()
+        if rank and (added := run.groups[known:]):
+            for group, more in zip(run.groups[known - len(added) : known], added, strict=True):
+                group.members += more.members
+            del run.groups[known:]
+    if run.unread_optimizer:
+        run.groups, run.scalars = [], {}
+        for key in [key for key in checkpoint.tensors if key.kind == "state"]:
+            checkpoint.take(key)
+
+
 class _Optimizer:
-    def __init__(self, checkpoint: DeepSpeedCheckpoint, model: ModelStates, saved: dict[str, Any]) -> None:
-        self._checkpoint, self._file, self._saved = checkpoint, model.file, saved
+    def __init__(
+        self,
+        checkpoint: DeepSpeedCheckpoint,
+        file: TorchFile,
+        saved: dict[str, Any],
+        weights: dict[str, StoredTensor],
+        of_experts: bool | None = None,
+    ) -> None:
+        self._checkpoint, self._file, self._saved, self._weights = checkpoint, file, saved, weights
         inner = saved.get("optimizer_state_dict", saved)  # a 16-bit run wraps it, beside its fp32 masters
-        self._groups, self._common_state = inner["param_groups"], common_state_of(model.file, inner["state"])
-        self._states = {number: state for number, state in inner["state"].items() if isinstance(number, int)}
-        others = model.buffer_names | model.ties.keys()
-        self._weights = {name: view for name, view in model.module.items() if name not in others}
+        self._all_groups, self._common_state = inner["param_groups"], common_state_of(file, inner["state"])
+        self._groups = [group for group in self._all_groups if of_experts in (None, bool(group.get("moe")))]
+        own = {number for group in self._groups for number in group["params"]}
+        self._states = {number: state for number, state in inner["state"].items() if number in own}
 
     def read(self) -> None:
         run, masters = self._checkpoint.run, self._masters()
         run.loss_scale = loss_scale_of(self._saved)
-        owners = self._match_values(masters) if masters else self._match_shapes()
+        owners = None if not self._groups else self._match_values(masters) if masters else self._match_shapes()
         if owners is None:
             run.unread_optimizer = (
                 f"{self._file.path} does not say which weight each of the optimizer's states belongs to, and neither "
@@ -65,12 +101,12 @@ class _Optimizer:
 
     def _masters(self) -> dict[int, TensorView]:
         nested = self._saved.get("fp32_groups") or [[flat] for flat in self._saved.get("fp32_groups_flat", ())]
-        numbers = [number for group in self._groups for number in group["params"]]
+        numbers = [number for group in self._all_groups for number in group["params"]]
         return dict(zip(numbers, (view for views in nested for view in views), strict=True)) if nested else {}
 
     def _values(self, view: TensorView | None, name: str, offset: int | None) -> Values:
         if view is None or offset is None:
-            return Unsplit(self._file.locate(self._weights[name] if view is None else view))
+            return Unsplit(self._weights[name] if view is None else self._file.locate(view))
         if offset + math.prod(self._weights[name].shape) > math.prod(view.shape):
             raise ValueError(f"a flat buffer is too short for {name}")
         return Span(Joined([flat_buffer(self._file, view)]), offset)
@@ -105,9 +141,9 @@ class _Optimizer:
             count = math.prod(view.shape)
             if count and (view.shape == master.shape if offset is None else offset + count <= master.shape[0]):
                 corner = Box.whole(min(size, _SAMPLE) for size in view.shape)
-                rounded, own = (torch.empty(corner.shape, dtype=view.dtype, device="cpu") for _ in range(2))
+                rounded, own = (torch.empty(corner.shape, dtype=view.spec.dtype, device="cpu") for _ in range(2))
                 self._values(master, name, offset).read_box(view.shape, corner, rounded)
-                self._file.locate(view).read_into(corner, own)
+                view.read_into(corner, own)
                 if rounded.equal(own):
                     return name
         return None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardwise.checkpoint.contents import Key
+from shardwise.checkpoint.deepspeed.experts import ExpertFiles
 from shardwise.checkpoint.deepspeed.flat import Dealt, Joined, Span, Values, piece_size
 from shardwise.checkpoint.deepspeed.folders import names_in, optimizer_file, require, unread
 from shardwise.checkpoint.deepspeed.model_states import ModelStates, RankStates, flat_buffer
@@ -47,7 +48,7 @@ class _RankFile:
                 for weight, state in zip(weights, states, strict=True)
             ]
             counts = entries["partition_count"]
-            self.rank_counts = {int(count) for count in (counts if isinstance(counts, list) else [counts])}
+            self.rank_counts = [int(count) for count in (counts if isinstance(counts, list) else [counts])]
 
     def outline(self) -> dict[str, object]:
         """What all ranks of one save agree on."""
@@ -58,34 +59,51 @@ class _RankFile:
         }
 
 
-def read_zero(checkpoint: DeepSpeedCheckpoint, model: ModelStates) -> None:
-    ranks = _rank_files(checkpoint)
+def read_zero(checkpoint: DeepSpeedCheckpoint, model: ModelStates, experts: ExpertFiles) -> None:
+    ranks = _rank_files(checkpoint, bool(experts.weights))
     first, run = ranks[0], checkpoint.run
     if len(first.buffers) != len(model.flat_shapes) or first.stage3 != model.per_rank:
         raise CheckpointError(f"{first.file.path} does not hold what {model.file.path.name} lists. {_ONE_SAVE}")
     with interpreting(first.file.path):
         gaps = first.entries.get("param_alignment_paddings") or [[0] * len(shapes) for shapes in model.flat_shapes]
-        for index, shapes in enumerate(model.flat_shapes):
-            for state in first.buffers[index]:
-                buffers = [rank.buffers[index][state] for rank in ranks]
-                placed = _deal(shapes, buffers) if first.stage3 else _join(shapes, gaps[index], buffers)
-                for name, values in placed:
-                    key = Key("weight", name) if state == _WEIGHT else Key("state", name, state)
-                    checkpoint.add(key, shapes[name], values)
-            if first.scalars[index]:
-                run.scalars |= {name: dict(first.scalars[index]) for name in shapes}
+        names: list[list[str]] = [[] for _ in model.flat_shapes]
+        for index, own_shapes in enumerate(model.flat_shapes):
+            teams = _teams(ranks, index, model)
+            for place, team in enumerate(teams):
+                shapes, own_gaps = own_shapes, gaps[index]
+                if experts.weights and (len(teams) > 1 or first.param_groups[index].get("moe")):
+                    shapes, own_gaps = experts.renumbered(shapes, own_gaps, place, len(teams))
+                for state in first.buffers[index]:
+                    buffers = [rank.buffers[index][state] for rank in team]
+                    for name, values in _deal(shapes, buffers) if first.stage3 else _join(shapes, own_gaps, buffers):
+                        key = Key("weight", name) if state == _WEIGHT else Key("state", name, state)
+                        checkpoint.add(key, shapes[name], values)
+                if first.scalars[index]:
+                    run.scalars |= {name: dict(first.scalars[index]) for name in shapes}
+                names[index] += shapes
         for group in first.param_groups:
-            members = (name for index in group["params"] for name in model.flat_shapes[index])
-            run.groups.append(group_of(first.file, group, members))
+            run.groups.append(group_of(first.file, group, (name for index in group["params"] for name in names[index])))
         run.stage, run.loss_scale = stage_of(first.entries, default=1), loss_scale_of(first.entries)
     run.common_state = first.common_state
     checkpoint.format = f"DeepSpeed ZeRO-{run.stage}"
     if model.per_rank:
         run.ranks = RankStates(model.rank_files(len(ranks)), model)
+    experts.add_the_rest()
     model.add_the_rest()
 
 
-def _rank_files(checkpoint: DeepSpeedCheckpoint) -> list[_RankFile]:
+def _teams(ranks: list[_RankFile], index: int, model: ModelStates) -> list[list[_RankFile]]:
+    """For each expert rank, the ranks that share its flat buffer. A buffer with no experts has one team of all."""
+    counts = ranks[0].rank_counts
+    size = counts[index] if len(set(counts)) > 1 else len(ranks)
+    if size < 1 or len(ranks) % size:
+        raise ValueError(f"a buffer is cut among {size} of {len(ranks)} ranks")
+    if model.config.get("use_data_before_expert_parallelism"):
+        return [ranks[first : first + size] for first in range(0, len(ranks), size)]
+    return [ranks[first :: len(ranks) // size] for first in range(len(ranks) // size)]
+
+
+def _rank_files(checkpoint: DeepSpeedCheckpoint, has_experts: bool) -> list[_RankFile]:
     folder, names = checkpoint.path, names_in(checkpoint.path)
     # A tag that was saved again in another precision has both kinds of file.
     prefixes = ("bf16_", "") if checkpoint.run.precision == "bf16" else ("", "bf16_")
@@ -94,7 +112,7 @@ def _rank_files(checkpoint: DeepSpeedCheckpoint) -> list[_RankFile]:
     prefix = next(used, prefixes[0])
     require(folder, [optimizer_file(0, prefix)], "every rank of a ZeRO run saves such a file")
     first = _RankFile(checkpoint, optimizer_file(0, prefix))
-    if len(first.rank_counts) > 1:
+    if len(set(first.rank_counts)) > 1 and not has_experts:
         raise unread(folder, "DeepSpeed's expert parallelism (MoE)", "its groups are cut among different ranks")
     count = max(first.rank_counts, default=1)
     paths = require(folder, [optimizer_file(rank, prefix) for rank in range(count)], f"it was saved by {count} ranks")

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -54,8 +55,54 @@ def adjust_accelerator(module: ModuleType) -> None:
         """For offload accelerate makes Adam of nearly any optimizer, where shardwise offloads each as it is."""
         return to_cpu_adam(optimizer) if _is_plain_adam(optimizer) else optimizer
 
+    usual_mesh, for_metrics = module.Accelerator._prepare_device_mesh, module.Accelerator.gather_for_metrics
+
+    @functools.wraps(usual_mesh)
+    def mesh_of_loaders(self: Any) -> Any:
+        """The ranks of a sequence group get one batch, as accelerate knows those of a tensor group to."""
+        config = _config_of(self)
+        if sequence_size(config) == 1:
+            return usual_mesh(self)
+        if "mesh_of_loaders" not in vars(self):
+            shape = self.num_processes // _partners(self), _partners(self)
+            vars(self)["mesh_of_loaders"] = module.torch.distributed.init_device_mesh(
+                self.device.type, shape, mesh_dim_names=("dp", "tp")
+            )
+        return vars(self)["mesh_of_loaders"]
+
+    @functools.wraps(for_metrics)
+    def each_sample_once(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (partners := _partners(self)) == 1:
+            return for_metrics(self, *args, **kwargs)
+        gather, groups = self.gather, self.num_processes // partners
+
+        def of_first_partners(tensor: Any) -> Any:
+            return tensor.unflatten(0, (groups, partners, -1))[:, 0].flatten(0, 1)
+
+        vars(self)["gather"] = lambda values: module.recursively_apply(of_first_partners, gather(values))
+        try:
+            return for_metrics(self, *args, **kwargs)
+        finally:
+            del vars(self)["gather"]
+
+    module.Accelerator._prepare_device_mesh, module.Accelerator.gather_for_metrics = mesh_of_loaders, each_sample_once
     module.Accelerator._prepare_deepspeed = prepare_to_overwrite
     module.map_pytorch_optim_to_deepspeed = same_optimizer  # type: ignore[attr-defined]
+
+
+def sequence_size(config: Mapping[str, Any]) -> int:
+    size = config.get("sequence_parallel_size")
+    return max(1, size) if isinstance(size, int) else 1
+
+
+def _config_of(accelerator: Any) -> Mapping[str, Any]:
+    return getattr(accelerator.state.deepspeed_plugin, "deepspeed_config", None) or {}
+
+
+def _partners(accelerator: Any) -> int:
+    """The ranks that get the same batch."""
+    config = _config_of(accelerator)
+    return sequence_size(config) * ((config.get("tensor_parallel") or {}).get("autotp_size") or 1)
 
 
 def _is_plain_adam(optimizer: Any) -> bool:

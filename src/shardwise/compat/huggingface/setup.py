@@ -12,6 +12,7 @@ from torch import nn
 from shardwise import zero
 from shardwise.compat import setup
 from shardwise.compat.api.collectives import serve_in_torchs_calls
+from shardwise.compat.huggingface.accelerate import sequence_size
 from shardwise.materialize.marks import ZeroParamStatus
 from shardwise.materialize.spread import settle
 from shardwise.materialize.zero_init import spread_out
@@ -33,6 +34,8 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
     if isinstance(config, Mapping) and "optimizer" not in config and given.get("optimizer") is None:
         # To evaluate without training, Trainer removes the optimizer's block and leaves the scheduler's.
         given["config_params"] = {key: value for key, value in config.items() if key != "scheduler"}
+    if isinstance(config, Mapping) and sequence_size(config) > 1:
+        given["config_params"] = setup.without_batch_of_all_ranks(dict(given["config_params"]))
     if isinstance(model, nn.Module):
         _take_back(model)
     engine, optimizer, *others = setup.initialize(**given)
@@ -48,7 +51,7 @@ def _take_back(model: nn.Module) -> None:
     """Leaves a stage-3 model as `zero.Init` would, for the next engine. DPO makes two, and so do two trainers."""
     owners = {zero for param in model.parameters() if (zero := owner_of(param)) is not None}
     zero = owners.pop() if len(owners) == 1 else None
-    if zero is None or zero.stage3 is None or zero.mesh.partners.size > 1:
+    if zero is None or zero.stage3 is None or any(each.layout.cut for each in zero.params.values()):
         return
     if zero.params.keys() - set(map(id, model.parameters())) or any(s.packing for s in zero.params.values()):
         return  # `initialize` says that the model is sharded already

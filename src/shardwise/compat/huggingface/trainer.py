@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from shardwise.compat.huggingface.accelerate import sequence_size
 from shardwise.errors import ConfigError, UsageError
 
 _FIRST_ATTEMPT = "elastic_batch.json"
@@ -34,7 +35,15 @@ def adjust(module: ModuleType) -> None:
                 _keep_global_batch(self, checkpoint, undo)
             return loop(self, *args, **kwargs)
 
-    module.Trainer._inner_training_loop = training_loop
+    tensor_size = module.Trainer.get_tp_size
+
+    @functools.wraps(tensor_size)
+    def ranks_with_one_batch(self: Any) -> int:
+        """That is all that Trainer takes the tensor size for."""
+        plugin = getattr(self.args, "hf_deepspeed_config", None)
+        return tensor_size(self) * (1 if plugin is None else sequence_size(plugin.config))
+
+    module.Trainer._inner_training_loop, module.Trainer.get_tp_size = training_loop, ranks_with_one_batch
 
 
 def _ask_for_new_engine(trainer: Any, checkpoint: str | None) -> None:

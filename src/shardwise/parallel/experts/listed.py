@@ -124,6 +124,8 @@ class ListedExperts:
                         undo.callback(held.__setitem__, name, param)
                         held[name] = param.cut_for(self._cuts[id(param)])
             result = expert.forward(rows)  # its hooks see the tokens of the rank that called it
+        if isinstance(result, tuple) and self.exchange.name.endswith("deepspeed_experts"):  # whose layer drops the rest
+            result = result[0]
         if not isinstance(result, Tensor) or result.dim() != 2 or len(result) != len(rows):
             raise self._refusal("they do not return one row for each token")
         return result

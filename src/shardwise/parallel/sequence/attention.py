@@ -4,6 +4,7 @@ import dis
 import functools
 import inspect
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -46,6 +47,10 @@ class _Config(Overlay):
     def __init__(self, original: Any, group: Group, eager: Callable[..., Any] | None) -> None:
         super().__init__(original)
         self._attn_implementation, self.sequence_group, self.eager = _NAME, group, eager
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model is a plain one."""
+        return operator.getitem, ((self._original,), 0)
 
 
 def is_attention(module: nn.Module) -> bool:

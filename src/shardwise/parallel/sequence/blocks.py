@@ -68,7 +68,7 @@ class SequenceParallel:
                     yield Override(child, "forward", self._run_norm)
         yield from drop_unasked_caches(self._model)
         for module in entry_points(self._model, self._attentions) if checks_calls else ():
-            check = CallCheck(self.group, (), outermost=module is self._model)
+            check = _CallCheck(self.group, (), outermost=module is self._model)
             yield module.register_forward_pre_hook(check, with_kwargs=True, prepend=True)
 
     def install_attention(self) -> Iterator[Any]:
@@ -159,6 +159,16 @@ class SequenceParallel:
             return join_tokens(each, length, 1, self.group) if is_own else each
 
         return tuple(map(joined, recorded)) if length >= self.group.size and self.is_on else recorded
+
+
+class _CallCheck(CallCheck):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In a copy of the model it does nothing."""
+        return functools.partial, (_no_check,)
+
+
+def _no_check(*_: Any) -> None:
+    return None
 
 
 @contextmanager

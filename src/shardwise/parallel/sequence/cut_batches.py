@@ -39,8 +39,16 @@ def _run(
     group, sequence.is_on = sequence.group, (module.training or in_eval) and not any(map(is_cache, given.values()))
     if not sequence.is_on:
         return forward(**given)
-    first = given["input_ids" if given.get("input_ids") is not None else "inputs_embeds"]
-    posted = group.stack(torch.tensor(first.shape[:2], device=first.device), 0).tolist()
+    first, positions = (
+        given["input_ids" if given.get("input_ids") is not None else "inputs_embeds"],
+        given.get("position_ids"),
+    )
+    continues = first.new_zeros(1, dtype=torch.long) if positions is None else positions[..., 0].any().long().view(1)
+    table = group.stack(torch.cat([continues.new_tensor(first.shape[:2]), continues]), 0).tolist()
+    if not module.training and not any(row[2] for row in table):  # whole rows, as Trainer evaluates them
+        sequence.is_on = False
+        return forward(**given)
+    posted = [row[:2] for row in table]
     length = sum(tokens for _, tokens in posted)
     shares = [even_share(length, group.size, rank) for rank in range(group.size)]
     if posted != [[len(first), stop - start] for start, stop in shares]:

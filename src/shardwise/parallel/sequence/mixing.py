@@ -19,7 +19,7 @@ from shardwise.torch_internals import tensors_in
 _MIXERS = (nn.Conv1d, nn.Conv2d, nn.RNNBase, nn.BatchNorm1d, nn.SyncBatchNorm, nn.InstanceNorm1d, nn.MultiheadAttention)
 _LENGTHS = (13, 17, 19, 23, 29)  # primes, which few other sizes in a model are multiples of
 _COUNTING = {torch.arange, torch.linspace, Tensor.__getitem__, Tensor.narrow, torch.narrow}
-_RUNNING_SUMS = {torch.cumsum, Tensor.cumsum}
+_RUNNING_SUMS, _RANKINGS = {torch.cumsum, Tensor.cumsum}, {torch.topk, Tensor.topk}
 
 
 class _Mixes(Exception):
@@ -95,4 +95,6 @@ class _Places(TorchFunctionMode):
                 raise _Mixes("it counts the tokens' positions itself")
         elif func in _RUNNING_SUMS and result.shape[(*args, kwargs.get("dim"))[1]] % self._all == 0:
             raise _Mixes("it counts along the row")
+        elif func in _RANKINGS and args[0].shape[(*args[2:], kwargs.get("dim", -1))[0]] % self._all == 0:
+            raise _Mixes("its tokens compete with each other")
         return result

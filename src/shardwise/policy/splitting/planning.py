@@ -19,12 +19,17 @@ from shardwise.policy.tree import Tree, is_peft
 
 
 def make_plan(
-    model: nn.Module, ranks: int, policy: Policy | None = None, injection_policy: Mapping[Any, Any] | None = None
+    model: nn.Module,
+    ranks: int,
+    policy: Policy | None = None,
+    injection_policy: Mapping[Any, Any] | None = None,
+    has_experts: bool = False,
 ) -> Plan:
     """How `model` is split over `ranks` tensor ranks. It changes nothing, and reads no weight's values.
 
     Each part of the model goes by the first of these that covers it: `policy` or else a registered one,
-    `injection_policy` or else transformers' `tp_plan`. The rest stays whole.
+    `injection_policy` or else transformers' `tp_plan`. The rest stays whole, and that may be all of it if
+    the caller `has_experts` to split.
     """
     if isinstance(ranks, bool) or not isinstance(ranks, int) or ranks < 1:
         raise ConfigError(f"The tensor-parallel size must be a positive whole number, not {ranks!r}.")
@@ -37,7 +42,7 @@ def make_plan(
     plan = _plan(tree, ranks, policy, injection_policy)
     if ranks > 1:
         _refuse_learned_caches(tree)
-        if not (plan.regions or plan.vocabularies or plan.gathering or plan.scattering):
+        if not (has_experts or plan.regions or plan.vocabularies or plan.gathering or plan.scattering):
             raise ModelError(_what_is_missing(tree))
     return plan
 
