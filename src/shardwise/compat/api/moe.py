@@ -141,7 +141,7 @@ class MoE(nn.Module):
         self.use_residual, self.ep_size, self.num_experts = use_residual, ep_size, num_experts
         self.expert_group_name, self.num_local_experts = f"ep_size_{ep_size}", num_experts // ep_size
         capacity = capacity_factor, eval_capacity_factor, min_capacity
-        options = noisy_gate_policy, drop_tokens, use_rts, top2_2nd_expert_sampling
+        options: Any = noisy_gate_policy, drop_tokens, use_rts, top2_2nd_expert_sampling
         gate = TopKGate(hidden_size, num_experts, k, *capacity, *options)
         self.deepspeed_moe = MOELayer(gate, Experts(expert, num_experts, self.expert_group_name))
         if use_residual:
