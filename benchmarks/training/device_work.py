@@ -106,18 +106,24 @@ class Unanimous(Alone):
 
 
 def connect(groups, device, peers, _):
-    return Bucketed(dist.group.WORLD, peers, device) if device.type == "meta" else Unanimous(len(groups[0]))
+    if device.type != "meta":
+        return Unanimous(len(groups[0]))
+    return Bucketed(dist.new_group(groups[0]), peers, device)
+
+
+def first_rank_on_meta():
+    peers = SimpleNamespace(watching=nullcontext, host_of=lambda rank: 0, waiting=nullcontext())
+    peers.check_unbroken = peers.give_up = lambda *_: None
+    stand_ins = {"connect": connect, "choose_device": lambda: torch.device("meta"), "Peers": lambda *_: peers}
+    return patch.multiple("shardwise.comm.mesh", **stand_ins)
 
 
 def shardwise(layers, device):
     config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}, "zero_optimization": {"stage": 3}}
     config["optimizer"] = {"type": "AdamW", "params": ADAMW}
-    peers = SimpleNamespace(watching=nullcontext, host_of=lambda rank: 0, waiting=nullcontext())
-    peers.check_unbroken = peers.give_up = lambda *_: None
-    stand_ins = {"connect": connect, "choose_device": lambda: torch.device(device), "Peers": lambda *_: peers}
     with OnDevice(torch.float32):
         model = build(layers, device)
-    with patch.multiple("shardwise.comm.mesh", **stand_ins):
+    with first_rank_on_meta():
         engine = initialize(model, config, blank=True)[0]
     return engine, engine.backward, engine.step
 

@@ -39,7 +39,7 @@ def two_beside_three():
             serve(3)
         del kept
         server = serve(3)
-        with pytest.raises(sw.ConfigError, match="size 3 still exists"):
+        with pytest.raises(sw.ConfigError, match="groups of 3 still exists"):
             run.engine(3)
         del server
         second = make_run(3).engine(3, model)

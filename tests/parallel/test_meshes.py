@@ -1,9 +1,11 @@
 """Every mesh gives plain one-process training."""
 
 import itertools
+from functools import partial
 
 import pytest
 
+import shardwise as sw
 from tests.parallel.support import (
     DENSE,
     FAMILIES,
@@ -15,6 +17,7 @@ from tests.parallel.support import (
     plain_rows,
     run_on,
 )
+from tests.support.ranks import run_ranks
 from tests.support.turns import extra, in_turns
 from tests.train.passes.support import check
 
@@ -68,6 +71,20 @@ def test_a_mesh_trains_as_one_process_does(name, layout, rows):
 )
 def test_on_each_transport(transport, layout):
     check(run_on(layout, "qwen3_moe", padded_rows), layout.ranks, layout.stage, transport)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(10, 5), (6, 2), (2, 1)])
+def test_sinks_follow_their_heads_over_tensor_ranks(heads, kv_heads):
+    model = partial(MIXTURES["gpt_oss"], num_attention_heads=heads, num_key_value_heads=kv_heads)
+    if heads < 3:
+        run_ranks(3, too_few_heads, run_on(Layout(3, 1, tensor=3), model))
+    else:
+        check(run_on(Layout(3, 1, tensor=3), model), 3, 1)
+
+
+def too_few_heads(run):
+    with pytest.raises(sw.ConfigError, match="heads"):
+        run.engine(1)
 
 
 @pytest.mark.parametrize(("sequence", "expert"), [extra(2, 3), extra(3, 2)])

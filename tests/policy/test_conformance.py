@@ -20,7 +20,8 @@ from tests.support.ranks import run_ranks
 from tests.support.turns import in_turns
 
 TOWERS = {"clip_text_model", "clip_vision_model"}  # both are in the model of "clip"
-NAMES = sorted({name for name, policy in registry._POLICIES.items() if policy.splits} - TOWERS)
+# That of gpt_oss only splits, which the tests of meshes cover.
+NAMES = sorted({name for name, policy in registry._POLICIES.items() if policy.splits} - TOWERS - {"gpt_oss"})
 tiny = functools.cache(lambda name: ARCHITECTURES[name].make())
 
 

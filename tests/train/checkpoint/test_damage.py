@@ -93,8 +93,8 @@ def test_a_newer_version_is_refused_and_not_passed_over(tmp_path):
     engine = trained()
     engine.save_checkpoint(tmp_path, "old")
     engine.save_checkpoint(tmp_path, "new")
-    reseal(tmp_path / "new", version=2)
-    with pytest.raises(CheckpointError, match=r"format version 2, and this shardwise reads up to 1\. Upgrade"):
+    reseal(tmp_path / "new", version=3)
+    with pytest.raises(CheckpointError, match=r"format version 3, and this shardwise reads up to 2\. Upgrade"):
         engine.load_checkpoint(tmp_path)
 
 

@@ -1,6 +1,7 @@
 """Runs with keys of the `shardwise` block, beside plain PyTorch."""
 
 import logging
+import sys
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -84,6 +85,8 @@ def watching(backend="aot_eager"):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
+    if "torch._dynamo" in sys.modules:  # or it remembers that an earlier test's rows had another length
+        torch.compiler.reset()
     logger.addHandler(said)
     try:
         with patch.object(compiling, "BACKEND", backend if backend == "inductor" else counting):

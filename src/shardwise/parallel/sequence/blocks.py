@@ -138,16 +138,18 @@ class SequenceParallel:
         if not self.joins_outputs:
             return output
         make_whole(output)
-        hidden = output[0]
+        if not isinstance(output, tuple | Mapping):
+            return output
+        hidden = output[0]  # type: ignore[index]
         if isinstance(output, tuple):
             return tuple(self._joined(each, hidden) for each in output)
         for name, value in list(output.items()):
-            output[name] = self._joined(value, hidden)
+            output[name] = self._joined(value, hidden)  # type: ignore[index]
         return output
 
     def _joined(self, recorded: Any, hidden: Tensor) -> Any:
         """transformers records some values from inside the blocks, such as each router's logits."""
-        if not isinstance(recorded, tuple) or hidden.dim() != 3:
+        if not isinstance(recorded, tuple) or not isinstance(hidden, Tensor) or hidden.dim() != 3:
             return recorded
         rows, length, _ = hidden.shape
         start, stop = even_share(length, self.group.size, self.group.rank)

@@ -1,4 +1,4 @@
-"""One rank of one contender of `parallel.py`. It runs in shardwise's environment or in the peers'."""
+"""One rank of one contender of `step.py`. It runs in shardwise's environment or in the peers'."""
 
 import ctypes
 import json

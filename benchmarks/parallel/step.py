@@ -1,7 +1,7 @@
 """Sequence and expert parallelism, beside data parallelism, DeepSpeed and FSDP2.
 
-    python -m benchmarks.training.parallel sequence --data wikitext-2-valid.txt --peer-python peers/bin/python
-    python -m benchmarks.training.parallel experts --data wikitext-2-valid.txt --peer-python peers/bin/python
+    python -m benchmarks.parallel.step sequence --data wikitext-2-valid.txt --peer-python peers/bin/python
+    python -m benchmarks.parallel.step experts --data wikitext-2-valid.txt --peer-python peers/bin/python
 
 `sequence` trains a Llama of 135M weights with 8 heads and 4 KV heads, and `experts` a Qwen3-MoE of 300M with 32
 experts, of which 4 are chosen. Both have random weights, and run on two ranks.
@@ -20,7 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from benchmarks.harness import describe_machine, print_table, run_job, spread
 from benchmarks.training.train import BUCKETS, STAGE_3, deepspeed, ours
 
-RANK_SCRIPT = str(Path(__file__).with_name("parallel_rank.py"))
+RANK_SCRIPT = str(Path(__file__).with_name("step_rank.py"))
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
 SIZES = {"vocab_size": 49152, "num_attention_heads": 8, "num_key_value_heads": 4, "tie_word_embeddings": True}
 MODELS = {
@@ -67,7 +67,7 @@ def measure(job, options, folder):
 
 
 def check_agreement(jobs, results):
-    """Those that see the same rows must have the same losses. Any others share the first row."""
+    """Those that see the same rows must have the same losses."""
     for kind in {"rows" in job for job in jobs.values()}:
         losses = [results[name]["losses"] for name, job in jobs.items() if ("rows" in job) == kind]
         if max(max(step) - min(step) for step in zip(*losses, strict=True)) > 5e-3:
