@@ -13,6 +13,7 @@ from shardwise.checkpoint.native.manifest import MANIFEST, ManifestEntry, rank_f
 from shardwise.checkpoint.native.planning import locate
 from shardwise.checkpoint.native.rankfile import FileRecord
 from shardwise.checkpoint.native.writer import draft_manifest, encode_run
+from shardwise.checkpoint.state_dict import read_state_dict
 from shardwise.export.sources.steps import describe_model, export_steps
 from shardwise.layout import SHARD, Cut, Layout, MeshShape, Part
 
@@ -44,7 +45,7 @@ def manifest_of(model, shapes, mesh):
     run = RunState(
         groups=[OptimizerGroup(list(shapes), {"lr": 1e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1})],
         scalars={name: {"step": torch.tensor(100_000.0)} for name in shapes},
-        huggingface=describe_model(model, export_steps(model, None)),
+        huggingface=describe_model(model, export_steps(model, None, None, read_state_dict(model))),
     )
     entries = {
         key: ManifestEntry(StoredSpec(each.shape, torch.float32), each)

@@ -21,6 +21,7 @@ PROBE = torch.arange(3, 11)[None]
 CURVES = [
     *("trainer-2-2", "trainer-3-2", "trainer-3-3-resumed", "best-3_optimizer-2", "sft-2-2", "sft_lora-3-2"),
     *("dpo-2-2", "dpo-3-2", "second-3-2", "trainer-3_fast-2", "trainer-3_sequence-2", "even-3_ulysses-2"),
+    "experts-3_experts-2",
 ]
 OTHERS = ["evaluate_only-3-2", "one_rank-3-2", "resize-3-2", "from_config-3-2", "example-3-2", "ignored-2-2"]
 OTHERS += ["speech-3-2", "vision-2-2", "new_head-3-2", "lost_host-3-2", "lost_host-3-3"]

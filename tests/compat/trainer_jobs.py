@@ -447,6 +447,7 @@ CONFIGS = {
     "3_ulysses": deepspeed_config(3) | {"_cut_by_the_loader": True},
     "2_experts": deepspeed_config(2, gather_16bit_weights_on_model_save=True)
     | {"expert_parallel": {"enabled": True, "autoep_size": 2}},
+    "3_experts": deepspeed_config(3) | {"expert_parallel": {"enabled": True, "autoep_size": 2}},
     "3_half": deepspeed_config(3) | {"fp16": {"enabled": True}},
     "3_fp16": deepspeed_config(3) | {"fp16": {"enabled": "auto", "initial_scale_power": 10}},
     "3_ungathered": deepspeed_config(3, stage3_gather_16bit_weights_on_model_save=False),

@@ -166,6 +166,13 @@ def test_in_16_bits_the_first_gradient_is_near_fp32s(keys):
     assert norms[0] == pytest.approx(run_on(Layout(1, 0), "granitemoe").reference()["norms"][0].item(), rel=0.03)
 
 
+def test_state_in_8_bits_does_not_depend_on_the_mesh():
+    model = partial(MIXTURES["mixtral"], hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+    keys = {"optimizer": {"type": "AdamW", "params": {"eps": 1e-2}}, "shardwise": {"optimizer_state": "int8"}}
+    expected = train_from_config(Layout(1, 0), model, keys)
+    assert_equal(run_ranks(4, train_from_config, Layout(4, 3, 2, 2), model, keys)[-1], expected)
+
+
 def curvature_of(model, batch):
     results = sw.curvature(model, lambda each: each(**batch, output_router_logits=False).loss, max_iter=3, probes=2)
     return {name: (each.top_eigenvalue, each.mean_eigenvalue) for name, each in results.items()}

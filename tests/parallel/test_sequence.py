@@ -84,6 +84,15 @@ def test_rows_of_about_as_many_tokens_as_ranks(length):
     )
 
 
+def with_no_target(rows):
+    batch = plain_rows(rows)
+    return batch | {"labels": torch.full_like(batch["labels"], -100)}
+
+
+def test_a_batch_with_no_target():
+    check(run_on(THREE, "llama", with_no_target, steps=1), 3, 3)
+
+
 def outputs_and_gradients(model, batch):
     embeds = model.get_input_embeddings()(batch["input_ids"]).detach().requires_grad_()
     seen = []

@@ -73,6 +73,11 @@ def initialize(
         settings = replace(load_config(config, mesh.world_size), batches_are_cut=batches_are_cut)
         if len({tuple(sizes) for sizes in mesh.share([settings.sequence_size, settings.expert_size])}) > 1:
             raise ConfigError("The ranks have different sequence- or expert-parallel sizes. Give every rank the same.")
+        if batches_are_cut and settings.step.global_balance_loss:
+            raise ConfigError(
+                "shardwise.global_balance_loss needs whole rows, and DeepSpeed's Ulysses cuts them in the loader. "
+                "Remove it, or set sequence_parallel_size in place of the mpu."
+            )
         mesh = get_mesh(settings.shard_size, sequence=settings.sequence_size, tensor=settings.tensor_size)
         of_experts = mesh.of_experts(settings.expert_size)
         earlier = _earlier_engines(model)

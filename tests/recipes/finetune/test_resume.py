@@ -22,7 +22,8 @@ from shardwise.recipes.evaluate.request import EvalRequest
 from shardwise.recipes.finetune import checkpoints
 from shardwise.recipes.finetune.lock import holding
 from shardwise.recipes.finetune.metrics import MetricsLog
-from shardwise.recipes.finetune.settings import Saving, default_schedule
+from shardwise.recipes.finetune.schedule import Schedule
+from shardwise.recipes.finetune.settings import Saving
 from tests.recipes.runs import (
     DROPOUT,
     STEPS,
@@ -58,6 +59,16 @@ def test_a_run_goes_on_with_another_tensor_size(tmp_path):
     run(with_flags(request, tp=2), 4, stop_at=2)
     run(with_flags(request, stage=1), 3, stop_at=5)
     resumed = run(with_flags(request, tp=2), 2)
+    assert resumed["losses"] == pytest.approx(unbroken(request)["losses"], rel=1e-5)
+    assert "changes" not in resumed["notes"]
+
+
+def test_a_run_with_split_rows_and_experts_goes_on_with_one_rank(tmp_path):
+    request = make_request(tmp_path, "mixtral", model_changes={"output_router_logits": True})
+    run(with_flags(request, sp=2, ep=2), 4, stop_at=2)
+    assert all(1 <= load <= 1.5 for load in logged(request.out, "expert_load"))
+    run(with_flags(request, ep=3), 3, stop_at=4)
+    resumed = run(request)
     assert resumed["losses"] == pytest.approx(unbroken(request)["losses"], rel=1e-5)
     assert "changes" not in resumed["notes"]
 
@@ -125,7 +136,7 @@ def test_a_larger_steps_and_another_rate_take_effect_at_once(asked):
     before = weights(asked.out)
     second = run(replace(with_flags(asked, lr=0.002), steps=12))
     assert second["losses"][:STEPS] == first["losses"]
-    assert logged(asked.out, "lr")[STEPS:] == [0.002 * default_schedule(step, 12) for step in range(STEPS, 12)]
+    assert logged(asked.out, "lr")[STEPS:] == [0.002 * Schedule().share(step, 12) for step in range(STEPS, 12)]
     assert "changes the learning rate from 0.01 to 0.002; the steps from 8 to 12." in second["notes"]
     assert weights(asked.out) != before
 

@@ -5,8 +5,9 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from transformers import LlamaConfig
+from transformers import LlamaConfig, Qwen3MoeConfig
 
+from shardwise.config import load_config
 from shardwise.errors import ConfigError
 from shardwise.recipes.finetune.settings import Flags, recompute_of, resolve_settings
 from shardwise.recipes.plan import hardware
@@ -83,3 +84,15 @@ def test_a_run_resumes_with_other_keys_on_other_ranks(tmp_path):
         requests.append(make_request(tmp_path / name, "llama", {"shardwise": keys}, {}))
     run(requests[1], 2, stop_at=4)
     assert run(with_flags(requests[1], config=None))["losses"] == pytest.approx(run(requests[0])["losses"], rel=1e-4)
+
+
+def test_plan_splits_long_rows_and_experts_where_that_pays(tmp_path):
+    sizes = SIZES | {"num_hidden_layers": 8, "max_position_embeddings": 1 << 17}
+    Qwen3MoeConfig(**sizes, num_experts=64, num_experts_per_tok=4).save_pretrained(tmp_path)
+    common = "--device=cuda", "--ranks=16", "--tp=1", "--stage=3", "--recompute=none"
+    long = plan(tmp_path, *common, "--memory=20GB", "--seq-len=131072", "--batch-size=2", "--ep=1")
+    assert long["config"]["sequence_parallel_size"] == long["sequence_size"] > 1
+    short = plan(tmp_path, *common, "--memory=20GB", "--seq-len=512", "--batch-size=16")
+    assert short["config"]["expert_parallel"] == {"enabled": True, "autoep_size": short["expert_size"]}
+    for planned in long, short:
+        assert load_config(planned["config"], 16).train_batch_size == planned["batch_size"]

@@ -1,8 +1,9 @@
 """shardwise train"""
 
 import math
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -20,12 +21,20 @@ def train(
     sp: Annotated[int | None, option("N", "Ranks that split each row between them. Default: 1.", min=1)] = None,
     ep: Annotated[int | None, option("N", "Ranks that split the experts between them. Default: 1.", min=1)] = None,
     steps: Annotated[int | None, option("K", "Optimizer steps. Default: one pass over the data.", min=1)] = None,
+    epochs: Annotated[float | None, option("E", "Passes over the data, in place of --steps.")] = None,
     seq_len: Annotated[int | None, option("L", "Tokens in a row. Default: 256.", min=1)] = None,
     batch_size: Annotated[int | None, option("B", "Rows in a step, over all ranks. Default: 8.", min=1)] = None,
     micro_batch_size: Annotated[
         int | None, option("M", "Most rows that a rank runs at once. Default: 1,024 tokens' worth.", min=1)
     ] = None,
     lr: Annotated[float | None, option("RATE", "Peak learning rate. Default: 1e-4, or 1e-3 with LoRA.")] = None,
+    scheduler: Annotated[
+        Literal["cosine", "linear", "constant"] | None,
+        typer.Option(help="How the rate falls to a tenth. Default: cosine."),
+    ] = None,
+    warmup: Annotated[float | None, option("W", "A share of the steps, or their number. Default: 0.1, or 100.")] = None,
+    optimizer: Annotated[str | None, option("NAME", "Such as Lion, Muon or SGD. Default: AdamW.")] = None,
+    weight_decay: Annotated[float | None, option("D", "Default: 0.")] = None,
     precision: Annotated[
         Precision | None,
         typer.Option(help="Of the passes. Default: fp32, or bf16 on a GPU that has it."),
@@ -68,14 +77,16 @@ def train(
     """
     from shardwise.cli.execute import execute
     from shardwise.recipes.finetune.request import TrainRequest
+    from shardwise.recipes.finetune.schedule import Schedule
     from shardwise.recipes.finetune.settings import DEFAULT_KEEP, Flags, Saving, recompute_of
     from shardwise.recipes.lora import LoraFlags
 
     lora = LoraFlags(lora_rank, lora_alpha, lora_dropout, lora_targets, merge, base_bits)
     mode = recompute_of(recompute, activation_checkpointing or None)
     flags = Flags(config, stage, batch_size, micro_batch_size, lr, precision, tp, lora, compile or None, mode, sp, ep)
+    flags = replace(flags, optimizer=optimizer, weight_decay=weight_decay, schedule=Schedule(scheduler, warmup))
     saving = Saving(save_every, keep or DEFAULT_KEEP, overwrite)
-    request = TrainRequest(model, data, out, flags, steps, seq_len, seed, saving)
+    request = TrainRequest(model, data, out, flags, steps, seq_len, seed, saving, epochs)
     execute(request, ranks, as_json, summarize)
 
 

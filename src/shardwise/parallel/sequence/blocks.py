@@ -66,7 +66,7 @@ class SequenceParallel:
             for child in module.children():
                 if type(child).__name__.endswith(("RMSNorm", "LayerNorm")):
                     yield Override(child, "forward", self._run_norm)
-        yield from drop_unasked_caches(self._model)
+        yield from drop_unasked_caches(self._model, with_labels=True)
         for module in entry_points(self._model, self._attentions) if checks_calls else ():
             check = _CallCheck(self.group, (), outermost=module is self._model)
             yield module.register_forward_pre_hook(check, with_kwargs=True, prepend=True)
@@ -78,7 +78,7 @@ class SequenceParallel:
         """As far as can be told without running it."""
         return not set(self._attentions).isdisjoint(block.modules()) and known_mixer(block) is None
 
-    @torch.compiler.disable(recursive=False)
+    @torch.compiler.disable
     def _run(
         self, block: nn.Module, names: list[str], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:

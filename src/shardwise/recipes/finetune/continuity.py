@@ -73,6 +73,7 @@ def config_terms(settings: Settings) -> dict[str, Any]:
     kept = {key: value for key, value in settings.config.items() if key not in _LAYOUT_KEYS}
     terms = json.loads(json.dumps(dict(_flatten(kept)), default=str))
     terms["optimizer.type"] = terms["optimizer.type"].lower()
+    terms |= settings.schedule.flags() if settings.schedule else {}
     config = settings.parsed
     if config.precision == "fp16" and not config.fp16.loss_scale:
         terms["fp16.initial_scale_power"] = config.fp16.initial_scale_power

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LambdaLR
 
 from shardwise.comm import get_mesh
 from shardwise.config import Config
@@ -25,7 +26,7 @@ from shardwise.recipes.finetune.metrics import MetricsLog, peak_memory
 from shardwise.recipes.finetune.model_folder import ModelFolder
 from shardwise.recipes.finetune.objective import TrainedModel
 from shardwise.recipes.finetune.run_folder import Found, RunFolder, empty
-from shardwise.recipes.finetune.settings import Saving, Settings, default_schedule
+from shardwise.recipes.finetune.settings import Saving, Settings
 from shardwise.recipes.language_model import keeping_random_state
 from shardwise.recipes.lora import Lora
 from shardwise.recipes.pretrained import Pretrained
@@ -106,14 +107,13 @@ class Finetune:
         return hold, found
 
     def _build_engine(self, blank: bool) -> Engine:
-        steps = self.terms.steps
-        schedule = partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda k: default_schedule(k, steps))
+        steps, schedule = self.terms.steps, self.settings.schedule
         engine = self.model.engine(
             self.settings.config,
             blank,
             self.lora,
             seed=self.terms.seed,
-            lr_scheduler=schedule if self.settings.default_schedule else None,
+            lr_scheduler=schedule and partial(LambdaLR, lr_lambda=lambda step: schedule.share(step, steps)),
         )
         engine.module.train()
         torch.manual_seed(self.terms.seed + engine.data_rank)  # other rows, other dropout

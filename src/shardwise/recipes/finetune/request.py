@@ -22,9 +22,12 @@ class TrainRequest:
     seq_len: int | None = None
     seed: int = 0
     saving: Saving | None = field(default_factory=Saving)  # None: no checkpoints, and no model
+    epochs: float | None = None  # in place of `steps`
 
     def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
         lora = self.flags.lora.checked()
+        if self.epochs is not None and (self.steps or not 0 < self.epochs < math.inf):
+            raise ConfigError("--epochs must be a positive number, and takes the place of --steps. Give one of them.")
         settings = resolve_settings(self.flags, ranks, self.seq_len or DEFAULT_SEQ_LEN, self.steps, saved_batch=None)
         _check_out(self.out)
         data = DataFile.checked(self.data, report)
@@ -52,7 +55,7 @@ class TrainRequest:
 
         def settle(saved_batch: int) -> tuple[Settings, Terms]:
             batch_size = resolve_settings(flags, ranks, seq_len, self.steps, saved_batch).batch_size
-            steps = self.steps or -(-tokens.rows // batch_size)
+            steps = self.steps or max(1, math.ceil(round((self.epochs or 1) * tokens.rows / batch_size, 6)))
             settings = resolve_settings(flags, ranks, seq_len, steps, saved_batch)
             return settings, Terms(
                 model=self.model,

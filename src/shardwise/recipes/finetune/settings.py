@@ -10,6 +10,7 @@ from shardwise.config.environment import is_elastic
 from shardwise.config.resolve import divisor_from
 from shardwise.config.schema import Recompute
 from shardwise.errors import ConfigError
+from shardwise.recipes.finetune.schedule import Schedule
 from shardwise.recipes.lora import LoraFlags
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -41,6 +42,9 @@ class Flags:
     recompute: Recompute | None = None
     sp: int | None = None
     ep: int | None = None
+    optimizer: str | None = None
+    weight_decay: float | None = None
+    schedule: Schedule = field(default_factory=Schedule)
     usual_precision: Precision = "fp32"  # where neither the flag nor the file names one
 
 
@@ -60,7 +64,7 @@ class Settings:
     micro_batch_size: int
     accumulation_steps: int
     parsed: Config  # `config` as the engine reads it
-    default_schedule: bool  # the file describes neither an optimizer nor a scheduler
+    schedule: Schedule | None  # None if the file has a scheduler, or an optimizer and so a constant rate
     notes: tuple[str, ...] = ()  # the file's keys that were fitted to the ranks
 
 
@@ -79,13 +83,16 @@ def resolve_settings(
     if isinstance(merge.config.get("zero_optimization"), bool):
         merge.config["zero_optimization"] = {"stage": int(merge.config["zero_optimization"])}
     merge.settle("zero_optimization.stage", DEFAULT_STAGE, "--stage", flags.stage)
-    unscheduled = not {"optimizer", "scheduler"} & merge.config.keys()
+    asked = [f"{flag} {value}" for flag, value in flags.schedule.flags().items()]
+    if asked and "scheduler" in merge.config:
+        raise merge.contradiction(asked[0], "the scheduler")
+    schedule = flags.schedule if asked or not {"optimizer", "scheduler"} & merge.config.keys() else None
     names_precision = not _PRECISION_BLOCKS.isdisjoint(merge.config)
     _settle_precision(merge, flags.precision or (None if names_precision else flags.usual_precision))
     for key in ("compile", "recompute"):
         if (given := getattr(flags, key)) is not None:
             merge.settle(f"shardwise.{key}", None, f"--{key}", given)
-    _settle_optimizer(merge, flags.lr, default_lr, steps or 1 << 30)
+    _settle_optimizer(merge, flags, default_lr, steps or 1 << 30)
     left = ranks // _settle_tensor_size(merge, flags.tp, ranks, resuming=saved_batch != 0)
     sequence_size = _settle_size(merge, "sequence_parallel_size", "--sp", flags.sp, left, saved_batch != 0)
     data_size = left // sequence_size
@@ -109,7 +116,7 @@ def resolve_settings(
         raise merge.locate(error, ranks) from None
     if not config.managed_accumulation:
         raise ConfigError(f"{flags.config}: managed_gradient_accumulation is for loops of your own. Remove the key.")
-    return Settings(merge.config, batch, micro, accumulation, config, unscheduled, (*merge.notes,))
+    return Settings(merge.config, batch, micro, accumulation, config, schedule, (*merge.notes,))
 
 
 def recompute_of(mode: Recompute | None, activation_checkpointing: bool | None) -> Recompute | None:
@@ -121,18 +128,6 @@ def recompute_of(mode: Recompute | None, activation_checkpointing: bool | None) 
         flag = f"--{'no-' * (not activation_checkpointing)}activation-checkpointing"
         raise ConfigError(f"{flag} means --recompute {implied}, and contradicts --recompute {mode}. Drop one.")
     return implied
-
-
-def warmup_steps(steps: int) -> int:
-    return min(100, steps // 10)
-
-
-def default_schedule(step: int, steps: int) -> float:
-    """The share of the learning rate at `step`: a linear warm-up, then a cosine down to a tenth."""
-    warmup = warmup_steps(steps)
-    if step < warmup:
-        return (step + 1) / (warmup + 1)
-    return 0.55 + 0.45 * math.cos(math.pi * min(1.0, (step - warmup) / max(1, steps - 1 - warmup)))
 
 
 class _Merge:
@@ -204,14 +199,18 @@ def _settle_precision(merge: _Merge, precision: Precision | None) -> None:
         )
 
 
-def _settle_optimizer(merge: _Merge, lr_flag: float | None, default_lr: float, steps: int) -> None:
-    if "optimizer" not in merge.config:
-        merge.settle("optimizer.params.weight_decay", 0.0)
-    merge.settle("optimizer.type", "AdamW")
+def _settle_optimizer(merge: _Merge, flags: Flags, default_lr: float, steps: int) -> None:
+    lr_flag, named = flags.lr, merge.get("optimizer.type")
+    if flags.weight_decay is not None and not 0 <= flags.weight_decay < math.inf:
+        raise ConfigError(f"--weight-decay must be 0 or more, not {flags.weight_decay}. Try 0.01.")
+    if "optimizer" not in merge.config or flags.weight_decay is not None:
+        merge.settle("optimizer.params.weight_decay", 0.0, "--weight-decay", flags.weight_decay)
+    if str(named).lower() != str(flags.optimizer).lower() or named is None:
+        merge.settle("optimizer.type", "AdamW", "--optimizer", flags.optimizer)
     lr = merge.settle("optimizer.params.lr", default_lr, "--lr", lr_flag)
     scheduler = merge.get("scheduler.type")
     if scheduler in ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR"):
-        merge.settle("scheduler.params.warmup_num_steps", max(2, warmup_steps(steps)))
+        merge.settle("scheduler.params.warmup_num_steps", max(2, Schedule().warmup_steps(steps)))
         if scheduler != "WarmupLR":
             merge.settle("scheduler.params.total_num_steps", steps)
         if scheduler != "WarmupCosineLR":

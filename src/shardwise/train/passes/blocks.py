@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from shardwise.config.schema import StepSettings
+from shardwise.kernels.heap import trim_heap
 from shardwise.layout import TENSOR
 from shardwise.nn.hooks import has_backward_hooks, has_forward_hooks
 from shardwise.nn.modes import is_plain_pass
@@ -82,6 +83,8 @@ class BlockRunner:
                     output = forward(*args, **kwargs)
                 else:
                     output = recomputed(forward, args, kwargs, selective, again, self._host)
+                    if self._zero.mesh.device.type == "cpu":  # the graph's nodes break up what the block has freed
+                        trim_heap()
         if failure is not None:  # only now, since the compiler also reports the model's own errors
             self._compiled[type(block), recompute, routes] = None
             self._say(f"{type(block).__name__} runs eagerly, as it cannot be compiled whole: {failure}.")
