@@ -118,5 +118,6 @@ if __name__ == "__main__":
         if number == 1:
             engine.save_checkpoint(folder / name)
     if not rank:
-        (folder / name / "zero_to_fp32.py").unlink(missing_ok=True)
+        for script in (folder / name).glob("*.py"):  # DeepSpeed copies its own there
+            script.unlink()
         save_file({"losses": torch.stack(losses)}, folder / name / "losses.safetensors")

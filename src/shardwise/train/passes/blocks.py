@@ -1,6 +1,7 @@
 """Runs each block's `forward` as the config asks. The hooks that gather and agree stay outside, on its call."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -26,6 +27,7 @@ from shardwise.train.passes.recompute import recomputed
 from shardwise.train.zero.state import Zero
 
 logger = logging.getLogger("shardwise")
+_BLOCKS_A_TRIM = 3  # in the backward pass, where touching the pages again after each would cost a tenth
 
 
 class BlockRunner:
@@ -40,7 +42,7 @@ class BlockRunner:
         routing: Collection[nn.Module],
     ) -> None:
         """The sizes inside a `routing` module depend on the values, so a block's graph breaks there."""
-        self._routing = set(routing)
+        self._routing, self._recomputed = set(routing), itertools.count()
         self._zero, self._settings, self._said = zero, settings, set[str]()
         self._compiled: dict[tuple[type, str, bool], CompiledBlocks | None] = {}
         self._host = HostActivations(zero.mesh.device) if settings.offload_activations else None
@@ -83,8 +85,7 @@ class BlockRunner:
                     output = forward(*args, **kwargs)
                 else:
                     output = recomputed(forward, args, kwargs, selective, again, self._host)
-                    if self._zero.mesh.device.type == "cpu":  # the graph's nodes break up what the block has freed
-                        trim_heap()
+                    self._trim_heap()
         if failure is not None:  # only now, since the compiler also reports the model's own errors
             self._compiled[type(block), recompute, routes] = None
             self._say(f"{type(block).__name__} runs eagerly, as it cannot be compiled whole: {failure}.")
@@ -129,9 +130,16 @@ class BlockRunner:
     def _again(self, block: nn.Module, modules: list[nn.Module]) -> Iterator[None]:
         """The weights are gathered once, for this and the block's backward pass. Running statistics count once."""
         stage3 = self._zero.stage3
+        if next(self._recomputed) % _BLOCKS_A_TRIM == 0:
+            self._trim_heap()
         unsharded = nullcontext() if stage3 is None else stage3.unsharded(block)
         with scratch_buffers(modules), unsharded, _without_own_checkpointing(block):
             yield
+
+    def _trim_heap(self) -> None:
+        """The graph's nodes break up what a recomputed block frees, and the next one could not reuse it."""
+        if self._zero.mesh.device.type == "cpu":
+            trim_heap()
 
     def _say(self, text: str) -> None:
         if text not in self._said and self._zero.mesh.rank == 0:
