@@ -78,7 +78,7 @@ class DeepSpeedEngine(Engine):
     _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
 
     def _whole_on_first_rank(self, sharded: ShardedParam) -> torch.Tensor | None:
-        if sharded.layout.cut is not None:
+        if sharded.layout.cut is not None and not sharded.is_expert:
             whole = read_weight(self.zero, sharded)
             return whole.to("cpu", sharded.dtype) if self.global_rank == 0 else None
         return sharded.param.detach().to("cpu", copy=True) if self.global_rank == 0 else None
