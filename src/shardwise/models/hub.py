@@ -75,7 +75,7 @@ def cached_commits(repo: str) -> dict[str, Path]:
     import huggingface_hub
 
     try:
-        repos = huggingface_hub.scan_cache_dir().repos
+        repos = huggingface_hub.scan_cache_dir(huggingface_hub.constants.HF_HUB_CACHE).repos  # its default is stale
     except huggingface_hub.CacheNotFound:
         return {}
     cached = (each for one in repos if (one.repo_type, one.repo_id) == ("model", repo) for each in one.revisions)

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from shardwise.data.batches import batch_rows
 from shardwise.launch.events import ignore
 from shardwise.recipes.finetune.request import TrainRequest
-from shardwise.recipes.finetune.schedule import Schedule
+from shardwise.recipes.finetune.schedule import RateCurve
 from shardwise.recipes.finetune.settings import Flags
 from tests.recipes.tiny import documents, plain_loss, row_documents, save_tiny_model, write_records
 from tests.support.ranks import run_ranks
@@ -89,7 +89,7 @@ def test_any_ranks_and_accumulation_match_plain_training(tmp_path, architecture,
 
 def test_epochs_and_the_flags_for_the_update_take_effect(tmp_path):
     flags = Flags(
-        batch_size=3, lr=0.05, optimizer="sgd", weight_decay=0.1, schedule=(schedule := Schedule("linear", 2))
+        batch_size=3, lr=0.05, optimizer="sgd", weight_decay=0.1, schedule=(schedule := RateCurve("linear", 2))
     )
     base, data = str(save_tiny_model(tmp_path / "base")), write_records(tmp_path / "a.jsonl", documents(20))
     job = TrainRequest(base, data, tmp_path / "run", flags, seq_len=24, epochs=1.5).prepare(2, tmp_path, ignore)
@@ -107,10 +107,10 @@ def test_the_defaults_are_clipped_adamw_on_a_cosine_and_the_run_is_recorded(tmp_
         job,
         lambda parameters: torch.optim.AdamW(parameters, lr=1e-4, weight_decay=0),
         clip=1.0,
-        schedule=lambda step: Schedule().share(step, 10),
+        schedule=lambda step: RateCurve().share(step, 10),
     )
     assert result["losses"] == metrics(job, "loss") == pytest.approx(losses, rel=1e-5)
-    assert metrics(job, "lr") == pytest.approx([1e-4 * Schedule().share(step, 10) for step in range(10)])
+    assert metrics(job, "lr") == pytest.approx([1e-4 * RateCurve().share(step, 10) for step in range(10)])
     curve = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Scalars("train/loss")
     assert [point.step for point in curve] == metrics(job, "step") == list(range(1, 11))
     assert [point.value for point in curve] == pytest.approx(result["losses"])

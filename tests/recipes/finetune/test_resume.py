@@ -22,7 +22,7 @@ from shardwise.recipes.evaluate.request import EvalRequest
 from shardwise.recipes.finetune import checkpoints
 from shardwise.recipes.finetune.lock import holding
 from shardwise.recipes.finetune.metrics import MetricsLog
-from shardwise.recipes.finetune.schedule import Schedule
+from shardwise.recipes.finetune.schedule import RateCurve
 from shardwise.recipes.finetune.settings import Saving
 from tests.recipes.runs import (
     DROPOUT,
@@ -136,7 +136,7 @@ def test_a_larger_steps_and_another_rate_take_effect_at_once(asked):
     before = weights(asked.out)
     second = run(replace(with_flags(asked, lr=0.002), steps=12))
     assert second["losses"][:STEPS] == first["losses"]
-    assert logged(asked.out, "lr")[STEPS:] == [0.002 * Schedule().share(step, 12) for step in range(STEPS, 12)]
+    assert logged(asked.out, "lr")[STEPS:] == [0.002 * RateCurve().share(step, 12) for step in range(STEPS, 12)]
     assert "changes the learning rate from 0.01 to 0.002; the steps from 8 to 12." in second["notes"]
     assert weights(asked.out) != before
 

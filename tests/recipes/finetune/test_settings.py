@@ -3,7 +3,7 @@ import json
 import pytest
 
 from shardwise.errors import ConfigError
-from shardwise.recipes.finetune.schedule import Schedule
+from shardwise.recipes.finetune.schedule import RateCurve
 from shardwise.recipes.finetune.settings import Flags, resolve_settings
 
 TOTAL, MICRO, TURNS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
@@ -114,9 +114,9 @@ def test_a_rate_that_cannot_train_is_refused(resolve, lr):
 
 
 def test_the_default_schedule_warms_up_and_ends_at_a_tenth():
-    shares = [Schedule().share(step, 21) for step in (0, 1, 2, 11, 20)]
+    shares = [RateCurve().share(step, 21) for step in (0, 1, 2, 11, 20)]
     assert shares == pytest.approx([1 / 3, 2 / 3, 1, 0.55, 0.1])
-    assert Schedule().share(0, 1) == 1
+    assert RateCurve().share(0, 1) == 1
 
 
 @pytest.mark.parametrize(
@@ -139,9 +139,9 @@ def test_a_resume_fits_the_file_to_its_ranks_and_says_so(tmp_path, config, ranks
 @pytest.mark.parametrize(
     ("schedule", "shares"),
     [
-        (Schedule("linear", 0), [1, 0.775, 0.55, 0.325, 0.1]),
-        (Schedule("constant", 0.5), [0.25, 0.5, 0.75, 1, 1]),
-        (Schedule("cosine", 2), [1 / 3, 2 / 3, 1, 0.55, 0.1]),
+        (RateCurve("linear", 0), [1, 0.775, 0.55, 0.325, 0.1]),
+        (RateCurve("constant", 0.5), [0.25, 0.5, 0.75, 1, 1]),
+        (RateCurve("cosine", 2), [1 / 3, 2 / 3, 1, 0.55, 0.1]),
     ],
 )
 def test_the_flags_shape_the_schedule(schedule, shares):
@@ -151,15 +151,15 @@ def test_the_flags_shape_the_schedule(schedule, shares):
 @pytest.mark.parametrize("warmup", [-1, 1.5, float("inf"), float("nan")])
 def test_a_bad_warm_up_is_refused(warmup):
     with pytest.raises(ConfigError, match="--warmup is"):
-        Schedule(warmup=warmup)
+        RateCurve(warmup=warmup)
 
 
 def test_the_flags_for_the_update_fill_in_the_file_and_must_agree_with_it(resolve):
     file = {"optimizer": {"type": "SGD", "params": {"weight_decay": 0.1}}}
-    settings = resolve(file, optimizer="sgd", weight_decay=0.1, schedule=Schedule("linear"))
-    assert (settings.parsed.optimizer.type, settings.schedule) == ("SGD", Schedule("linear"))
+    settings = resolve(file, optimizer="sgd", weight_decay=0.1, schedule=RateCurve("linear"))
+    assert (settings.parsed.optimizer.type, settings.schedule) == ("SGD", RateCurve("linear"))
     for flags in {"optimizer": "Lion"}, {"weight_decay": 0.2}:
         with pytest.raises(ConfigError, match="contradicts optimizer"):
             resolve(file, **flags)
     with pytest.raises(ConfigError, match="--warmup 3 contradicts the scheduler"):
-        resolve({"scheduler": {"type": "WarmupLR"}}, schedule=Schedule(warmup=3))
+        resolve({"scheduler": {"type": "WarmupLR"}}, schedule=RateCurve(warmup=3))

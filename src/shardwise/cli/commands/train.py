@@ -77,14 +77,14 @@ def train(
     """
     from shardwise.cli.execute import execute
     from shardwise.recipes.finetune.request import TrainRequest
-    from shardwise.recipes.finetune.schedule import Schedule
+    from shardwise.recipes.finetune.schedule import RateCurve
     from shardwise.recipes.finetune.settings import DEFAULT_KEEP, Flags, Saving, recompute_of
     from shardwise.recipes.lora import LoraFlags
 
     lora = LoraFlags(lora_rank, lora_alpha, lora_dropout, lora_targets, merge, base_bits)
     mode = recompute_of(recompute, activation_checkpointing or None)
     flags = Flags(config, stage, batch_size, micro_batch_size, lr, precision, tp, lora, compile or None, mode, sp, ep)
-    flags = replace(flags, optimizer=optimizer, weight_decay=weight_decay, schedule=Schedule(scheduler, warmup))
+    flags = replace(flags, optimizer=optimizer, weight_decay=weight_decay, schedule=RateCurve(scheduler, warmup))
     saving = Saving(save_every, keep or DEFAULT_KEEP, overwrite)
     request = TrainRequest(model, data, out, flags, steps, seq_len, seed, saving, epochs)
     execute(request, ranks, as_json, summarize)

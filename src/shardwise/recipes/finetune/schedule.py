@@ -11,7 +11,7 @@ _FLOOR = 0.1  # of the peak
 
 
 @dataclass(frozen=True)
-class Schedule:
+class RateCurve:
     """A linear warm-up, and then a decay. None: not given."""
 
     decay: Decay | None = None

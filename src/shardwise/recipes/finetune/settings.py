@@ -10,7 +10,7 @@ from shardwise.config.environment import is_elastic
 from shardwise.config.resolve import divisor_from
 from shardwise.config.schema import Recompute
 from shardwise.errors import ConfigError
-from shardwise.recipes.finetune.schedule import Schedule
+from shardwise.recipes.finetune.schedule import RateCurve
 from shardwise.recipes.lora import LoraFlags
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -44,7 +44,7 @@ class Flags:
     ep: int | None = None
     optimizer: str | None = None
     weight_decay: float | None = None
-    schedule: Schedule = field(default_factory=Schedule)
+    schedule: RateCurve = field(default_factory=RateCurve)
     usual_precision: Precision = "fp32"  # where neither the flag nor the file names one
 
 
@@ -64,7 +64,7 @@ class Settings:
     micro_batch_size: int
     accumulation_steps: int
     parsed: Config  # `config` as the engine reads it
-    schedule: Schedule | None  # None if the file has a scheduler, or an optimizer and so a constant rate
+    schedule: RateCurve | None  # None if the file has a scheduler, or an optimizer and so a constant rate
     notes: tuple[str, ...] = ()  # the file's keys that were fitted to the ranks
 
 
@@ -210,7 +210,7 @@ def _settle_optimizer(merge: _Merge, flags: Flags, default_lr: float, steps: int
     lr = merge.settle("optimizer.params.lr", default_lr, "--lr", lr_flag)
     scheduler = merge.get("scheduler.type")
     if scheduler in ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR"):
-        merge.settle("scheduler.params.warmup_num_steps", max(2, Schedule().warmup_steps(steps)))
+        merge.settle("scheduler.params.warmup_num_steps", max(2, RateCurve().warmup_steps(steps)))
         if scheduler != "WarmupLR":
             merge.settle("scheduler.params.total_num_steps", steps)
         if scheduler != "WarmupCosineLR":
