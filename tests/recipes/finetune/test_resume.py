@@ -335,14 +335,13 @@ def test_the_record_goes_on_from_a_torn_end(tmp_path, done):
     for step in range(1, 5):
         log.write(step, {"loss": math.inf if step == 1 else step})
     log.close()
-    for path in (tmp_path / "metrics.jsonl", *tmp_path.glob("tensorboard/*")):
-        path.write_bytes(path.read_bytes()[:-5])
+    path = tmp_path / "metrics.jsonl"
+    path.write_bytes(path.read_bytes()[:-5])
     log = MetricsLog(tmp_path, done)
     for step in range(done + 1, 6):
         log.write(step, {"loss": -step})
     log.close()
     assert logged(tmp_path, "loss") == [None, 2, 3][:done] + [-step for step in range(done + 1, 6)]
-    assert board_steps(tmp_path) == list(range(2 if done else 1, 6))
 
 
 def test_a_run_and_its_checkpoints_are_its_model(finished, tmp_path):

@@ -33,6 +33,7 @@ from shardwise.recipes.pretrained import Pretrained
 from shardwise.train import Engine
 from shardwise.train.optim.optimizers import build_optimizer
 from shardwise.train.optim.schedules import build_scheduler
+from shardwise.train.trackers import Trackers
 
 _STOPPING = "Stopping: the run is saved after this step. A second signal ends it at once, unsaved."
 
@@ -55,6 +56,7 @@ class Finetune:
 
     def __call__(self, report: Report) -> dict[str, Any]:
         mesh, log, merge = get_mesh(), None, bool(self.lora and self.lora.merge)
+        trackers = None
         with ExitStack() as stack:
             hold, found = self._claim_folder(stack)  # rank 0's alone, as is the log
             resuming, exported = mesh.share(found and [found.record is not None, found.exported])[0]
@@ -70,11 +72,12 @@ class Finetune:
                         report(Note(f"Removing what {folder} holds, as --overwrite asks."))
                         empty(folder)
                     log = stack.enter_context(closing(MetricsLog(self.out, start)))
+                    trackers = stack.enter_context(closing(Trackers(["tensorboard"], self.out, "", {}, start)))
             if log and (lost := start - len(log.losses)) > 0:
                 report(Note(f"Warning: {self.out / 'metrics.jsonl'} has lost {lost:,} of the earlier steps."))
             if start < self.terms.steps:
                 with stop_request.deferred(_STOPPING) if self.saving else nullcontext():
-                    self._train(engine, model, record, log, hold, report)
+                    self._train(engine, model, record, log, trackers, hold, report)
             # The time spent tells a step's weights from those of another attempt at it.
             origin = [record.step, record.seconds, *(["merged"] if merge else [])]
             if self.saving and exported != origin:
@@ -146,6 +149,7 @@ class Finetune:
         model: TrainedModel,
         record: Record,
         log: MetricsLog | None,
+        trackers: Trackers | None,
         hold: Hold | None,
         report: Report,
     ) -> None:
@@ -181,12 +185,14 @@ class Finetune:
             count, loss = count_targets(batch), sum(losses) / len(losses)
             record.step, record.tokens, record.seconds = record.step + 1, record.tokens + count, record.seconds + took
             norm, loads = engine.get_global_grad_norm(), engine.expert_load().values()
-            if log:
+            if log and trackers:
                 values = {"loss": loss, "lr": lr, "grad_norm": None if norm is None else float(norm)}
                 if busiest := [max(load) * len(load) / sum(load) for load in loads if any(load)]:
                     values["expert_load"] = max(busiest)
                 speed = {"tokens": record.tokens, "tokens_per_second": count / took, "peak_memory_bytes": peak}
-                log.write(record.step, {**values, **speed, "skipped_steps": engine.skipped_steps})
+                values |= {**speed, "skipped_steps": engine.skipped_steps}
+                log.write(record.step, values)
+                trackers.log(record.step, {f"train/{name}": value for name, value in values.items()})
             report(Progress("Training", record.step, steps, loss, count / took, peak))
             # With sound weights, a skipped step is one bad batch or too high a loss scale. Bad ones it cannot mend.
             if not engine.was_step_applied() and (fault := trial.fault()):
