@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.s3 import bucket, s3_server  # noqa: F401
+
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 # Tests and their ranks share the cores, where threads that spin while they wait slow everyone down.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"

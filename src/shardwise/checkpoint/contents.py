@@ -10,13 +10,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
 
 from shardwise.errors import CheckpointError
 from shardwise.layout import Box, Piece, Shape
+from shardwise.storage.location import Location
 
 Kind = Literal["weight", "buffer", "state"]
 
@@ -25,7 +25,7 @@ class DamageError(CheckpointError):
     """A file is not as it was written. Only this error lets automatic resume go on to an older checkpoint."""
 
     @classmethod
-    def of(cls, path: Path, cause: str) -> DamageError:
+    def of(cls, path: Location, cause: str) -> DamageError:
         return cls(f"{path} is damaged: {cause}. Restore the file, or load another tag.")
 
 
@@ -159,7 +159,7 @@ class RunState:
 class Checkpoint(ABC):
     """An opened checkpoint. Every method raises `CheckpointError`, naming the file, for what is missing or damaged."""
 
-    path: Path  # the tag's folder
+    path: Location  # the tag's folder
     format: str  # for people to read, such as "shardwise 1"
     tensors: dict[Key, StoredSpec]  # weights in the model's order
     run: RunState

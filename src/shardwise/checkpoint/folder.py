@@ -10,12 +10,15 @@ import os
 import re
 import secrets
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from shardwise.checkpoint.contents import DamageError
 from shardwise.checkpoint.native.manifest import MANIFEST, RANK_FILE, SAVE_ID, Manifest, read_manifest
 from shardwise.checkpoint.native.rankfile import unreadable
 from shardwise.errors import CheckpointError, ConfigError
+from shardwise.storage.location import Location, as_location, is_file, is_taken, list_names
+from shardwise.storage.remote import RemotePath, StoreError
 
 LATEST, LATEST_UNIVERSAL = "latest", "latest_universal"  # the second is DeepSpeed's
 _LONGEST_POINTER = 16_384
@@ -29,9 +32,12 @@ def new_save_id() -> str:
 
 
 def as_folder(folder: object) -> Path:
-    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
-        raise ConfigError(f"A checkpoint's folder is given as a path, not as {folder!r}.")
-    return Path(os.path.expanduser(folder))
+    """For what can only be on a disk."""
+    if isinstance(place := as_location(folder), RemotePath):
+        raise ConfigError(
+            f"{place} is in object storage, which is only for shardwise's checkpoints. Give a local path."
+        )
+    return place
 
 
 def as_tag(tag: object) -> str:
@@ -52,7 +58,7 @@ def _is_plain(name: str) -> bool:
     return name.isprintable() and 0 < len(name.encode()) < 256 and not odd
 
 
-def read_latest(root: Path) -> str | None:
+def read_latest(root: Location) -> str | None:
     """The tag to resume from, or None if nothing says."""
     for note, tag in notes_in(root):
         if tag is not None and deserves_latest(root / tag, note):
@@ -60,14 +66,14 @@ def read_latest(root: Path) -> str | None:
     return _read_tag(root / LATEST) if is_there(root / LATEST) else None
 
 
-def list_tags(root: Path) -> dict[str, Manifest | None]:
+def list_tags(root: Location) -> dict[str, Manifest | None]:
     """Our published checkpoints, newest first. Then those that a run went back on, and then, with None, those whose
     manifest cannot be read.
     """
     found = {
         name: manifest_or_none(root / name)
         for name in names_in(root)
-        if _is_plain(name) and not (root / name).is_symlink() and os.path.isfile(root / name / MANIFEST)
+        if _is_plain(name) and not (root / name).is_symlink() and is_file(root / name / MANIFEST)
     }
     ours = [(tag, manifest) for tag, manifest in found.items() if manifest or has_our_files(root / tag)]
     ours.sort(key=lambda item: item[1].saved_at if item[1] else -1, reverse=True)
@@ -80,7 +86,7 @@ def list_tags(root: Path) -> dict[str, Manifest | None]:
     return dict(sorted(ours, key=lambda item: item[0] in abandoned))
 
 
-def is_there(path: Path) -> bool:
+def is_there(path: Location) -> bool:
     """Unlike `os.path.lexists`, it does not take a refusal for a no."""
     try:
         path.lstat()
@@ -91,20 +97,25 @@ def is_there(path: Path) -> bool:
     return True
 
 
-def has_our_files(folder: Path) -> bool:
+def has_our_files(folder: Location) -> bool:
     return any(map(RANK_FILE.fullmatch, names_in(folder)))
 
 
-def is_tag_folder(folder: Path) -> bool:
-    return not os.path.lexists(folder / LATEST) and (has_our_files(folder) or manifest_or_none(folder) is not None)
+def is_tag_folder(folder: Location) -> bool:
+    return not is_taken(folder / LATEST) and (has_our_files(folder) or manifest_or_none(folder) is not None)
 
 
-def deserves_latest(folder: Path, note: Path) -> bool:
+def deserves_latest(folder: Location, note: Location) -> bool:
     manifest = manifest_or_none(folder)
-    return manifest is not None and manifest.latest and note.name.endswith(manifest.save_id)
+    if manifest is None or not manifest.latest or not note.name.endswith(manifest.save_id):
+        return False
+    if isinstance(note, RemotePath):  # a request that was held up can bring a note back long after its save
+        with suppress(DamageError):
+            return manifest.saved_at >= read_manifest(note.parent / _read_tag(note.parent / LATEST)).saved_at
+    return True
 
 
-def notes_in(root: Path) -> Iterator[tuple[Path, str | None]]:
+def notes_in(root: Location) -> Iterator[tuple[Location, str | None]]:
     for name in filter(_NOTE.fullmatch, names_in(root)):
         try:
             tag = _read_tag(root / name)
@@ -113,14 +124,17 @@ def notes_in(root: Path) -> Iterator[tuple[Path, str | None]]:
         yield root / name, tag
 
 
-def read_pointer(path: Path) -> str:
+def read_pointer(path: Location) -> str:
     """People write `latest` by hand, with an editor's or a shell's byte-order mark and line end."""
-    with path.open("rb") as file:
-        content = file.read(_LONGEST_POINTER)
+    if isinstance(path, RemotePath):
+        content = path.read_bytes()[:_LONGEST_POINTER]
+    else:
+        with path.open("rb") as file:
+            content = file.read(_LONGEST_POINTER)
     return content.decode(json.detect_encoding(content), errors="replace").strip()
 
 
-def _read_tag(path: Path) -> str:
+def _read_tag(path: Location) -> str:
     try:
         tag = read_pointer(path).removesuffix("/")
     except OSError as error:
@@ -130,16 +144,18 @@ def _read_tag(path: Path) -> str:
     return tag
 
 
-def manifest_or_none(folder: Path) -> Manifest | None:
+def manifest_or_none(folder: Location) -> Manifest | None:
     try:
         return read_manifest(folder)
+    except StoreError:
+        raise
     except CheckpointError:
         return None
 
 
-def names_in(folder: Path) -> list[str]:
+def names_in(folder: Location) -> list[str]:
     try:
-        return sorted(os.listdir(folder))
+        return sorted(list_names(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:

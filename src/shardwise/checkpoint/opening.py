@@ -3,7 +3,6 @@
 import heapq
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from shardwise.checkpoint.contents import Checkpoint, DamageError
@@ -12,7 +11,6 @@ from shardwise.checkpoint.deepspeed.folders import fingerprint, tags_in
 from shardwise.checkpoint.folder import (
     LATEST,
     LATEST_UNIVERSAL,
-    as_folder,
     as_tag,
     has_our_files,
     is_tag_folder,
@@ -24,6 +22,7 @@ from shardwise.checkpoint.folder import (
 from shardwise.checkpoint.native.manifest import MANIFEST, read_manifest
 from shardwise.checkpoint.native.reader import NativeCheckpoint
 from shardwise.errors import CheckpointError
+from shardwise.storage.location import Location, as_location, is_file, is_folder, is_taken
 
 
 class Candidate(NamedTuple):
@@ -33,12 +32,12 @@ class Candidate(NamedTuple):
     remark: str = ""  # why `latest` did not lead here
 
 
-def open_checkpoint(folder: str | os.PathLike[str], tag: str | None = None) -> Checkpoint:
+def open_checkpoint(folder: str | os.PathLike[str] | Location, tag: str | None = None) -> Checkpoint:
     """Ours or DeepSpeed's, from a run's folder or a tag's own. With no tag, the one that `latest` names.
 
     This never passes over a damaged checkpoint: only the engine's automatic resume does.
     """
-    root = checkpoints_in(as_folder(folder))
+    root = checkpoints_in(as_location(folder))
     candidate = next(candidates(root, tag), None)
     if candidate is None:
         raise CheckpointError(nothing_to_resume(root))
@@ -47,20 +46,21 @@ def open_checkpoint(folder: str | os.PathLike[str], tag: str | None = None) -> C
     return open_tag(root, candidate.tag)
 
 
-def checkpoints_in(folder: Path) -> Path:
+def checkpoints_in(folder: Location) -> Location:
     """For the --out of `shardwise train` its checkpoints/, and for any other folder itself."""
     inner = folder / "checkpoints"
-    if not os.path.isdir(inner) or os.path.lexists(folder / LATEST) or is_tag_folder(folder):
+    if not is_folder(inner) or is_taken(folder / LATEST) or is_tag_folder(folder):
         return folder
     return folder if list_tags(folder) or tags_in(folder) or is_deepspeed_checkpoint(folder) else inner
 
 
-def candidates(root: Path, tag: object) -> Iterator[Candidate]:
+def candidates(root: str | Location, tag: object) -> Iterator[Candidate]:
     """What to try, in order. Lazy, so that a sound `latest` costs no look at the other tags."""
     if tag is not None:
         yield Candidate(as_tag(tag))
         return
-    if os.path.exists(root) and not os.path.isdir(root):
+    root = as_location(root) if isinstance(root, str) else root
+    if is_file(root):
         raise CheckpointError(f"{root} is a file. Give the folder that the checkpoint was saved into.")
     if is_tag_folder(root):
         yield Candidate(None)
@@ -77,11 +77,11 @@ def candidates(root: Path, tag: object) -> Iterator[Candidate]:
         for name, manifest in list_tags(root).items()
         if manifest is None or (manifest.latest and not _is_superseded(root / name))
     }
-    unmarked = not os.path.lexists(root / LATEST)
+    unmarked = not is_taken(root / LATEST)
     if (
         not ours
         and latest is None
-        and (os.path.isfile(root / LATEST_UNIVERSAL) or (unmarked and is_deepspeed_checkpoint(root)))
+        and (is_file(root / LATEST_UNIVERSAL) or (unmarked and is_deepspeed_checkpoint(root)))
     ):
         yield Candidate(None)
         return
@@ -101,7 +101,8 @@ def candidates(root: Path, tag: object) -> Iterator[Candidate]:
         raise CheckpointError(str(damage))
 
 
-def open_tag(root: Path, tag: str | None) -> Checkpoint:
+def open_tag(root: str | Location, tag: str | None) -> Checkpoint:
+    root = as_location(root) if isinstance(root, str) else root
     path = root if tag is None else root / tag
     if is_there(path / MANIFEST) and has_our_files(path) and not _is_superseded(path):
         return NativeCheckpoint(path)
@@ -114,19 +115,19 @@ def open_tag(root: Path, tag: str | None) -> Checkpoint:
     raise DamageError(f"There is no checkpoint at {path}. {_choices(root)}")
 
 
-def nothing_to_resume(root: Path) -> str:
+def nothing_to_resume(root: Location) -> str:
     if tags := list_tags(root):
         return f"{root} has only checkpoints saved with save_latest=False. Give one's tag: {', '.join(tags)}."
-    return f"{root} holds no finished checkpoint." if os.path.isdir(root) else f"The folder {root} does not exist."
+    return f"{root} holds no finished checkpoint." if is_folder(root) else f"The folder {root} does not exist."
 
 
-def _is_superseded(path: Path) -> bool:
+def _is_superseded(path: Location) -> bool:
     """Whether DeepSpeed has saved into a tag of ours since we did."""
     present = fingerprint(path)
     return present is not None and present != read_manifest(path).supersedes
 
 
-def _step_of_deepspeeds(root: Path, tag: str) -> int:
+def _step_of_deepspeeds(root: Location, tag: str) -> int:
     try:
         with open_deepspeed(root, tag) as checkpoint:
             return checkpoint.run.global_steps
@@ -134,7 +135,7 @@ def _step_of_deepspeeds(root: Path, tag: str) -> int:
         return -1
 
 
-def _choices(root: Path) -> str:
+def _choices(root: Location) -> str:
     kinds = {f"The newest tags in {root}": list(list_tags(root))[:8], f"DeepSpeed's tags in {root}": tags_in(root)}
     return (
         " ".join(f"{kind} are: {', '.join(tags)}." for kind, tags in kinds.items() if tags)

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Collection
-from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
@@ -13,6 +12,7 @@ from shardwise.checkpoint.health import Health
 from shardwise.checkpoint.native.manifest import MANIFEST, Manifest, read_manifest
 from shardwise.errors import CheckpointError
 from shardwise.layout import Shape
+from shardwise.storage.location import Location
 
 
 def run_of(checkpoint: Checkpoint) -> str:
@@ -20,12 +20,12 @@ def run_of(checkpoint: Checkpoint) -> str:
     return checkpoint.run.run_id or _presumed_run(checkpoint.path, shapes)
 
 
-def run_in(folder: Path, manifest: Manifest) -> str:
+def run_in(folder: Location, manifest: Manifest) -> str:
     shapes = {key: entry.stored.shape for key, entry in manifest.tensors.items()}
     return str(manifest.run.get("run_id") or _presumed_run(folder, shapes))
 
 
-def check_replaceable(folder: Path, runs: Collection[str], health: Health) -> None:
+def check_replaceable(folder: Location, runs: Collection[str], health: Health) -> None:
     """`runs` are the ids that the saving run has gone by."""
     if not is_there(folder / MANIFEST):
         return
@@ -42,7 +42,7 @@ def check_replaceable(folder: Path, runs: Collection[str], health: Health) -> No
         raise CheckpointError(f"This run has diverged: {sign}. {folder} is from before that, and stays. {remedy}")
 
 
-def surplus_tags(root: Path, saved: Manifest, runs: Collection[str], keep_last: int) -> list[str]:
+def surplus_tags(root: Location, saved: Manifest, runs: Collection[str], keep_last: int) -> list[str]:
     """What `keep_last` removes after a save: the run's own tags that differ from the new one only in their numbers.
 
     A folder that is not named after its own tag was copied or renamed by somebody who means to keep it.
@@ -76,7 +76,7 @@ def _pattern(tag: str) -> list[str]:
     return re.split(r"[0-9]+(?:\.[0-9]+)?", tag)
 
 
-def _presumed_run(folder: Path, shapes: dict[Key, Shape]) -> str:
+def _presumed_run(folder: Location, shapes: dict[Key, Shape]) -> str:
     """Of checkpoints that name no run, those in one folder with the same weights' shapes count as one run's."""
     weights = sorted((key.name, tuple(shape)) for key, shape in shapes.items() if key.kind == "weight")
-    return xxh3_64_hexdigest(os.fsencode(folder.resolve().parent) + repr(weights).encode())
+    return xxh3_64_hexdigest(os.fsencode(str(folder.resolve().parent)) + repr(weights).encode())

@@ -5,6 +5,7 @@ from typing import Any
 
 from shardwise.checkpoint.contents import Checkpoint
 from shardwise.checkpoint.deepspeed import DeepSpeedCheckpoint
+from shardwise.checkpoint.folder import as_folder
 from shardwise.checkpoint.matching import logical_name
 from shardwise.checkpoint.opening import candidates
 from shardwise.errors import ConfigError, ModelError
@@ -52,7 +53,7 @@ def _read_run(folder: Path) -> SavedRun | None:
         terms = _terms_of(checkpoint)
         began_from = terms.get("model_origin") or terms.get("model") or checkpoint.run.origin
         adapter = _adapter_of(checkpoint, terms, began_from) if terms.get("lora") else _scripts_adapter(checkpoint)
-        return SavedRun(checkpoint.path, checkpoint.run.global_steps, config, began_from, adapter)
+        return SavedRun(weights.path, checkpoint.run.global_steps, config, began_from, adapter)
 
 
 def _terms_of(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -74,7 +75,8 @@ def _scripts_adapter(checkpoint: Checkpoint) -> AdapterFiles | None:
     frozen = set(map(logical_name, run.excluded))  # PEFT saves embeddings beside their adapter, changed or not
     names = {key: run.ties.get(name, name) for key, name in saved.tensors.items()}
     keys = {key: name for key, name in names.items() if name not in frozen}
-    return AdapterFiles(checkpoint.path, saved.config, checkpoint.path, None, keys=keys)
+    path = as_folder(checkpoint.path)
+    return AdapterFiles(path, saved.config, path, None, keys=keys)
 
 
 def _adapter_of(checkpoint: Checkpoint, terms: dict[str, Any], base: str | None) -> AdapterFiles:
@@ -90,4 +92,5 @@ def _adapter_of(checkpoint: Checkpoint, terms: dict[str, Any], base: str | None)
         bits = int(flags["--base-bits"]) if "--base-bits" in flags else None
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ModelError(f"{checkpoint.path} has a damaged record of its adapter ({error!r}). Give another.") from error
-    return AdapterFiles(checkpoint.path, options, checkpoint.path, bits, terms.get("model_digest"))
+    path = as_folder(checkpoint.path)
+    return AdapterFiles(path, options, path, bits, terms.get("model_digest"))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwise.checkpoint.folder import as_folder
 from shardwise.checkpoint.matching import logical_name, match_tensors, saved_specs
 from shardwise.checkpoint.opening import open_checkpoint
 from shardwise.errors import ModelError
@@ -34,7 +35,7 @@ def folder_with_config(tag: Path) -> Path | None:
 class TrainedWeights(Tensors):
     def __init__(self, folder: Path) -> None:
         self.checkpoint = checkpoint = as_computed(open_checkpoint(folder))
-        self.path, self.dtype = checkpoint.path, _PRECISIONS.get(checkpoint.run.precision or "")
+        self.path, self.dtype = as_folder(checkpoint.path), _PRECISIONS.get(checkpoint.run.precision or "")
         self._extra_state = {logical_name(name): state for name, state in checkpoint.run.extra_state.items()}
         self._keys = {logical_name(name): key for name, key in checkpoint.keys_by_name().items()}
         self.specs = {name: TensorSpec(*checkpoint.tensors[key][:2]) for name, key in self._keys.items()}

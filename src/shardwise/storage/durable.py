@@ -6,10 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from shardwise.errors import ModelError, ShardwiseError
+from shardwise.storage.location import Location
 
 
-def sync(path: Path) -> None:
-    """For a file, its contents; for a folder, the names in it."""
+def sync(path: Location) -> None:
+    """For a file, its contents; for a folder, the names in it. An object is durable once it is written."""
+    if not isinstance(path, Path):
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -18,7 +21,7 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def writing(path: Path, kind: type[ShardwiseError] = ModelError) -> Iterator[None]:
+def writing(path: Location, kind: type[ShardwiseError] = ModelError) -> Iterator[None]:
     """Turn the system's refusal into an error with the path and the cause."""
     try:
         yield

@@ -7,6 +7,7 @@ its own making, where a rank fills its shard in place, and it wants every tensor
 import json
 import os
 from collections.abc import Mapping
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from shardwise.errors import ModelError, UsageError
+from shardwise.layout import Shape
 from shardwise.storage.durable import writing
 from shardwise.storage.tensorfile import Extent, TensorFile, bytes_of, dense_strides
 from shardwise.storage.tensors import TensorSpec
@@ -49,16 +51,9 @@ class SafetensorsReader(TensorFile):
         length = int.from_bytes(self._bytes(0, _LENGTH_BYTES), "little")
         if length > _MAX_HEADER_BYTES:
             raise self._damaged("it does not start with a safetensors header")
-        end = _LENGTH_BYTES + len(self._bytes(_LENGTH_BYTES, length))  # the package maps it: a bad block is a signal
-        try:
-            with safe_open(self.path, "np", backend="pread") as file:
-                parts = {name: file.get_slice(name) for name in file.offset_keys()}
-                entries = [(name, part.get_dtype(), tuple(part.get_shape())) for name, part in parts.items()]
-        except SafetensorError as error:
-            raise self._damaged(f"it is truncated, or its header is wrong ({str(error)[:150]})") from error
-        except (OSError, MemoryError) as error:
-            raise ModelError(f"Cannot map {self.path}: {error}. Check `ulimit -v` and the disk it is on.") from error
-        for name, code, shape in entries:
+        end = _LENGTH_BYTES + length
+        header = self._bytes(_LENGTH_BYTES, length)  # the package maps it, where a bad block is a signal
+        for name, code, shape in self._entries(header):
             if code not in _DTYPES:
                 raise ModelError(
                     f"{name} in {self.path} has the unknown dtype {code}. Use weights in a floating dtype."
@@ -67,6 +62,42 @@ class SafetensorsReader(TensorFile):
             end += self.specs[name].nbytes
         if end != size:
             raise self._damaged("it was replaced while it was being opened")
+
+    def _entries(self, header: bytes | bytearray) -> list[tuple[str, str, Shape]]:
+        """Each tensor's name, dtype and shape, in the file's order."""
+        try:
+            with safe_open(self.path, "np", backend="pread") as file:
+                parts = {name: file.get_slice(name) for name in file.offset_keys()}
+                return [(name, part.get_dtype(), tuple(part.get_shape())) for name, part in parts.items()]
+        except SafetensorError as error:
+            raise self._damaged(f"it is truncated, or its header is wrong ({str(error)[:150]})") from error
+        except (OSError, MemoryError) as error:
+            raise ModelError(f"Cannot map {self.path}: {error}. Check `ulimit -v` and the disk it is on.") from error
+
+
+def widest_first(specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
+    """The order in which every tensor is aligned, for readers that map the file."""
+    return dict(sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize))
+
+
+def header_of(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str] | None, alignment: int = 8) -> bytes:
+    """All that comes before the tensors, which follow in this order."""
+    header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
+    end = 0
+    for name, spec in specs.items():
+        if spec.dtype not in _CODES:
+            raise ModelError(f"Safetensors cannot store {name}, which is {spec.dtype}. Convert it first.")
+        header[name] = {"dtype": _CODES[spec.dtype], "shape": spec.shape, "data_offsets": (end, end + spec.nbytes)}
+        end += spec.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(_LENGTH_BYTES + len(text)) % alignment)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+
+
+def stored_bytes(name: str, tensor: torch.Tensor, spec: TensorSpec) -> memoryview:
+    if tuple(tensor.shape) != spec.shape:
+        raise UsageError(f"{name} was announced with the shape {spec.shape}, but has {tuple(tensor.shape)}.")
+    return bytes_of(tensor.detach().to("cpu", spec.dtype).resolve_conj().contiguous())
 
 
 class SafetensorsWriter:
@@ -78,19 +109,10 @@ class SafetensorsWriter:
     def __init__(
         self, path: Path, specs: Mapping[str, TensorSpec], metadata: Mapping[str, str] | None = None, alignment: int = 8
     ) -> None:
-        self.path = path
-        header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
-        end = 0
-        # Widest elements first, so that every tensor is aligned for readers that map the file.
-        for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):
-            if spec.dtype not in _CODES:
-                raise ModelError(f"Safetensors cannot store {name}, which is {spec.dtype}. Convert it first.")
-            header[name] = {"dtype": _CODES[spec.dtype], "shape": spec.shape, "data_offsets": (end, end + spec.nbytes)}
-            end += spec.nbytes
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-(_LENGTH_BYTES + len(text)) % alignment)
-        self._head = len(text).to_bytes(_LENGTH_BYTES, "little") + text
-        self._waiting = {name: (len(self._head) + header[name]["data_offsets"][0], specs[name]) for name in specs}
+        self.path, ordered = path, widest_first(specs)
+        self._head = header_of(ordered, metadata, alignment)
+        offsets = accumulate((spec.nbytes for spec in ordered.values()), initial=len(self._head))
+        self._waiting = {name: (offset, spec) for (name, spec), offset in zip(ordered.items(), offsets, strict=False)}
 
     def __enter__(self) -> Self:
         with writing(self.path):
@@ -117,9 +139,7 @@ class SafetensorsWriter:
         if name not in self._waiting:
             raise UsageError(f"{name} was not announced for {self.path}, or is already written.")
         offset, spec = self._waiting[name]
-        if tuple(tensor.shape) != spec.shape:
-            raise UsageError(f"{name} was announced with the shape {spec.shape}, but has {tuple(tensor.shape)}.")
-        self._write_at(offset, bytes_of(tensor.detach().to("cpu", spec.dtype).resolve_conj().contiguous()))
+        self._write_at(offset, stored_bytes(name, tensor, spec))
         del self._waiting[name]
 
     def _write_at(self, offset: int, memory: memoryview) -> None:

@@ -43,12 +43,9 @@ class TensorFile(Tensors):
     def __init__(self, path: Path) -> None:
         self.path, self.specs = path, {}
         self._extents: dict[str, Extent] = {}
+        size = self._open()
         try:
-            self._file = path.open("rb", buffering=0)
-        except OSError as error:
-            raise ModelError(f"Cannot open {path}: {error.strerror}. Restore the file or download it again.") from error
-        try:
-            self._index(os.fstat(self._file.fileno()).st_size)
+            self._index(size)
         except BaseException:
             self.close()
             raise
@@ -80,6 +77,15 @@ class TensorFile(Tensors):
             scratch = room[: part.numel()].view(part.shape)
             self._read_runs(first + skipped * dtype.itemsize, strides, scratch)
             part.copy_(scratch)
+
+    def _open(self) -> int:
+        """Returns the file's size."""
+        try:
+            self._file = self.path.open("rb", buffering=0)
+        except OSError as error:
+            remedy = "Restore the file or download it again."
+            raise ModelError(f"Cannot open {self.path}: {error.strerror}. {remedy}") from error
+        return os.fstat(self._file.fileno()).st_size
 
     def _index(self, size: int) -> None:
         raise NotImplementedError

@@ -15,6 +15,7 @@ from shardwise.layout import SEQUENCE, TENSOR
 from shardwise.materialize import Source
 from shardwise.nn.masks import document_masks
 from shardwise.parallel.experts import ExpertParallel
+from shardwise.storage.location import Location
 from shardwise.torch_internals import tree_map_only
 from shardwise.train.checkpoint.checkpointer import Checkpointer, LoadOptions, SaveOptions
 from shardwise.train.exporting import export
@@ -201,7 +202,7 @@ class Engine(nn.Module):
 
     def save_checkpoint(
         self,
-        save_dir: str | os.PathLike[str],
+        save_dir: str | os.PathLike[str] | Location,
         tag: str | int | None = None,
         client_state: Mapping[str, Any] | None = None,
         save_latest: bool = True,
@@ -214,7 +215,7 @@ class Engine(nn.Module):
         """Writes `save_dir/tag`, which loads on any number of ranks. The tag is by default `global_step<N>`.
 
         With `asynchronous`, returns once the state is copied. With `keep_last`, then removes all but that many of
-        the run's numbered tags. Another run's tag is replaced only with `overwrite`.
+        the run's numbered tags. Another run's tag is replaced only with `overwrite`. `save_dir` may be a URL.
         """
         options = SaveOptions(save_latest, exclude_frozen_parameters, asynchronous, keep_last, overwrite)
         self.checkpointer.save(self.module, save_dir, tag, client_state, options)
@@ -226,7 +227,7 @@ class Engine(nn.Module):
 
     def load_checkpoint(
         self,
-        load_dir: str | os.PathLike[str],
+        load_dir: str | os.PathLike[str] | Location,
         tag: str | int | None = None,
         load_module_strict: bool = True,
         load_optimizer_states: bool = True,

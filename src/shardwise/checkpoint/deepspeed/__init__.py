@@ -17,9 +17,11 @@ from shardwise.checkpoint.deepspeed.to_universal import write_universal
 from shardwise.checkpoint.deepspeed.universal import read_universal
 from shardwise.checkpoint.deepspeed.unsharded import read_unsharded
 from shardwise.checkpoint.deepspeed.zero import read_zero
+from shardwise.storage.location import Location, as_location, is_file, is_folder, is_taken, list_names
+from shardwise.storage.remote import RemotePath, StoreError
 
 
-def open_deepspeed(folder: str | os.PathLike[str], tag: str | None = None) -> Checkpoint:
+def open_deepspeed(folder: str | os.PathLike[str] | Location, tag: str | None = None) -> Checkpoint:
     """Checks that every file is there, whole and of one save. It reads no weight, and runs nothing from a file."""
     checkpoint = DeepSpeedCheckpoint(find_tag_folder(folder, tag))
     universal = (checkpoint.path / UNIVERSAL_FOLDER).is_dir()

@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path, PureWindowsPath
+from typing import TypeVar
 
 from xxhash import xxh3_64_hexdigest
 
@@ -10,10 +11,13 @@ from shardwise.checkpoint.contents import DamageError
 from shardwise.checkpoint.folder import LATEST, LATEST_UNIVERSAL, read_pointer
 from shardwise.checkpoint.native.rankfile import unreadable
 from shardwise.errors import CheckpointError
+from shardwise.storage.location import Location, is_file, is_folder, list_names
+from shardwise.storage.remote import RemotePath
 
 MODEL_FILE = "mp_rank_00_model_states.pt"
 UNIVERSAL_FOLDER, UNIVERSAL_OPTIMIZER_FILE = "zero", "optimizer_state.pt"
 
+_Place = TypeVar("_Place", Path, RemotePath)
 _TRAINER_FOLDER = re.compile(r"checkpoint-([0-9]+)")
 _FINGERPRINT_BYTES = 65_536
 _UNREAD = {
@@ -32,14 +36,19 @@ def optimizer_file(rank: int, prefix: str) -> str:
     return f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
 
 
-def is_deepspeed_checkpoint(folder: str | os.PathLike[str], tag: str | None = None) -> bool:
+def is_deepspeed_checkpoint(folder: str | os.PathLike[str] | Location, tag: str | None = None) -> bool:
     """Whether `open_deepspeed` is the one to open it, or to say what is wrong with it."""
-    start = _start(Path(folder), tag)
-    return _holds_states(start) or any(os.path.isfile(start / name) for name in (LATEST, LATEST_UNIVERSAL))
+    start = _start(folder, tag) if isinstance(folder, RemotePath) else _start(Path(folder), tag)
+    return _holds_states(start) or any(is_file(start / name) for name in (LATEST, LATEST_UNIVERSAL))
 
 
-def find_tag_folder(folder: str | os.PathLike[str], tag: str | None = None) -> Path:
+def find_tag_folder(folder: str | os.PathLike[str] | Location, tag: str | None = None) -> Path:
     """`folder` is a save folder, a tag's own folder, or the output folder of Hugging Face's Trainer."""
+    if isinstance(folder, RemotePath):
+        raise CheckpointError(
+            f"{folder} holds a checkpoint of DeepSpeed's, and those are read only from a disk. Copy it down, or put "
+            "it there with `shardwise checkpoint convert DIR --out URL`."
+        )
     start = _start(Path(folder), tag)
     if _holds_states(start):
         return start
@@ -54,17 +63,25 @@ def find_tag_folder(folder: str | os.PathLike[str], tag: str | None = None) -> P
     raise CheckpointError(f"{pointers[0]} names {_read_tag(pointers[0])!r}, but no checkpoint is there. {remedy}")
 
 
-def tags_in(folder: Path) -> list[str]:
+def tags_in(folder: Location) -> list[str]:
     """The folders in it that hold DeepSpeed's files. One that we may not look into, such as lost+found, is none."""
-    return [name for name in names_in(folder) if os.access(folder / name, os.R_OK) and _holds_states(folder / name)]
+    inner = (folder / name for name in names_in(folder))
+    return [
+        each.name
+        for each in inner
+        if (isinstance(each, RemotePath) or os.access(each, os.R_OK)) and _holds_states(each)
+    ]
 
 
-def fingerprint(folder: Path) -> str | None:
+def fingerprint(folder: Location) -> str | None:
     """Tells DeepSpeed's saves into a tag's folder apart, as times would not in a copy. None if it has none."""
     path = next((folder / name for name in names_in(folder) if name.endswith("_model_states.pt")), None)
     if path is None:
         return None
     try:
+        if isinstance(path, RemotePath):
+            size = path.lstat()["size"]
+            return xxh3_64_hexdigest(path.read_range(max(0, size - _FINGERPRINT_BYTES), size) if size else b"")
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - _FINGERPRINT_BYTES))  # an archive ends with its records' checksums
             return xxh3_64_hexdigest(file.read())
@@ -99,30 +116,30 @@ def require(folder: Path, names: list[str], why: str) -> list[Path]:
     return [folder / name for name in names]
 
 
-def names_in(folder: Path) -> list[str]:
+def names_in(folder: Location) -> list[str]:
     """Without hidden files, such as the `._name` that macOS adds to a copy."""
     try:
-        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+        return sorted(name for name in list_names(folder) if not name.startswith("."))
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
         raise CheckpointError(f"Cannot list {folder}: {error.strerror}. Check the path and its permissions.") from error
 
 
-def _start(folder: Path, tag: str | None) -> Path:
+def _start(folder: _Place, tag: str | None) -> _Place:
     if tag is not None:
-        return folder if folder.name == tag and not os.path.isdir(folder / tag) else folder / tag
+        return folder if folder.name == tag and not is_folder(folder / tag) else folder / tag
     names = names_in(folder)
     if LATEST in names or LATEST_UNIVERSAL in names:
         return folder
     # DeepSpeed writes `latest` last, so a save that was cut short has none.
-    saves = [m for name in names if (m := _TRAINER_FOLDER.fullmatch(name)) and os.path.isfile(folder / name / LATEST)]
+    saves = [m for name in names if (m := _TRAINER_FOLDER.fullmatch(name)) and is_file(folder / name / LATEST)]
     return folder / max(saves, key=lambda match: int(match[1]))[0] if saves else folder
 
 
-def _holds_states(folder: Path) -> bool:
+def _holds_states(folder: Location) -> bool:
     states = any(name.endswith(("_model_states.pt", "_optim_states.pt")) for name in names_in(folder))
-    return states or os.path.isfile(folder / UNIVERSAL_FOLDER / UNIVERSAL_OPTIMIZER_FILE)
+    return states or is_file(folder / UNIVERSAL_FOLDER / UNIVERSAL_OPTIMIZER_FILE)
 
 
 def _read_tag(pointer: Path) -> str:

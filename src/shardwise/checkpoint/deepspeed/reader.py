@@ -17,6 +17,8 @@ from shardwise.storage.torchfile import TorchFile
 class DeepSpeedCheckpoint(Checkpoint):
     """Starts empty. The modules for the kinds of folder fill it."""
 
+    path: Path
+
     def __init__(self, path: Path) -> None:
         self.path, self.format, self.tensors, self.run = path, "DeepSpeed", {}, RunState()
         self._values: dict[Key, Values] = {}

@@ -3,7 +3,6 @@
 import json
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, TypeAdapter, ValidationError
@@ -14,6 +13,7 @@ from shardwise.checkpoint.native.rankfile import FileRecord, unreadable
 from shardwise.checkpoint.native.values import dtype_name, dtype_named
 from shardwise.errors import CheckpointError
 from shardwise.layout import EXPERT, REPLICA, SHARD, SHARDING, Box, Cut, Layout, MeshShape
+from shardwise.storage.location import Location
 
 MANIFEST = "manifest.json"
 VERSION = 2  # which adds split experts; a checkpoint that has none is written as version 1
@@ -74,7 +74,7 @@ def seal(content: dict[str, Any]) -> bytes:
     return b'{"checksum":"%s",%s' % (xxh3_64_hexdigest(rest).encode(), rest)
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     path = folder / MANIFEST
     try:
         text = path.read_bytes().strip()

@@ -19,6 +19,7 @@ from shardwise.checkpoint.contents import DamageError
 from shardwise.errors import CheckpointError, ModelError
 from shardwise.layout import Box, Shape
 from shardwise.storage import SafetensorsReader, SafetensorsWriter, TensorSpec
+from shardwise.storage.location import Location
 from shardwise.storage.tensorfile import SCRATCH_BYTES, bytes_of
 
 CHUNK_BYTES = 256 << 10
@@ -85,7 +86,7 @@ class _Writer(SafetensorsWriter):
             self._written_back = end
 
 
-def unreadable(path: Path, error: OSError) -> CheckpointError:
+def unreadable(path: Location, error: OSError) -> CheckpointError:
     """A missing file or a bad block is damage. A refusal is not, and must not send a run back to an older save."""
     if error.errno in DAMAGE_ERRNOS:
         return DamageError.of(path, "it is missing" if error.errno == errno.ENOENT else os.strerror(error.errno))
@@ -97,8 +98,11 @@ def unreadable(path: Path, error: OSError) -> CheckpointError:
 class RankFile(SafetensorsReader):
     """Hands out no byte that it has not checked."""
 
-    def __init__(self, folder: Path, record: FileRecord, chunk_bytes: int) -> None:
+    _bytes_a_call = 0  # at most; by default a few chunks
+
+    def __init__(self, folder: Any, record: FileRecord, chunk_bytes: int) -> None:
         self._record, self._chunk_bytes = record, chunk_bytes
+        self._step = chunk_bytes * max(_CHUNKS_A_CALL, self._bytes_a_call // chunk_bytes)
         self._edge: tuple[str, int, bytearray] | None = None  # the last chunk of which only a part was wanted
         with self._reading():
             super().__init__(folder / record.name)
@@ -115,7 +119,7 @@ class RankFile(SafetensorsReader):
 
     def verify(self, advance: Callable[[int], None] | None = None, prefix: str = "") -> None:
         """Checks the tensors whose names start with `prefix`, and tells `advance` each one's size."""
-        scratch = memoryview(bytearray(self._chunk_bytes * _CHUNKS_A_CALL))
+        scratch = memoryview(bytearray(min(self._step, self._record.size)))
         with self._reading():
             for name in (name for name in self._first_sum if name.startswith(prefix)):
                 size = self.specs[name].nbytes
@@ -183,7 +187,7 @@ class RankFile(SafetensorsReader):
             length = min(chunk, size - number * chunk)
             if skip == 0 and len(memory) >= length:
                 count = len(memory) if start + len(memory) == size else len(memory) // chunk * chunk
-                count = min(count, chunk * _CHUNKS_A_CALL)
+                count = min(count, self._step)
                 self._read_chunks(name, number, memory[:count])
             else:
                 if self._edge is None or self._edge[:2] != (name, number):

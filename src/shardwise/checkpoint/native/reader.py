@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,15 +23,18 @@ from shardwise.checkpoint.contents import (
 from shardwise.checkpoint.native.manifest import MANIFEST, box_name, read_manifest
 from shardwise.checkpoint.native.planning import locate
 from shardwise.checkpoint.native.rankfile import RankFile
+from shardwise.checkpoint.native.rankobject import RankObject
 from shardwise.checkpoint.native.values import decode
 from shardwise.layout import Box, Shape
 from shardwise.storage import TensorSpec
+from shardwise.storage.location import Location
+from shardwise.storage.remote import RemotePath
 
 _OPEN_FILES = 128  # well below the usual limit of 1,024 descriptors
 
 
 class NativeCheckpoint(Checkpoint):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path, self.manifest = path, read_manifest(path)
         self.tensors = {key: entry.stored for key, entry in self.manifest.tensors.items()}
         self.saved_at, self.format = self.manifest.saved_at, f"shardwise {self.manifest.version}"
@@ -109,7 +111,8 @@ class NativeCheckpoint(Checkpoint):
         if rank not in self._files:
             if len(self._files) == _OPEN_FILES:
                 self._files.popitem()[1].close()  # reads sweep the ranks in order, so the oldest are needed first
-            self._files[rank] = RankFile(self.path, self.manifest.files[rank], self.manifest.chunk_bytes)
+            kind = RankObject if isinstance(self.path, RemotePath) else RankFile
+            self._files[rank] = kind(self.path, self.manifest.files[rank], self.manifest.chunk_bytes)
         return self._files[rank]
 
 
@@ -132,7 +135,7 @@ def _build(cls: Any, content: Any) -> Any:
 
 
 @contextmanager
-def _decoding(path: Path) -> Iterator[None]:
+def _decoding(path: Location) -> Iterator[None]:
     try:
         yield
     except (KeyError, TypeError, ValueError, RuntimeError) as error:

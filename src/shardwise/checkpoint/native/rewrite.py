@@ -2,23 +2,22 @@
 
 import math
 import os
-from pathlib import Path
 
 import torch
 
 from shardwise.checkpoint.contents import Checkpoint
-from shardwise.checkpoint.folder import as_folder, as_tag, new_save_id
+from shardwise.checkpoint.folder import as_tag, new_save_id
 from shardwise.checkpoint.native.manifest import ManifestEntry, box_name, rank_file_name
 from shardwise.checkpoint.native.publication import Publication
-from shardwise.checkpoint.native.rankfile import write_rank_file
-from shardwise.checkpoint.native.writer import draft_manifest, encode_rank_state, encode_run, specs_of
+from shardwise.checkpoint.native.writer import draft_manifest, encode_rank_state, encode_run, specs_of, write_file
 from shardwise.layout import SHARD, Box, Layout, MeshShape
 from shardwise.storage import TensorSpec
+from shardwise.storage.location import Location, as_location
 
 
-def write_checkpoint(source: Checkpoint, folder: str | os.PathLike[str], tag: str) -> Path:
+def write_checkpoint(source: Checkpoint, folder: str | os.PathLike[str] | Location, tag: str) -> Location:
     """Publishes it as any save does, makes it `latest`, and returns the tag's folder."""
-    publication = Publication(as_folder(folder), as_tag(tag), new_save_id())
+    publication = Publication(as_location(folder), as_tag(tag), new_save_id())
     run, attachments = encode_run(source.run)
     for rank, state in enumerate(source.run.ranks):
         attachments |= encode_rank_state(rank, state)
@@ -37,7 +36,7 @@ def write_checkpoint(source: Checkpoint, folder: str | os.PathLike[str], tag: st
         publication.begin()
         publication.recover()
         path = publication.folder / rank_file_name(0, publication.save_id)
-        manifest.files = [write_rank_file(path, specs | specs_of(attachments), fetch)]
+        manifest.files = [write_file(path, specs | specs_of(attachments), fetch)]
         publication.publish(manifest)
     except BaseException:
         publication.abandon()

@@ -2,9 +2,8 @@
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +11,13 @@ import torch
 from shardwise.checkpoint.contents import Key, RankState, RunState, StoredSpec
 from shardwise.checkpoint.native.manifest import Manifest, ManifestEntry, box_name, rank_file_name
 from shardwise.checkpoint.native.rankfile import CHUNK_BYTES, FileRecord, write_rank_file
+from shardwise.checkpoint.native.rankobject import upload_rank_file
 from shardwise.checkpoint.native.values import ValueEncoder, tensor_of
 from shardwise.errors import CheckpointError
 from shardwise.layout import Layout
 from shardwise.storage import TensorSpec
+from shardwise.storage.location import Location
+from shardwise.storage.remote import RemotePath
 from shardwise.storage.safetensors import _CODES
 
 _WHAT = dict.fromkeys(("scalars", "common_state"), "the optimizer's state")
@@ -73,9 +75,20 @@ def specs_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, TensorSpec]:
 
 
 def write_tensors(
-    folder: Path, rank: int, save_id: str, tensors: Mapping[str, torch.Tensor], chunk_bytes: int = CHUNK_BYTES
+    folder: Location, rank: int, save_id: str, tensors: Mapping[str, torch.Tensor], chunk_bytes: int = CHUNK_BYTES
 ) -> FileRecord:
-    return write_rank_file(folder / rank_file_name(rank, save_id), specs_of(tensors), tensors.__getitem__, chunk_bytes)
+    return write_file(folder / rank_file_name(rank, save_id), specs_of(tensors), tensors.__getitem__, chunk_bytes)
+
+
+def write_file(
+    path: Location,
+    specs: Mapping[str, TensorSpec],
+    fetch: Callable[[str], torch.Tensor],
+    chunk_bytes: int = CHUNK_BYTES,
+) -> FileRecord:
+    if isinstance(path, RemotePath):
+        return upload_rank_file(path, specs, fetch, chunk_bytes)
+    return write_rank_file(path, specs, fetch, chunk_bytes)
 
 
 def draft_manifest(

@@ -18,13 +18,13 @@ checkpoint_app = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 Dtype = Literal["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"]
 CheckpointFormat = Literal["shardwise", "deepspeed"]
 Folder = Annotated[
-    Path,
+    str,
     typer.Argument(
-        metavar="DIR", help="A run's folder or a tag's own, of shardwise or of DeepSpeed, or train's --out."
+        metavar="DIR", help="A run's folder or a tag's own, of shardwise or of DeepSpeed, train's --out, or a URL."
     ),
 ]
 Tag = Annotated[str | None, typer.Option("--tag", metavar="TAG", help="Which of the run's. Default: the latest.")]
-Out = Annotated[Path, option("DIR", "The folder to write.")]
+Out = Annotated[str, option("DIR", "The folder to write.")]
 Config = Annotated[
     Path | None,
     option("FILE", "The model's config.json. Default: the one recorded, or the one beside DeepSpeed's files."),

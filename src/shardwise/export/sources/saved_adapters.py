@@ -24,9 +24,11 @@ def saved_adapters(
     """`given` is the user's --config, which may be the base model's, for the sake of its tokenizer."""
     if checkpoint.run.adapters:
         return checkpoint.run.adapters
-    folder = Path(os.path.abspath(checkpoint.path))
     named = [] if given is None else [as_folder(given) / ADAPTER_CONFIG, as_folder(given)]
-    for path in (*named, folder / ADAPTER_CONFIG, folder.parent / ADAPTER_CONFIG):  # Trainer puts it beside the tag
+    if isinstance(checkpoint.path, Path):  # Trainer puts it beside the tag
+        folder = Path(os.path.abspath(checkpoint.path))
+        named += [folder / ADAPTER_CONFIG, folder.parent / ADAPTER_CONFIG]
+    for path in named:
         if os.path.isfile(path) and "peft_type" in (config := read_json(path)):
             return {"default": _from_config(checkpoint, config, str(path))}
     if known is None:

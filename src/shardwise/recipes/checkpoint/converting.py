@@ -10,7 +10,7 @@ import torch
 from shardwise.checkpoint.contents import Checkpoint, CheckpointView, Key
 from shardwise.checkpoint.deepspeed import DeepSpeedCheckpoint, write_universal
 from shardwise.checkpoint.deepspeed.to_universal import is_unpublished
-from shardwise.checkpoint.folder import as_tag, list_tags, logger
+from shardwise.checkpoint.folder import as_folder, as_tag, list_tags, logger, names_in
 from shardwise.checkpoint.native.publication import is_unfinished
 from shardwise.checkpoint.native.rewrite import write_checkpoint
 from shardwise.checkpoint.opening import open_checkpoint
@@ -21,12 +21,14 @@ from shardwise.export.sources.from_config import describe_from_config, find_conf
 from shardwise.layout import Box, Shape
 from shardwise.recipes.checkpoint.inspecting import (
     PathLike,
-    as_out_folder,
+    as_out,
     bytes_in,
     identify,
     quietly,
     verify_unchecked,
 )
+from shardwise.storage.location import Location, is_folder, is_taken
+from shardwise.storage.remote import RemotePath
 
 
 def convert(
@@ -40,10 +42,13 @@ def convert(
     """Writes it under `out` in the format `to`: "shardwise", "deepspeed" (universal), or by default the other one."""
     if to not in (None, "shardwise", "deepspeed"):
         raise ConfigError(f"Cannot convert to {to!r}. The formats are 'shardwise' and 'deepspeed'.")
-    target = as_out_folder(out)
+    target = as_out(out)
     with open_checkpoint(folder, tag) as checkpoint:
         to = to or ("shardwise" if isinstance(checkpoint, DeepSpeedCheckpoint) else "deepspeed")
-        name = as_tag(Path(os.path.abspath(checkpoint.path)).name)
+        if to == "deepspeed" and isinstance(target, RemotePath):
+            raise ConfigError(f"DeepSpeed cannot load from {target}. Give a local --out, or --to shardwise.")
+        path = checkpoint.path
+        name = as_tag((path if isinstance(path, RemotePath) else Path(os.path.abspath(path))).name)
         checkpoint.run.run_id = run_of(checkpoint)
         _check_conversion(checkpoint, target, name)
         if checkpoint.run.unread_optimizer:
@@ -57,19 +62,29 @@ def convert(
         verify_unchecked(checkpoint, stage)
         if to == "deepspeed":
             checkpoint.warn_of_unrounded()
-        write = write_checkpoint if to == "shardwise" else write_universal
-        written = write(_Counted(checkpoint, stage("Converting", bytes_in(checkpoint))), target, name)
+        counted = _Counted(checkpoint, stage("Converting", bytes_in(checkpoint)))
+        if to == "shardwise":
+            written = write_checkpoint(counted, target, name)
+        else:
+            written = write_universal(counted, as_folder(target), name)
         return identify(checkpoint) | {"out": str(written), "to": to, "bytes": bytes_in(checkpoint)}
 
 
-def _check_conversion(checkpoint: Checkpoint, root: Path, tag: str) -> None:
+def _check_conversion(checkpoint: Checkpoint, root: Location, tag: str) -> None:
     """What a killed conversion left is in nobody's way."""
     folder = root / tag
-    is_empty = os.path.isdir(folder) and os.access(folder, os.R_OK) and not os.listdir(folder)
-    if os.path.lexists(folder) and not is_empty:
-        is_source = os.path.isdir(folder) and folder.samefile(checkpoint.path)
-        if is_source or not (is_unfinished(root, tag) or is_unpublished(folder)):
-            raise ConfigError(f"{folder} exists, and converting would replace it. Choose another --out.")
+    if isinstance(folder, RemotePath):
+        in_the_way = bool(names_in(folder)) and (folder == checkpoint.path or not is_unfinished(root, tag))
+    else:
+        is_empty = is_folder(folder) and os.access(folder, os.R_OK) and not os.listdir(folder)
+        is_source = is_folder(folder) and isinstance(checkpoint.path, Path) and folder.samefile(checkpoint.path)
+        in_the_way = (
+            is_taken(folder)
+            and not is_empty
+            and (is_source or not (is_unfinished(root, tag) or is_unpublished(folder)))
+        )
+    if in_the_way:
+        raise ConfigError(f"{folder} exists, and converting would replace it. Choose another --out.")
     for name, manifest in list_tags(root).items():
         if manifest is not None and run_in(root / name, manifest) != checkpoint.run.run_id:
             raise ConfigError(

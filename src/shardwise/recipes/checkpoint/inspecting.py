@@ -4,18 +4,18 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from shardwise.checkpoint.contents import Checkpoint
 from shardwise.checkpoint.deepspeed import DeepSpeedCheckpoint
-from shardwise.checkpoint.folder import as_folder, list_tags
+from shardwise.checkpoint.folder import list_tags
 from shardwise.checkpoint.native.values import dtype_name
 from shardwise.checkpoint.opening import open_checkpoint
 from shardwise.errors import ConfigError
 from shardwise.export.model import BeginStage
+from shardwise.storage.location import Location, as_location, is_folder, is_taken
 
 PathLike = str | os.PathLike[str]
 
@@ -110,8 +110,8 @@ def verify_unchecked(checkpoint: Checkpoint, stage: BeginStage) -> None:
         _verify(checkpoint, stage)
 
 
-def as_out_folder(out: PathLike) -> Path:
-    target = as_folder(out)
-    if os.path.lexists(target) and not os.path.isdir(target):
+def as_out(out: PathLike) -> Location:
+    target = as_location(out)
+    if is_taken(target) and not is_folder(target):
         raise ConfigError(f"{target} is not a folder. Choose another --out.")
     return target

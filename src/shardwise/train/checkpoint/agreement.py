@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from shardwise.checkpoint.opening import Candidate, candidates
 from shardwise.checkpoint.randomness import digest_random, equal_generators
 from shardwise.comm import Mesh
 from shardwise.errors import CheckpointError, ConfigError
+from shardwise.storage.location import Location
 
 
 def agree_on_save(
@@ -67,7 +67,7 @@ def own_buffers(mesh: Mesh, shards: Mapping[Key, Shard]) -> dict[str, torch.Tens
     return {name: buffer for (name, buffer), differs in zip(buffers.items(), differing, strict=True) if differs}
 
 
-def agreed_candidates(mesh: Mesh, root: Path, tag: Any, options: str) -> Iterator[Candidate]:
+def agreed_candidates(mesh: Mesh, root: Location, tag: Any, options: str) -> Iterator[Candidate]:
     """Rank 0 looks at the folder, so that all ranks try the same."""
     mesh.barrier(f"load_checkpoint with tag={tag}, {options}")
     found = candidates(root, tag)

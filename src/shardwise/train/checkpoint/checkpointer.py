@@ -3,15 +3,15 @@
 import gc
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from shardwise.checkpoint.contents import Checkpoint, DamageError, Key, RankState, RunState
-from shardwise.checkpoint.folder import as_folder, as_tag
+from shardwise.checkpoint.folder import as_tag
 from shardwise.checkpoint.native.publication import Publication
 from shardwise.checkpoint.native.saving import Save
 from shardwise.checkpoint.native.writer import (
@@ -31,6 +31,8 @@ from shardwise.export.notes import ExportNotes
 from shardwise.export.origin import Origin
 from shardwise.layout import DATA, SEQUENCE, TENSOR
 from shardwise.materialize import Source
+from shardwise.storage.location import Location, as_location
+from shardwise.storage.remote import RemotePath
 from shardwise.torch_internals import storage_address
 from shardwise.train.checkpoint.agreement import agree_on_save, agreed_candidates, own_buffers
 from shardwise.train.checkpoint.history import History, measure_health
@@ -84,6 +86,7 @@ class Checkpointer:
         self.history = History(configured(zero.optimizer, optim.scheduler), Origin.of(source))
         self.loader: Loader | None = None  # whose place in the data is kept
         self.guard: Callable[[], None] | None = None  # raises on rank 0 if the folder is no longer this job's
+        self.spared: Collection[str] = ()  # tags that `keep_last` leaves, as they are on rank 0 when a save is called
         self._snapshot = HostSnapshot(zero.mesh)
         self._background: Save | None = None  # the last one, which may be over
 
@@ -93,7 +96,7 @@ class Checkpointer:
         self.wait(folder)
         copied = threading.Event()
         with _without_collector(), mesh.together("save_checkpoint"), zero.state_as_shards():
-            root = as_folder(folder).absolute()  # the script may change its directory while the save runs
+            root = as_location(folder).absolute()  # the script may change its directory while the save runs
             tag = as_tag(f"global_step{self._optim.global_steps}" if tag is None else tag)
             zero.offloader.drain()
             self._check_save(client_state, keep_last)
@@ -104,10 +107,11 @@ class Checkpointer:
             save_id = agree_on_save(mesh, tag, bool(asynchronous), shards, run, own)
             own.buffers, health = own_buffers(mesh, shards), measure_health(zero, self.history)
             tensors |= encode_rank_state(mesh.rank, own)
-            manifest = None
+            manifest, runs, remote = None, frozenset(self.history.run_ids), isinstance(root, RemotePath)
+            check = None if overwrite else partial(check_replaceable, root / tag, runs, health)
             if mesh.rank == 0:
-                if not overwrite:
-                    check_replaceable(root / tag, self.history.run_ids, health)
+                if check is not None and not remote:
+                    check()
                 run.client_state, run.health = _as_dict(client_state), health._asdict()
                 shapes = {key: sharded.plain_shape for key, sharded in zero.params.items()}
                 self._export_notes.add_to(run, module, shapes)
@@ -122,9 +126,11 @@ class Checkpointer:
             finish_copy = self._take_snapshot(tensors, copied) if asynchronous else None
         publication = Publication(root, tag, save_id)
         with mesh.together("save_checkpoint"):
-            if mesh.rank == 0:
-                self._begin(publication)
-        save = Save(publication, mesh.rank, mesh.peers, tensors, manifest, keep_last, frozenset(self.history.run_ids))
+            if mesh.rank == 0 and not remote:
+                _begin(publication, self.guard)
+        save = Save(publication, mesh.rank, mesh.peers, tensors, manifest, keep_last, runs, frozenset(self.spared))
+        if remote:  # training waits for no request
+            save.begin, save.confirm = partial(_begin, publication, self.guard, check), self.guard
         if finish_copy is not None:
             save.finish_copy = finish_copy
             save.start()
@@ -142,7 +148,7 @@ class Checkpointer:
         zero, custom = self._zero, options.custom_load_fn is not None
         rounding = nullcontext() if self._moq is None else self._moq.loading(in_floats=custom)
         with rounding, zero.state_as_shards(), self._mesh.together("load_checkpoint"):
-            root = as_folder(folder)
+            root = as_location(folder)
             zero.offloader.drain()
             if custom and any(sharded.layout.cut for sharded in zero.params.values()):
                 raise ConfigError(
@@ -223,15 +229,6 @@ class Checkpointer:
             logger.warning("A host has no room for a copy of the state, so this save is not in the background.")
         return None
 
-    def _begin(self, publication: Publication) -> None:
-        publication.begin()
-        try:
-            if self.guard is not None:  # only now, since from here on a removal of the folder fails the save anyway
-                self.guard()
-        except Exception:
-            publication.abandon()
-            raise
-
     def _settle(self, save: Save) -> None:
         save.join()
         failure = next(filter(None, self._mesh.share(save.failure)), None)
@@ -243,7 +240,7 @@ class Checkpointer:
             self.history.resumed_from = None
 
     def _load_first_sound(
-        self, module: nn.Module, root: Path, tag: Any, options: LoadOptions
+        self, module: nn.Module, root: Location, tag: Any, options: LoadOptions
     ) -> tuple[str, dict[str, Any]] | None:
         mesh, passed_over = self._mesh, list[str]()
         for candidate in agreed_candidates(mesh, root, tag, str(options._replace(custom_load_fn=None))):
@@ -317,6 +314,16 @@ class Checkpointer:
         return str(checkpoint.path), checkpoint.run.client_state if own is None else own
 
 
+def _begin(publication: Publication, *checks: Callable[[], None] | None) -> None:
+    publication.begin()
+    try:
+        for check in filter(None, checks):  # only now, since from here on a change of the folder fails the save anyway
+            check()
+    except Exception:
+        publication.abandon()
+        raise
+
+
 @contextmanager
 def _without_collector() -> Iterator[None]:
     """A save makes thousands of short-lived objects, and the full collection that they set off outlasts its copy."""
@@ -351,6 +358,6 @@ def _as_dict(client_state: Any) -> dict[str, Any]:
 
 def _is_within(folder: Any, publication: Publication) -> bool:
     try:
-        return as_folder(folder).resolve() in (publication.root.resolve(), publication.folder.resolve())
+        return as_location(folder).resolve() in (publication.root.resolve(), publication.folder.resolve())
     except ConfigError:
         return False

@@ -16,6 +16,7 @@ from shardwise.checkpoint.health import NOT_FINITE, Health
 from shardwise.checkpoint.ownership import run_of
 from shardwise.errors import CheckpointError, ShardwiseError
 from shardwise.export.origin import Origin
+from shardwise.storage.location import Location
 from shardwise.train.offload.swap import fetched
 from shardwise.train.offload.tensor import Offloaded
 from shardwise.train.zero.params import ShardedParam
@@ -32,7 +33,9 @@ class History:
     loss: torch.Tensor | None = None  # under fp16, the last one that was scaled
     losses: deque[torch.Tensor] = field(default_factory=lambda: deque(maxlen=8))  # the last given to `backward`
     updated: set[ShardedParam] = field(default_factory=set)  # weights that training has moved, here or before a load
-    resumed_from: tuple[Path, int] | None = None  # the last load's folder and `saved_at`, until a save there records it
+    resumed_from: tuple[Location, int] | None = (
+        None  # the last load's folder and `saved_at`, until a save there records it
+    )
 
     def note_update(self, params: Iterable[ShardedParam]) -> None:
         self.updated.update(params)
