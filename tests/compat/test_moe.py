@@ -48,12 +48,36 @@ def test_deepspeeds_checkpoint_resumes_with_its_optimizer(name, ranks, stage):
 
 @pytest.mark.parametrize(
     ("name", "lost"),
-    [("zero2", "layer_1_expert_2_mp_rank_00_model_states.pt"), ("zero0", "expp_rank_0_mp_rank_00_optim_states.pt")],
+    [
+        ("zero2", "layer_1_expert_2_mp_rank_00_model_states.pt"),
+        *(("zero0", f"expp_rank_{rank}_mp_rank_00_optim_states.pt") for rank in (0, 1)),
+    ],
 )
 def test_a_missing_file_is_named(name, lost, tmp_path):
     (shutil.copytree(FIXTURES / name, tmp_path / name) / "global_step2" / lost).unlink()
     with pytest.raises(sw.CheckpointError, match=f"lacks {lost}"):
         open_deepspeed(tmp_path / name)
+
+
+def test_with_no_optimizer_file_only_the_weights_load(tmp_path):
+    for path in shutil.copytree(FIXTURES / "zero0", tmp_path / "run").glob("*/expp_rank_*"):
+        path.unlink()
+    engine = moe_runs.engine_of("shardwise", "zero0", 0, 1)
+    with pytest.raises(sw.CheckpointError, match="lacks expp_rank_0_mp_rank_00"):
+        engine.load_checkpoint(tmp_path / "run")
+    assert engine.load_checkpoint(tmp_path / "run", load_optimizer_states=False)[1] == {}
+
+
+def test_an_earlier_release_is_known_by_its_layers_though_all_expert_files_are_lost(tmp_path):
+    folder = shutil.copytree(FIXTURES / "zero2", tmp_path / "run") / "global_step2"
+    states = torch.load(folder / "mp_rank_00_model_states.pt")
+    del states["ds_autoep_layers"]
+    torch.save(states, folder / "mp_rank_00_model_states.pt")
+    assert open_deepspeed(folder.parent).run.client_state == {}
+    for path in folder.glob("layer_*"):
+        path.unlink()
+    with pytest.raises(sw.CheckpointError, match="lacks layer_0_expert_0"):
+        open_deepspeed(folder.parent)
 
 
 @pytest.mark.parametrize("options", [{"k": 5}, {"ep_size": 5}, {"noisy_gate_policy": "Loud"}])

@@ -11,7 +11,7 @@ from torch import nn
 
 import shardwise as sw
 from shardwise.checkpoint.contents import Key
-from shardwise.checkpoint.deepspeed import is_deepspeed_checkpoint, open_deepspeed
+from shardwise.checkpoint.deepspeed import is_deepspeed_checkpoint, open_deepspeed, write_universal
 from shardwise.checkpoint.deepspeed.flat import boxes_of_stretch
 from shardwise.layout import Box, Cut, Part, Piece
 from tests.checkpoint.deepspeed.synthetic import (
@@ -142,6 +142,15 @@ def test_each_rank_of_stage_3_has_its_own_buffers_and_client_state(tmp_path):
     run = open_deepspeed(tmp_path).run
     assert (run.client_state, run.ranks[0].buffers) == ({"position": 0}, {})
     assert (run.ranks[1].client_state, run.ranks[1].buffers) == ({"position": 1}, {"seen": -1})
+
+
+@pytest.mark.parametrize("count", [8, [2, 2]])
+def test_a_dense_models_num_experts_is_the_clients(tmp_path, count):
+    Trained(entries={"num_experts": count}).zero3(tmp_path / "run", 2)
+    checkpoint = open_deepspeed(tmp_path / "run")
+    write_universal(checkpoint, tmp_path / "universal", TAG)
+    states = [each.run.client_state for each in (checkpoint, open_deepspeed(tmp_path / "universal"))]
+    assert [*states, checkpoint.run.ranks[1].client_state] == [{"num_experts": count}] * 3
 
 
 def test_extra_state_is_no_weight(tmp_path):

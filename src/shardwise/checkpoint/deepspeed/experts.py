@@ -29,9 +29,10 @@ class ExpertFiles:
 
     def __init__(self, checkpoint: DeepSpeedCheckpoint, model: ModelStates) -> None:
         self._checkpoint, self._model = checkpoint, model
-        counts = model.entries.get("num_experts") or []
+        counts = ("num_experts" in model.own_keys and model.entries.get("num_experts")) or []
         if sum(counts) > _MOST_EXPERTS:
             raise ValueError(f"it lists {sum(counts):,} experts")
+        self.most = max(counts, default=0)  # in one layer
         places = [(layer, expert, count) for layer, count in enumerate(counts) for expert in range(count)]
         names = [f"layer_{layer}_expert_{expert}_{MODEL_FILE}" for layer, expert, _ in places]
         self.weights: dict[str, StoredTensor] = {}

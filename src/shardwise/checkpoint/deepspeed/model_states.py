@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +20,22 @@ from shardwise.storage.inert import TensorView
 from shardwise.storage.torchfile import StoredTensor, TorchFile
 
 # DeepSpeed merges `client_state` into the same dictionary, so the client's keys are all the others.
-OWN_KEYS = frozenset(
+_OWN_KEYS = frozenset(
     {
         *("module", "buffer_names", "param_shapes", "shared_params", "frozen_param_shapes", "frozen_param_fragments"),
         *("optimizer", "lr_scheduler", "data_sampler", "random_ltd", "skipped_steps", "global_steps", "global_samples"),
         *("dp_world_size", "mp_world_size", "checkpoint_parallel_dimensions", "universal_checkpoint_info"),
         *("sparse_tensor_module_names", "csr_tensor_module_names", "ds_config", "ds_version"),
-        *("num_experts", "ds_autoep_layers"),
+        "ds_autoep_layers",
     }
 )
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 logger = logging.getLogger("shardwise")
+
+
+def own_keys(names: Iterable[str], has_experts: bool = False) -> frozenset[str]:
+    """For a model with tensors of these names. A dense one's `num_experts` is the client's."""
+    return _OWN_KEYS | {"num_experts"} if has_experts or any("deepspeed_moe." in name for name in names) else _OWN_KEYS
 
 
 class ModelStates:
@@ -51,6 +56,8 @@ class ModelStates:
                     checkpoint.run.extra_state[owner] = Plain(self.file)(value)
                 elif isinstance(value, TensorView):
                     self.module[name] = value
+            has_experts = "ds_autoep_layers" in self.entries or any(folder.glob(f"layer_*_expert_*_{MODEL_FILE}"))
+            self.own_keys = own_keys(self.module, has_experts)
             self.buffer_names = set(self.entries.get("buffer_names") or ())
             self.flat_shapes = [_shapes(shapes) for shapes in self.entries.get("param_shapes") or ()]
             self.trained = {name: shape for shapes in self.flat_shapes for name, shape in shapes.items()}
@@ -125,7 +132,7 @@ class ModelStates:
         run.scheduler_class = self.setting("scheduler", "type")
         if run.scheduler is None:
             run.scheduler = self._trainer_scheduler(self._checkpoint.path.parent)
-        run.client_state, foreign = _client_state(self.file)
+        run.client_state, foreign = _client_state(self.file, self.own_keys)
         if foreign:
             logger.warning(
                 "The client_state in %s has objects of %s. Building them could run code, so each is given as a "
@@ -163,7 +170,7 @@ class RankStates(Sequence[RankState]):
             buffers = {
                 name: value for name, value in own if not value.equal(model.file.locate(model.module[name]).read())
             }
-            return RankState(client_state=_client_state(file)[0], buffers=buffers)
+            return RankState(client_state=_client_state(file, model.own_keys)[0], buffers=buffers)
 
 
 def flat_buffer(file: TorchFile, view: TensorView) -> StoredTensor:
@@ -173,9 +180,9 @@ def flat_buffer(file: TorchFile, view: TensorView) -> StoredTensor:
     return tensor
 
 
-def _client_state(file: TorchFile) -> tuple[dict[str, Any], set[str]]:
+def _client_state(file: TorchFile, own: frozenset[str]) -> tuple[dict[str, Any], set[str]]:
     plain = Plain(file)
-    return plain({key: value for key, value in file.content.items() if key not in OWN_KEYS}), plain.foreign
+    return plain({key: value for key, value in file.content.items() if key not in own}), plain.foreign
 
 
 def _shapes(shapes: Any) -> dict[str, Shape]:

@@ -17,7 +17,7 @@ from shardwise.checkpoint.deepspeed.folders import (
     UNIVERSAL_OPTIMIZER_FILE,
     rank_model_file,
 )
-from shardwise.checkpoint.deepspeed.model_states import OWN_KEYS
+from shardwise.checkpoint.deepspeed.model_states import own_keys
 from shardwise.checkpoint.deepspeed.reader import as_checkpoint_errors
 from shardwise.checkpoint.deepspeed.universal import WEIGHT_STATE
 from shardwise.checkpoint.folder import LATEST_UNIVERSAL
@@ -144,9 +144,10 @@ def _model_states(source: Checkpoint) -> dict[str, Any]:
     module |= {alias: module[name] for alias, name in run.ties.items() if name in module}
     buffers = [name for name in module if Key("buffer", run.ties.get(name, name)) in source.tensors]
     module |= {extra_state_key(name): state for name, state in run.extra_state.items()}
-    if taken := sorted(OWN_KEYS.intersection(run.client_state)):
+    own = own_keys(module)
+    if taken := sorted(own.intersection(run.client_state)):
         logger.warning("Left out of client_state, as DeepSpeed has entries of its own by these names: %s.", taken)
-    return {key: value for key, value in run.client_state.items() if key not in OWN_KEYS} | {
+    return {key: value for key, value in run.client_state.items() if key not in own} | {
         "module": module,
         "buffer_names": buffers,
         "param_shapes": [

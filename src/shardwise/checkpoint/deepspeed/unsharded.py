@@ -1,6 +1,7 @@
 """Stage 0: one file has the model and the optimizer's own `state_dict()`, which numbers its weights but names none."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from shardwise.checkpoint.contents import Key
 from shardwise.checkpoint.deepspeed.experts import ExpertFiles
 from shardwise.checkpoint.deepspeed.flat import Joined, Span, Unsplit, Values
-from shardwise.checkpoint.deepspeed.folders import require
+from shardwise.checkpoint.deepspeed.folders import names_in, require
 from shardwise.checkpoint.deepspeed.model_states import ModelStates, flat_buffer
 from shardwise.checkpoint.deepspeed.optimizer import common_state_of, group_of, loss_scale_of, scalar
 from shardwise.checkpoint.deepspeed.reader import DeepSpeedCheckpoint, interpreting
@@ -19,6 +20,7 @@ from shardwise.storage.inert import TensorView
 from shardwise.storage.torchfile import StoredTensor, TorchFile
 
 _SAMPLE = 64  # the side of the corner in which a master weight is compared with the model's
+_RANK_FILE = "expp_rank_{}_mp_rank_00_optim_states.pt"
 
 # By an optimizer's number: the weights behind it, and where each starts if it is a flat buffer of several.
 Owners = dict[int, list[tuple[str, int | None]]]
@@ -40,8 +42,10 @@ def read_unsharded(checkpoint: DeepSpeedCheckpoint, model: ModelStates, experts:
 
 def _read_expert_ranks(checkpoint: DeepSpeedCheckpoint, shared: dict[str, StoredTensor], experts: ExpertFiles) -> None:
     """Each saves its own optimizer. The groups that are marked as its experts' are matched apart from the others."""
-    run, count = checkpoint.run, len(list(checkpoint.path.glob("expp_rank_*_mp_rank_00_optim_states.pt")))
-    names = [f"expp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(count)]
+    run, count = checkpoint.run, _count_expert_ranks(checkpoint, experts)
+    names = [_RANK_FILE.format(rank) for rank in range(count)]
+    if not count:  # the weights are whole without them
+        run.unread_optimizer = f"{checkpoint.path} lacks {_RANK_FILE.format(0)}, and any other expert rank's optimizer."
     for rank, path in enumerate(require(checkpoint.path, names, "each expert rank saves such a file")):
         with interpreting(path):
             file, known = checkpoint.file(path), len(run.groups)
@@ -57,6 +61,19 @@ def _read_expert_ranks(checkpoint: DeepSpeedCheckpoint, shared: dict[str, Stored
         run.groups, run.scalars = [], {}
         for key in [key for key in checkpoint.tensors if key.kind == "state"]:
             checkpoint.take(key)
+
+
+def _count_expert_ranks(checkpoint: DeepSpeedCheckpoint, experts: ExpertFiles) -> int:
+    """The last files may be lost, but an optimizer's groups of experts are named for the count."""
+    present = set(names_in(checkpoint.path))
+    last = max((rank for rank in range(experts.most) if _RANK_FILE.format(rank) in present), default=None)
+    if last is None:
+        return 0
+    with interpreting(path := checkpoint.path / _RANK_FILE.format(last)):
+        saved = checkpoint.file(path).content["optimizer"] or {}
+        groups = saved.get("optimizer_state_dict", saved).get("param_groups", ())
+        named = (re.fullmatch(r"ep_size_(\d+)", str(group.get("name"))) for group in groups)
+        return min(max([last + 1, *(int(match[1]) for match in named if match)]), experts.most)
 
 
 class _Optimizer:
