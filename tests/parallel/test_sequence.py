@@ -1,9 +1,11 @@
 """Sequence parallelism on blocks that it cannot split, and what a script sees of it."""
 
+import logging
 import pickle
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -210,6 +212,20 @@ def as_deepspeed_does(run, size, stage):
 def test_deepspeeds_ulysses_gives_the_same(ranks, size, stage):
     run = run_on(Layout(ranks, stage), "llama", packed_rows)
     assert_equal(run_ranks(ranks, as_deepspeed_does, run, size, stage)[-1], run.reference())
+
+
+def said_of_attention(name):
+    mpu = UlyssesSPAttentionHF.register_with_transformers("a/name", name, 2)
+    model = models.llama()
+    model.set_attn_implementation("sdpa")
+    with patch.object(logging.getLogger("shardwise"), "warning") as warning:
+        sw.initialize(model=model, config={"train_micro_batch_size_per_gpu": 1}, mpu=mpu)
+    return [call.args[1:] for call in warning.call_args_list if "core_attn_implementation" in call.args[0]]
+
+
+@pytest.mark.parametrize(("name", "said"), [("sdpa", []), ("flex_attention", [("flex_attention", "sdpa")])])
+def test_an_attention_that_is_not_the_models_is_reported(name, said):
+    assert run_ranks(2, said_of_attention, name) == [said, []]
 
 
 def by_mesh_param():

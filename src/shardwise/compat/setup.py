@@ -74,6 +74,8 @@ def initialize(
         made = train.initialize(
             *given, weights=weights, seed=seed, policy=policy, engine_class=DeepSpeedEngine, batches_are_cut=cut
         )
+    if mpu is not None:
+        mpu.report_other_attention(model)
     groups.follow(made[0].zero.mesh.shape)
     mark_parameters(made[0])
     return made

@@ -145,6 +145,7 @@ def _set_up_passes(
     """Takes over the `forward` of modules, from the inside out. Yields the keys that have nothing to act on."""
     step, mesh = settings.step, zero.mesh
     zero.attachments += experts.install()
+    yield from (f"expert_parallel.{key} (the model's own router chooses)" for key in experts.unchecked_keys)
     if step.offload_activations and not zero.offloader.is_apart:
         step = step.model_copy(update={"offload_activations": False})
         yield "shardwise.offload_activations (a CPU rank is in the host's memory)"

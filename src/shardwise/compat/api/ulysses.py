@@ -1,5 +1,6 @@
 """DeepSpeed's Ulysses, as accelerate and Trainer call it: the loader cuts each batch, and the gradients add up."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,17 @@ class SequenceGroups:
 
     shape: MeshShape
     disable_in_eval: bool
+    attention: str | None
+
+    def report_other_attention(self, model: Any) -> None:
+        own = getattr(getattr(model, "config", None), "_attn_implementation", None)
+        if own and self.attention not in (None, own) and get_mesh().rank == 0:
+            logging.getLogger("shardwise").warning(
+                "core_attn_implementation=%r has no effect: the model's own attention runs, which is %r. For another, "
+                "load the model with attn_implementation.",
+                self.attention,
+                own,
+            )
 
     def get_sequence_parallel_group(self) -> Any:
         return groups.group_of(groups.members(self.shape, SEQUENCE))
@@ -51,7 +63,7 @@ class UlyssesSPAttentionHF:
                 f"sequence_parallel_size is {size}, which does not divide {ranks} rank(s). Use a divisor."
             )
         groups.follow(shape := MeshShape.of(shard=ranks // size, sequence=size))
-        return SequenceGroups(shape, disable_in_eval) if size > 1 else None
+        return SequenceGroups(shape, disable_in_eval, core_attn_implementation) if size > 1 else None
 
 
 class UlyssesSPDataLoaderAdapter:

@@ -12,20 +12,11 @@ from shardwise.errors import ConfigError, ModelError
 from shardwise.layout import Cut
 from shardwise.parallel.experts.exchange import Exchange
 from shardwise.parallel.experts.listed import ListedExperts
+from shardwise.parallel.experts.routing import check_routing
 from shardwise.parallel.experts.stacked import StackedExperts, is_stacked
 from shardwise.parallel.overrides import Override
 from shardwise.policy.plan import Plan, Projection
 from shardwise.policy.tree import base_layer, is_peft
-
-# For each key of `expert_parallel` about the routing, where transformers' configs have it.
-_ROUTING = {
-    "top_k": "num_experts_per_tok",
-    "route_norm": "norm_topk_prob",
-    "routed_scaling_factor": "routed_scaling_factor",
-    "num_expert_groups": "n_group",
-    "num_limited_groups": "topk_group",
-    "score_func": "scoring_func",
-}
 
 
 class ExpertParallel:
@@ -34,7 +25,7 @@ class ExpertParallel:
     def __init__(self, model: nn.Module, group: Group, settings: ExpertSettings | None = None) -> None:
         self.size, self._model, self._group = group.size, model, group
         settings = settings or ExpertSettings()
-        _check_routing(model, settings)
+        self.unchecked_keys = check_routing(model, settings)
         self.layers = list(self._find(settings.expert_pattern))
         self._cuts = {id(param): cut for layer in self.layers if group.size > 1 for param, cut in layer.cuts()}
         self._homes = {id(param): layer.exchange.name for layer in self.layers for param, _ in layer.cuts()}
@@ -113,16 +104,3 @@ def adapters_of(name: str, modules: Mapping[str, nn.Module]) -> Iterator[nn.Modu
 def _generate_in_step(generate: Any, *args: Any, **kwargs: Any) -> Any:
     """A rank whose text ends early must go on computing the others' tokens."""
     return generate(*args, **kwargs | {"synced_gpus": True})
-
-
-def _check_routing(model: Any, settings: ExpertSettings) -> None:
-    for key, name in _ROUTING.items():
-        if (given := getattr(settings, key)) is None:
-            continue
-        config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
-        if (own := getattr(config, name, None)) != given:
-            said = "does not say so" if own is None else f"has {own!r}"
-            raise ConfigError(
-                f"'expert_parallel.{key}' is {given!r}, but the model's config {said}, and its own router chooses the "
-                "experts. Remove the key, and change the model's config if need be."
-            )
