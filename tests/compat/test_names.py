@@ -16,7 +16,7 @@ from shardwise.ops.adam import DeepSpeedCPUAdam, FusedAdam
 import shardwise as deepspeed
 from shardwise.compat import names
 from shardwise.utils import zero_to_fp32
-from tests.support.models import MLP, batches, llama, seeded, token_batch, vector_batch
+from tests.support.models import MLP, batches, llama, mixtral, seeded, token_batch, vector_batch
 from tests.support.ranks import run_ranks
 from tests.support.training import Run, assert_equal, describe_engine
 
@@ -105,6 +105,24 @@ def train_compiled(run, stage):
 def test_a_compiled_engine_trains_the_same(run, stage):
     for result in run_ranks(2, train_compiled, run, stage):
         assert_equal(result, run.reference())
+
+
+def consolidate_split_weights(stage, keys):
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": stage}, **keys}
+    engine = deepspeed.initialize(model=seeded(mixtral), config=config)[0]
+    state = engine._consolidated_16bit_state_dict()
+    deepspeed.comm.barrier()
+    return state
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize(
+    "keys", [{"tensor_parallel": {"autotp_size": 2}}, {"expert_parallel": {"enabled": True, "autoep_size": 2}}]
+)
+def test_split_weights_come_whole_to_the_first_rank(stage, keys):
+    state, others = run_ranks(2, consolidate_split_weights, stage, keys)
+    assert_equal(state, dict(seeded(mixtral).state_dict()))
+    assert ({type(value) for value in state.values()}, others) == ({torch.Tensor}, None)
 
 
 def use_comm():

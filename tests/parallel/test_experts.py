@@ -1,5 +1,6 @@
 """Experts in lists, experts with no token, what a script does to their weights, and misuse."""
 
+import importlib
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import replace
@@ -9,10 +10,11 @@ from unittest.mock import patch
 import pytest
 import torch
 from torch import nn
+from transformers import AutoConfig
 
 import shardwise as sw
 from shardwise.comm import get_mesh
-from shardwise.parallel.experts import grouped
+from shardwise.parallel.experts import grouped, routing
 from tests.parallel.support import FAMILIES, Layout, family, named, run_on
 from tests.support import models
 from tests.support.ranks import run_ranks
@@ -202,11 +204,49 @@ def refused(model, block, message):
         (partial(Listed, "chained"), {}, "depends on another's output"),
         (models.mixtral, {"autoep_size": 3}, "does not divide the 2 rank"),
         (models.mixtral, {"top_k": 3}, "'expert_parallel.top_k' is 3, but the model's config has 2"),
+        (models.mixtral, {"score_func": "sigmoid"}, "is 'sigmoid', but the model's router has 'softmax'"),
         (models.mixtral, {"route_scale": 2}, "a scale other than the model's own"),
     ],
 )
 def test_what_cannot_be_split_is_refused_by_name(model, block, message):
     run_ranks(2, refused, model, block, message)
+
+
+@pytest.mark.parametrize(("model", "reports"), [(models.mixtral, 0), (FAMILIES["gpt_oss"], 1)])
+def test_routing_that_the_models_config_does_not_state(model, reports, caplog):
+    block = {"enabled": True, "score_func": "softmax", "route_norm": True, "top_k": "auto"}
+    sw.initialize(model=model(), config={"train_batch_size": 1, "expert_parallel": block})
+    said = [line for line in caplog.messages if "expert_parallel." in line]
+    assert ["route_norm" in line and "score_func" in line for line in said] == [True] * reports
+
+
+@pytest.mark.parametrize("model_type", routing.BUILT_IN)
+def test_the_routers_do_what_is_listed(model_type):
+    config = AutoConfig.for_model(model_type, hidden_size=128)
+    module = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
+    (kind,) = (value for name, value in vars(module).items() if name.lower().endswith("topkrouter"))
+    config.num_experts_per_tok, listed = 2, routing.BUILT_IN[model_type]
+    router = kind(config)
+    nn.init.normal_(router.weight)
+    logits, weights, chosen = router(torch.randn(5, 128) / 8)
+    scores = (logits.softmax(-1) if listed["score_func"] == "softmax" else logits.sigmoid()).gather(1, chosen)
+    if listed.get("route_norm", getattr(config, "norm_topk_prob", None)):
+        scores = scores / scores.sum(-1, keepdim=True)
+    assert_equal(weights, scores * listed.get("routed_scaling_factor", getattr(router, "routed_scaling_factor", 1)))
+
+
+def barriers_of_two_passes():
+    config = {"train_batch_size": 2, "optimizer": {"type": "Adam"}, "shardwise": {"global_balance_loss": True}}
+    engine, lockstep = sw.initialize(model=FAMILIES["mixtral"](), config=config)[0], get_mesh().lockstep
+    tokens = torch.arange(6)[None]
+    with patch.object(lockstep, "together", wraps=lockstep.together) as together:
+        for _ in range(2):
+            engine.backward(engine(input_ids=tokens, labels=tokens, output_router_logits=True).loss)
+    return [call.args for call in together.call_args_list].count(("global_balance_loss",))
+
+
+def test_the_balance_loss_is_checked_in_the_first_pass_alone():
+    assert run_ranks(2, barriers_of_two_passes) == [1, 1]
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -154,8 +154,7 @@ class Mesh:
         """Its user keeps it, and so tells the lockstep that the group is in use. A mesh lasts as long as the job."""
         span = self.shape.span(*axes)
         partners = self.partners if span <= self.partners.size else self._job.partners(span)
-        firsts = (rank for rank in range(partners.size) if not self.shape.index(rank, *axes))
-        groups = [[self.shape.member(first, index, *axes) for index in range(self.size(*axes))] for first in firsts]
+        groups = [ranks for ranks in self.shape.groups(*axes) if ranks[0] < partners.size]
         return Group(self.transport(*axes), partners, groups)
 
     @functools.cached_property

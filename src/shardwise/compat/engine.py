@@ -14,7 +14,6 @@ from shardwise.torch_internals import is_compiled
 from shardwise.train import Engine
 from shardwise.train.zero.access.tensors import link_of
 from shardwise.train.zero.params import ShardedParam
-from shardwise.train.zero.whole import read_weight
 
 
 class DeepSpeedEngine(Engine):
@@ -70,18 +69,12 @@ class DeepSpeedEngine(Engine):
                 state[name] = value.detach().cpu() if isinstance(value, torch.Tensor) else value
             elif value.requires_grad or not exclude_frozen_parameters:
                 if sharded not in wholes:
-                    wholes[sharded] = self._whole_on_first_rank(sharded)
+                    wholes[sharded] = sharded.param.detach().to("cpu", copy=True) if first else None
                 state[name] = wholes[sharded]
         zero.mesh.lockstep.end_of(EndOf.GENERATE)
         return state if first else None
 
     _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
-
-    def _whole_on_first_rank(self, sharded: ShardedParam) -> torch.Tensor | None:
-        if sharded.layout.cut is not None and not sharded.is_expert:
-            whole = read_weight(self.zero, sharded)
-            return whole.to("cpu", sharded.dtype) if self.global_rank == 0 else None
-        return sharded.param.detach().to("cpu", copy=True) if self.global_rank == 0 else None
 
 
 class _MarkedAtStage3(MarkedAsSharded):

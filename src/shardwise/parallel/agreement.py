@@ -14,7 +14,7 @@ from shardwise.nn.parallel_layers import OutputParallel, RegionInput
 from shardwise.policy.tree import base_layer
 from shardwise.torch_internals import in_backward, tree_leaves
 
-_GPU_CALLS_COMPARED = 4  # reading a GPU's values makes the host wait, so later only the shapes are compared
+GPU_CALLS_COMPARED = 4  # reading a GPU's values makes the host wait, so later only the shapes are compared
 _CACHE = re.compile(r"(^|_)past(_|$)|caches?$")  # such an argument holds this rank's own heads
 
 
@@ -71,7 +71,7 @@ class CallCheck:
     def _compares_values(self, tensor: Tensor) -> bool:
         """Activations are left out: unlike processors may round them differently."""
         is_input = not tensor.is_floating_point() or (self._outermost and not tensor.requires_grad)
-        return is_input and (tensor.is_cpu or self._calls <= _GPU_CALLS_COMPARED)
+        return is_input and (tensor.is_cpu or self._calls <= GPU_CALLS_COMPARED)
 
     def _align_generators(self, device: torch.device) -> None:
         for generator in generators_for(device):

@@ -1,9 +1,11 @@
 import math
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn
 
+from shardwise.train.moq.curvature import ShardedWeights
 from tests.support.models import llama
 from tests.support.ranks import run_ranks
 from tests.support.training import SGD, assert_equal
@@ -126,3 +128,18 @@ def test_a_transformer_with_fused_attention_on_any_mesh(world, stage, tensor_siz
     assert min(alone.values()) < 0.9 < max(alone.values()) == 1
     found = run_ranks(world, sharpness_after_a_step, stage, tensor_size, **options)[0]
     assert found == pytest.approx(alone, rel=tolerance)
+
+
+def average_once():
+    engine = run_of(first(8, 4, period=2), llama, 1).engine(1)
+    holder, shards = ShardedWeights(engine.zero), engine.zero.mesh.param_groups.shards
+    weights = [holder._describe(param) for param in engine.module.parameters()]
+    sizes = [weight.param.numel() for weight in weights]
+    vector = torch.arange(sum(sizes)) + 2.0 * engine.global_rank
+    with patch.object(shards, "all_reduce", wraps=shards.all_reduce) as all_reduce:
+        holder.average(vector, dict(zip(weights, vector.split(sizes), strict=True)))
+    return all_reduce.call_count, vector.equal(torch.arange(sum(sizes)) + 1.0)
+
+
+def test_a_product_is_averaged_in_one_all_reduce():
+    assert run_ranks(2, average_once) == [(1, True)] * 2

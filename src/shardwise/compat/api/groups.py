@@ -4,6 +4,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardwise.compat.api.collectives import get_rank, get_world_size
 from shardwise.layout import DATA, SEQUENCE, TENSOR, MeshShape
 
 _latest: list[MeshShape] = []
@@ -15,8 +16,7 @@ def follow(shape: MeshShape) -> None:
 
 
 def members(shape: MeshShape, *axes: str) -> tuple[int, ...]:
-    rank = dist.get_rank() if dist.is_initialized() else 0
-    return tuple(shape.member(rank, index, *axes) for index in range(shape.size(*axes)))
+    return tuple(shape.member(get_rank(), index, *axes) for index in range(shape.size(*axes)))
 
 
 def group_of(ranks: tuple[int, ...]) -> Any:
@@ -30,13 +30,12 @@ def group_of(ranks: tuple[int, ...]) -> Any:
 
 def _getters(*axes: str) -> tuple[Any, Any, Any]:
     def ranks() -> tuple[int, ...]:
-        world = dist.get_world_size() if dist.is_initialized() else 1
-        return members(_latest[0] if _latest else MeshShape.of(shard=world), *axes)
+        return members(_latest[0] if _latest else MeshShape.of(shard=get_world_size()), *axes)
 
     return (
         lambda: group_of(ranks()),
         lambda: len(ranks()),
-        lambda: ranks().index(dist.get_rank() if dist.is_initialized() else 0),
+        lambda: ranks().index(get_rank()),
     )
 
 

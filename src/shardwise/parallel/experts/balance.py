@@ -75,12 +75,13 @@ class _GlobalBalance:
         def given(counts: Tensor) -> Tensor:
             return len(counts) * (counts * chances).sum() / (counts.sum() / choices).square()
 
-        with self._mesh.together("global_balance_loss"):
-            rounding = max(1e-4, 4 * torch.finfo(probabilities.dtype).eps)
-            if not self._is_checked and (given(counts) - output.aux_loss).abs() > rounding * output.aux_loss:
-                raise ModelError(
-                    f"{type(self._model).__name__} has a balance loss of another form than Switch Transformers', so it "
-                    "cannot be taken over the global batch. Remove shardwise.global_balance_loss."
-                )
-        self._is_checked = True
+        if not self._is_checked:
+            with self._mesh.together("global_balance_loss"):
+                rounding = max(1e-4, 4 * torch.finfo(probabilities.dtype).eps)
+                if (given(counts) - output.aux_loss).abs() > rounding * output.aux_loss:
+                    raise ModelError(
+                        f"{type(self._model).__name__} has a balance loss of another form than Switch Transformers', "
+                        "so it cannot be taken over the global batch. Remove shardwise.global_balance_loss."
+                    )
+            self._is_checked = True
         return given(self._mesh.all_reduce(counts.clone()) / self._mesh.partners.size) * self._mesh.data_size

@@ -14,12 +14,11 @@ from torch import Tensor, nn
 
 from shardwise.errors import ModelError
 from shardwise.layout import Cut, Part
+from shardwise.parallel.agreement import GPU_CALLS_COMPARED
 from shardwise.parallel.cuts import HasCut
 from shardwise.parallel.experts.exchange import Exchange
 from shardwise.parallel.trials import is_tried_alone, try_out
 from shardwise.torch_internals import parameters_of, tensors_in, tree_map_only
-
-_GPU_CALLS_COMPARED = 4  # reading a GPU's values makes the host wait
 
 
 class ListedExperts:
@@ -131,7 +130,7 @@ class ListedExperts:
         return result
 
     def _may_be_equal(self, noted: Tensor, tokens: Tensor) -> bool:
-        if not tokens.is_cpu and self._calls > _GPU_CALLS_COMPARED:
+        if not tokens.is_cpu and self._calls > GPU_CALLS_COMPARED:
             return True
         return torch.allclose(noted, tokens.detach(), rtol=8 * torch.finfo(tokens.dtype).eps, equal_nan=True)
 

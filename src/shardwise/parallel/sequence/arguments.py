@@ -55,7 +55,7 @@ class BlockCall:
                 return hidden
             dim = _token_dim(name)
             if dim is None and isinstance(value, MutableMapping):
-                return _Sealed(value) if "mask" not in name else value
+                return _Sealed() if "mask" not in name else value
             return tree_map_only(Tensor, lambda each: whole(each) if dim is None else by_token(each, dim), value)
 
         given = {name: changed(name, value) for name, value in self.given.items()}
@@ -64,9 +64,6 @@ class BlockCall:
 
 class _Sealed(dict[Any, Any]):
     """Empty, and stays so. A block that shares its keys and values with another fails its trial, and runs whole."""
-
-    def __init__(self, _: Any) -> None:
-        super().__init__()
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise TypeError("it leaves its keys and values for a later block")

@@ -1,7 +1,6 @@
 """Gives each block this rank's tokens. Outside the blocks a model sees whole rows, and every rank does the same."""
 
 import functools
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -18,6 +17,7 @@ from shardwise.layout import even_share
 from shardwise.nn.hooks import has_backward_hooks, has_forward_hooks
 from shardwise.parallel.agreement import CallCheck, entry_points, generators_for
 from shardwise.parallel.caches import drop_unasked_caches, is_cache
+from shardwise.parallel.notices import Notices
 from shardwise.parallel.overrides import Override
 from shardwise.parallel.sequence import attention
 from shardwise.parallel.sequence.arguments import BlockCall
@@ -25,16 +25,13 @@ from shardwise.parallel.sequence.mixing import known_mixer, why_whole
 from shardwise.parallel.sequence.tokens import SplitTokens, make_whole, own_tokens
 from shardwise.torch_internals import in_func_transform, outside_transforms
 
-logger = logging.getLogger("shardwise")
-
 
 class SequenceParallel:
     """Constructing it checks the model and changes nothing. On one rank there is nothing to change."""
 
     def __init__(self, model: nn.Module, blocks: Mapping[str, nn.Module], group: Group, speaks: bool = True) -> None:
-        self._model, self._blocks, self.group, self._speaks = model, blocks, group, speaks
+        self._model, self._blocks, self.group, self._notices = model, blocks, group, Notices(speaks)
         self._verdicts: dict[tuple[nn.Module, tuple[str, ...]], str | None] = {}
-        self._said: set[str] = set()
         self._shows_hidden_states = False
         self.is_on = True
         self.joins_outputs = True
@@ -102,7 +99,6 @@ class SequenceParallel:
             hidden = SplitTokens.of(own, length, group)
         return hidden if isinstance(output, Tensor) else type(output)([hidden, *output[1:]])
 
-    @torch.compiler.disable
     def _splits(self, block: nn.Module, forward: Callable[..., Any], call: BlockCall) -> bool:
         hidden = call.hidden
         if not isinstance(hidden, Tensor) or hidden.dim() != 3 or not hidden.is_floating_point():
@@ -119,10 +115,7 @@ class SequenceParallel:
         return (reason := self._verdicts[key]) is None or self._runs_whole(block, reason)
 
     def _runs_whole(self, block: nn.Module, reason: str) -> bool:
-        text = f"Each sequence rank runs a {type(block).__name__} on the whole row, as {reason}."
-        if text not in self._said and self._speaks:
-            logger.warning("%s", text)
-        self._said.add(text)
+        self._notices.say(f"Each sequence rank runs a {type(block).__name__} on the whole row, as {reason}.")
         return False
 
     def _run_norm(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

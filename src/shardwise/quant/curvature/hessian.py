@@ -85,7 +85,7 @@ class Hessian:
                 sums[weight] += term.to_dense().to(result.device)
 
             graph.multiply(parts, lambda w: (parts[w] * stretch).to(w.param.device, w.param.dtype), take)
-            self.holder.average(sums)
+            self.holder.average(result, sums)
             return result
 
         return self._unscaled(attempt, lambda result: math.isfinite(operator.dot(result, vector))).div_(stretch)

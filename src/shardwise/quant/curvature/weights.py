@@ -69,8 +69,8 @@ class Holder:
         """Around a backward pass that builds a graph, which saves weights as a forward pass does."""
         return nullcontext()
 
-    def average(self, parts: Mapping[LogicalParam, Tensor]) -> None:
-        """In place, from this rank's terms of a gradient to the batch's."""
+    def average(self, vector: Tensor, parts: Mapping[LogicalParam, Tensor]) -> None:
+        """In place, from this rank's terms of a gradient to the batch's. `parts` lie back to back in `vector`."""
 
     def reduce(self, shares: Tensor) -> Tensor:
         """The sum over the tensor ranks of the mean over the others. All ranks get the same bits."""

@@ -4,6 +4,7 @@ Each data rank differentiates its own loss twice, and only results are averaged:
 numbers. So the ranks' graphs may differ. At stage 3 both passes gather the weights a unit at a time, as training does.
 """
 
+import itertools
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 
@@ -42,11 +43,12 @@ class ShardedWeights(Holder):
         stage3 = self._zero.stage3
         return nullcontext() if stage3 is None else stage3.saving()
 
-    def average(self, parts: Mapping[LogicalParam, Tensor]) -> None:
+    def average(self, vector: Tensor, parts: Mapping[LogicalParam, Tensor]) -> None:
         self._mesh.barrier("a Hessian-vector product")
+        runs = itertools.groupby(parts, lambda weight: self._groups[weight.name])  # neighbours are summed as one
+        sizes = [(groups, sum(parts[weight].numel() for weight in run)) for groups, run in runs]
         with self._mesh.lockstep.committed():
-            for weight, part in parts.items():
-                groups = self._groups[weight.name]
+            for (groups, _), part in zip(sizes, vector.split([size for _, size in sizes]), strict=True):
                 if part.numel():
                     groups.shards.all_reduce(part)
                     groups.replicas.transport.all_reduce(part)

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -18,6 +17,7 @@ from shardwise.nn.modes import is_plain_pass
 from shardwise.parallel.agreement import generators_for
 from shardwise.parallel.caches import drop_unasked_caches, is_cache
 from shardwise.parallel.cuts import holding_cuts
+from shardwise.parallel.notices import Notices
 from shardwise.parallel.overrides import Override
 from shardwise.parallel.trials import scratch_buffers
 from shardwise.torch_internals import is_compiled, storage_address, tensors_in, without_always_call
@@ -26,7 +26,6 @@ from shardwise.train.passes.host_activations import HostActivations
 from shardwise.train.passes.recompute import recomputed
 from shardwise.train.zero.state import Zero
 
-logger = logging.getLogger("shardwise")
 _BLOCKS_A_TRIM = 3  # in the backward pass, where touching the pages again after each would cost a tenth
 
 
@@ -43,7 +42,7 @@ class BlockRunner:
     ) -> None:
         """The sizes inside a `routing` module depend on the values, so a block's graph breaks there."""
         self._routing, self._recomputed = set(routing), itertools.count()
-        self._zero, self._settings, self._said = zero, settings, set[str]()
+        self._zero, self._settings, self._say = zero, settings, Notices(zero.mesh.rank == 0).say
         self._compiled: dict[tuple[type, str, bool], CompiledBlocks | None] = {}
         self._host = HostActivations(zero.mesh.device) if settings.offload_activations else None
         runnable = [block for block in blocks.values() if not isinstance(block, torch.jit.ScriptModule)]
@@ -140,11 +139,6 @@ class BlockRunner:
         """The graph's nodes break up what a recomputed block frees, and the next one could not reuse it."""
         if self._zero.mesh.device.type == "cpu":
             trim_heap()
-
-    def _say(self, text: str) -> None:
-        if text not in self._said and self._zero.mesh.rank == 0:
-            logger.warning("%s", text)
-        self._said.add(text)
 
 
 def _in_pieces(compiled: CompiledBlocks, modules: list[nn.Module], forward: Any, /, *args: Any, **kwargs: Any) -> Any:
