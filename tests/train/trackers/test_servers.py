@@ -1,12 +1,15 @@
 """W&B and MLflow through their real clients. All that they can reach is on this machine, and the test's own."""
 
+import gzip
 import json
 import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 import pytest
@@ -133,6 +136,42 @@ def test_wandb_offline(tmp_path, monkeypatch, caplog):
     rows = [{key: value for key, value in row.items() if key[0] != "_"} for row in rows if row]
     assert rows == [{"train/loss": 3, "step": 5}, {"eval/loss": 4, "step": 5}]
     assert ([record.exit.exit_code for record in records if record.HasField("exit")], caplog.messages) == ([0], [])
+
+
+class WandbServer(BaseHTTPRequestHandler):
+    """The least of W&B's API with which its client begins a run, and streams rows."""
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        asked = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
+        self.server.rows += map(json.loads, asked.get("files", {}).get("wandb-history.jsonl", {}).get("content", ()))
+        project = {"name": "shardwise", "entity": {"name": "me"}}
+        run = {"id": "1", "name": "run", "displayName": "run", "project": project}
+        data = {"viewer": {"id": "1", "entity": "me"}, "upsertBucket": {"bucket": run, "inserted": True}}
+        data["model"] = {**project, "id": "1", "bucket": None}  # no such run yet
+        data["createRunFiles"] = {"runID": "1", "uploadHeaders": [], "files": []}
+        reply = json.dumps({"data": data}).encode()
+        self.send_response(401 if self.server.refuses else 200)
+        self.send_header("Content-Length", str(len(reply)))
+        self.end_headers()
+        self.wfile.write(reply)
+
+
+def test_wandb_catches_up_when_its_server_returns(tmp_path, monkeypatch, caplog):
+    needs("wandb")
+    with ThreadingHTTPServer(("127.0.0.1", 0), WandbServer) as server:
+        server.rows, server.refuses = [], True
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        with closing(Trackers(["wandb"], tmp_path, "run", {}, 0)) as trackers:
+            trackers.log(1, {"train/loss": 3})
+            until_warned(trackers, caplog)
+            server.refuses = False
+            trackers.log(2, {"train/loss": 2})
+        server.shutdown()
+    assert [(row["step"], row["train/loss"]) for row in server.rows if "train/loss" in row] == [(1, 3), (2, 2)]
+    warning, link = caplog.messages
+    assert (warning.startswith("Warning"), link.endswith("/me/shardwise/runs/run")) == (True, True)
 
 
 @pytest.mark.parametrize("hangs", [pytest.param(False, marks=pytest.mark.exhaustive), True])

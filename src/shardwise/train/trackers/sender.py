@@ -21,7 +21,7 @@ Row = dict[str, Any]
 T = TypeVar("T")
 _PROJECT = "shardwise"
 _POLL = 1.0  # seconds
-_LONGEST_PAUSE = 30.0
+_LONGEST_PAUSE = 300.0  # each of W&B's attempts leaves a folder
 _CHUNK = 1 << 16  # bytes of rows that are held at a time
 
 
@@ -30,6 +30,7 @@ class _Wandb:
         os.environ.pop("WANDB_SERVICE", None)  # that of a script's own run, which ends with the script
         import wandb
 
+        wandb.teardown()  # after an attempt that failed, its service takes the run's id to be in use
         name, folder = run["run_id"], Path(run["folder"])
         if not re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
             name = hashlib.sha256(name.encode()).hexdigest()[:32]
