@@ -24,7 +24,7 @@ CURVES = [
     "experts-3_experts-2",
 ]
 OTHERS = ["evaluate_only-3-2", "one_rank-3-2", "resize-3-2", "from_config-3-2", "example-3-2", "ignored-2-2"]
-OTHERS += ["speech-3-2", "vision-2-2", "new_head-3-2", "lost_host-3-2", "lost_host-3-3"]
+OTHERS += ["speech-3-2", "vision-2-2", "new_head-3-2", "lost_host-3-2", "lost_host-3-3", "predict-2_tensor-2"]
 MORE_CURVES = [
     *("trainer-2_optimizer-2", "trainer-2_optimizer-3-resumed", "trainer-3_offload-2", "trainer-3_offload-1-resumed"),
     *("trainer-2_tensor-2", "lora-2-2", "lora-2-3-resumed", "lora-3-2", "lora-3-3-resumed", "epochs-3-2"),
@@ -126,6 +126,7 @@ def check_evaluation(jobs):
     ours = jobs.result("evaluate_only-3-2")
     assert ours["eval_loss"] == pytest.approx(jobs.result("evaluate_only-alone-1")["eval_loss"], rel=1e-5)
     assert (ours["engine"]["layout"], ours["engine"]["trains"]) == ((3, 2), False)
+    assert jobs.result("predict-2_tensor-2") == jobs.result("predict-alone-1")  # each sample once
 
 
 def check_one_rank(jobs):

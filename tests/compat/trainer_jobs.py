@@ -275,6 +275,12 @@ def evaluate_only(name, config):
     return {"eval_loss": trainer.evaluate()["eval_loss"], "engine": describe(trainer.model_wrapped)}
 
 
+def predict(name, config):
+    trainer = plain_trainer(name, config, max_steps=1)
+    trainer.train()
+    return {"labels": trainer.predict(trainer.eval_dataset).label_ids.tolist()}
+
+
 def evaluate_on_one_rank(name, config):
     trainer = plain_trainer(name, config, max_steps=1, save_strategy="no")
     trainer.train()
@@ -423,6 +429,7 @@ JOBS = {
     "merge": merge,
     "grpo": reinforce,
     "evaluate_only": evaluate_only,
+    "predict": predict,
     "one_rank": evaluate_on_one_rank,
     "resize": resize,
     "from_config": from_config,
