@@ -212,7 +212,7 @@ def test_mlflows_own_words_tell_why_it_is_down(tmp_path, monkeypatch, caplog):
     [
         ("raise RuntimeError('broken')", "is not taking the run: broken"),
         ("import os; os._exit(3)", "has ended with status 3"),
-        ("from unittest.mock import Mock; Settings, init = Mock(), Mock(**{'return_value.log': abs})", "bad operand"),
+        ("from unittest.mock import Mock; Settings = teardown = init = Mock(); init().log = abs", "bad operand"),
     ],
 )
 def test_a_client_that_breaks_is_said_once(tmp_path, monkeypatch, caplog, client, words):
