@@ -12,6 +12,7 @@ for name in ("pytest", "torch._dynamo", "transformers.modeling_utils", "transfor
     importlib.import_module(name)
 for name in ("torch._dynamo.backends.debugging", "torch._functorch.aot_autograd", "tests.support.training"):
     importlib.import_module(name)
+importlib.import_module("s3fs")
 for name in ("cli.app", "launch.local", "compat.setup", "compat.engine", "utils", "zero"):
     importlib.import_module(f"shardwise.{name}")
 for name in ("checkpoint", "infer", "loading", "quant", "recipes", "train"):

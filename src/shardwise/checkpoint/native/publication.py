@@ -59,6 +59,8 @@ class Publication:
         with writing(self.root, CheckpointError):
             for note, tag in notes_in(self.root):
                 if note != self._note:
+                    if tag is not None and isinstance(self.root, RemotePath):
+                        self._fence(self.root / tag / MANIFEST)
                     self._conclude(note, tag)
 
     def publish(self, manifest: Manifest) -> None:
@@ -126,6 +128,13 @@ class Publication:
         self._committing = True
         os.replace(draft, self.folder / MANIFEST)
         sync(self.folder)
+
+    def _fence(self, manifest: RemotePath) -> None:
+        """Gives it a new version. A manifest that is still on its way, whose files are about to go, then bounces."""
+        if (version := manifest.version()) is not None and manifest_or_none(manifest.parent) is not None:
+            manifest.swap(version, manifest.read_bytes() + b"\n")
+            if manifest.parent == self.folder and version == self._replaced:
+                self._replaced = manifest.version()
 
     def _conclude(self, note: Location, tag: str | None) -> None:
         if tag is None:
