@@ -1,10 +1,13 @@
 import json
 import os
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
+import shardwise as sw
 from tests.checkpoint.deepspeed.synthetic import MODEL_FILE, TAG, Trained, editing
 from tests.cli.test_commands import invoke, python, result_of
 from tests.export.test_offline import save_ours
@@ -121,3 +124,45 @@ def test_verify_names_a_damaged_file(source, theirs):
     result = invoke("checkpoint", "verify", str(folder))
     assert result.exit_code == 2
     assert f"{path} is damaged" in result.stderr
+
+
+def test_every_command_takes_a_url(ours, bucket, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    url, up = f"{bucket.url}/run", ("convert", ours, "--out", f"{bucket.url}/run", "--to", "shardwise")
+    assert result_of("checkpoint", *up)["out"] == f"{url}/global_step2"
+    assert words_of("verify", url) == [f"{url}/global_step2 is sound (shardwise 1, step 2)."]
+    here, there = (result_of("checkpoint", "inspect", folder) for folder in (ours, url))
+    assert there["tensors"] == here["tensors"]
+    words_of("convert", url, "--out", "down")
+    for folder, out in ((ours, "a"), (url, "b"), ("down", "c")):
+        words_of("export", folder, "--out", out)
+    first, *others = (load_file(f"{out}/model.safetensors") for out in "abc")
+    torch.testing.assert_close(others, [first, first], rtol=0, atol=0)
+    for arguments, words in (
+        (up, "would replace it"),
+        (("convert", ours, "--out", f"{bucket.url}/other"), "DeepSpeed cannot load from"),
+        (("export", url, "--out", f"{bucket.url}/model"), "Give a local path"),
+        (("export", url, "--out", "merged", "--merge"), "holds no adapter"),
+        (("inspect", f"{url}?token=hunter2"), "has credentials or a query"),
+    ):
+        result = invoke("checkpoint", *arguments)
+        assert (result.exit_code, words in result.stderr, "hunter2" in result.output) == (2, True, False), result.output
+    assert sorted(os.listdir()) == ["a", "b", "c", "down"]
+
+
+@pytest.mark.parametrize("exclude", [False, True])
+def test_an_adapter_in_a_bucket_is_exported_as_from_a_disk(exclude, bucket, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    llama().save_pretrained(tmp_path / "base")
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+    engine = sw.initialize(model=model, config={"train_batch_size": 1})[0]
+    exports = []
+    for number, place in enumerate(("run", bucket.url)):
+        engine.save_checkpoint(place, exclude_frozen_parameters=exclude)
+        words_of("export", place, "--out", f"adapter{number}")
+        words_of("export", place, "--out", f"merged{number}", "--merge")
+        exports.append(
+            [load_file(next(tmp_path.glob(f"{out}{number}/*.safetensors"))) for out in ("adapter", "merged")]
+        )
+    torch.testing.assert_close(*exports, rtol=0, atol=0)

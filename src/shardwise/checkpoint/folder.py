@@ -17,7 +17,7 @@ from shardwise.checkpoint.contents import DamageError
 from shardwise.checkpoint.native.manifest import MANIFEST, RANK_FILE, SAVE_ID, Manifest, read_manifest
 from shardwise.checkpoint.native.rankfile import unreadable
 from shardwise.errors import CheckpointError, ConfigError
-from shardwise.storage.location import Location, as_location, is_file, is_taken, list_names
+from shardwise.storage.location import Location, as_location, is_file, is_taken, list_names, refuse_url
 from shardwise.storage.remote import RemotePath, StoreError
 
 LATEST, LATEST_UNIVERSAL = "latest", "latest_universal"  # the second is DeepSpeed's
@@ -32,12 +32,7 @@ def new_save_id() -> str:
 
 
 def as_folder(folder: object) -> Path:
-    """For what can only be on a disk."""
-    if isinstance(place := as_location(folder), RemotePath):
-        raise ConfigError(
-            f"{place} is in object storage, which is only for shardwise's checkpoints. Give a local path."
-        )
-    return place
+    return refuse_url(as_location(folder))
 
 
 def as_tag(tag: object) -> str:

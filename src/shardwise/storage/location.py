@@ -22,7 +22,7 @@ def as_location(given: object) -> Location:
     if isinstance(given, RemotePath):
         return given
     if not isinstance(given, str | os.PathLike) or not (name := os.fsdecode(given)):
-        raise ConfigError(f"A checkpoint's folder is given as a path or a URL, not as {given!r}.")
+        raise ConfigError(f"A folder is given as a path or a URL, not as {given!r}.")
     url = _URL.fullmatch(name)
     # `Path` makes one slash of a URL's two, and that must not become a local folder named "s3:".
     if url is None or (url["slashes"] == "/" and url["protocol"] not in fsspec.available_protocols()):
@@ -43,6 +43,15 @@ def as_location(given: object) -> Location:
         raise ConfigError(f"{name} names no place. Give {protocol}://BUCKET/FOLDER, without `.` and `..`.")
     _check_backend(protocol)
     return RemotePath(f"{protocol}://{bucket}") / key
+
+
+def refuse_url(given: Location) -> Path:
+    """For what can only be on a disk."""
+    if isinstance(given, Path) and isinstance(as_location(given), Path):
+        return given
+    raise ConfigError(
+        f"{as_location(given)} is in object storage, which is only for shardwise's checkpoints. Give a local path."
+    )
 
 
 def _check_backend(protocol: str) -> None:

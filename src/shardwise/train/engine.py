@@ -15,7 +15,7 @@ from shardwise.layout import SEQUENCE, TENSOR
 from shardwise.materialize import Source
 from shardwise.nn.masks import document_masks
 from shardwise.parallel.experts import ExpertParallel
-from shardwise.storage.location import Location
+from shardwise.storage.location import Location, refuse_url
 from shardwise.torch_internals import tree_map_only
 from shardwise.train.checkpoint.checkpointer import Checkpointer, LoadOptions, SaveOptions
 from shardwise.train.exporting import export
@@ -258,6 +258,7 @@ class Engine(nn.Module):
         writes a quantized folder. A model that this run did not write is replaced only with `overwrite`.
         """
         with self.zero.mesh.together("export"):
+            refuse_url(Path(folder))
             history = self.checkpointer.history
             export(self.module, self.zero, history, self.moq, self._source, folder, dtype, merge, overwrite)
 
@@ -270,6 +271,7 @@ class Engine(nn.Module):
         """Writes one ordinary state dict, in the compute dtype. Rank 0's host must have room for it."""
         path = Path(save_dir, save_filename)
         with self.zero.mesh.together("save_16bit_model"):
+            refuse_url(path)
             save_state_dict(self.module, self.zero, path, exclude_frozen_parameters)
         self.checkpointer.history.state_dicts.add(path.resolve())
         return True

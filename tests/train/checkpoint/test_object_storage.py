@@ -216,6 +216,15 @@ def test_credentials_in_a_url_are_refused_and_not_repeated(form, bucket):
     assert bucket.proxy.log == []
 
 
+def test_an_export_to_a_url_is_refused_and_makes_no_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    engine = MLP.engine(0)
+    for call in (engine.export, engine.save_16bit_model):
+        with pytest.raises(ConfigError, match="Give a local path"):
+            call("memory://bucket/model")
+    assert listing(tmp_path) == []
+
+
 def test_what_a_name_means(monkeypatch):
     assert str(as_location(Path("s3://bucket/run")) / "tag") == "s3://bucket/run/tag"
     assert [as_location(name) for name in ("file:///a/b", "a:b", "run:/1")] == [*map(Path, ("/a/b", "a:b", "run:/1"))]
