@@ -1,7 +1,9 @@
 import gc
 import multiprocessing.forkserver
 import os
+import shutil
 import sys
+import tempfile
 from contextlib import chdir
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import pytest
 from tests.support.s3 import bucket, s3_server  # noqa: F401
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ["SHARDWISE_CACHE"] = os.path.join(tempfile.gettempdir(), f"tokens-of-tests-{os.getpid()}")
 # Tests and their ranks share the cores, where threads that spin while they wait slow everyone down.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 os.environ["OMP_NUM_THREADS"] = "1"  # as on the ranks: torch rounds differently on another number of threads
@@ -29,6 +32,12 @@ def fork_server():
     if "tests.support.ranks" in sys.modules:
         with chdir(Path(__file__).parents[1]):
             multiprocessing.forkserver.ensure_running()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def token_cache():
+    yield
+    shutil.rmtree(os.environ["SHARDWISE_CACHE"], ignore_errors=True)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardwise as sw
 from benchmarks.harness import describe_machine, print_table, remembered
+from shardwise.data.corpus import Corpus
 from shardwise.data.excerpts import ids_of, sample_marked
 from shardwise.formats import Format, dequantize, quantize
 from shardwise.policy import find_blocks
@@ -82,7 +83,7 @@ class Study:
         return remembered(self.folder / f"{name}.json", getattr(self, name))
 
     def rows(self, path, count, length):
-        return torch.tensor(ids_of(sample_marked(path, self.tokenizer, count * length, length)))
+        return torch.tensor(ids_of(sample_marked(Corpus.find(path), self.tokenizer, count * length, length)))
 
     def loss(self, model):
         return model(self.ids, labels=self.ids).loss

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.harness import made, print_table, remembered
 from benchmarks.quantization.quantized_quality import in_fused_decoder, log_softmax, score
+from shardwise.data.corpus import Corpus
 from shardwise.data.excerpts import hold_out, ids_of, sample_marked
 from shardwise.formats import Format, dequantize, quantize
 from shardwise.quant.folder import QuantizedFolder
@@ -45,11 +46,15 @@ class Bench:
         self.folder.mkdir(parents=True, exist_ok=True)
         python = made(self.base / "python.txt", lambda path: path.write_text("\n".join(topics.values()), "utf-8"))
         texts = (options.data, options.test_tokens), (python, options.other_tokens)
-        first, second = (ids_of(sample_marked(path, self.tokenizer, tokens, ROW)) for path, tokens in texts)
+        first, second = (
+            ids_of(sample_marked(Corpus.find(path), self.tokenizer, tokens, ROW)) for path, tokens in texts
+        )
         self.rows = np.array(first + second)
         self.parts = {options.data.stem: slice(len(first)), "Python": slice(len(first), None)}
         self.tag = f"{options.data.stem}-{options.test_tokens}-{options.other_tokens}"
-        sampled = ids_of(sample_marked(options.calibration, self.tokenizer, options.tokens, options.seq_len))
+        sampled = ids_of(
+            sample_marked(Corpus.find(options.calibration), self.tokenizer, options.tokens, options.seq_len)
+        )
         self.calibration = hold_out(sampled)[0]
 
     def load(self):

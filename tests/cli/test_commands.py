@@ -97,6 +97,20 @@ def test_the_lora_flags_reach_the_adapter_and_eval_takes_it(folder):
     assert apart["kl"] > 1e-3
 
 
+def test_a_preview_marks_the_targets_and_plan_counts_the_steps_that_train_takes(folder):
+    (folder / "pairs.csv").write_text("q;a\n" + "the rank;a \x1b[2J box\n" * 40)
+    data = ["base", "--data", "pairs.csv", "--data", "a.jsonl", "--columns", "instruction=q,output=a"]
+    shown = invoke("train", *data, "--preview").stdout
+    assert "<turn>user\nthe rank<end>\n<turn>assistant\n⟦a \\x1b[2J box<end>⟧" in shown
+    assert "40 conversations, 60 texts" in shown
+    assert not (folder / "run").exists()
+    planned = result_of("plan", *data, "--memory", "8GB", "--batch-size", "3", "--stage", "0", "--recompute", "none")
+    done = invoke("train", *data, "--out", "run", "--batch-size", "3", "--epochs", "1", "--json")
+    assert json.loads(done.stdout)["steps"] == planned["steps_per_epoch"] > 5
+    assert "AdamW in fp32 at a rate of 0.0001, cosine" in done.stderr
+    assert result_of("eval", *data)["tokens"] == result_of("train", *data, "--preview")["targets"]
+
+
 def test_overwrite_takes_a_folder_and_a_divergence_on_ranks_is_one_message(folder):
     (folder / "run").mkdir()
     (folder / "run/notes.txt").write_text("mine")
@@ -150,6 +164,10 @@ MISTAKES = {
     "alpha without a rank": (None, [*TRAIN, "--lora-alpha", "8"], "Add --lora-rank"),
     "merge without a rank": (None, [*TRAIN, "--merge"], "Add --lora-rank"),
     "an adapter to train": (write("base/adapter_config.json", "{}"), TRAIN, "has no adapter_model.safetensors"),
+    "unknown tracker": (None, [*TRAIN, "--report-to", "tensorbored"], "tensorbored"),
+    "best of nothing": (None, [*TRAIN, "--best"], "Add --eval-data"),
+    "secret in a URL": (None, [*TRAIN, "--checkpoints", "s3://key:secret@bucket/run"], "credentials"),
+    "no template": (None, [*TRAIN, "--chat-template", "./absent.jinja"], "is no file, no model"),
     "out is a file": (None, [*TRAIN, "--out", "a.jsonl/run"], "not a folder"),
     "finished run": (lambda folder: save_tiny_model(folder / "old/model"), [*TRAIN, "--out", "old"], "exists"),
 }

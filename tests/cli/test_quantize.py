@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BertModel
 
 import shardwise as sw
+from shardwise.data.corpus import Corpus
 from shardwise.data.excerpts import hold_out, ids_of, sample_marked
 from tests.cli.test_commands import invoke, result_of
 from tests.quant.support import assert_same_values, dequantized
@@ -55,7 +56,7 @@ def test_it_writes_what_the_library_makes_of_the_rows_and_scores_the_others(fold
     base().bfloat16().save_pretrained("base")
     result = result_of(*CALIBRATE, "4.2")
     original, expected = (AutoModelForCausalLM.from_pretrained("base", dtype=torch.float32) for _ in range(2))
-    rows, held = hold_out(ids_of(sample_marked(folder / "long.txt", tiny_tokenizer(), 8192, 64)))
+    rows, held = hold_out(ids_of(sample_marked(Corpus.find(folder / "long.txt"), tiny_tokenizer(), 8192, 64)))
     assert held
     assert not any(row in rows for row in held)
     whole, rest = ([row for row in rows if (len(row) == 64) == is_whole] for is_whole in (True, False))
@@ -147,7 +148,7 @@ def test_gguf_from_floats_or_from_a_quantized_folder(folder):
         (["quantize", "base", "--bits", "4.5", "--out", "out"], "--method"),
         ([*QUANTIZE, "--bits", "2"], "too few"),
         ([*CALIBRATE, "2"], "too few"),
-        ([*CALIBRATE, "4", "--data", "short.txt"], "too little"),
+        ([*QUANTIZE[:2], "--out", "out", "--bits", "4", "--data", "short.txt"], "too little"),
         ([*CALIBRATE, "4", "--tokens", "2"], "too little"),
         ([*CALIBRATE, "4", "--seq-len", "65"], "64 positions"),
         ([*CALIBRATE, "4", "--held-out", "absent.txt"], "absent.txt"),

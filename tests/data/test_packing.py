@@ -1,11 +1,14 @@
+import random
 import tracemalloc
 
+import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from shardwise.data import encoding
+from shardwise.data import cache, encoding, workers
 from shardwise.data.batches import batch_rows
-from shardwise.data.encoding import ID_MASK, TARGET
+from shardwise.data.marks import ID_MASK, SAME_ROW, START, TARGET
+from shardwise.data.tokenfile import Packing, write_token_file
 from shardwise.errors import DataError
 from shardwise.launch.events import Note
 from tests.recipes.tiny import (
@@ -52,7 +55,10 @@ def test_text_read_in_pieces_gives_the_tokens_of_the_whole(tmp_path, monkeypatch
     assert segments(pack(tmp_path / "a.txt", 16, tokenizer)) == windows
 
 
-def test_memory_does_not_grow_with_a_line(tmp_path):
+def test_memory_does_not_grow_with_a_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_TOKENS_A_READ", 1 << 12)  # these files are smaller than the buffers
+    monkeypatch.setattr(workers, "TASK_CHARS", 1)
+
     def peak(repeats):
         (tmp_path / "a.txt").write_text(prose(10_000) * repeats, encoding="utf-8")
         tracemalloc.start()
@@ -94,7 +100,7 @@ def test_a_template_that_rewrites_earlier_turns_teaches_each_reply_as_it_is_gene
     thinking = "{% if loop.last and m.role == 'assistant' %}hmm {% endif %}{{ m.content }}"
     tokenizer = tiny_tokenizer(chat_template=CHAT_TEMPLATE.replace("{{ m.content }}", thinking))
     tokens = pack(write_records(tmp_path / "a.jsonl", [{"messages": CHAT}]), 256, tokenizer)
-    assert tokenizer.decode(targets(tokens)) == "hmm holds a shard<end>hmm café<end>"
+    assert tokenizer.decode(targets(tokens)) == "hmm café<end>hmm holds a shard<end>"  # the longer comes first
     assert [tokenizer.decode(ids).count("hmm") for ids in segments(tokens)] == [1, 1]
 
 
@@ -107,7 +113,8 @@ def test_a_cut_conversation_is_reported_and_leaves_no_row_without_targets(tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("template", "message"), [(None, "no chat template"), ("{{ raise_exception('no system') }}", "no system")]
+    ("template", "message"),
+    [("{{ messages[0].content }}", "no place for"), ("{{ raise_exception('no system') }}", "no system")],
 )
 def test_a_conversation_that_the_model_cannot_take_is_named(tmp_path, template, message):
     path = write_records(tmp_path / "a.jsonl", ["fine", {"messages": CHAT}])
@@ -119,7 +126,6 @@ def test_a_conversation_that_the_model_cannot_take_is_named(tmp_path, template, 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"])
 def test_real_tokenizers(tmp_path, name):
     tokenizer, text = AutoTokenizer.from_pretrained(name), prose(30_000).replace(" a ", "\n    ").strip() + "\n"
-    text = "".join(line for line in text.splitlines(True) if line.strip())
     (tmp_path / "a.txt").write_text(text, encoding="utf-8")
     assert targets(pack(tmp_path / "a.txt", 64, tokenizer)) == [*tokenizer.encode(text)[1:], tokenizer.eos_token_id]
     if tokenizer.chat_template:
@@ -139,3 +145,46 @@ def test_order_changes_with_the_pass_and_the_seed_and_with_nothing_else():
     assert len({tuple(order) for order in (*orders, range(50))}) == 4
     # Pinned: a run that is resumed by another release must go on with the same batches.
     assert batch_rows(10**9, 4, 10**6, seed=7) == [495353, 951337, 914333, 914451]
+
+
+def numbered(lengths):
+    """Each document repeats its own number."""
+    return [np.array([START | n, *[TARGET | n] * (size - 1)], np.uint32) for n, size in enumerate(lengths, 1)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("count", [300, 5000])
+def test_conversations_of_usual_lengths_leave_under_2_percent_padding(tmp_path, count, seed):
+    draw = random.Random(seed)
+    lengths = [max(20, min(1025, round(draw.lognormvariate(5.4, 0.7)))) for _ in range(count)]
+    tokens = write_token_file(numbered(lengths), Packing(1024), tmp_path / "rows")
+    assert sorted(segments(tokens)) == [[number] * size for number, size in enumerate(lengths, 1)]
+    assert tokens.padding == 1 - sum(lengths) / (tokens.rows * 1025) < 0.02
+
+
+def test_a_share_parts_the_data_and_keeps_a_conversation_on_one_side(tmp_path):
+    parts = numbered([5] * 600)
+    for second in parts[1::2]:
+        second[0] |= SAME_ROW
+    sides = (write_token_file(parts, Packing(16, 0.1, side), tmp_path / str(side)) for side in (False, True))
+    trained, held = ({ids[0] for ids in segments(side)} for side in sides)
+    assert (trained | held, trained & held) == (set(range(1, 601)), set())
+    assert len(held) == pytest.approx(60, abs=2)
+    assert all(number + 1 in held for number in held if number % 2)
+    assert min(held) < 60 < 540 < max(held)
+
+
+def test_a_share_of_one_long_text_goes_by_the_row(tmp_path):
+    text = np.arange(1601, dtype=np.uint32) | TARGET
+    text[0] = START
+    sides = (write_token_file([text], Packing(16, 0.1, side), tmp_path / str(side)) for side in (False, True))
+    trained, held = map(targets, sides)
+    assert sorted(trained + held) == list(range(1, 1601))
+    assert len(held) == pytest.approx(160, abs=16)
+
+
+@pytest.mark.parametrize("text", ["<s>a box</s>", "<s>a box", "a box</s>\n"])
+def test_a_text_that_brings_its_own_start_or_end_token_gets_one_of_each(tmp_path, text):
+    records = [text, {"prompt": text[:4], "completion": text[4:]}]
+    found = segments(pack(write_records(tmp_path / "a.jsonl", records), 32, tiny_tokenizer("pieces")))
+    assert [(ids[0], ids.count(0), ids[-1], ids.count(1)) for ids in found] == [(0, 1, 1, 1)] * 2

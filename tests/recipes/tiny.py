@@ -9,9 +9,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from shardwise.data.encoding import ID_MASK, START, TARGET
+from shardwise.data.marks import ID_MASK, START, TARGET
 from shardwise.launch.events import ignore
-from shardwise.recipes.tokenizing import DataFile
+from shardwise.recipes.tokenizing import find_corpus, rows_to_score
 
 VOCABULARY = 320
 CHAT_TEMPLATE = (
@@ -94,9 +94,11 @@ def save_tiny_model(folder, architecture="llama", seed=0, **changes):
     return folder
 
 
-def pack(path, seq_len, tokenizer=None, report=ignore, max_targets=None):
+def pack(path, seq_len, tokenizer=None, report=ignore, max_targets=None, columns=None):
     (scratch := path.with_name(f"{path.name}.scratch")).mkdir(exist_ok=True)
-    return DataFile.checked(path, report).tokenize(tokenizer or tiny_tokenizer(), seq_len, scratch, report, max_targets)
+    return rows_to_score(
+        find_corpus(path, columns, report), tokenizer or tiny_tokenizer(), seq_len, scratch, report, max_targets
+    )
 
 
 def row_documents(rows):

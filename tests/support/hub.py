@@ -12,8 +12,8 @@ from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import _http
 
 _ROUTES = (
-    r"/api/models/(?P<repo>[^/]+/[^/]+)(/(?P<what>revision|tree)/(?P<revision>[^/]+)(/(?P<path>.*))?)?",
-    r"/(?P<repo>[^/]+/[^/]+)/(?P<what>resolve)/(?P<revision>[^/]+)/(?P<path>.+)",
+    r"/api/(models|datasets)/(?P<repo>[^/]+/[^/]+)(/(?P<what>revision|tree)/(?P<revision>[^/]+)(/(?P<path>.*))?)?",
+    r"(/datasets)?/(?P<repo>[^/]+/[^/]+)/(?P<what>resolve)/(?P<revision>[^/]+)/(?P<path>.+)",
 )
 
 
@@ -45,7 +45,12 @@ class Hub:
         (commit, files), path = found, route["path"] or ""
         if route["what"] == "tree":
             listed = [{"type": "file", "path": name, "size": len(files[name]), "oid": "0" * 40} for name in files]
-            return httpx2.Response(200, json=[each for each in listed if each["path"].startswith(path)])
+            folders = sorted({name.rpartition("/")[0] for name in files} - {"", path})
+            listed += [{"type": "directory", "path": name, "oid": "0" * 40} for name in folders]
+            listed = [each for each in listed if each["path"].startswith(path)]
+            if request.url.params.get("recursive", "").lower() == "false":
+                listed = [each for each in listed if each["path"].rpartition("/")[0] == path]
+            return httpx2.Response(200, json=listed)
         if route["what"] != "resolve":
             return httpx2.Response(200, json={"id": route["repo"], "sha": commit})
         headers = {"X-Repo-Commit": commit}

@@ -1,6 +1,5 @@
 """The arguments and flags that several commands share."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -21,6 +20,11 @@ def switch(name: str, help: str) -> Any:
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub id, or the folder of a model, an adapter, a checkpoint or a run.")
 ]
-Data = Annotated[Path, option("FILE", 'Plain text, or JSON Lines with "text" or chat "messages" on each line.')]
+DATA_HELP = "A file, a folder, a glob or a hub data set, with any :SPLIT. Give it again for more."
+Data = Annotated[list[str], option("SOURCE", DATA_HELP)]
+Columns = Annotated[str | None, option("FIELD=COLUMN,...", "Other names, such as instruction=question,output=answer.")]
+ChatTemplate = Annotated[
+    str | None, option("FILE", "A Jinja file, a model whose template to take, or chatml. Default: the model's own.")
+]
 Ranks = Annotated[int | None, option("N", "Processes to start on this machine. Default: 1, or torchrun's.", min=1)]
 Json = Annotated[bool, switch("--json", "Print the result as one JSON object on the last line.")]

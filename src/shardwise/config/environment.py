@@ -1,7 +1,8 @@
-"""What environment variables set: time limits, and whether the job is elastic."""
+"""What environment variables set: time limits, the cache, and whether the job is elastic."""
 
 import math
 import os
+from pathlib import Path
 
 from shardwise.errors import ConfigError
 
@@ -25,6 +26,11 @@ def host_timeout_seconds() -> float:
 def stop_timeout_seconds() -> float:
     """How long a job may take to stop after a signal."""
     return seconds_from("SHARDWISE_STOP_TIMEOUT", 300.0)
+
+
+def cache_folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardwise")
+    return Path(os.path.expanduser(os.environ.get("SHARDWISE_CACHE") or usual)).absolute()
 
 
 def is_elastic() -> bool:

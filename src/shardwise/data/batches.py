@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.data.encoding import ID_MASK, START, TARGET, Marked
+from shardwise.data.marks import ID_MASK, START, TARGET, Marked
 
 
 def batch_rows(step: int, batch_size: int, rows: int, seed: int) -> list[int]:

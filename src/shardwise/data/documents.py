@@ -1,21 +1,22 @@
-"""The documents in a data file: plain text is one, and JSON Lines has one on each line."""
+"""What a row means: a text, a conversation, a prompt with its completion, or token ids."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import groupby
-from operator import itemgetter
-from pathlib import Path
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
-from shardwise.data.textfile import FRAGMENT_CHARS, read_fragments
+from shardwise.data.census import Census
+from shardwise.data.columns import Columns
+from shardwise.data.messages import Message, parse_messages, parse_tools
+from shardwise.data.readers.rows import MAX_ROW_CHARS, Row, column_key, parse_json, too_long
+from shardwise.data.readers.textfile import FRAGMENT_CHARS
 from shardwise.errors import DataError
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_RECORD_START = re.compile(r'\s*\{\s*"[^"]*"\s*:')
+MAX_CHAT_CHARS = 1 << 22
+MAX_TURNS = 1 << 14
+IGNORED_LABEL = -100
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_SHAPE = 'Each line must be one object, {"text": "..."} or {"messages": [{"role": "...", "content": "..."}, ...]}.'
 
 
 @dataclass(frozen=True)
@@ -27,100 +28,177 @@ class Text:
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[dict[str, Any]]
-    tools: list[Any] | None
-    place: str  # file and line, for errors that only the chat template finds
-
-    @property
-    def replies(self) -> list[int]:
-        """The assistant's turns. A greeting that opens the conversation answers nothing, so it is only context."""
-        return [i for i, message in enumerate(self.messages) if i > 0 and message["role"] == "assistant"]
+    place: str  # file and line, for faults that only the template or the tokenizer finds
+    messages: list[Message]
+    replies: list[int]  # the turns to learn
+    tools: list[Any] | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # for the template
 
 
-def read_documents(path: Path) -> Iterator[Text | Chat]:
-    first = next(_without_blank_lines(path), None)
-    if first is None:
-        raise DataError(f"{path} is empty. Give a file with some text in it.")
-    if path.suffix.lower() in _JSON_SUFFIXES or _RECORD_START.match(first):
-        yield from _records(path)
-    else:
-        yield Text(_without_blank_lines(path))
+@dataclass(frozen=True)
+class Completion:
+    place: str
+    prompt: str
+    completion: str
 
 
-def check_data(path: Path) -> int:
-    """Read the whole file and raise its first fault. Returns the number of characters of running text plus chats."""
-    return sum(1 if isinstance(doc, Chat) else sum(map(len, doc.fragments)) for doc in read_documents(path))
+@dataclass(frozen=True)
+class TokenIds:
+    place: str
+    ids: list[int]
+    is_target: list[bool]
 
 
-def _without_blank_lines(path: Path) -> Iterator[str]:
-    for _, line in groupby(read_fragments(path), key=itemgetter(0)):
-        indent, blank = "", True
-        for _, fragment in line:
-            if blank and not fragment.strip():
-                indent = (indent + fragment)[-FRAGMENT_CHARS:]
-            else:
-                yield indent + fragment
-                indent, blank = "", False
+Document = Text | Chat | Completion | TokenIds
 
 
-def _records(path: Path) -> Iterator[Text | Chat]:
-    found = False
-    for number, fragments in groupby(read_fragments(path), key=itemgetter(0)):
-        line = "".join(fragment for _, fragment in fragments).rstrip()
-        if line and (document := _parse_record(line, f"{path}, line {number}")):
-            found = True
-            yield document
-    if not found:
-        raise DataError(f'{path} is empty: every "text" in it is blank. Give a file with some text in it.')
-
-
-def _parse_record(line: str, place: str) -> Text | Chat | None:
-    if line.lstrip().startswith("["):
-        raise DataError(f"{place}: this is a JSON array, not JSON Lines. {_SHAPE}")
-    try:
-        record = json.loads(line, strict=False)
-    except json.JSONDecodeError as error:
-        raise DataError(f"{place}, column {error.colno}: not valid JSON ({error.msg}). {_SHAPE}") from error
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{place}: cannot read this JSON ({error}). {_SHAPE}") from error
+def document_of(row: Row, columns: Columns, census: Census) -> Document | None:
+    """None for a row with nothing to learn, which `census` counts."""
+    place, record = row.place, row.value()
     if not isinstance(record, dict):
-        raise DataError(f"{place}: this is not a JSON object. {_SHAPE}")
-    if "\\u" in line and _SURROGATE.search(json.dumps(record, ensure_ascii=False)):
+        raise DataError(f'{place}: this is not a JSON object. A row is one such as {{"text": "..."}}.')
+    may_be_broken = row.is_parsed or "\\u" in row.content
+    if may_be_broken and _SURROGATE.search(json.dumps(record, ensure_ascii=False, default=str)):
         raise DataError(f"{place}: a \\u escape gives half of a surrogate pair. Complete it or remove it.")
-    if record.get("messages") is not None:
-        return _parse_chat(record, place)
-    if "text" not in record:
-        keys = ", ".join(json.dumps(key[:40], ensure_ascii=False) for key in list(record)[:8]) or "none"
-        raise DataError(f'{place}: there is no "text" or "messages" (its keys: {keys}). {_SHAPE}')
-    text = record["text"]
-    if not isinstance(text, str):
-        raise DataError(f'{place}: "text" must be a string, not {json.dumps(text)[:40]}. Mend or remove the line.')
+    record = {column_key(key): value for key, value in record.items()}
+    # A table that mixes forms has all their columns, and leaves most of a row's cells empty.
+    filled = {key: value for key, value in record.items() if value is not None and value != ""}
+    if not (form := columns.form_of(filled) or columns.form_of(record)):
+        raise columns.unknown(place, record)
+    keys = columns.fields(form, record)
+    keys |= columns.fields(form, filled)
+    census.unread.update(list(record.keys() - keys.values() - {""})[:16] if len(census.unread) < 16 else ())
+    document = _FORMS[form](place, {name: record[key] for name, key in keys.items()}, census)
+    if document is None:
+        census.note("empty", place)
+    return document
+
+
+def size_of(document: Chat | Completion | TokenIds) -> int:
+    """In characters, roughly."""
+    if isinstance(document, Chat):
+        return sum(1 + len(message["content"]) for message in document.messages)
+    return len(document.prompt + document.completion) if isinstance(document, Completion) else 4 * len(document.ids)
+
+
+def _text(place: str, fields: dict[str, Any], census: Census) -> Text | None:
+    if not isinstance(text := fields["text"], str):
+        shown = json.dumps(text, default=str)[:40]
+        raise DataError(f'{place}: "text" must be a string, not {shown}. Mend or remove the row.')
+    if len(text) > MAX_ROW_CHARS:
+        raise too_long(place)
     if not text.strip():
         return None
-    return Text(text[start : start + FRAGMENT_CHARS] for start in range(0, len(text), FRAGMENT_CHARS))
+    return Text([text[start : start + FRAGMENT_CHARS] for start in range(0, len(text), FRAGMENT_CHARS)])
 
 
-def _parse_chat(record: dict[str, Any], place: str) -> Chat:
-    messages, tools = record["messages"], record.get("tools")
-    if not isinstance(messages, list):
-        raise DataError(f'{place}: "messages" must be a list. {_SHAPE}')
-    if not isinstance(tools, list | None):
-        raise DataError(f'{place}: "tools" must be a list of JSON schemas. Mend it or leave it out.')
-    chat = Chat([_parse_message(m, f"{place}, message {i}") for i, m in enumerate(messages, 1)], tools, place)
-    if not chat.replies:
-        raise DataError(f'{place}: no message is a reply with the role "assistant". Add one or remove the line.')
-    return chat
+def _messages(place: str, fields: dict[str, Any], census: Census) -> Chat | None:
+    return _chat(place, _list(place, fields, "messages"), fields, census)
 
 
-def _parse_message(message: Any, place: str) -> dict[str, Any]:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise DataError(f'{place}: there is no "role". {_SHAPE}')
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise DataError(f'{place}: "content" must be text. {_SHAPE}')
-    # A reply under "Assistant" would silently be left out of the loss.
-    return {**message, "role": message["role"].strip().lower(), "content": content}
+def _prompt(place: str, fields: dict[str, Any], census: Census) -> Chat | Completion | None:
+    prompt, completion = (_as_turns(fields[name]) for name in ("prompt", "completion"))
+    if isinstance(prompt, list) or isinstance(completion, list) or fields.get("system") or fields.get("tools"):
+        asked, answered = (
+            turns if isinstance(turns, list) else [{"role": role, "content": _string(place, fields, name)}]
+            for turns, role, name in ((prompt, "user", "prompt"), (completion, "assistant", "completion"))
+        )
+        context = [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in asked]
+        return _chat(place, context + answered, fields, census)
+    prompt, completion = (_string(place, fields, name) for name in ("prompt", "completion"))
+    _check_size(place, len(prompt) + len(completion))
+    return Completion(place, prompt, completion) if completion.strip() else None
+
+
+def _instruction(place: str, fields: dict[str, Any], census: Census) -> Chat | None:
+    """Alpaca's form."""
+    instruction, given, output = (_string(place, fields, name) for name in ("instruction", "input", "output"))
+    pairs = _list(place, fields, "history") if fields.get("history") else []
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise DataError(f'{place}: "history" must be a list of [question, answer] pairs. Mend or remove the row.')
+    pairs = [*pairs, ["\n\n".join(filter(str.strip, (instruction, given))), output]]
+    turns = [{"role": role, "content": text} for pair in pairs for role, text in zip(_PAIR, pair, strict=True)]
+    return _chat(place, turns, fields, census)
+
+
+def _chat(place: str, turns: list[Any], fields: dict[str, Any], census: Census) -> Chat | None:
+    if len(turns) > MAX_TURNS:
+        raise DataError(
+            f"{place}: this conversation has {len(turns):,} turns, and the limit is {MAX_TURNS:,}. Split it."
+        )
+    messages, wanted = parse_messages(turns, place)
+    if (system := _string(place, fields, "system")).strip() and messages:
+        if messages[0]["role"] != "system":
+            messages, wanted = [{"role": "system", "content": system}, *messages], [False, *wanted]
+        elif messages[0]["content"] != system:
+            raise DataError(f'{place}: there are two system prompts, in "system" and in the messages. Remove one.')
+    tools = parse_tools(_list(place, fields, "tools"), place) if fields.get("tools") else None
+    _check_size(place, len(json.dumps([messages, tools], ensure_ascii=False, default=str)))
+    # A greeting that opens the conversation answers nothing, so it is only context.
+    replies = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
+    if not replies:
+        raise DataError(f'{place}: no message is a reply with the role "assistant". Add one or remove the row.')
+    replies = [index for index in replies if wanted[index]]
+    filled = [index for index in replies if _says_something(messages[index])]
+    if filled and len(filled) < len(replies):
+        census.note("blank reply", place)
+    options = fields.get("chat_template_kwargs") or {}
+    if not isinstance(options := parse_json(options, place) if isinstance(options, str) else options, dict):
+        raise DataError(f'{place}: "chat_template_kwargs" must be a JSON object. Mend it or leave it out.')
+    return Chat(place, messages, filled, tools or None, options) if filled else None
+
+
+def _token_ids(place: str, fields: dict[str, Any], census: Census) -> TokenIds | None:
+    lists = {name: _list(place, fields, name) for name in fields if name == "input_ids" or fields[name]}
+    ids = lists["input_ids"]
+    for name, values in lists.items():
+        if len(values) != len(ids) or not all(isinstance(value, int) for value in values):
+            raise DataError(f'{place}: "{name}" must be a flat list of whole numbers, one a token. Mend the row.')
+    labels = lists.get("labels", ids)
+    if any(label not in (token, IGNORED_LABEL) for token, label in zip(ids, labels, strict=True)):
+        raise DataError(f'{place}: each of "labels" must be its own token, or {IGNORED_LABEL}. Do not shift them.')
+    masks = [values for name, values in lists.items() if name not in ("input_ids", "labels")]
+    is_target = [label != IGNORED_LABEL and all(bits) for label, *bits in zip(labels, *masks, strict=True)]
+    kept = [index for index, bit in enumerate(lists.get("attention_mask", [1] * len(ids))) if bit]
+    ids, is_target = [ids[index] for index in kept], [is_target[index] for index in kept]
+    return TokenIds(place, ids, is_target) if any(is_target[1:]) else None
+
+
+def _says_something(message: Message) -> bool:
+    return bool(message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content"))
+
+
+def _check_size(place: str, chars: int) -> None:
+    if chars > MAX_CHAT_CHARS:
+        raise DataError(
+            f"{place}: this conversation has {chars:,} characters, and the limit is {MAX_CHAT_CHARS:,}. Split it."
+        )
+
+
+def _as_turns(value: Any) -> Any:
+    """A table's cell holds a list as JSON."""
+    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|content)"', value):
+        try:
+            return json.loads(value, strict=False)
+        except (ValueError, RecursionError):
+            pass
+    return value
+
+
+def _string(place: str, fields: dict[str, Any], name: str) -> str:
+    if isinstance(value := fields.get(name), list | dict | bytes):
+        raise DataError(f'{place}: "{name}" must be text. Mend or remove the row.')
+    return "" if value is None else str(value)
+
+
+def _list(place: str, fields: dict[str, Any], name: str) -> list[Any]:
+    value = fields[name]
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = parse_json(value, f'{place}, "{name}"')
+    if not isinstance(value, list):
+        raise DataError(f'{place}: "{name}" must be a list. Mend or remove the row.')
+    return value
+
+
+_PAIR = ("user", "assistant")
+_FORMS = {"messages": _messages, "text": _text, "input_ids": _token_ids, "prompt": _prompt, "instruction": _instruction}

@@ -1,63 +1,89 @@
-"""Documents into tokens, each marked with what the packer and the loss need to know."""
+"""Documents into marked tokens."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from datetime import date
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shardwise.data.documents import Chat, Text
+from shardwise.data.census import Census
+from shardwise.data.chats import Conversation
+from shardwise.data.documents import Chat, Completion, Document, Text, TokenIds
+from shardwise.data.marks import ID_MASK, SAME_ROW, TARGET, Marked, as_start
+from shardwise.data.template import Template
 from shardwise.errors import DataError
-
-# A marked token is its id plus these bits.
-START = np.uint32(1 << 31)  # first of its document: it attends to nothing earlier
-TARGET = np.uint32(1 << 30)  # the loss asks the model to predict it
-ID_MASK = np.uint32((1 << 30) - 1)
-Marked = NDArray[np.uint32]
+from shardwise.models.templates import PLAIN_TEMPLATE
 
 PIECE_CHARS = 1 << 15
 _CONTEXT_CHARS = 256
 
 
+class Piece(NamedTuple):
+    """Of a text. It gives the tokens that it has within the whole."""
+
+    before: str  # the end of the last piece; empty for the first
+    text: str
+    is_last: bool
+
+
 class Encoder:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, day: date | None = None) -> None:
+        """`day` is today's date to a chat template."""
+        self.tokenizer, self.day = tokenizer, day or date.today()
         bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         self.opening = [bos] if tokenizer.encode("a")[:1] == [bos] != self._ids("a")[:1] else []
         self._closing = [] if eos is None else [eos]
+        self._template = Template(tokenizer, None if tokenizer.chat_template else PLAIN_TEMPLATE, self.day)
+        self._special = set(tokenizer.added_tokens_decoder)
 
-    def encode(self, documents: Iterable[Text | Chat], advance: Callable[[int], None]) -> Iterator[Marked]:
-        """Yield runs of marked tokens, each within one document. `advance` counts in the units of `check_data`."""
-        for document in documents:
-            if isinstance(document, Chat):
-                yield from self._encode_chat(document)
-                advance(1)
-            else:
-                yield from self._encode_text(document, advance)
+    def encode(self, document: Document, census: Census) -> Iterator[Marked]:
+        """Yield runs of marked tokens, each within one document."""
+        if isinstance(document, Text):
+            yield from (self.encode_piece(piece, census) for piece in self.pieces(document.fragments))
+            return
+        if isinstance(document, Chat):
+            kind, parts = "conversation", self._chat(document, census)
+        elif isinstance(document, Completion):
+            kind, parts = "completion", [self._completion(document)]
+        else:
+            kind, parts = "tokenized row", [_given(document)]
+        census.documents[kind] += 1
+        for number, marked in enumerate(map(as_start, parts)):
+            if len(marked) > census.longest[0]:
+                census.longest = len(marked), document.place
+            marked[0] |= SAME_ROW if number else 0
+            yield marked
 
-    def _ids(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-
-    def _encode_text(self, document: Text, advance: Callable[[int], None]) -> Iterator[Marked]:
-        opened = False
-        for ids in self._pieces(document.fragments, advance):
-            marked = np.array(ids if opened else self.opening + ids, np.uint32) | TARGET
-            if len(marked):
-                yield marked if opened else as_start(marked)
-                opened = True
-
-    def _pieces(self, fragments: Iterable[str], advance: Callable[[int], None]) -> Iterator[list[int]]:
-        """The ids of the joined fragments, as if tokenized whole: each piece is read after the end of the last."""
-        context, text = "", ""
+    def pieces(self, fragments: Iterable[str]) -> Iterator[Piece]:
+        before, text = "", ""
         for fragment in fragments:
-            advance(len(fragment))
             text += fragment
             while len(text) >= PIECE_CHARS + _CONTEXT_CHARS:
                 cut = self._find_cut(text)
-                yield self._ids_after(context, text[:cut])
-                context, text = text[cut - _CONTEXT_CHARS : cut], text[cut:]
-        yield self._ids_after(context, text) + self._closing
+                yield Piece(before, text[:cut], False)
+                before, text = text[cut - _CONTEXT_CHARS : cut], text[cut:]
+        yield Piece(before, text, True)
+
+    def encode_piece(self, piece: Piece, census: Census) -> Marked:
+        before, text, is_last = piece
+        ids = self._ids_after(before, self._without_end(text) if is_last else text) + self._closing * is_last
+        if before:
+            return np.array(ids, np.uint32) | TARGET
+        census.documents["text"] += 1
+        return as_start(np.array(self._opening_for(ids) + ids, np.uint32) | TARGET)
+
+    def _opening_for(self, ids: list[int]) -> list[int]:
+        """A text may bring its own start token."""
+        return [] if ids[:1] == self.opening else self.opening
+
+    def _without_end(self, text: str) -> str:
+        """Or its own end token."""
+        end = self.tokenizer.eos_token
+        return text.rstrip().removesuffix(end) if end and text.rstrip().endswith(end) else text
+
+    def _ids(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _ids_after(self, context: str, text: str) -> list[int]:
         if not context:
@@ -75,51 +101,37 @@ class Encoder:
                 return cut
         return PIECE_CHARS
 
-    def _encode_chat(self, chat: Chat) -> Iterator[Marked]:
-        text, spans = "", list[tuple[int, int]]()
-        for reply in chat.replies:
-            prompt, answered = self._render(chat, reply, prompt=True), self._render(chat, reply + 1, prompt=False)
-            if not answered.startswith(text):
-                # The template rewrote an earlier turn (some drop old reasoning), so that turn is learnt on its own.
-                yield self._mark_spans(text, spans)
-                spans = []
-            text = answered.rstrip()
-            spans.append((_shared_length(prompt, text), len(text)))
-        yield self._mark_spans(text, spans)
+    def _chat(self, chat: Chat, census: Census) -> list[Marked]:
+        conversation, parts = Conversation(chat, self._template, self.tokenizer.eos_token), []
+        for transcript in conversation.transcripts():
+            marked, ends = self._mark_spans(transcript.text, transcript.spans, chat.place)
+            census.stops |= self._special.intersection((marked[ends - 1] & ID_MASK).tolist())
+            parts.append(marked)
+        for finding in sorted(conversation.findings):
+            census.note(finding, chat.place)
+        return parts
 
-    def _render(self, chat: Chat, turns: int, prompt: bool) -> str:
-        if not self._tokenizer.chat_template or not self._tokenizer.is_fast:
-            lacks = "tokenizer.json" if self._tokenizer.chat_template else "chat template"
-            raise DataError(
-                f"{chat.place}: this is a conversation, but the model has no {lacks}. "
-                'Use a chat ("Instruct") model, or give "text" lines.'
-            )
-        try:
-            return self._tokenizer.apply_chat_template(
-                chat.messages[:turns], tools=chat.tools, tokenize=False, add_generation_prompt=prompt
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise DataError(
-                f"{chat.place}: the model's chat template refuses this conversation ({error}). Mend or remove the line."
-            ) from error
+    def _completion(self, pair: Completion) -> Marked:
+        text = pair.prompt + self._without_end(pair.completion)
+        marked = self._mark_spans(text, [(len(pair.prompt), len(text))], pair.place)[0]
+        opening = np.array(self._opening_for((marked[:1] & ID_MASK).tolist()), np.uint32)
+        return np.concatenate([opening, marked, np.array(self._closing, np.uint32) | TARGET])
 
-    def _mark_spans(self, text: str, spans: list[tuple[int, int]]) -> Marked:
-        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    def _mark_spans(self, text: str, spans: list[tuple[int, int]], place: str) -> tuple[Marked, np.ndarray]:
+        """The tokens, of which those that overlap a span are targets, and the index at which each span ends."""
+        if not self.tokenizer.is_fast:
+            raise DataError(f'{place}: to tell a reply from its prompt, the model needs a tokenizer.json. Give "text".')
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         marked = np.array(encoded["input_ids"], np.uint32)
         starts, ends = np.array(encoded["offset_mapping"]).reshape(-1, 2).T
-        for start, end in spans:
-            marked[(ends > start) & (starts < end)] |= TARGET
-        return as_start(marked)
+        firsts, lasts = np.array(spans)[:, 0], np.array(spans)[:, 1]
+        stops = np.searchsorted(starts, lasts)
+        for first, stop in zip(np.searchsorted(ends, firsts, "right"), stops, strict=True):
+            marked[first:stop] |= TARGET
+        return marked, stops
 
 
-def _shared_length(prompt: str, text: str) -> int:
-    if text.startswith(prompt):
-        return len(prompt)
-    return next((i for i, (a, b) in enumerate(zip(prompt, text, strict=False)) if a != b), len(text))
-
-
-def as_start(marked: Marked) -> Marked:
-    """A copy that opens a document. Nothing comes before its first token, so that is no target."""
-    marked = marked.copy()
-    marked[:1] = marked[:1] & ID_MASK | START
-    return marked
+def _given(tokens: TokenIds) -> Marked:
+    if bad := [token for token in (min(tokens.ids), max(tokens.ids)) if not 0 <= token <= int(ID_MASK)]:
+        raise DataError(f'{tokens.place}: "input_ids" holds {bad[0]}, which is no token. Mend or remove the row.')
+    return np.array(tokens.ids, np.uint32) | np.where(tokens.is_target, TARGET, np.uint32(0))

@@ -1,17 +1,20 @@
-"""Rows of tokens from all over a data file. Of a large file, only the excerpts that they come from are tokenized."""
+"""Rows of tokens from all over a corpus. Of a large one, only the excerpts that they come from are tokenized."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from shardwise.data.documents import Chat, Text, read_documents
-from shardwise.data.encoding import ID_MASK, START, TARGET, Encoder, Marked
+from shardwise.data.census import Census
+from shardwise.data.corpus import Corpus
+from shardwise.data.documents import Chat, Completion, Document, Text, TokenIds, size_of
+from shardwise.data.encoding import Encoder
+from shardwise.data.marks import ID_MASK, START, TARGET, Marked
 
 Rows = list[list[int]]
+Part = str | Chat | Completion | TokenIds
 
 SCORED_TOKENS = 4096  # the most that are held out, and what is scored of a file unless more is asked for
 _HELD_OUT = 8  # one token in so many
@@ -22,18 +25,19 @@ def ids_of(rows: Rows) -> Rows:
     return [[token & int(ID_MASK) for token in row] for row in rows]
 
 
-def sample_marked(path: Path, tokenizer: Any, tokens: int, seq_len: int) -> Rows:
+def sample_marked(corpus: Corpus, tokenizer: Any, tokens: int, seq_len: int) -> Rows:
     """Evenly spaced rows that do not overlap, with `tokens` marked tokens in all, or fewer if the file has no more.
 
     Short documents share a row, each with its end token. Where the tokenizer opens a text with a token, so does a row.
     """
     seq_len = min(seq_len, tokens)
     count, encoder = -(-tokens // seq_len), Encoder(tokenizer)
-    size = sum(_length(piece) for _, piece in _pieces(path))
+    size = sum(_length(piece) for _, piece in _pieces(corpus))
     whole, rests = Rows(), Rows()
-    for _, excerpt in groupby(_excerpts(path, size, count, _CHARS_A_TOKEN * seq_len), key=itemgetter(0)):
+    for _, excerpt in groupby(_excerpts(corpus, size, count, _CHARS_A_TOKEN * seq_len), key=itemgetter(0)):
         documents = (_joined([piece for *_, piece in parts]) for _, parts in groupby(excerpt, key=itemgetter(1)))
-        ids = np.concatenate([np.empty(0, np.uint32), *encoder.encode(documents, lambda _: None)]).tolist()
+        runs = (run for document in documents for run in encoder.encode(document, Census()))
+        ids = np.concatenate([np.empty(0, np.uint32), *runs]).tolist()
         for start in range(0, len(ids), seq_len):
             (whole if start + seq_len <= len(ids) else rests).append(ids[start : start + seq_len])
     rows = [whole[index * len(whole) // count] for index in range(count)] if len(whole) >= count else whole + rests
@@ -70,23 +74,23 @@ def documents_in(rows: Iterable[Sequence[int] | Marked]) -> list[Marked]:
     return found
 
 
-def _pieces(path: Path) -> Iterator[tuple[int, str | Chat]]:
+def _pieces(corpus: Corpus) -> Iterator[tuple[int, Part]]:
     """With the number of the document that each belongs to."""
-    for number, document in enumerate(read_documents(path)):
-        for piece in [document] if isinstance(document, Chat) else document.fragments:
+    for number, document in enumerate(corpus.documents(Census())):
+        for piece in document.fragments if isinstance(document, Text) else [document]:
             yield number, piece
 
 
-def _length(piece: str | Chat) -> int:
-    return len(piece) if isinstance(piece, str) else 1 + sum(len(message["content"]) for message in piece.messages)
+def _length(piece: Part) -> int:
+    return len(piece) if isinstance(piece, str) else size_of(piece)
 
 
-def _excerpts(path: Path, size: int, count: int, width: int) -> Iterator[tuple[int, int, str | Chat]]:
+def _excerpts(corpus: Corpus, size: int, count: int, width: int) -> Iterator[tuple[int, int, Part]]:
     """The pieces of `count` excerpts of `width` characters, by excerpt and document. A conversation is never cut."""
     if count * width >= size:
         count, width = 1, size
     excerpt = end = 0
-    for number, piece in _pieces(path):
+    for number, piece in _pieces(corpus):
         start, end = end, end + _length(piece)
         is_used = False
         while excerpt < count and (first := excerpt * size // count) < end:
@@ -100,5 +104,5 @@ def _excerpts(path: Path, size: int, count: int, width: int) -> Iterator[tuple[i
             excerpt += 1
 
 
-def _joined(pieces: list[Any]) -> Text | Chat:
-    return pieces[0] if isinstance(pieces[0], Chat) else Text(pieces)
+def _joined(pieces: list[Any]) -> Document:
+    return Text(pieces) if isinstance(pieces[0], str) else pieces[0]

@@ -1,111 +1,121 @@
-"""Marked tokens into a file of rows of one length."""
+"""Documents into rows of one length. A document that fits a row is never split."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Literal
 
 import numpy as np
-import xxhash
 
-from shardwise.data.documents import read_documents
-from shardwise.data.encoding import ID_MASK, START, TARGET, Encoder, Marked, as_start
-from shardwise.errors import DataError
+from shardwise.data.marks import SAME_ROW, START, TARGET, Marked, as_start, count_targets
 
+Packer = Literal["tight", "first-fit"]  # a run keeps the one that it began with, and so its batches
+
+_TOKENS_AT_ONCE, _DOCUMENTS_AT_ONCE = 1 << 22, 1 << 15
 _OPEN_ROWS = 32
+_GOLDEN = (5**0.5 - 1) / 2
 
 
-@dataclass(frozen=True)
-class TokenFile:
-    """Rows of `seq_len + 1` marked tokens: each but the last is an input, and each but the first may be a target."""
-
-    path: Path
-    seq_len: int
-    rows: int
-    targets: int
-    largest_id: int
-    digest: str
-    cut_chats: int  # conversations that no row could hold
-
-    def open(self) -> Marked:
-        return np.memmap(self.path, np.uint32, "r", shape=(self.rows, self.seq_len + 1))
+def limited(parts: Iterable[Marked], max_targets: int) -> Iterator[Marked]:
+    for part in parts:
+        places = np.flatnonzero(part & TARGET)
+        if len(places) >= max_targets:
+            yield part[: places[max_targets - 1] + 1]
+            return
+        max_targets -= len(places)
+        yield part
 
 
-def write_token_file(
-    data: Path, tokenizer: Any, seq_len: int, path: Path, advance: Callable[[int], None], max_targets: int | None = None
-) -> TokenFile:
-    """Tokenize and pack `data`. `advance` is told of the progress, in the units of `check_data`."""
-    runs = Encoder(tokenizer).encode(read_documents(data), advance)
-    windows = _Windows(seq_len + 1)
-    rows = targets = largest_id = 0
-    digest = xxhash.xxh3_128()
-    try:
-        with path.open("wb") as file:
-            for row in _pack(windows.cut(_limit(runs, max_targets)), seq_len + 1):
-                file.write(content := row.tobytes())
-                digest.update(content)
-                rows, targets = rows + 1, targets + count_targets(row)
-                largest_id = max(largest_id, int((row & ID_MASK).max()))
-    except OSError as error:
-        raise DataError(
-            f"cannot write the tokens to {path}: {error.strerror}. Set TMPDIR to a roomier disk."
-        ) from error
-    if not targets:
-        raise DataError(f"{data} is too short: it gives no token to predict. Give a file with more text.")
-    return TokenFile(path, seq_len, rows, targets, largest_id, digest.hexdigest(), windows.cut_chats)
+class Windows:
+    """Cuts documents that no row can hold. Windows overlap by one token, so that every target is kept.
+
+    With a `share`, only that much of the data is taken, or if not `held_out` all the rest. A conversation is on one
+    side with all its documents, and a long text goes by the window.
+    """
+
+    def __init__(self, width: int, share: float = 0.0, held_out: bool = False) -> None:
+        self._width, self._share, self._held_out = width, share, held_out
+        self._units = -1
+        self.cut_chats = 0  # documents with a prompt
+
+    def cut(self, parts: Iterable[Marked]) -> Iterator[Marked]:
+        rest, is_text = np.empty(0, np.uint32), True
+        for part in parts:
+            for run in filter(len, np.split(part, np.flatnonzero(part & START))):
+                if run[0] & START:
+                    yield from self._if_taken(rest)
+                    self._units += not run[0] & SAME_ROW
+                    rest, is_text = run, count_targets(run) == len(run) - 1
+                    self.cut_chats += len(run) > self._width and not is_text and self._takes()
+                else:
+                    rest = np.concatenate([rest, run])
+                while len(rest) > self._width:
+                    yield from self._if_taken(rest[: self._width])
+                    rest, self._units = rest[self._width - 1 :], self._units + is_text
+        yield from self._if_taken(rest)
+
+    def _takes(self) -> bool:
+        # Spread evenly, and with no period that the order of the data could share.
+        return (self._units * _GOLDEN % 1 < self._share) == self._held_out
+
+    def _if_taken(self, window: Marked) -> Iterator[Marked]:
+        if self._takes() and count_targets(window[1:]):
+            yield as_start(window)
 
 
-def count_targets(marked: Marked) -> int:
-    return int(np.count_nonzero(marked & TARGET))
+def pack(windows: Iterable[Marked], width: int, packer: Packer) -> Iterator[Marked]:
+    """Rows of at most `width` tokens."""
+    return _first_fit(windows, width) if packer == "first-fit" else _tight(windows, width)
 
 
-def _limit(runs: Iterable[Marked], max_targets: int | None) -> Iterator[Marked]:
-    for run in runs:
-        if max_targets is not None:
-            places = np.flatnonzero(run & TARGET)
-            if len(places) >= max_targets:
-                yield run[: places[max_targets - 1] + 1]
-                return
-            max_targets -= len(places)
-        yield run
+def _tight(windows: Iterable[Marked], width: int) -> Iterator[Marked]:
+    """Sorts many documents by length, and fills each row to the token where their lengths allow."""
+    waiting: dict[int, deque[Marked]] = {}
+    counts, documents, tokens = np.zeros(width + 1, np.int64), 0, 0
+
+    def take(length: int) -> Marked:
+        nonlocal documents, tokens
+        counts[length], documents, tokens = counts[length] - 1, documents - 1, tokens - length
+        return waiting[length].popleft()
+
+    def fill() -> Marked:
+        row, gap = list[Marked](), width
+        while length := _next_length(counts, gap, is_first=not row):
+            row.append(take(length))
+            gap -= length
+        return np.concatenate(row)
+
+    for window in windows:
+        if len(window) == width:
+            yield window
+            continue
+        waiting.setdefault(len(window), deque()).append(window)
+        counts[len(window)], documents, tokens = counts[len(window)] + 1, documents + 1, tokens + len(window)
+        if documents == _DOCUMENTS_AT_ONCE or tokens > max(_TOKENS_AT_ONCE, 256 * width):
+            while documents:
+                yield fill()
+    while documents:
+        yield fill()
 
 
-class _Windows:
-    """Cuts documents that no row can hold. Windows overlap by one token, so that every target is kept."""
-
-    def __init__(self, width: int) -> None:
-        self._width = width
-        self.cut_chats = 0
-
-    def cut(self, runs: Iterable[Marked]) -> Iterator[Marked]:
-        rest = np.empty(0, np.uint32)
-        for run in runs:
-            if len(run) and run[0] & START:
-                yield rest
-                rest = run
-                self.cut_chats += len(run) > self._width and count_targets(run) < len(run) - 1
-            else:
-                rest = np.concatenate([rest, run])
-            while len(rest) > self._width:
-                yield as_start(rest[: self._width])
-                rest = rest[self._width - 1 :]
-            rest = as_start(rest)
-        yield rest
+def _next_length(counts: np.ndarray, gap: int, is_first: bool) -> int:
+    """The longest document that fits; but first one that closes the gap, alone or with one other. 0 if none fits."""
+    fitting = np.flatnonzero(counts[: gap + 1])
+    if not len(fitting) or is_first or fitting[-1] == gap:
+        return int(fitting[-1]) if len(fitting) else 0
+    # For each length, the longest other that fits beside it.
+    beside = np.searchsorted(fitting, gap - fitting, "right") - 1
+    beside -= (beside == np.arange(len(fitting))) & (counts[fitting] == 1)
+    filled = fitting + np.where(beside >= 0, fitting[beside], 0)
+    return int(fitting[len(filled) - 1 - np.argmax(filled[::-1])])
 
 
-def _pack(windows: Iterable[Marked], width: int) -> Iterator[Marked]:
-    """First fit among a few open rows: a document that fits a row is never split, and little padding is left."""
+def _first_fit(windows: Iterable[Marked], width: int) -> Iterator[Marked]:
     rows: list[Marked] = []
-    for window in filter(count_targets, windows):
+    for window in windows:
         index = next((i for i, row in enumerate(rows) if len(row) + len(window) <= width), len(rows))
         rows[index : index + 1] = [np.concatenate([*rows[index : index + 1], window])]
         if len(rows[index]) == width:
             yield rows.pop(index)
         elif len(rows) > _OPEN_ROWS:
-            yield _pad(rows.pop(max(range(len(rows)), key=lambda i: len(rows[i]))), width)
-    yield from (_pad(row, width) for row in rows)
-
-
-def _pad(row: Marked, width: int) -> Marked:
-    # Zeros are no targets, and a causal model's earlier tokens cannot see them.
-    return np.pad(row, (0, width - len(row)))
+            yield rows.pop(max(range(len(rows)), key=lambda i: len(rows[i])))
+    yield from rows

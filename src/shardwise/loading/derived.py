@@ -1,4 +1,4 @@
-"""Tensors that no file holds as a model needs them: a base as QLoRA rounded it, with an adapter, or the two merged."""
+"""Tensors that no file holds as a model needs them: rounded for QLoRA, with more tokens, or with an adapter."""
 
 from typing import Any
 
@@ -19,6 +19,7 @@ from shardwise.nn.packed_base import mark_packed, packing_of
 from shardwise.policy import find_blocks
 from shardwise.storage import Tensors, TensorSpec
 
+_ROWS_AT_ONCE = 1024
 # What decides an adapter's result, and does not show in its tensors' shapes.
 _SCALING = {"lora_alpha": 8, "use_rslora": False, "alpha_pattern": {}, "ensure_weight_tying": False}
 
@@ -60,6 +61,49 @@ class RoundedWeights(_Derived):
         self._stored.read_into(first, rows, floats := torch.empty(rows.shape, dtype=torch.float32, device="cpu"))
         rounded = packing.unpack(packing.pack(floats.T if packing.transposed else floats))
         out.copy_(rounded[box.carried(rows, Box.whole(rows.shape)).slices])
+
+
+class GrownWeights(_Derived):
+    """With rows for new tokens in the embedding and the head: the mean of the others, so that predictions stay."""
+
+    def __init__(self, model: Any, files: Tensors, new_ids: range) -> None:
+        super().__init__(files)
+        self._stored, self._new_ids = PretrainedTensors(model, files, None, inference=False), new_ids
+        by_token = {id(param) for param in vocabulary_parameters(model)}
+        self._names, self._grown = {}, set()
+        for first, held in self._stored.base.tensors.items():
+            if first in self._stored:
+                (shape, dtype), name = self._stored.spec(first), held.saved_names[0]
+                if id(held.tensor) in by_token:
+                    shape = (max(shape[0], new_ids.stop), *shape[1:])
+                    self._grown.add(name)
+                self._names[name], self.specs[name] = first, TensorSpec(shape, dtype)
+        self.transforms, self.unused = self._stored.transforms, self._stored.unused
+
+    def read_into(self, name: str, box: Box, out: torch.Tensor) -> None:
+        first, new = self._names[name], self._new_ids
+        if name not in self._grown:
+            self._stored.read_into(first, box, out)
+            return
+        start, stop = box.start[0], box.stop[0]
+        if (held := min(stop, self._stored.spec(first).shape[0])) > start:
+            self._stored.read_into(first, box.along(0, start, held), out[: held - start])
+        if start < new.stop and new.start < stop:
+            out[max(0, new.start - start) : new.stop - start] = self._mean(first, box).to(out)
+
+    def _mean(self, first: str, box: Box) -> torch.Tensor:
+        total, known = torch.zeros(box.shape[1:], dtype=torch.float64, device="cpu"), self._new_ids.start
+        for start in range(0, known, _ROWS_AT_ONCE):
+            part = box.along(0, start, min(known, start + _ROWS_AT_ONCE))
+            self._stored.read_into(first, part, rows := torch.empty(part.shape, dtype=torch.float64, device="cpu"))
+            total += rows.sum(0)
+        return total / known
+
+
+def vocabulary_parameters(model: Any) -> list[nn.Parameter]:
+    """Those with a row for each token."""
+    layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+    return [param for layer in layers for param in layer.parameters(recurse=False)]
 
 
 class AdaptedWeights(_Derived):

@@ -13,7 +13,7 @@ _SAMPLE = 1024  # elements at each end of a tensor
 _INCIDENTAL = ("transformers_version", "_name_or_path", "peft_version", "base_model_name_or_path", "revision")
 
 
-def digest_of(source: ModelSource) -> str:
+def digest_of(source: ModelSource, weights: bool = True) -> str:
     """Of the config and both ends of every tensor: it tells fine-tunes apart without reading the whole model."""
     if (adapter := source.adapter) is None:
         settings = {key: value for key, value in (source.config_content() or {}).items() if key not in _INCIDENTAL[:2]}
@@ -21,6 +21,8 @@ def digest_of(source: ModelSource) -> str:
         settings = {key: value for key, value in adapter.options.items() if key not in _INCIDENTAL}
         settings |= {"base": digest_of(adapter.base), "base_bits": adapter.base_bits}
     digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
+    if not weights:
+        return digest.hexdigest()
     with open_stored(source) if adapter is None else open_adapter_files(adapter) as files:
         for name, (shape, dtype) in sorted(files.specs.items()):
             digest.update(ascii((name, shape)).encode())

@@ -12,6 +12,7 @@ from shardwise.errors import ConfigError, ModelError
 from shardwise.loading.digest import digest_of
 from shardwise.loading.megatron.files import saved_by_megatron
 from shardwise.loading.trained import TrainedWeights
+from shardwise.models.companions import Tuning
 from shardwise.models.resolving import Name, Resolver, SavedRun
 from shardwise.models.source import AdapterFiles, ModelSource
 
@@ -53,7 +54,14 @@ def _read_run(folder: Path) -> SavedRun | None:
         terms = _terms_of(checkpoint)
         began_from = terms.get("model_origin") or terms.get("model") or checkpoint.run.origin
         adapter = _adapter_of(checkpoint, terms, began_from) if terms.get("lora") else _scripts_adapter(checkpoint)
-        return SavedRun(weights.path, checkpoint.run.global_steps, config, began_from, adapter)
+        return SavedRun(weights.path, checkpoint.run.global_steps, config, began_from, adapter, _tuning_of(terms))
+
+
+def _tuning_of(terms: dict[str, Any]) -> Tuning:
+    match terms.get("tuning"):
+        case {"chat_template": str() | None as template, "added_tokens": list(tokens), "stop_ids": list(stops)}:
+            return Tuning(template, tuple(map(str, tokens)), tuple(each for each in stops if isinstance(each, int)))
+    return Tuning()
 
 
 def _terms_of(checkpoint: Checkpoint) -> dict[str, Any]:

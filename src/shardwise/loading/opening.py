@@ -11,7 +11,7 @@ from torch import nn
 
 from shardwise.errors import ConfigError, ModelError
 from shardwise.loading.adapters import is_adapted, with_layers_of
-from shardwise.loading.derived import AdaptedWeights, MergedWeights, RoundedWeights
+from shardwise.loading.derived import AdaptedWeights, GrownWeights, MergedWeights, RoundedWeights
 from shardwise.loading.file_list import FileList, read_file_list
 from shardwise.loading.finding import find_model
 from shardwise.loading.megatron.files import MegatronFiles, saved_by_megatron
@@ -86,6 +86,10 @@ def open_weights(
 
 
 def _open(model: nn.Module, source: ModelSource, base_dir: Name | None, policy: Policy | None) -> Tensors:
+    if source.new_ids:
+        before = replace(source, new_ids=range(0))
+        own = build_on_meta(type(unwrapped(model)), before.config(), torch.float32, source.name)
+        return GrownWeights(own, _open(own, before, None, policy), source.new_ids)
     if source.rounded_to is not None and source.kind != "quantized":
         return RoundedWeights(model, _open(model, replace(source, rounded_to=None), None, policy), source.rounded_to)
     if (adapter := source.adapter) is not None:

@@ -7,7 +7,7 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -45,11 +45,28 @@ _lock = threading.RLock()
 
 
 @dataclass(frozen=True)
+class Tuning:
+    """What a fine-tune changes in them. Making the change again changes nothing."""
+
+    chat_template: str | None = None
+    added_tokens: Sequence[str] = ()
+    stop_ids: Sequence[int] = ()  # the tokens that ended the replies in its data
+
+    def apply_to(self, tokenizer: Any) -> Any:
+        if self.chat_template is not None:
+            tokenizer.chat_template = self.chat_template
+        if self.added_tokens:
+            tokenizer.add_tokens(list(self.added_tokens), special_tokens=True)
+        return tokenizer
+
+
+@dataclass(frozen=True)
 class Companions:
     """Each kind of file comes from the first of `folders` that has it, as from an adapter's before its base's."""
 
     name: str  # what messages call the model
     folders: tuple[Path, ...] = ()
+    tuning: Tuning = Tuning()
 
     @property
     def tokenizer_folder(self) -> Path | None:
@@ -66,7 +83,7 @@ class Companions:
         # With no vocabulary to read, transformers makes up a tokenizer of special tokens alone.
         if tokenizer is None or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise ModelError(f"{self.name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
-        return tokenizer
+        return self.tuning.apply_to(tokenizer)
 
     def files(self) -> dict[str, Path]:
         """By their names in a folder."""
@@ -92,6 +109,22 @@ class Companions:
                     shutil.copyfile(path, folder / name)
             if legacy := files.keys() & _LEGACY:
                 self._fold_in(legacy, folder)
+            if self.has_tokenizer:
+                self._write_tuning(folder)
+
+    def _write_tuning(self, folder: Path) -> None:
+        if self.tuning.chat_template is not None:
+            for path in _matching(folder, _TEMPLATES):
+                path.unlink()
+        if self.tuning.chat_template is not None or self.tuning.added_tokens:
+            self.tokenizer().save_pretrained(folder)
+        if self.tuning.stop_ids:
+            config = read_json(path) if (path := folder / GENERATION_CONFIG).is_file() else {}
+            own = config.get("eos_token_id", self.tokenizer().eos_token_id)
+            own = own if isinstance(own, list) else [own] * (own is not None)
+            if new := [token for token in self.tuning.stop_ids if token not in own]:
+                config.pop("_from_model_config", None)  # or transformers would trust config.json more
+                path.write_text(json.dumps(config | {"eos_token_id": own + new}, indent=2) + "\n", encoding="utf-8")
 
     def _fold_in(self, legacy: set[str], folder: Path) -> None:
         """transformers no longer writes these files, but they would override a tokenizer that is saved there later."""

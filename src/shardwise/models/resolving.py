@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from shardwise.errors import ConfigError, ModelError, ShardwiseError
 from shardwise.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FORMAT, is_merged_into, read_adapter_folder
-from shardwise.models.companions import COMPANION_FILES, GENERATION_CONFIG, Companions
+from shardwise.models.companions import COMPANION_FILES, GENERATION_CONFIG, Companions, Tuning
 from shardwise.models.configs import CONFIG
 from shardwise.models.hub import HubSnapshot, may_be_hub_id
 from shardwise.models.source import Adapter, AdapterFiles, Kind, ModelSource
@@ -32,6 +32,7 @@ class SavedRun(NamedTuple):
     config: dict[str, Any] | None = None
     began_from: str | None = None  # the model that `shardwise train` was given
     adapter: AdapterFiles | None = None  # if it holds an adapter, and not the base
+    tuning: Tuning = Tuning()
 
 
 class _Found(NamedTuple):
@@ -205,6 +206,7 @@ class Resolver:
                     first = replace(self, weights=False).model(run.began_from, depth + 1).companions
                     companions = first if first.has_tokenizer else companions
         kind: Kind = "training" if run.adapter is None else "adapter"
+        companions = replace(companions, tuning=run.tuning)
         return _Found(ModelSource(name, kind, run.path, companions, recorded_config=run.config), run.adapter)
 
     def _newest_of(self, out: Path) -> SavedRun | None:
@@ -233,5 +235,7 @@ def _source(name: str, kind: Kind, path: Path) -> ModelSource:
 
 def _on_base(source: ModelSource, files: AdapterFiles, base: ModelSource) -> ModelSource:
     adapter = Adapter(**vars(files), base=replace(base.merged(), rounded_to=files.base_bits))
-    companions = Companions(source.name, (*source.companions.folders, *base.companions.folders))
+    companions = replace(
+        source.companions, name=source.name, folders=(*source.companions.folders, *base.companions.folders)
+    )
     return replace(source, companions=companions, adapter=adapter)

@@ -45,6 +45,7 @@ class ModelSource:
     revision: str | None = None  # its commit
     adapter: Adapter | None = None
     rounded_to: int | None = None  # the blocks' matrices are to be read as QLoRA saw them, at this many bits
+    new_ids: range = range(0)  # of tokens that were added to its tokenizer, and are to be given embeddings
 
     @property
     def origin(self) -> str:
@@ -79,6 +80,10 @@ class ModelSource:
 
     def config(self) -> Any:
         """A new one at each call."""
+        if self.new_ids:
+            text = (config := replace(self, new_ids=range(0)).config()).get_text_config()
+            text.vocab_size = max(text.vocab_size, self.new_ids.stop)
+            return config
         if self.adapter is not None:
             return self.adapter.base.config()
         if self.kind == "list":

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.data.batches import TokenBatch, make_batch
-from shardwise.data.encoding import Marked
+from shardwise.data.marks import Marked
 from shardwise.errors import ModelError, ShardwiseError
 from shardwise.layout import SEQUENCE
 from shardwise.nn.frozen import FrozenWhole

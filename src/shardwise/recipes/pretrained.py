@@ -2,22 +2,24 @@
 
 import warnings
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from shardwise.data.packing import TokenFile
+from shardwise.data.tokenfile import TokenFile
 from shardwise.errors import ConfigError
 from shardwise.export.origin import Origin
 from shardwise.loading import find_model, open_source
 from shardwise.loading.adapters import check_adapter, with_layers_of
+from shardwise.loading.derived import vocabulary_parameters
 from shardwise.loading.digest import digest_of
 from shardwise.loading.stored import open_stored
 from shardwise.materialize import OnDevice
 from shardwise.models import ModelSource, build_language_model, language_model_class
 from shardwise.models.adapters import record_base_bits
+from shardwise.models.companions import Tuning
 from shardwise.recipes.lora import Lora
 from shardwise.recipes.tokenizing import check_ids, row_length
 from shardwise.train import Engine, initialize
@@ -26,15 +28,18 @@ from shardwise.train import Engine, initialize
 @dataclass(frozen=True)
 class Pretrained:
     source: ModelSource
+    is_fresh: bool = False  # its weights are not read, but initialized
 
     @staticmethod
-    def find(name: str, merged: bool = False) -> "Pretrained":
+    def find(name: str, merged: bool = False, fresh: bool = False) -> "Pretrained":
         """Download the model if need be, and check that it is one that predicts the next token.
 
         If `merged`, an adapter becomes a part of its base's weights, as a model to train further.
         """
-        source = find_model(name)
+        source = find_model(name, weights=not fresh)
         language_model_class(source.config(), name)
+        if fresh:
+            return Pretrained(source, is_fresh=True)
         open_stored(source).close()
         if source.adapter is not None:
             check_adapter(source.adapter)
@@ -56,7 +61,15 @@ class Pretrained:
         return self.source.tokenizer()
 
     def digest(self) -> str:
-        return digest_of(self.source)
+        return digest_of(self.source, weights=not self.is_fresh)
+
+    def tuned(self, tuning: Tuning, new_ids: range) -> "Pretrained":
+        source = replace(self.source, companions=replace(self.source.companions, tuning=tuning), new_ids=new_ids)
+        return replace(self, source=source)
+
+    def count_parameters(self) -> int:
+        with OnDevice(dtype=torch.float32):
+            return sum(param.numel() for param in build_language_model(self.config(), self.name).parameters())
 
     def seq_len(self, asked: int | None, default: int) -> int:
         return row_length(self.config(), self.name, asked, default)
@@ -67,6 +80,11 @@ class Pretrained:
 
     def check_lora(self, lora: Lora) -> Lora:
         """`lora` with its targets resolved, once PEFT has accepted it."""
+        if self.source.new_ids and not lora.merge:
+            raise ConfigError(
+                "New tokens need their embeddings trained, which an adapter alone would not carry. Add --merge, or use "
+                "a template that needs no new token."
+            )
         if self.source.kind in ("adapter", "training", "file") and not lora.merge:
             what = {"adapter": "an adapter", "training": "a checkpoint", "file": "a file"}[self.source.kind]
             raise ConfigError(
@@ -93,10 +111,14 @@ class Pretrained:
             with OnDevice(dtype=torch.float32):
                 model = lora.wrap(model, self.source.repo or self.source.origin)
             model.peft_config["default"].revision = self.source.revision
+            for param in vocabulary_parameters(model) if self.source.new_ids else ():
+                param.requires_grad_(True)
             options["model_parameters"] = [param for param in model.parameters() if param.requires_grad]
         elif adapter is not None:
             model = with_layers_of(adapter, model)
-        engine = initialize(model, config, weights=None if blank else self.source, blank=blank, **options)[0]
+        engine = initialize(
+            model, config, weights=None if blank or self.is_fresh else self.source, blank=blank, **options
+        )[0]
         if engine.device.type == "cuda":  # cuDNN's attention plans anew for each length of a row
             torch.backends.cuda.enable_cudnn_sdp(False)
         if blank:  # the checkpoint names the place that the model had then, and it may have moved
@@ -113,9 +135,11 @@ class Pretrained:
         """As the weights want it: they bring the generation config, and may part the head from the embedding."""
         with OnDevice(dtype=torch.float32):
             model = build_language_model(self.config(), self.name)
-        with warnings.catch_warnings(action="ignore"), closing(open_source(model, weights, 0)) as source:
-            model._weight_conversions = source.transforms  # as from_pretrained does: exports keep the files' names
-            origin = Origin.of(source)
+        origin = Origin()
+        if not self.is_fresh:
+            with warnings.catch_warnings(action="ignore"), closing(open_source(model, weights, 0)) as source:
+                model._weight_conversions = source.transforms  # as from_pretrained does: exports keep the files' names
+                origin = Origin.of(source)
         with OnDevice(dtype=torch.float32):
             for parameter in model.parameters() if blank else ():
                 torch.nn.init.zeros_(parameter)

@@ -1,44 +1,96 @@
-"""A command's data file on its way to tokens that the model can take, with what the user is told of it."""
+"""A command's data on its way to tokens that the model can take, with what the user is told of it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardwise.data.documents import check_data
-from shardwise.errors import ConfigError, ModelError
+from shardwise.config.environment import cache_folder
+from shardwise.data.census import Census
+from shardwise.data.corpus import Corpus
+from shardwise.data.sources import Name
+from shardwise.errors import ConfigError, DataError, ModelError
 from shardwise.launch.events import Note, Progress, Report, Stage
 
-if TYPE_CHECKING:
-    from shardwise.data.packing import TokenFile
+if TYPE_CHECKING:  # NumPy would slow down `--help`
+    from shardwise.data.cache import Begin, Tokenized
+    from shardwise.data.tokenfile import Packing, TokenFile
+
+Sources = Name | Sequence[Name]
 
 
-@dataclass(frozen=True)
-class DataFile:
-    path: Path
-    size: int  # as `check_data` counts it
+def find_corpus(sources: Sources, columns: str | None, report: Report, held_out: bool = False) -> Corpus:
+    report(Progress("Checking the data"))
+    return Corpus.find(sources, columns, held_out, lambda text: report(Note(text)))
 
-    @classmethod
-    def checked(cls, path: Path, report: Report) -> DataFile:
-        report(Progress("Checking the data"))
-        return cls(path, check_data(path))
 
-    def tokenize(
-        self, tokenizer: Any, seq_len: int, scratch: Path, report: Report, max_targets: int | None = None
-    ) -> TokenFile:
-        from shardwise.data.packing import write_token_file  # NumPy would slow down `--help`
+def tokenize_corpus(
+    corpus: Corpus, tokenizer: Any, scratch: Path, report: Report, day: date | None = None
+) -> Tokenized:
+    from shardwise.data.cache import Tokenized
+    from shardwise.data.encoding import Encoder
 
-        stage = Stage("Tokenizing", self.size, report)
-        tokens = write_token_file(self.path, tokenizer, seq_len, scratch / "tokens", stage.advance, max_targets)
-        if tokens.cut_chats:
-            report(
-                Note(
-                    f"{tokens.cut_chats:,} conversations are longer than {seq_len:,} tokens and were cut, so their "
-                    "later replies do not see the start. A larger --seq-len keeps them whole."
-                )
+    root = cache_folder() / "tokens"
+    with suppress(OSError):
+        root.mkdir(parents=True, exist_ok=True)
+    if not os.access(root, os.W_OK):
+        report(Note(f"Cannot write to {root}, so the tokens are not kept. Set SHARDWISE_CACHE to a folder for them."))
+        root = scratch
+    tokenized = Tokenized.of(corpus, Encoder(tokenizer, day), root, _stages(report))
+    _tell_of(tokenized.census, tokenizer, report)
+    return tokenized
+
+
+def pack_rows(corpus: Corpus, tokenized: Tokenized, packing: Packing, report: Report) -> TokenFile:
+    return _checked(corpus, tokenized.packed(packing, _stages(report)), tokenized.census, report)
+
+
+def rows_to_score(
+    corpus: Corpus, tokenizer: Any, seq_len: int, scratch: Path, report: Report, max_targets: int | None
+) -> TokenFile:
+    """With `max_targets`, no more of the data is read than gives them."""
+    from shardwise.data.encoding import Encoder
+    from shardwise.data.packing import limited
+    from shardwise.data.tokenfile import Packing, write_token_file
+    from shardwise.data.workers import tokenize
+
+    if max_targets is None:
+        return pack_rows(corpus, tokenize_corpus(corpus, tokenizer, scratch, report), Packing(seq_len), report)
+    census, stage = Census(), Stage("Tokenizing", corpus.size, report)
+    with closing(tokenize(corpus, Encoder(tokenizer), census, stage.advance, alone=True)) as parts:
+        tokens = write_token_file(limited(parts, max_targets), Packing(seq_len), scratch / "tokens")
+    _tell_of(census, tokenizer, report)
+    return _checked(corpus, tokens, census, report)
+
+
+def _stages(report: Report) -> Begin:
+    return lambda name, total: Stage(name, total, report).advance
+
+
+def _tell_of(census: Census, tokenizer: Any, report: Report) -> None:
+    if census.documents["conversation"] and not tokenizer.chat_template:
+        report(Note("The model has no chat template, so conversations get a plain one, which needs no new token."))
+    for text in census.notes():
+        report(Note(text))
+
+
+def _checked(corpus: Corpus, tokens: TokenFile, census: Census, report: Report) -> TokenFile:
+    if not tokens.targets:
+        raise DataError(f"{corpus.name} is too short: it gives no token to predict. Give more data.")
+    if tokens.cut_chats:
+        length, place = census.longest
+        report(
+            Note(
+                f"Warning: {tokens.cut_chats:,} conversations are longer than {tokens.seq_len:,} tokens and were cut, "
+                f"so their later replies do not see the start. --seq-len {length - 1} keeps even the longest whole "
+                f"({place})."
             )
-        return tokens
+        )
+    return tokens
 
 
 def row_length(config: Any, name: str, asked: int | None, default: int) -> int:

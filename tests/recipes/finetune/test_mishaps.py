@@ -17,7 +17,7 @@ from shardwise.checkpoint.native.publication import Publication
 from shardwise.errors import CheckpointError, ConfigError, ShardwiseError
 from shardwise.launch.events import Progress, ignore
 from shardwise.launch.notes import warnings_as_notes
-from shardwise.recipes.finetune import job as finetune
+from shardwise.recipes.finetune import loop as finetune
 from shardwise.recipes.finetune.settings import Saving
 from shardwise.recipes.lora import LoraFlags
 from tests.recipes.plan.support import plan

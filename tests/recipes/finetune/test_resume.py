@@ -24,6 +24,7 @@ from shardwise.recipes.finetune.lock import holding
 from shardwise.recipes.finetune.metrics import MetricsLog
 from shardwise.recipes.finetune.schedule import RateCurve
 from shardwise.recipes.finetune.settings import Saving
+from shardwise.train.trackers import Trackers
 from tests.recipes.runs import (
     DROPOUT,
     STEPS,
@@ -166,7 +167,7 @@ def finished(tmp_path_factory):
 
 REFUSED = {
     "seed": (lambda r: replace(r, seed=4), "has --seed 3, and this command has 4. Give --seed 3"),
-    "batch": (lambda r: with_flags(r, batch_size=None), "has --batch-size 5, and this command has 8. Give --batch-s"),
+    "batch": (lambda r: with_flags(r, batch_size=8), "has --batch-size 5, and this command has 8. Give --batch-s"),
     "length": (lambda r: replace(r, seq_len=16), "has --seq-len 24, and this command has 16. Give --seq-len 24"),
     "data": (lambda r: replace(r, data=write_records(r.data.with_name("b"), documents(30)[::-1])), "other tokens"),
     "weights": (lambda r: replace(r, model=str(save_tiny_model(f"{r.model}1", "gpt2", 1, **DROPOUT))), "other weights"),
@@ -331,13 +332,13 @@ def test_lost_metrics_leave_gaps_and_a_warning(asked):
 
 @pytest.mark.parametrize("done", [0, 2, 3])
 def test_the_record_goes_on_from_a_torn_end(tmp_path, done):
-    log = MetricsLog(tmp_path)
+    log = MetricsLog(tmp_path, 0, Trackers([], tmp_path, "", {}, 0))
     for step in range(1, 5):
         log.write(step, {"loss": math.inf if step == 1 else step})
     log.close()
     path = tmp_path / "metrics.jsonl"
     path.write_bytes(path.read_bytes()[:-5])
-    log = MetricsLog(tmp_path, done)
+    log = MetricsLog(tmp_path, done, Trackers([], tmp_path, "", {}, done))
     for step in range(done + 1, 6):
         log.write(step, {"loss": -step})
     log.close()

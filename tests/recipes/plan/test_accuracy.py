@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 import torch
 
-from shardwise.data.encoding import START, TARGET
+from shardwise.data.marks import START, TARGET
 from shardwise.layout import SHARDING, TENSOR
-from shardwise.recipes.finetune.job import train_step
+from shardwise.recipes.finetune.loop import train_step
 from shardwise.recipes.finetune.objective import TrainedModel
 from shardwise.recipes.finetune.settings import Flags, resolve_settings
 from shardwise.recipes.lora import LoraFlags

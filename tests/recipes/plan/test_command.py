@@ -74,6 +74,7 @@ def test_less_memory_takes_offload_then_the_disk_then_nothing(folder):
 
 def test_one_row_at_a_time_is_tried_when_memory_is_short(folder):
     common = ["1b", "--device=cuda", "--stage=0", "--tp=1", "--no-activation-checkpointing", "--host-memory=1TB"]
+    common.append("--seq-len=256")
     roomy = plan(*common, "--memory=80GB")
     tight = plan(*common, f"--memory={roomy['needed_memory_bytes'] - 1}")
     assert {row["micro_batch_size"] for row in roomy["choices"]} == {4}

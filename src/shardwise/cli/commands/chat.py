@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardwise.data.textfile import read_piped_lines
+from shardwise.data.readers.textfile import read_piped_lines
 from shardwise.errors import ConfigError
 from shardwise.launch.events import Job, Output, Report
 from shardwise.recipes.generate.request import GenerateRequest

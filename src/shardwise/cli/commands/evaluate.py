@@ -4,14 +4,15 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwise.cli.options import Data, Json, Model, Precision, Ranks, option
+from shardwise.cli.options import Columns, Data, Json, Model, Precision, Ranks, option
 
 
 def evaluate(
     model: Model,
     data: Data,
+    columns: Columns = None,
     against: Annotated[str | None, option("MODEL", "Also measure this model's perplexity, and the KL from it.")] = None,
-    max_tokens: Annotated[int | None, option("N", "Score only the file's first N predicted tokens.", min=1)] = None,
+    max_tokens: Annotated[int | None, option("N", "Score only the data's first N predicted tokens.", min=1)] = None,
     seq_len: Annotated[int | None, option("L", "Tokens in a row. Default: 1024.", min=1)] = None,
     ranks: Ranks = None,
     precision: Annotated[Precision, typer.Option(help="Of the forward pass.")] = "fp32",
@@ -26,7 +27,7 @@ def evaluate(
     from shardwise.cli.execute import execute
     from shardwise.recipes.evaluate.request import EvalRequest
 
-    execute(EvalRequest(model, data, against, max_tokens, seq_len, precision), ranks, as_json, _summarize)
+    execute(EvalRequest(model, data, against, max_tokens, seq_len, precision, columns), ranks, as_json, _summarize)
 
 
 def _summarize(result: dict[str, Any]) -> str:

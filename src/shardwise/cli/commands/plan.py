@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from shardwise.cli.options import Json, Precision, Recompute, option, switch
+from shardwise.cli.options import DATA_HELP, ChatTemplate, Columns, Json, Precision, Recompute, option, switch
 
 _MOST_RANKS = _MOST_ROWS = 1 << 20
 _LONGEST_ROW = 1 << 24
@@ -25,7 +25,12 @@ def plan(
     ] = None,
     host_memory: Annotated[str | None, option("SIZE", "Of one host, for all its ranks. Default: not checked.")] = None,
     nvme_path: Annotated[Path | None, option("DIR", "Allow offload to disk, in this folder of each host.")] = None,
-    seq_len: Annotated[int | None, option("L", "Tokens in a row. Default: 256.", min=1, max=_LONGEST_ROW)] = None,
+    data: Annotated[list[str] | None, option("SOURCE", f"To count the steps of an epoch. {DATA_HELP}")] = None,
+    columns: Columns = None,
+    chat_template: ChatTemplate = None,
+    seq_len: Annotated[
+        int | None, option("L", "Tokens in a row. Default: as for train.", min=1, max=_LONGEST_ROW)
+    ] = None,
     batch_size: Annotated[
         int | None, option("B", "Rows in a step. Default: 8, rounded up to the ranks.", min=1, max=_MOST_ROWS)
     ] = None,
@@ -52,7 +57,7 @@ def plan(
 ) -> None:
     """Predict a run's memory and traffic, and find the cheapest settings that fit.
 
-    Reads only the model's config. The exit status is 1 if nothing fits.
+    Reads only the model's config, and for --data its tokenizer. The exit status is 1 if nothing fits.
 
     \b
     Example:
@@ -61,7 +66,9 @@ def plan(
     from shardwise.cli.commands.plan_table import summarize
     from shardwise.cli.execute import execute
     from shardwise.config.schema import StepSettings
+    from shardwise.recipes.finetune.chat_flags import ChatFlags
     from shardwise.recipes.finetune.settings import Flags, recompute_of
+    from shardwise.recipes.finetune.training_data import DataFlags
     from shardwise.recipes.lora import LoraFlags
     from shardwise.recipes.plan.request import PlanRequest
 
@@ -81,6 +88,8 @@ def plan(
         host_memory,
         nvme_path,
         out,
+        data or (),
+        DataFlags(columns, chat=ChatFlags(chat_template)),
     )
     if not execute(request, None, as_json, partial(summarize, show_all=show_all), alone=True)["fits"]:
         raise typer.Exit(1)

@@ -21,6 +21,8 @@ def summarize(result: Row, show_all: bool) -> str:
         f"{result['batch_size']} x {result['seq_len']} tokens, on {result['ranks']} {kind} "
         f"of {size(result['memory_limit_bytes'])}{f' in {hosts} hosts' * (hosts > 1)}."
     )
+    if result["rows"]:
+        title += f" The data has {result['rows']:,} rows: {result['steps_per_epoch']:,} steps an epoch."
     proposed = next(row for row in result["choices"] if row.items() <= result.items())
     rows = result["choices"] if show_all else _best_of_each_kind(result["choices"], proposed)
     rows = sorted(rows, key=lambda row: (_offload(row), _splits(row), row["stage"]))

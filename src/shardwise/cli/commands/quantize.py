@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from shardwise.cli.options import Json, option, switch
+from shardwise.cli.options import DATA_HELP, Columns, Json, option, switch
 from shardwise.recipes.quantize.flags import SEQ_LEN, TOKENS
 from shardwise.recipes.quantize.request import QuantizeRequest
 
-_DATA = 'Text to calibrate on, plain or JSON Lines with "text" or "messages". With rtn it is only scored.'
+_DATA = f"To calibrate on; with rtn it is only scored. {DATA_HELP}"
 Method = Literal["curvature", "rtn"]
 FileFormat = Literal["shardwise", "gguf", "compressed-tensors"]
 
@@ -20,7 +20,8 @@ def quantize(
     ],
     bits: Annotated[float, option("B", "The most bits a weight, as a mean over the blocks, scales included.")],
     out: Annotated[Path, option("DIR", "Where to write. For GGUF it may be a file, NAME.gguf.")],
-    data: Annotated[Path | None, option("FILE", _DATA)] = None,
+    data: Annotated[list[str] | None, option("SOURCE", _DATA)] = None,
+    columns: Columns = None,
     method: Annotated[
         Method, typer.Option(help="curvature gives bits to the matrices that need them. rtn rounds at one width.")
     ] = "curvature",
@@ -30,7 +31,7 @@ def quantize(
     tokens: Annotated[int | None, option("N", f"To take from all over --data. Default: {TOKENS}.", min=2)] = None,
     seq_len: Annotated[int | None, option("L", f"Tokens in a row. Default: {SEQ_LEN}.", min=2)] = None,
     held_out: Annotated[
-        Path | None, option("FILE", "Measure perplexity and KL on this. Default: a part of --data.")
+        list[str] | None, option("SOURCE", "Measure perplexity and KL on this. Default: a part of --data.")
     ] = None,
     embedding_bits: Annotated[
         int | None, option("N", "Of a code in the embedding and the output layer. Default: 8.", min=2, max=8)
@@ -49,7 +50,7 @@ def quantize(
     """
     from shardwise.cli.execute import execute
 
-    asked = method, file_format, embedding_bits, tokenizer, tokens, seq_len, held_out, overwrite
+    asked = method, file_format, embedding_bits, tokenizer, tokens, seq_len, held_out, overwrite, columns
     execute(QuantizeRequest(model, bits, out.expanduser(), data, *asked), None, as_json, summarize, alone=True)
 
 

@@ -7,14 +7,47 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from shardwise.cli.options import RECOMPUTE_HELP, Data, Json, Model, Precision, Ranks, Recompute, option, switch
+from shardwise.cli.options import (
+    RECOMPUTE_HELP,
+    ChatTemplate,
+    Columns,
+    Data,
+    Json,
+    Model,
+    Precision,
+    Ranks,
+    Recompute,
+    option,
+    switch,
+)
 from shardwise.cli.text import gigabytes
 
 
 def train(
     model: Model,
     data: Data,
-    out: Annotated[Path, option("DIR", "Gets the metrics, checkpoints, and DIR/model.")],
+    out: Annotated[Path | None, option("DIR", "Gets the metrics, checkpoints, and DIR/model. Required.")] = None,
+    columns: Columns = None,
+    chat_template: ChatTemplate = None,
+    add_tokens: Annotated[list[str] | None, option("A,B", "Special tokens to add to the model.")] = None,
+    preview: Annotated[
+        bool, switch("--preview", "Show the first rows with their targets marked, and the counts. Trains nothing.")
+    ] = False,
+    eval_data: Annotated[
+        list[str] | None, option("SOURCE", "To validate on: data as for --data, or a share of that, such as 5%.")
+    ] = None,
+    eval_every: Annotated[int | None, option("K", "Steps between validations. Default: ten a run.", min=1)] = None,
+    best: Annotated[
+        bool, switch("--best", "Write DIR/model from the step with the lowest validation loss, not the last.")
+    ] = False,
+    from_scratch: Annotated[bool, switch("--from-scratch", "Take only MODEL's config and tokenizer.")] = False,
+    report_to: Annotated[
+        list[str] | None,
+        option("NAME", "tensorboard (the default), csv, wandb, mlflow or none. Give it again for more."),
+    ] = None,
+    checkpoints: Annotated[
+        str | None, option("URL", "Such as s3://bucket/run, or a folder. Default: DIR/checkpoints.")
+    ] = None,
     ranks: Ranks = None,
     stage: Annotated[int | None, option("S", "ZeRO stage. Default: 3.", min=0, max=3)] = None,
     tp: Annotated[int | None, option("T", "Ranks that split each layer between them. Default: 1.", min=1)] = None,
@@ -22,12 +55,18 @@ def train(
     ep: Annotated[int | None, option("N", "Ranks that split the experts between them. Default: 1.", min=1)] = None,
     steps: Annotated[int | None, option("K", "Optimizer steps. Default: one pass over the data.", min=1)] = None,
     epochs: Annotated[float | None, option("E", "Passes over the data, in place of --steps.")] = None,
-    seq_len: Annotated[int | None, option("L", "Tokens in a row. Default: 256.", min=1)] = None,
-    batch_size: Annotated[int | None, option("B", "Rows in a step, over all ranks. Default: 8.", min=1)] = None,
+    seq_len: Annotated[
+        int | None, option("L", "Tokens in a row. Default: 256, or 2048 on a GPU, or more to fit the chats.", min=1)
+    ] = None,
+    batch_size: Annotated[
+        int | None, option("B", "Rows in a step, over all ranks. Default: 8, or one a rank.", min=1)
+    ] = None,
     micro_batch_size: Annotated[
         int | None, option("M", "Most rows that a rank runs at once. Default: 1,024 tokens' worth.", min=1)
     ] = None,
-    lr: Annotated[float | None, option("RATE", "Peak learning rate. Default: 1e-4, or 1e-3 with LoRA.")] = None,
+    lr: Annotated[
+        float | None, option("RATE", "Peak learning rate. Default: 1e-4, or 1e-3 with LoRA; less for large models.")
+    ] = None,
     scheduler: Annotated[
         Literal["cosine", "linear", "constant"] | None,
         typer.Option(help="How the rate falls to a tenth. Default: cosine."),
@@ -47,7 +86,7 @@ def train(
     save_every: Annotated[
         int | None, option("K", "Steps between checkpoints. Default: 10 minutes' worth.", min=1)
     ] = None,
-    keep: Annotated[int | None, option("N", "Checkpoints to keep. Default: 2.", min=1)] = None,
+    keep: Annotated[int | None, option("N", "Checkpoints to keep beside the best. Default: 2.", min=1)] = None,
     lora_rank: Annotated[
         int | None, option("R", "Train a LoRA adapter of this rank, and freeze the model.", min=1)
     ] = None,
@@ -67,7 +106,7 @@ def train(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Fine-tune a causal language model on a data file.
+    """Fine-tune a causal language model on texts or conversations.
 
     Ctrl-C or SIGTERM saves and stops. Run the same command again to go on, on any number of ranks.
 
@@ -76,18 +115,39 @@ def train(
       shardwise train HuggingFaceTB/SmolLM2-135M --data notes.txt --out run --ranks 2 --stage 3 --steps 20
     """
     from shardwise.cli.execute import execute
+    from shardwise.recipes.finetune.chat_flags import ChatFlags
+    from shardwise.recipes.finetune.preview import PreviewRequest
     from shardwise.recipes.finetune.request import TrainRequest
     from shardwise.recipes.finetune.schedule import RateCurve
     from shardwise.recipes.finetune.settings import DEFAULT_KEEP, Flags, Saving, recompute_of
+    from shardwise.recipes.finetune.training_data import DataFlags
     from shardwise.recipes.lora import LoraFlags
 
+    reading = DataFlags(columns, tuple(eval_data or ()), ChatFlags(chat_template, tuple(add_tokens or ())))
+    if preview:
+        execute(PreviewRequest(model, data, reading, seq_len), None, as_json, _show_preview, alone=True)
+        return
+    if out is None:
+        raise typer.BadParameter("give the folder for the run, or add --preview.", param_hint="--out")
     lora = LoraFlags(lora_rank, lora_alpha, lora_dropout, lora_targets, merge, base_bits)
     mode = recompute_of(recompute, activation_checkpointing or None)
     flags = Flags(config, stage, batch_size, micro_batch_size, lr, precision, tp, lora, compile or None, mode, sp, ep)
     flags = replace(flags, optimizer=optimizer, weight_decay=weight_decay, schedule=RateCurve(scheduler, warmup))
-    saving = Saving(save_every, keep or DEFAULT_KEEP, overwrite)
-    request = TrainRequest(model, data, out, flags, steps, seq_len, seed, saving, epochs)
+    saving = Saving(save_every, keep or DEFAULT_KEEP, overwrite, checkpoints, best)
+    request = TrainRequest(
+        model, data, out, flags, steps, seq_len, seed, saving, epochs, reading, eval_every, from_scratch
+    )
+    request = replace(request, report_to=tuple(report_to or request.report_to))
     execute(request, ranks, as_json, summarize)
+
+
+def _show_preview(result: dict[str, Any]) -> str:
+    blocks = []
+    for number, sample in enumerate(result["samples"], 1):
+        text = "".join(f"⟦{part['text']}⟧" if part["target"] else part["text"] for part in sample["parts"])
+        blocks.append(f"--- Document {number}, with its targets in ⟦ ⟧\n{text}{'' if sample['is_whole'] else ' …'}")
+    stops = f"\nReplies end with {' '.join(result['stop_tokens'])}" * bool(result["stop_tokens"])
+    return "\n\n".join([*blocks, result["summary"] + stops])
 
 
 def summarize(result: dict[str, Any]) -> str:
@@ -99,6 +159,13 @@ def summarize(result: dict[str, Any]) -> str:
     ]
     if result["resumed_from"] == result["steps"]:
         lines.insert(0, "The run was finished already, so nothing was trained.")
+    if evals := dict(result["eval_losses"]):
+        lines.append(f"Validation loss {evals[min(evals)]:.3f} -> {evals[max(evals)]:.3f}.")
+    if (best := result["best_step"]) not in (None, result["steps"]):
+        how = (
+            "which the model is from" if result["model_step"] == best else "whose checkpoint is kept: --best writes it"
+        )
+        lines[-1] += f" It was lowest, {evals[best]:.3f}, after step {best:,}, {how}."
     if skipped:
         lines.append(f"{skipped:,} of the steps were skipped, as their gradients were not finite.")
     if result["model"]:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from shardwise.comm import get_mesh
-from shardwise.data.encoding import Marked
 from shardwise.data.excerpts import documents_in
-from shardwise.data.packing import TokenFile, count_targets
+from shardwise.data.marks import Marked, count_targets
+from shardwise.data.tokenfile import TokenFile
 from shardwise.infer import init_inference
 from shardwise.launch.events import Progress, Report
 from shardwise.nn.fused_loss import chunk_tokens

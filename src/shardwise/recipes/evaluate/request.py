@@ -7,7 +7,7 @@ from typing import Any
 from shardwise.errors import ModelError
 from shardwise.launch.events import Job, Progress, Report
 from shardwise.recipes.finetune.settings import Precision
-from shardwise.recipes.tokenizing import DataFile
+from shardwise.recipes.tokenizing import Sources, find_corpus, rows_to_score
 
 EVAL_SEQ_LEN = 1024
 
@@ -15,14 +15,15 @@ EVAL_SEQ_LEN = 1024
 @dataclass(frozen=True)
 class EvalRequest:
     model: str
-    data: Path
+    data: Sources
     against: str | None = None
     max_tokens: int | None = None
     seq_len: int | None = None
     precision: Precision = "fp32"
+    columns: str | None = None
 
     def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
-        data = DataFile.checked(self.data, report)
+        data = find_corpus(self.data, self.columns, report, held_out=True)
         report(Progress("Finding the model"))
         from shardwise.recipes.evaluate.job import Evaluate
         from shardwise.recipes.pretrained import Pretrained
@@ -36,7 +37,7 @@ class EvalRequest:
                 "Compare two models that share a tokenizer."
             )
         seq_len = min(each.seq_len(self.seq_len, EVAL_SEQ_LEN) for each in models)
-        tokens = data.tokenize(tokenizer, seq_len, scratch, report, self.max_tokens)
+        tokens = rows_to_score(data, tokenizer, seq_len, scratch, report, self.max_tokens)
         for each in models:
             each.check_tokens(tokens)
         return Evaluate(model, against, tokens, self.precision)

@@ -1,13 +1,15 @@
 """What a checkpoint remembers of the command that saved it, and what a later command may change."""
 
 import json
+import secrets
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from shardwise.data.packing import Packer
 from shardwise.errors import ConfigError
-from shardwise.recipes.finetune.settings import Settings
+from shardwise.recipes.finetune.settings import Precision, Settings
 
 _KEY = "shardwise_train"
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -41,6 +43,18 @@ class Terms:
     config: dict[str, Any]  # see `config_terms`
     lora: dict[str, str] = field(default_factory=dict)  # by flag; empty in a full fine-tune
     model_origin: str = ""  # by which other commands find that model again
+    tuning: dict[str, Any] = field(default_factory=dict)  # a `Tuning`
+    from_scratch: bool = False
+    eval_digest: str = ""  # of the tokens that it is validated on
+    day: str = ""  # on which it began, which a chat template may print
+    # The defaults of these two are what a record that lacks them was made with.
+    encoding: int = 1
+    packer: Packer = "first-fit"
+
+    @property
+    def precision(self) -> Precision:
+        enabled = {key for key in ("bf16", "bfloat16", "fp16") if self.config.get(f"{key}.enabled")}
+        return "fp32" if not enabled else "fp16" if "fp16" in enabled else "bf16"
 
 
 @dataclass
@@ -52,12 +66,15 @@ class Record:
     tokens: int = 0
     seconds: float = 0.0
     packs: bool = False  # measured once, so that later rows are laid out as the first were
+    evals: list[list[Any]] = field(default_factory=list)  # each a step and its validation loss
+    best: list[Any] | None = None  # the one of them whose checkpoint is kept
+    name: str = field(default_factory=lambda: secrets.token_hex(8))  # by which trackers know the run again
 
     def to_client_state(self) -> dict[str, Any]:
         return {_KEY: asdict(self)}
 
     @staticmethod
-    def from_client_state(state: dict[str, Any], path: Path) -> "Record":
+    def from_client_state(state: dict[str, Any], path: object) -> "Record":
         try:
             return Record(**state[_KEY] | {"terms": Terms(**state[_KEY]["terms"])})
         except (KeyError, TypeError):
@@ -110,8 +127,16 @@ def check_continuation(saved: Record, now: Terms, out: Path) -> list[str]:
     return changes
 
 
+def is_read_anew(was: Terms, now: Terms) -> bool:
+    """Whether the same data gives other tokens because it is read in another way than when the run was saved."""
+    same_name = Path(was.data).name == Path(now.data).name
+    return same_name and was.encoding != now.encoding and was.tokens_digest != now.tokens_digest
+
+
 def _faults(was: Terms, now: Terms) -> Iterator[str]:
     """Causes before effects: another model or row length also gives other tokens."""
+    if was.from_scratch != now.from_scratch:
+        yield f"began {'from scratch. Add' if was.from_scratch else 'from trained weights. Drop'} --from-scratch"
     if was.model_digest != now.model_digest:
         yield f"began from {was.model}, and {now.model} now has other weights or another config. Give that model"
     if was.lora and not now.lora:
@@ -128,8 +153,11 @@ def _faults(was: Terms, now: Terms) -> Iterator[str]:
         if (old := getattr(was, name)) != (new := getattr(now, name)):
             flag = f"--{name.replace('_', '-')}"
             yield f"has {flag} {old}, and this command has {new}. Give {flag} {old}"
-    if was.tokens_digest != now.tokens_digest:
-        yield f"began on {was.data}, and --data {now.data} now gives other tokens. Give the same data and tokenizer"
+    if was.tokens_digest != now.tokens_digest and not is_read_anew(was, now):
+        yield (
+            f"began on {was.data}, and --data {now.data} now gives other tokens. Give the same data and tokenizer, "
+            "with the same --columns, --chat-template, --add-tokens and share of --eval-data"
+        )
     for key in _changed(was.config, now.config):
         scale = key == "fp16.initial_scale_power" and key in was.config and key in now.config
         if scale or (key.startswith("optimizer.") and key not in _TUNABLE):

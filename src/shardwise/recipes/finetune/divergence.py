@@ -6,10 +6,10 @@ the run's first batch: its loss has a known earlier value, which a hard or fault
 
 import math
 
-from shardwise.data.encoding import Marked
-from shardwise.data.packing import count_targets
+from shardwise.data.marks import Marked, count_targets
 from shardwise.errors import CheckpointError
-from shardwise.recipes.language_model import LanguageModel, keeping_random_state
+from shardwise.recipes.finetune.validation import mean_loss
+from shardwise.recipes.language_model import LanguageModel
 from shardwise.train import Engine
 
 _GUESSING = 0.99  # of a uniform guess's loss, which a model that has collapsed gives up to rounding
@@ -46,8 +46,4 @@ class Trial:
         return self._engine.global_steps - self._engine.skipped_steps
 
     def _measure(self) -> float:
-        model, mesh, turns = self._model, self._engine.zero.mesh, self._engine.gradient_accumulation_steps()
-        own, factor = self._rows[mesh.data_rank :: mesh.data_size], mesh.data_size / count_targets(self._rows)
-        with model.probing(), keeping_random_state(model.device):
-            loss = sum(model.loss(model.batch(own[turn::turns]), factor) for turn in range(turns))
-        return sum(mesh.share(float(loss))) / mesh.world_size
+        return mean_loss(self._engine, self._model, self._rows, count_targets(self._rows))

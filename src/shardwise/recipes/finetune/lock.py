@@ -4,7 +4,7 @@ import errno
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -25,6 +25,7 @@ class Hold:
 
     def __init__(self, out: Path, file: IO[bytes]) -> None:
         self._out, self._path, self._identity = out, out.absolute() / LOCK, os.fstat(file.fileno())
+        self.check_claim: Callable[[], None] = lambda: None  # on checkpoints that lie elsewhere
 
     def is_lost(self) -> bool:
         try:
@@ -39,6 +40,11 @@ class Hold:
                 f"This run no longer holds {self._out}: the folder, or its {LOCK}, was removed or replaced, and "
                 "another run may be there now. So it stops, and saves nothing. Run it again with an --out of its own."
             )
+
+    def check_all(self) -> None:
+        """Before a checkpoint is written, and off the step's path: it may ask a server."""
+        self.check()
+        self.check_claim()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A run's record, step by step, as JSON Lines."""
+"""A run's record, step by step, as JSON Lines and in the trackers."""
 
 import json
 import math
@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from shardwise.errors import ConfigError
+from shardwise.train.trackers import Trackers
 from shardwise.train.trackers.journal import Journal
 
-LINES = "metrics.jsonl"
+LINES, PLOT = "metrics.jsonl", "loss.png"
 
 
 class MetricsLog:
@@ -23,12 +24,15 @@ class MetricsLog:
     Once it is open, a failure costs only the record: it is a warning, and the next step tries again.
     """
 
-    def __init__(self, folder: Path, done: int = 0) -> None:
+    def __init__(self, folder: Path, done: int, trackers: Trackers) -> None:
+        self._trackers = trackers
         try:
             self.losses = _cut_lines(folder / LINES, done)  # by step
         except OSError as error:
+            trackers.close()
             raise ConfigError(f"cannot write {folder / LINES}: {error.strerror}. Mend that, and run again.") from error
         self._lines = Journal(folder, Path(LINES))
+        self._plot = Journal(folder, Path(PLOT))
 
     def write(self, step: int, values: dict[str, float | None]) -> None:
         finite = {name: value for name, value in values.items() if value is not None and math.isfinite(value)}
@@ -36,6 +40,18 @@ class MetricsLog:
         self.losses[step] = finite.get("loss", math.nan)
         with self._lines.tolerating():
             self._lines.open().write(f"{json.dumps(record)}\n".encode())
+        self.track(step, finite)
+
+    def track(self, step: int, values: dict[str, float]) -> None:
+        tags = {"eval/loss" if name == "eval_loss" else f"train/{name}": value for name, value in values.items()}
+        self._trackers.log(step, tags)
+
+    def plot(self, evals: list[list[Any]], best: list[Any] | None) -> None:
+        from shardwise.recipes.finetune.plot import as_png, draw_losses  # matplotlib is slow to import
+
+        with self._plot.tolerating():
+            self._plot.open().truncate(0)
+            self._plot.open().write(as_png(draw_losses(self.losses, evals, best)))
 
     def sync(self) -> None:
         """Call before a save, so that no checkpoint is ahead of the record."""
@@ -44,6 +60,8 @@ class MetricsLog:
 
     def close(self) -> None:
         self._lines.close()
+        self._plot.close()
+        self._trackers.close()
 
 
 def is_our_record(path: Path) -> bool:

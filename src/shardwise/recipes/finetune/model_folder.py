@@ -13,9 +13,11 @@ import xxhash
 
 from shardwise.errors import ModelError
 from shardwise.models.adapters import find_adapter_weights
+from shardwise.recipes.finetune.card import CARD
 from shardwise.recipes.finetune.continuity import Taken
 from shardwise.storage import WeightFiles, read_json
 from shardwise.storage.destination import RECORD
+from shardwise.storage.durable import writing
 from shardwise.storage.folder import find_weights
 from shardwise.storage.publishing import files_in, publish, withdraw, write_record
 
@@ -47,6 +49,12 @@ class ModelFolder:
                 f"Move {self.path} away, or give --overwrite to remove it."
             )
         return None if changed or written.keys() - present else origin
+
+    def add_card(self, text: str) -> None:
+        """Unless the user has written one of their own."""
+        if CARD in self._read_record()[1] or not (self.path / CARD).exists():
+            with writing(self.staging / CARD):
+                (self.staging / CARD).write_text(text, encoding="utf-8")
 
     def clear_staging(self) -> None:
         shutil.rmtree(self.staging, ignore_errors=True)
@@ -80,6 +88,8 @@ class ModelFolder:
         with suppress(ModelError):
             record = read_json(self._record)
             if isinstance(files := record.get("files"), dict) and all(map(_is_inside, files)):
+                if CARD in files and (self.path / CARD).is_file() and _digest(self.path / CARD) != files[CARD]:
+                    del files[CARD]  # it is there to be edited, and is then the user's
                 return record.get("origin"), files
         return None, {}
 

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from shardwise.comm import Mesh
 from shardwise.data.batches import TokenBatch, in_documents
-from shardwise.data.encoding import START, TARGET, Marked
-from shardwise.data.packing import count_targets
+from shardwise.data.marks import START, TARGET, Marked, count_targets
 from shardwise.parallel.experts.balance import balance_weight, choice_counts, setting_of
 from shardwise.recipes.language_model import LanguageModel, attempt, keeping_random_state
 

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardwise.checkpoint.native.publication import remove_checkpoints
 from shardwise.errors import ConfigError
 from shardwise.recipes.finetune.checkpoints import newest_record
 from shardwise.recipes.finetune.continuity import Record, Taken, Terms, check_continuation
 from shardwise.recipes.finetune.lock import LOCK
 from shardwise.recipes.finetune.metrics import LINES, is_our_record
 from shardwise.recipes.finetune.model_folder import ModelFolder
+from shardwise.storage.location import Location, as_location
 
 _LOGS = (".log", ".out", ".err")  # a job's output is often sent into its folder before the command starts
 
@@ -22,7 +24,7 @@ _LOGS = (".log", ".out", ".err")  # a job's output is often sent into its folder
 class Found:
     record: Record | None  # of the run to go on with
     exported: Any  # where the model in the folder came from, if it is whole
-    in_the_way: tuple[Path, ...]  # the folders that `--overwrite` empties
+    in_the_way: tuple[Location, ...]  # the folders that `--overwrite` empties
 
 
 @dataclass(frozen=True)
@@ -30,19 +32,25 @@ class RunFolder:
     path: Path
     overwrite: bool = False
     inputs: tuple[Path, ...] = ()  # what the command reads, which may lie in the folder
+    elsewhere: str | None = None  # `--checkpoints`
+
+    @property
+    def checkpoints(self) -> Location:
+        place = as_location(self.elsewhere) if self.elsewhere else self.path / "checkpoints"
+        return place.absolute() if isinstance(place, Path) else place  # or the engine would expand a folder named "~"
 
     def survey(self, terms: Terms | None = None) -> Found:
         """Changes nothing, and raises unless the command may go on. With no `terms`, any run counts as its own."""
-        record, exported, in_the_way = None, None, list[Path]()
+        record, exported, in_the_way = None, None, list[Location]()
         try:
-            record = newest_record(self.path)
+            record = newest_record(self.checkpoints)
             if record and terms:
                 check_continuation(record, terms, self.path)
         except Taken:
             if not self.overwrite:
                 raise
             record = None
-            in_the_way.append(self.path / "checkpoints")
+            in_the_way.append(self.checkpoints)
         try:
             exported = ModelFolder(self.path).check(resuming=record is not None)
         except Taken:
@@ -54,14 +62,16 @@ class RunFolder:
                 f"{self.path} is no folder of `shardwise train`: it holds {other.relative_to(self.path)}. Choose "
                 f"another --out, or give --overwrite, which replaces any {LINES}, model/ and checkpoints/ in it."
             )
-        for folder in in_the_way:
+        for folder in (each for each in in_the_way if isinstance(each, Path)):
             if needed := next((each for each in self.inputs if each.resolve().is_relative_to(folder.resolve())), None):
                 raise ConfigError(f"--overwrite would remove {needed}, which this run reads. Choose another --out.")
         return Found(record, exported, tuple(in_the_way))
 
-    def check_writable(self, names: list[str]) -> None:
+    def check_writable(self, writes_model: bool) -> None:
         """By writing: the permissions do not tell of a read-only mount, or of a file server that distrusts root."""
-        for folder in filter(os.path.lexists, (self.path / name for name in names)):
+        own = [self.path, self.path / "model"] if writes_model else []
+        shared = [place, *[self.path] * (not self.elsewhere)] if isinstance(place := self.checkpoints, Path) else []
+        for folder in filter(os.path.lexists, [*own, *shared]):
             try:
                 tempfile.TemporaryFile(dir=folder, prefix=".").close()
             except OSError as error:
@@ -83,8 +93,11 @@ class RunFolder:
                     yield path
 
 
-def empty(folder: Path) -> None:
+def empty(folder: Location, only_checkpoints: bool) -> None:
     """The folder itself stays, as it may be a link to another disk."""
+    if only_checkpoints or not isinstance(folder, Path):
+        remove_checkpoints(folder)
+        return
     try:
         for path in list(folder.iterdir()):
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()

@@ -10,6 +10,7 @@ from shardwise.config.environment import is_elastic
 from shardwise.config.resolve import divisor_from
 from shardwise.config.schema import Recompute
 from shardwise.errors import ConfigError
+from shardwise.recipes.finetune.defaults import usual_lr
 from shardwise.recipes.finetune.schedule import RateCurve
 from shardwise.recipes.lora import LoraFlags
 
@@ -17,9 +18,6 @@ Precision = Literal["fp32", "bf16", "fp16"]
 
 DEFAULT_STAGE = 3
 DEFAULT_BATCH_SIZE = 8
-DEFAULT_SEQ_LEN = 256
-DEFAULT_LR = 1e-4
-DEFAULT_LORA_LR = 1e-3
 DEFAULT_KEEP = 2
 MICRO_BATCH_TOKENS = 1024
 _PRECISION_BLOCKS = {"fp16", "bf16", "bfloat16", "torch_autocast"}
@@ -46,6 +44,7 @@ class Flags:
     weight_decay: float | None = None
     schedule: RateCurve = field(default_factory=RateCurve)
     usual_precision: Precision = "fp32"  # where neither the flag nor the file names one
+    usual_lr: float | None = None  # likewise; None is a small model's
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,8 @@ class Saving:
     every: int | None = None  # steps; None goes by the clock
     keep: int = DEFAULT_KEEP
     overwrite: bool = False  # another run's checkpoints and model may be removed
+    place: str | None = None  # of the checkpoints, if not in the run's folder
+    best: bool = False  # the model is written from the checkpoint with the lowest validation loss
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def resolve_settings(
     A resume fits to its ranks what the file says about theirs.
     """
     merge = _Merge(flags.config)
-    default_lr = DEFAULT_LORA_LR if flags.lora.rank else DEFAULT_LR
+    default_lr = flags.usual_lr or usual_lr(0, bool(flags.lora.rank), from_scratch=False)
     if flags.lr is not None and not 0 < flags.lr < math.inf:
         raise ConfigError(f"--lr must be a positive number, not {flags.lr}. Try {default_lr}.")
     if isinstance(merge.config.get("zero_optimization"), bool):
@@ -282,7 +283,7 @@ def _settle_batch(
     if batch is None:
         # As in DeepSpeed, a file's micro-batch with no global batch beside it implies one.
         implied = micro and (accumulation or file_micro)
-        batch = micro * (accumulation or 1) * ranks if implied else DEFAULT_BATCH_SIZE
+        batch = micro * (accumulation or 1) * ranks if implied else saved_batch or max(DEFAULT_BATCH_SIZE, ranks)
         if implied and saved_batch and batch != saved_batch:
             merge.notes.append(
                 f"The run keeps its batch of {saved_batch} rows, where {merge.path} now implies {batch}."

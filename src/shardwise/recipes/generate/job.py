@@ -88,6 +88,7 @@ class Writer:
         self._stops = [config.eos_token_id] if isinstance(config.eos_token_id, int) else [*(config.eos_token_id or ())]
         if ending is not None and ending not in self._stops and (job.has_template or not self._stops):
             self._stops.append(ending)  # a tuned model's config often lacks the token that ends a turn
+        self._stops += [token for token in source.companions.tuning.stop_ids if token not in self._stops]
         tokens = {"eos_token_id": self._stops or None, "pad_token_id": next(iter(self._stops), None)}
         vars(config).update(dict.fromkeys(_UNSET + _EXTRA_OUTPUTS) | tokens | request.sampling.settings())
         self._context, self._prompt_tokens, self._room = context_of(engine.module), 0, 0

@@ -18,6 +18,7 @@ class Proposal:
     search: Search
     nvme_path: Path | None
     out: Path | None
+    rows: int | None = None  # of the data
 
     def __call__(self, report: Report) -> dict[str, Any]:
         search, hardware = self.search, self.search.hardware
@@ -35,6 +36,8 @@ class Proposal:
             "memory_limit_bytes": hardware.memory,
             **{key: getattr(search, key) for key in ("seq_len", "precision")},
             **_described(best, least),
+            "rows": self.rows,
+            "steps_per_epoch": self.rows and -(-self.rows // best.choice.batch_size),
             "config": config,
             "out": str(self.out) if best.fits and self.out else None,
             "command": self._command(),

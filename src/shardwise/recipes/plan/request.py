@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.config.schema import StepSettings
+from shardwise.data.census import Census
 from shardwise.errors import ConfigError, ModelError
-from shardwise.launch.events import Job, Progress, Report
-from shardwise.recipes.finetune.settings import DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN, Flags
+from shardwise.launch.events import Job, Note, Progress, Report
+from shardwise.recipes.finetune.defaults import usual_seq_len
+from shardwise.recipes.finetune.settings import DEFAULT_BATCH_SIZE, Flags
+from shardwise.recipes.finetune.training_data import DataFlags
 from shardwise.recipes.plan.choices import Splits, batching, splits_to_try
 from shardwise.recipes.plan.hardware import Device, Hardware, parse_size, ranks_per_host
-from shardwise.recipes.tokenizing import row_length
+from shardwise.recipes.tokenizing import Sources, row_length
 
 _MOST_BLOCKS = 1024
 
@@ -31,6 +34,8 @@ class PlanRequest:
     host_memory: str | None = None
     nvme_path: Path | None = None
     out: Path | None = None
+    data: Sources = ()
+    reading: DataFlags = field(default_factory=DataFlags)
 
     def prepare(self, ranks: int, scratch: Path, report: Report) -> Job:
         flags, lora = self.flags, self.flags.lora.checked()
@@ -43,14 +48,23 @@ class PlanRequest:
         batching(self.ranks, asked, batch_size, flags.micro_batch_size, 1)  # the ranks must divide
         if self.out is not None:
             _check_out(self.out)
+        if not self.data and self.reading != DataFlags():
+            raise ConfigError("--columns and --chat-template say how to read --data. Add that, or drop them.")
+        found = self.reading.find(self.data, report) if self.data else None
         report(Progress("Reading the model's config"))
         import torch
 
         from shardwise.recipes.plan.proposal import Proposal
         from shardwise.recipes.plan.search import Search
+        from shardwise.recipes.pretrained import Pretrained
 
-        config, seq_len = self._read_model()
         device = self.device or ("cuda" if torch.cuda.is_available() else "cpu")
+        config, rows = self._read_config(), None
+        seq_len = row_length(config, self.model, self.seq_len, usual_seq_len([Census()], device))
+        if found:
+            data = found.prepare(Pretrained.find(self.model, fresh=True), self.seq_len, device, scratch, report)
+            report(Note(data.describe()))
+            config, seq_len, rows = data.model.config(), data.tokens.seq_len, data.tokens.rows
         hardware = Hardware(device, self.ranks, on_host, memory, host_memory)
         search = Search(
             self.model,
@@ -66,10 +80,9 @@ class PlanRequest:
             micro_batch_size=flags.micro_batch_size,
             step=self.step,
         )
-        return Proposal(search, self.nvme_path and self.nvme_path.expanduser().absolute(), self.out)
+        return Proposal(search, self.nvme_path and self.nvme_path.expanduser().absolute(), self.out, rows)
 
-    def _read_model(self) -> tuple[Any, int]:
-        """The config, and the length of a row."""
+    def _read_config(self) -> Any:
         from shardwise.loading import find_model
         from shardwise.models import language_model_class
 
@@ -79,7 +92,7 @@ class PlanRequest:
             raise ModelError(
                 f"{self.model} has {blocks:,} layers, and a plan takes {_MOST_BLOCKS:,}. Check its config."
             )
-        return config, row_length(config, self.model, self.seq_len, DEFAULT_SEQ_LEN)
+        return config
 
 
 def _check_out(out: Path) -> None:

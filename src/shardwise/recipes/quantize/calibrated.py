@@ -5,7 +5,7 @@ from contextlib import closing
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +13,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from shardwise.comm.world import choose_device
-from shardwise.data.documents import check_data
-from shardwise.data.encoding import ID_MASK, TARGET, Marked
+from shardwise.data.corpus import Corpus
 from shardwise.data.excerpts import SCORED_TOKENS, Rows, documents_in, hold_out, ids_of, sample_marked
-from shardwise.data.packing import count_targets
+from shardwise.data.marks import ID_MASK, TARGET, Marked, count_targets
 from shardwise.errors import DataError
 from shardwise.export.output import QuantizedOutput, restrictions_for
 from shardwise.export.sources.packed import from_packed
@@ -31,7 +30,13 @@ from shardwise.quant.report import QuantizationReport
 from shardwise.quant.targets import with_fixed_weights
 from shardwise.recipes.evaluate.request import EVAL_SEQ_LEN
 from shardwise.recipes.quantize.flags import SEQ_LEN, TOKENS, QuantizeFlags
-from shardwise.recipes.tokenizing import DataFile, check_ids, row_length
+from shardwise.recipes.tokenizing import check_ids, row_length, rows_to_score
+
+
+class Texts(NamedTuple):
+    data: Corpus | None
+    held_out: Corpus | None
+    scratch: Path
 
 
 def quantize_in_memory(
@@ -41,7 +46,7 @@ def quantize_in_memory(
     weights: Weights,
     companions: Companions,
     output: QuantizedOutput,
-    scratch: Path,
+    texts: Texts,
     report: Report,
 ) -> QuantizationReport:
     """`blank` is the model on meta."""
@@ -49,7 +54,7 @@ def quantize_in_memory(
     settings = QuantizeSettings(request.bits, request.method, restrict, request.embedding_bits or 8)
     check(blank, settings)
     report(Progress("Reading the text"))
-    calibration, scored = _rows(request, blank, companions.tokenizer(), scratch, report)
+    calibration, scored = _rows(request, blank, companions.tokenizer(), texts, report)
     check_amount(settings, tokens := sum(map(len, calibration)))
     if request.calibrates:
         report(Note(f"Calibrating on {tokens:,} tokens, prompts included."))
@@ -76,24 +81,25 @@ def quantize_in_memory(
 
 
 def _rows(
-    request: QuantizeFlags, model: Any, tokenizer: Any, scratch: Path, report: Report
+    request: QuantizeFlags, model: Any, tokenizer: Any, texts: Texts, report: Report
 ) -> tuple[Rows, list[Marked]]:
     """The rows to calibrate on, and the documents to score."""
     calibration, scored = Rows(), list[Marked]()
-    if request.calibrates:
-        data, seq_len = request.data or Path(), row_length(model.config, request.model, request.seq_len, SEQ_LEN)
+    if request.calibrates and (data := texts.data):
+        seq_len = row_length(model.config, request.model, request.seq_len, SEQ_LEN)
         if not (calibration := sample_marked(data, tokenizer, request.tokens or TOKENS, seq_len)):
-            raise DataError(f"{data} has too little text: not even two tokens. Give a longer file.")
-        if request.held_out is None:
+            raise DataError(f"{data.name} has too little text: not even two tokens. Give a longer file.")
+        if texts.held_out is None:
             calibration, held = hold_out(calibration)
             scored = documents_in(held)
     if not scored:
-        path = request.held_out or request.data or Path()
-        if request.calibrates and request.held_out is None:
+        corpus = texts.held_out or texts.data
+        assert corpus is not None
+        if request.calibrates and texts.held_out is None:
             report(Note("The held-out tokens hold no reply, so the file's first are scored. --held-out avoids that."))
         seq_len = row_length(model.config, request.model, request.seq_len, EVAL_SEQ_LEN)
         count = SCORED_TOKENS if request.calibrates else request.tokens or SCORED_TOKENS
-        file = DataFile(path, check_data(path)).tokenize(tokenizer, seq_len, scratch, report, count)
+        file = rows_to_score(corpus, tokenizer, seq_len, texts.scratch, report, count)
         scored = documents_in(np.array(file.open()))
     calibration = ids_of(calibration)
     largest = max([*map(max, calibration), *(int((each & ID_MASK).max()) for each in scored)], default=0)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from shardwise.errors import ConfigError
 from shardwise.launch.events import Note, Report
+from shardwise.recipes.tokenizing import Sources
 
 TOKENS, SEQ_LEN = 8192, 512
 
@@ -15,15 +16,16 @@ class QuantizeFlags:
     model: str
     bits: float
     out: Path
-    data: Path | None = None
+    data: Sources | None = None
     method: str = "curvature"
     format: str = "shardwise"
     embedding_bits: int | None = None  # of the matrices outside the blocks
     tokenizer: str | None = None
     tokens: int | None = None
     seq_len: int | None = None
-    held_out: Path | None = None
+    held_out: Sources | None = None
     overwrite: bool = False
+    columns: str | None = None
 
     @property
     def calibrates(self) -> bool:
@@ -32,7 +34,7 @@ class QuantizeFlags:
     def check(self, report: Report) -> None:
         if not 0 < self.bits < math.inf:
             raise ConfigError(f"--bits is {self.bits:g}. Give a number from 2.5 to 8.5.")
-        if self.calibrates and self.data is None:
+        if self.calibrates and not self.data:
             raise ConfigError(
                 "Choosing the widths takes some text like that which the model will see. Give --data FILE, or round "
                 "plainly with --method rtn."

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from shardwise.data.corpus import Corpus
 from shardwise.errors import ConfigError, ModelError
 from shardwise.export.model import LazyTensor
 from shardwise.export.output import QuantizedOutput, restrictions_for
@@ -31,6 +32,8 @@ from shardwise.storage.durable import writing
 class Quantize:
     request: QuantizeFlags
     scratch: Path
+    data: Corpus | None
+    held_out: Corpus | None
 
     def __call__(self, report: Report) -> dict[str, Any]:
         request = self.request
@@ -55,9 +58,10 @@ class Quantize:
             if weights.transforms:  # as from_pretrained leaves them: other programs get the names of the source's files
                 vars(model)["_weight_conversions"] = weights.transforms
             if has_text:
-                from shardwise.recipes.quantize.calibrated import quantize_in_memory
+                from shardwise.recipes.quantize.calibrated import Texts, quantize_in_memory
 
-                outcome = quantize_in_memory(request, source, model, weights, companions, output, self.scratch, report)
+                texts = Texts(self.data, self.held_out, self.scratch)
+                outcome = quantize_in_memory(request, source, model, weights, companions, output, texts, report)
             else:
                 report(Progress("Reading the model"))
                 output = output.of(model, weights)

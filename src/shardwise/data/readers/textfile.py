@@ -4,19 +4,20 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
 
+from shardwise.data.readers.rows import MAX_ROW_CHARS, too_long
 from shardwise.errors import DataError
 
 FRAGMENT_CHARS = 1 << 16
 _CONTAINERS = {
-    b"\x1f\x8b": "gzip",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"\xfd7zXZ": "xz",
-    b"PK\x03\x04": "zip",
-    b"PAR1\x15": "Parquet",
-    b"%PDF-": "PDF",
+    b"\x1f\x8b": "gzip file. Add .gz to its name",
+    b"\x28\xb5\x2f\xfd": "zstd file. Add .zst to its name",
+    b"\xfd7zXZ": "xz file. Add .xz to its name",
+    b"PAR1\x15": "Parquet file. Add .parquet to its name",
+    b"PK\x03\x04": "zip file. Unpack it or, if it is a workbook, save it as CSV",
+    b"%PDF-": "PDF file. Convert it to text",
 }
 _NOT_TEXT = re.compile("[\x00\u0a00\udfff]")  # no character has the second: it is a line end in the other byte order
 
@@ -24,33 +25,30 @@ _NOT_TEXT = re.compile("[\x00\u0a00\udfff]")  # no character has the second: it 
 codecs.register_error("shardwise.mark", lambda error: ("\udfff", error.end))  # type: ignore[attr-defined]
 
 
-def read_fragments(path: Path) -> Iterator[tuple[int, str]]:
+def read_fragments(file: BinaryIO, name: str) -> Iterator[tuple[int, str]]:
     """Yield (line number, text). A long line comes in several fragments; each line's last one ends with a newline."""
-    try:
-        if path.is_dir():
-            raise DataError(f"{path} is a folder. Give one plain text or JSON Lines file.")
-        if path.exists() and not path.is_file():
-            raise DataError(f"{path} is not a regular file, and data is read twice. Save it to a file first.")
-        with path.open(encoding="utf-8") as file:
-            yield from _fragments(path, file)
-    except OSError as error:
-        raise DataError(f"cannot read the data file {path}: {error.strerror}. Check the path.") from error
+    return _fragments(name, io.TextIOWrapper(file, encoding="utf-8"))
+
+
+def whole_lines(fragments: Iterable[tuple[int, str]], name: str) -> Iterator[tuple[int, str]]:
+    line = ""
+    for number, fragment in fragments:
+        if len(line := line + fragment) > MAX_ROW_CHARS:
+            raise too_long(f"{name}, line {number}")
+        if line.endswith("\n"):
+            yield number, line
+            line = ""
 
 
 def read_piped_lines(stream: io.TextIOWrapper, name: str) -> Iterator[str]:
     """Whole lines as they arrive, each with a newline, from a stream that has not been read yet."""
-    line = ""
-    for _, fragment in _fragments(name, stream):
-        line += fragment
-        if line.endswith("\n"):
-            yield line
-            line = ""
+    return (line for _, line in whole_lines(_fragments(name, stream), name))
 
 
-def _fragments(path: Path | str, file: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
+def _fragments(path: str, file: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
     head = file.buffer.peek() if isinstance(file.buffer, io.BufferedReader) else b""
     if kind := next((kind for magic, kind in _CONTAINERS.items() if head.startswith(magic)), None):
-        raise DataError(f"{path} is a binary {kind} file. Unpack or convert it to plain text or JSON Lines.")
+        raise DataError(f"{path} is a binary {kind}.")
     file.reconfigure(encoding=json.detect_encoding(head), errors="shardwise.mark", newline=None)
     line, at_start = 1, True
     while fragment := file.readline(FRAGMENT_CHARS):
