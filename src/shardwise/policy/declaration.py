@@ -287,6 +287,8 @@ class Policy:
     embedding: str | Callable[[Any, int], str | None] | None = None  # of the tokens; starts where `blocks` does
     head: str | None = None  # the output layer, where `get_output_embeddings()` does not give it
     file_names: FileNames = FileNames()
+    # llama.cpp's architecture that computes the same. It goes by `model_type`, so a derived policy inherits no claim.
+    gguf: Mapping[str, str] | Iterable[tuple[str, str]] = ()
 
     def __post_init__(self) -> None:
         patterns = self.patterns if isinstance(self.blocks, Sequence) else ()
@@ -305,6 +307,7 @@ class Policy:
         require(isinstance(self.file_names, FileNames), self, "file_names", "a shardwise.policy.FileNames")
         require(isinstance(self.transposed, bool), self, "transposed", "True or False")
         require_names(self, "head", optional=True)
+        freeze_mapping(self, "gguf")
         if not callable(self.embedding):
             require_names(self, "embedding", optional=True)
 

@@ -30,4 +30,5 @@ POLICY = Policy(
     transposed=True,
     embedding="wte",
     file_names=FileNames(prefixes=["transformer"]),
+    gguf={"gpt2": "gpt2"},
 )

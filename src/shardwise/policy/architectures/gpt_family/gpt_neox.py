@@ -37,4 +37,5 @@ POLICY = Policy(
     parallel_residual="use_parallel_residual",
     embedding="embed_in",
     file_names=FileNames(prefixes=["gpt_neox"], renames={"embed_out": "lm_head"}),
+    gguf={"gpt_neox": "gptneox"},
 )

@@ -39,4 +39,5 @@ POLICY = Policy(
     norm=Norm(kind="rms", eps="rms_norm_eps"),
     embedding="embed_tokens",
     file_names=FileNames(prefixes=["model"]),
+    gguf={"llama": "llama"},
 )

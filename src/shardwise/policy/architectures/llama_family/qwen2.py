@@ -12,4 +12,4 @@ def _window(config: Any, layer: int) -> int | None:
 
 ATTENTION = replace(llama.ATTENTION, window=_window)
 MODEL_TYPES = ("qwen2",)
-POLICY = replace(llama.POLICY, attention=ATTENTION)
+POLICY = replace(llama.POLICY, attention=ATTENTION, gguf={"qwen2": "qwen2"})

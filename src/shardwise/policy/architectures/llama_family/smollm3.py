@@ -12,4 +12,4 @@ def _positions(config: Any, layer: int) -> Rotary | str:
 
 
 MODEL_TYPES = ("smollm3",)
-POLICY = replace(qwen2.POLICY, attention=replace(qwen2.ATTENTION, positions=_positions))
+POLICY = replace(qwen2.POLICY, attention=replace(qwen2.ATTENTION, positions=_positions), gguf={"smollm3": "smollm3"})
