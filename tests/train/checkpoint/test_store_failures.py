@@ -156,6 +156,24 @@ def test_a_store_that_fails_a_read_sends_no_run_back(name, bucket, monkeypatch):
         load(bucket.url)
 
 
+def test_an_outage_in_a_load_changes_nothing_or_says_that_it_has(bucket):
+    save(bucket.url)
+    bucket.proxy.log.clear()
+    trained(steps=1).load_checkpoint(bucket.url)
+    reads = sum("Range" in request.headers for request, _ in bucket.proxy.log)
+    for good, mixed in ((6, False), (reads - 1, True)):
+        engine, left = trained(steps=1), iter(range(good))
+        before = state_of(engine)
+        bucket.proxy.fault = lambda each, left=left: (
+            403 if "Range" in each.headers and next(left, None) is None else None
+        )
+        with pytest.raises(CheckpointError, match="Cannot read") as caught:
+            engine.load_checkpoint(bucket.url)
+        assert ("state is mixed" in str(caught.value)) == mixed
+        if not mixed:
+            assert_identical(state_of(engine), before)
+
+
 def test_requests_that_arrive_late_undo_nothing(bucket):
     engine, held = trained(steps=1), []
     for tag in ("a", "a", "b"):

@@ -32,7 +32,7 @@ from shardwise.export.origin import Origin
 from shardwise.layout import DATA, SEQUENCE, TENSOR
 from shardwise.materialize import Source
 from shardwise.storage.location import Location, as_location
-from shardwise.storage.remote import RemotePath
+from shardwise.storage.remote import RemotePath, StoreError
 from shardwise.torch_internals import storage_address
 from shardwise.train.checkpoint.agreement import agree_on_save, agreed_candidates, own_buffers
 from shardwise.train.checkpoint.history import History, measure_health
@@ -301,8 +301,9 @@ class Checkpointer:
             if optimizer is not None:
                 optimizer.commit(model.read)
             model.commit()
-        except DamageError as error:
-            mixed = f"{checkpoint.path} changed while it was loading, so the state is mixed."
+        except (DamageError, StoreError) as error:
+            event = "changed" if isinstance(error, DamageError) else "went out of reach"
+            mixed = f"{checkpoint.path} {event} while it was loading, so the state is mixed."
             raise CheckpointError(f"{mixed} {error}") from error
         self.history.note_load(checkpoint, model.keys, model.same_model, resumed=not options.module_only)
         if not options.module_only:
