@@ -390,3 +390,9 @@ def test_the_compiler_is_set_up_and_its_errors_are_known():
         with pytest.raises(it.compile_errors()):
             compiled(x)
     assert all(each(x) is not None for each in it.DESCRIBING_METHODS)
+
+
+def test_a_grouped_product_is_one_operator():
+    with Recording() as recording:
+        nn.functional.grouped_mm(torch.ones(3, 4), torch.ones(2, 4, 4), offs=torch.tensor([1, 3], dtype=torch.int32))
+    assert recording.seen[-1] is it.GROUPED_MM

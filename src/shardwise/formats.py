@@ -131,6 +131,23 @@ class Packed:
         return Packed(format, stop - start, codes, *(t[:, start // size : format.groups(stop)] for t in per_group))
 
 
+def stored_shape(shape: tuple[int, int], transposed: bool, experts: int = 0) -> tuple[int, ...]:
+    """Of the tensor that a matrix stands for. That of stacked `experts` has their matrices one under the other."""
+    (rows, inputs), order = shape, -1 if transposed else 1
+    return (experts, *(rows // experts, inputs)[::order]) if experts else shape[::order]
+
+
+def as_matrix(tensor: Tensor, transposed: bool) -> Tensor:
+    """[rows, inputs]. A view, unless it is of transposed experts."""
+    return (tensor.mT if transposed else tensor).flatten(0, -2)
+
+
+def as_stored(matrix: Tensor, transposed: bool, experts: int = 0) -> Tensor:
+    """A view that undoes `as_matrix`."""
+    stacked = matrix.unflatten(0, (experts, -1)) if experts else matrix
+    return stacked.mT if transposed else stacked
+
+
 def _planes(bits: int, device: torch.device) -> Iterator[tuple[int, int, Tensor]]:
     """For each plane of a unit: the lowest bit of the codes that it holds, its width, and its shifts within a byte."""
     low = 0

@@ -25,6 +25,7 @@ foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
 fused_adam_, fused_adamw_ = torch._fused_adam_, torch._fused_adamw_
 foreach_copy_, foreach_add_, chunk_cat = torch._foreach_copy_, torch._foreach_add_, torch._chunk_cat
 assert_async = torch._assert_async
+GROUPED_MM: Any = torch.ops.aten._grouped_mm.default  # what `functional.grouped_mm` comes to
 cpu_attention: Any = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default  # it gives the log-sums too
 cpu_attention_backward: Any = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 NATIVE_LIBRARY: str = _C.__file__

@@ -145,7 +145,7 @@ def flip_a_bit(folder):
         (lambda folder: (folder / MANIFEST).unlink(), "incomplete"),
         (lambda folder: (folder / "config.json").unlink(), "no config.json"),
         (lambda folder: (folder / "model.safetensors").touch(), "holds both"),
-        (edit_json(MANIFEST, lambda content: content.update(version=2, matrices=0)), "Upgrade shardwise"),
+        (edit_json(MANIFEST, lambda content: content.update(version=3, matrices=0)), "Upgrade shardwise"),
         (edit_json(MANIFEST, lambda content: content.pop("format")), "lacks"),
         (edit_json(MANIFEST, lambda content: content["matrices"].popitem()), "do not match"),
         (edit_json("config.json", lambda content: content.update(intermediate_size=149)), "do not match"),

@@ -41,7 +41,7 @@ class PackedStorage:
         self._packed: dict[int, Packed] = {}
 
     def layers(self) -> Iterator[nn.Module]:
-        return (layer for window in self.windows.values() for layer in window.target.layers)
+        return (layer for each in self.windows.values() if not each.experts for layer in each.target.layers)
 
     def read_ahead(self, weights: Weights) -> None:
         """Packs all that comes from files, and checks that the model's own values can be packed."""
@@ -67,7 +67,7 @@ class PackedStorage:
             window.quantize_tensor(whole, packed)
         elif (own := window.target.packed) is not None and own is not packed:
             window.copy(own.map(partial(self._from_first_rank, window.target.name)), packed)
-        install(window.target, PackedMatrix(packed, window.own), dtype)
+        install(window.target, PackedMatrix(packed, window.own, window.experts), dtype)
 
     def _keeps(self, own: Packed) -> bool:
         return self._mesh.world_size == 1 and own.device == self._mesh.device

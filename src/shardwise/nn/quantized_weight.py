@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from shardwise.errors import UsageError
-from shardwise.formats import Packed, dequantize, lookup
+from shardwise.formats import Packed, as_stored, dequantize, lookup, stored_shape
 from shardwise.kernels import Product
 from shardwise.kernels.gpu import gpu_product
 from shardwise.torch_internals import (
+    GROUPED_MM,
     make_wrapper,
     no_torch_function,
     parameters_of,
@@ -29,15 +31,19 @@ _OWN_ATTRIBUTES = ("matrix", "transposed", "_is_param")
 
 
 class PackedMatrix:
-    """[outputs, inputs]. A cut inside a group keeps that group whole: `own` then says which columns are the inputs."""
+    """[outputs, inputs]. A cut inside a group keeps that group whole: `own` then says which columns are the inputs.
 
-    def __init__(self, packed: Packed, own: Sequence[Span] | None = None) -> None:
-        self.packed, self.own = packed, own
+    The matrices of stacked `experts` lie one under the other.
+    """
+
+    def __init__(self, packed: Packed, own: Sequence[Span] | None = None, experts: int = 0) -> None:
+        self.packed, self.own, self.experts = packed, own, experts
+        self._of_experts: dict[int, PackedMatrix] = {}
         self.shape = packed.out_features, packed.in_features if own is None else sum(b - a for a, b in own)
         self._product: Product | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PackedMatrix, (self.packed.map(torch.clone), self.own)  # other matrices lie in the same memory
+        return PackedMatrix, (self.packed.map(torch.clone), self.own, self.experts)  # others share its memory
 
     @torch.compiler.disable
     def multiply(self, input: Tensor, bias: Tensor | None) -> Tensor:
@@ -50,6 +56,24 @@ class PackedMatrix:
         if product is None or product.bias is not bias:
             product = self._product = Product(self.packed, bias)
         return product(input)
+
+    def expert(self, index: int) -> PackedMatrix:
+        """A view."""
+        if index not in self._of_experts:
+            rows = self.shape[0] // self.experts
+            self._of_experts[index] = PackedMatrix(self.packed.rows(index * rows, (index + 1) * rows), self.own)
+        return self._of_experts[index]
+
+    @torch.compiler.disable
+    def multiply_grouped(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        """The first `counts[0]` rows go through the first expert, and so on. One that gets none is not read."""
+        output, start = rows.new_empty(len(rows), self.shape[0] // self.experts), 0
+        for index, count in enumerate(counts):
+            if count:
+                output[start : start + count] = self.expert(index).multiply(rows[start : start + count], None)
+                start += count
+        output[start:] = 0
+        return output
 
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         return self._narrowed(lookup(self.packed, ids, dtype))
@@ -133,17 +157,17 @@ class _View(_ReadOnly):
 
 
 class QuantizedWeight(_ReadOnly):
-    """Has the shape that the layer's own weight had: [inputs, outputs] if `transposed`."""
+    """Has the shape that the layer's own weight had: it ends in [inputs, outputs] if `transposed`."""
 
     def __new__(cls, matrix: PackedMatrix, transposed: bool, dtype: torch.dtype) -> QuantizedWeight:
-        return _shell(cls, matrix.shape[:: -1 if transposed else 1], dtype=dtype, device=matrix.packed.device)
+        shape = stored_shape(matrix.shape, transposed, matrix.experts)
+        return _shell(cls, shape, dtype=dtype, device=matrix.packed.device)
 
     def __init__(self, matrix: PackedMatrix, transposed: bool, dtype: torch.dtype) -> None:
         self.matrix, self.transposed = matrix, transposed
 
     def floats(self) -> Tensor:
-        values = self.matrix.floats(self.dtype)
-        return values.T.contiguous() if self.transposed else values
+        return as_stored(self.matrix.floats(self.dtype), self.transposed, self.matrix.experts).contiguous()
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
@@ -175,25 +199,55 @@ def _restored(attributes: dict[str, Any], dtype: torch.dtype) -> QuantizedWeight
 def _while_packed(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     """The result of an operation that needs no floats of the weight."""
     first, last = (args[0], args[-1]) if args else (None, None)
+    if (result := _of_experts(func, args, kwargs)) is not None:
+        return result
     if isinstance(first, QuantizedWeight):
         if func in (aten.detach.default, aten.alias.default):
             return QuantizedWeight(first.matrix, first.transposed, first.dtype)
         if _transposes(func, args):
             return QuantizedWeight(first.matrix, not first.transposed, first.dtype)
-        if func is aten.embedding.default and not first.transposed:
+        if func is aten.embedding.default and not first.transposed and first.dim() == 2:
             return first.matrix.lookup(args[1], first.dtype)
     if func in (aten.mm.default, aten.addmm.default) and isinstance(last, QuantizedWeight) and last.transposed:
         *added, input = args[:-1]
-        if not kwargs and type(input) is Tensor and input.dtype == last.dtype:
+        if not kwargs and type(input) is Tensor and input.dtype == last.dtype and last.dim() == 2:
             output = last.matrix.multiply(input.detach(), None)
             return output.add_(added[0]) if added else output
     return None
 
 
+def _of_experts(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """Each of transformers' ways to run stacked experts reads only the chosen ones."""
+    first, second, *others = *args, None, None
+    if isinstance(first, QuantizedWeight) and (count := first.matrix.experts):
+        if func is aten.select.int and second % 3 == 0 and -count <= others[0] < count:
+            return QuantizedWeight(first.matrix.expert(others[0] % count), first.transposed, first.dtype)
+        if func is aten.index.Tensor and len(second) == 1 and second[0].dtype == torch.int64 and second[0].dim() == 1:
+            rows = torch.arange(first.matrix.shape[0], device=first.device).view(count, -1)[second[0]]
+            chosen = first.matrix.lookup(rows, first.dtype)
+            return chosen.mT.contiguous() if first.transposed else chosen
+    if not (isinstance(second, QuantizedWeight) and second.matrix.experts and second.transposed) or kwargs:
+        return None
+    if type(first) is not Tensor or first.dtype != second.dtype:
+        return None
+    if func is GROUPED_MM and first.dim() == 2 and others[0] is not None and all(each is None for each in others[1:]):
+        ends = others[0].tolist()
+        return second.matrix.multiply_grouped(first.detach(), [b - a for a, b in pairwise([0, *ends])])
+    if func is aten.bmm.default and len(first) == len(second):  # Llama 4 gives zeros to an expert that was not chosen
+        output, is_chosen = first.new_zeros(*first.shape[:2], second.shape[2]), first.ne(0).any(2)
+        output[is_chosen] = second.matrix.multiply_grouped(first.detach()[is_chosen], is_chosen.sum(1).tolist())
+        return output
+    return None
+
+
 def _transposes(func: Any, args: Sequence[Any]) -> bool:
+    """Whether it swaps the last two dimensions."""
+    dims = args[0].dim()
     if func is aten.permute.default:
-        return list(args[1]) == [1, 0]
-    return func is aten.t.default or (func is aten.transpose.int and {args[1] % 2, args[2] % 2} == {0, 1})
+        return [each % dims for each in args[1]] == [*range(dims - 2), dims - 1, dims - 2]
+    if func is aten.transpose.int:
+        return {args[1] % dims, args[2] % dims} == {dims - 2, dims - 1}
+    return func is aten.t.default and dims == 2
 
 
 def trade_places(param: Tensor, other: Tensor) -> None:
@@ -208,6 +262,6 @@ def trade_places(param: Tensor, other: Tensor) -> None:
 
 def floats_in_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
     """A hook. Whatever saves a state dict reads its tensors' memory, which a quantized weight does not have."""
-    weight = state.get(f"{prefix}weight")
-    if isinstance(weight, QuantizedWeight) and weight is not parameters_of(module)["weight"]:
-        state[f"{prefix}weight"] = weight.floats()
+    for name, param in parameters_of(module).items():
+        if isinstance(weight := state.get(prefix + name), QuantizedWeight) and weight is not param:
+            state[prefix + name] = weight.floats()

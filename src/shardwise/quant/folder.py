@@ -12,13 +12,13 @@ import torch
 import xxhash
 
 from shardwise.errors import ConfigError, ModelError
-from shardwise.formats import Format, Packed, dequantize
+from shardwise.formats import Format, Packed, dequantize, stored_shape
 from shardwise.layout import Box
 from shardwise.quant.moq.runs import Runs
 from shardwise.storage import SafetensorsReader, Tensors, TensorSpec, read_json
 
 MANIFEST, WEIGHTS = "quantized_config.json", "quantized.safetensors"
-KIND, VERSION = "shardwise-quantized", 1
+KIND, VERSION = "shardwise-quantized", 2
 _AGAIN = "Copy the folder again, or quantize or export the model again."
 _FORMAT_KEYS = ("bits", "group_size", "symmetric")
 _Parsed = TypeVar("_Parsed")
@@ -30,6 +30,17 @@ class PackedSpec(NamedTuple):
     format: Format
     shape: tuple[int, int]  # [outputs, inputs]
     transposed: bool  # the model's own tensor is [inputs, outputs]
+    experts: int = 0  # whose matrices lie one under the other
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """Of the model's own tensor."""
+        return stored_shape(self.shape, self.transposed, self.experts)
+
+    @property
+    def version(self) -> int:
+        """The first of the folder's format that has such a matrix."""
+        return 2 if self.experts else 1
 
     def specs(self, name: str) -> dict[str, TensorSpec]:
         parts = Packed.empty(self.format, *self.shape, device="meta").tensors()
@@ -37,7 +48,8 @@ class PackedSpec(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         settings = {key: getattr(self.format, key) for key in _FORMAT_KEYS}
-        return settings | {"shape": list(self.shape), "transposed": self.transposed}
+        stacking = {"experts": self.experts} if self.experts else {}
+        return settings | {"shape": list(self.shape), "transposed": self.transposed} | stacking
 
     @staticmethod
     def from_json(content: Any) -> PackedSpec:
@@ -47,9 +59,11 @@ class PackedSpec(NamedTuple):
             type(size) is int and 0 < size < 2**31 for size in (outputs, inputs)
         ):
             raise ValueError(f"the shape is {[outputs, inputs]} and transposed is {transposed!r}")
+        if type(experts := settings.pop("experts", 0)) is not int or experts < 0 or outputs % max(1, experts):
+            raise ValueError(f"{outputs} rows are not those of {experts!r} experts")
         if settings.keys() != set(_FORMAT_KEYS):
             raise ValueError(f"the format has the keys {sorted(settings)}")
-        return PackedSpec(Format(**settings), (outputs, inputs), transposed)
+        return PackedSpec(Format(**settings), (outputs, inputs), transposed, experts)
 
 
 def checksum(descriptor: int) -> str:
@@ -98,7 +112,7 @@ class QuantizedFolder(Tensors):
             if name in self.specs or any(self.specs.pop(key, None) != spec for key, spec in entry.specs(name).items()):
                 self.close()
                 raise ModelError(f"{self.path} does not hold {name} as {MANIFEST} describes it. {_AGAIN}")
-            shape = entry.groups.shape if isinstance(entry, Runs) else entry.shape[:: -1 if entry.transposed else 1]
+            shape = entry.groups.shape if isinstance(entry, Runs) else entry.stored_shape
             self.specs[name] = TensorSpec(shape, torch.float32)
         self.as_in_model = self.specs.keys()
 
@@ -122,8 +136,11 @@ class QuantizedFolder(Tensors):
             self._file.read_into(name, box, out)
             return
         packed, transposed = found
-        rows, columns = box.slices[:: -1 if transposed else 1]
-        (out.T if transposed else out).copy_(dequantize(packed.rows(rows.start, rows.stop))[:, columns])
+        rows, columns = box.slices[-2:][:: -1 if transposed else 1]
+        height = packed.out_features // max(1, experts := self.entries[name].experts)
+        for expert, part in enumerate(out, box.start[0]) if experts else [(0, out)]:
+            block = packed.rows(expert * height + rows.start, expert * height + rows.stop)
+            (part.T if transposed else part).copy_(dequantize(block)[:, columns])
 
     def close(self) -> None:
         self._file.close()

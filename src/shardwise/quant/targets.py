@@ -13,14 +13,16 @@ from torch import Tensor, nn
 from shardwise.config import did_you_mean
 from shardwise.config.quantization import Quantization
 from shardwise.errors import ConfigError, ModelError
-from shardwise.formats import UNIT, Format, Packed
+from shardwise.formats import UNIT, Format, Packed, as_matrix, as_stored
 from shardwise.materialize import Source
 from shardwise.materialize.adapters import without_adapters
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.materialize.precision import kept_in_float32
 from shardwise.materialize.recording.watch import unwatch
 from shardwise.nn.quantized_weight import PackedMatrix, QuantizedWeight, floats_in_state_dict, trade_places
+from shardwise.nn.stacks import routers_of, stacks_of
 from shardwise.policy.tree import conv1d_class
+from shardwise.quant.folder import PackedSpec
 from shardwise.torch_internals import parameters_of, state_dict_hooks
 
 _FLOAT_SHARE = 0.25  # of the values; beyond it the saving is not what a user expects
@@ -28,7 +30,7 @@ _FLOAT_SHARE = 0.25  # of the values; beyond it the saving is not what a user ex
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """The weight of one layer, or of several that are tied."""
+    """The weight of one layer, or of several that are tied. Stacked experts are one matrix: each under the last."""
 
     name: str  # as in `named_parameters()`
     param: Tensor
@@ -37,6 +39,22 @@ class Target:
     transposed: bool  # stored as [inputs, outputs]
     shape: tuple[int, int]  # [outputs, inputs]
     is_side_table: bool  # an embedding of positions or token types: tiny, and added to every token
+    experts: int = 0  # how many are stacked
+    attribute: str = "weight"  # of the layers
+
+    def as_matrix(self, tensor: Tensor) -> Tensor:
+        """From the parameter's shape to `shape`."""
+        return as_matrix(tensor, self.transposed)
+
+    def as_stored(self, matrix: Tensor) -> Tensor:
+        return as_stored(matrix, self.transposed, self.experts)
+
+    def spec(self, format: Format) -> PackedSpec:
+        return PackedSpec(format, self.shape, self.transposed, self.experts)
+
+    def weight_of(self, packed: Packed, dtype: torch.dtype | None = None) -> QuantizedWeight:
+        """What can stand in for the parameter."""
+        return QuantizedWeight(PackedMatrix(packed, None, self.experts), self.transposed, dtype or self.param.dtype)
 
     @property
     def packed(self) -> Packed | None:
@@ -49,7 +67,7 @@ class Target:
 
 
 def find_targets(model: nn.Module) -> list[Target]:
-    """The weights of linear layers and embeddings. An adapter's are left out."""
+    """The weights of linear layers, embeddings and stacked experts. An adapter's are left out."""
     holders = defaultdict(list)
     for module in model.modules():
         for attribute, own in parameters_of(module).items():
@@ -58,23 +76,25 @@ def find_targets(model: nn.Module) -> list[Target]:
     tokens = _token_embeddings(base.model)
     for name, entry in base.tensors.items():
         param, held = entry.tensor, holders[id(entry.tensor)]
-        storage = {_is_transposed(layer) if attribute == "weight" else None for layer, attribute in held}
-        if storage not in ({False}, {True}) or param.dim() != 2 or not param.is_floating_point():
+        storage = {(_is_transposed(layer, attribute), attribute) for layer, attribute in held}
+        transposed, attribute = storage.pop() if len(storage) == 1 else (None, "")
+        if transposed is None or param.dim() != (2 if attribute == "weight" else 3) or not param.is_floating_point():
             continue
-        transposed, layers = bool(storage.pop()), tuple(layer for layer, _ in held)
-        outputs, inputs = param.shape[:: -1 if transposed else 1]
+        layers, experts = tuple(layer for layer, _ in held), len(param) if param.dim() == 3 else 0
+        outputs, inputs = param.shape[-2:][:: -1 if transposed else 1]
         if outputs and inputs >= UNIT:
             is_side = bool(tokens) and all(isinstance(each, nn.Embedding) and each not in tokens for each in layers)
-            names = tuple(each.rpartition(".")[0] for each in entry.names)
-            targets.append(Target(name, param, layers, names, transposed, (outputs, inputs), is_side))
+            names = tuple(each if experts else each.rpartition(".")[0] for each in entry.names)
+            shape = max(1, experts) * outputs, inputs
+            targets.append(Target(name, param, layers, names, transposed, shape, is_side, experts, attribute))
     return targets
 
 
 def usual_targets(model: nn.Module) -> list[Target]:
-    """Without those that the model keeps in fp32 even beside bf16, such as some routers."""
-    kept = kept_in_float32(model, torch.bfloat16)
+    """Without routers, and without those that the model keeps in fp32 even beside bf16."""
+    kept, routers = kept_in_float32(model, torch.bfloat16), routers_of(model)
     precise = {id(param) for name, param in model.named_parameters() if name in kept}
-    return [target for target in find_targets(model) if id(target.param) not in precise]
+    return [each for each in find_targets(model) if id(each.param) not in precise and routers.isdisjoint(each.layers)]
 
 
 def install(target: Target, matrix: PackedMatrix, dtype: torch.dtype) -> None:
@@ -138,21 +158,23 @@ def formats_for(model: nn.Module, asked: Quantization | None, weights: Source) -
 
 
 def warn_of_floats(model: nn.Module, formats: dict[Target, Format]) -> None:
-    """Of matrices that no linear layer holds, such as stacked experts."""
+    """Of weights that are no targets, such as a convolution's."""
     known = {id(target.param) for target in find_targets(model)}
     others = {name: param.numel() for name, param in model.named_parameters() if id(param) not in known}
     share = sum(others.values()) / (sum(others.values()) + sum(target.param.numel() for target in formats))
     if share > _FLOAT_SHARE:
         logging.getLogger("shardwise").warning(
-            "%.0f%% of this model's values stay in floats, such as %s: only the weights of nn.Linear, Conv1D and "
-            "nn.Embedding are quantized.",
+            "%.0f%% of this model's values stay in floats, such as %s: only the weights of nn.Linear, Conv1D, "
+            "nn.Embedding and transformers' stacked experts are quantized.",
             100 * share,
             max(others, key=others.__getitem__),
         )
 
 
-def _is_transposed(layer: nn.Module) -> bool | None:
-    """None for a layer that is not quantized."""
+def _is_transposed(layer: nn.Module, attribute: str) -> bool | None:
+    """None for a parameter that is not quantized."""
+    if attribute != "weight":
+        return stacks_of(layer).get(attribute)
     if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Embedding) and layer.max_norm is None):
         return False
     return True if conv1d_class(layer) is not None else None

@@ -39,6 +39,10 @@ class Window:
         if cut is None:
             return cls(target, format, ((0, outputs),), outputs, ((0, inputs),), None)
         spans = tuple((start, stop) for start, stop, _ in cut.spans(ranks, rank) if start < stop)
+        if target.experts:  # a rank holds whole ones
+            each = outputs // target.experts
+            rows = tuple((start * each, stop * each) for start, stop in spans)
+            return cls(target, format, rows, _length(rows), ((0, inputs),), None)
         if cut.dim == target.transposed:
             return cls(target, format, spans, cut.local_size(ranks, rank), ((0, inputs),), None)
         return cls(target, format, ((0, outputs),), outputs, *_whole_groups(spans, format.group_size, inputs))
@@ -46,6 +50,10 @@ class Window:
     @property
     def shape(self) -> tuple[int, int]:
         return self.height, _length(self.columns)
+
+    @property
+    def experts(self) -> int:
+        return self.target.experts * self.height // self.target.shape[0]
 
     @property
     def is_one_box(self) -> bool:
@@ -62,12 +70,10 @@ class Window:
                 tensor.copy_(values)
 
     def quantize(self, read: Reader, out: Packed) -> None:
-        transposed, step, reaches = self.target.transposed, self._rows_at_once(out.device), []
+        step, reaches = self._rows_at_once(out.device), []
         for (first, end), (left, right), part in self._parts(out):
-            for start in range(first, end, step):
-                stop, order = min(end, start + step), -1 if transposed else 1
-                block = read(Box((start, left)[::order], (stop, right)[::order]))
-                block, rows = block.T if transposed else block, part.rows(start - first, stop - first)
+            for start, stop, box in self._boxes(first, end, left, right, step):
+                block, rows = self.target.as_matrix(read(box)), part.rows(start - first, stop - first)
                 with self._naming():
                     if block.is_cpu:
                         quantize(block, self.format, rows)
@@ -75,6 +81,17 @@ class Window:
                         reaches.append(round_into(block.detach(), rows))
         with self._naming():
             check_reach(reaches, self.format)
+
+    def _boxes(self, start: int, end: int, left: int, right: int, step: int) -> Iterator[tuple[int, int, Box]]:
+        """Runs of at most `step` rows, each within one expert, and where they lie in the parameter."""
+        target = self.target
+        order, height = -1 if target.transposed else 1, target.shape[0] // max(1, target.experts)
+        while start < end:
+            expert, row = divmod(start, height)
+            count = min(end - start, step, height - row)
+            low, high = (row, left)[::order], (row + count, right)[::order]
+            yield start, start + count, Box((expert, *low), (expert + 1, *high)) if target.experts else Box(low, high)
+            start += count
 
     @contextmanager
     def _naming(self) -> Iterator[None]:

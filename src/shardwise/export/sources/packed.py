@@ -27,7 +27,7 @@ def from_packed(model: nn.Module, dtype: torch.dtype | None = None) -> ExportedM
     for held in model_tensors(model):
         if isinstance(weight := held.tensor, QuantizedWeight):
             packed = weight.matrix.packed
-            entry = PackedSpec(packed.format, packed.shape, weight.transposed)
+            entry = PackedSpec(packed.format, packed.shape, weight.transposed, weight.matrix.experts)
             tensors[held.names[0]] = LazyTensor(entry, partial(Packed.map, packed, Tensor.cpu))
         elif held.saved_names:
             spec = TensorSpec(tuple(weight.shape), _narrowest(weight, dtype))
@@ -41,7 +41,7 @@ def from_weights(model: nn.Module, source: Source, formats: Mapping[Target, Form
     for held in model_tensors(model):
         name = held.names[0]
         if (target := targets.get(name)) is not None:
-            entry = PackedSpec(formats[target], target.shape, target.transposed)
+            entry = target.spec(formats[target])
             tensors[name] = LazyTensor(entry, partial(_rounded, source, Window.of(target, entry.format)))
         elif held.saved_names and (dtype := source.stored_dtype(name)) is not None:
             spec = TensorSpec(tuple(held.tensor.shape), dtype)

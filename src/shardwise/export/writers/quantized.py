@@ -7,7 +7,7 @@ from typing import Any
 
 from shardwise.export.model import ExportedModel
 from shardwise.formats import Packed
-from shardwise.quant.folder import KIND, MANIFEST, VERSION, WEIGHTS, PackedSpec, checksum
+from shardwise.quant.folder import KIND, MANIFEST, WEIGHTS, PackedSpec, checksum
 from shardwise.quant.moq.runs import Runs
 from shardwise.storage import SafetensorsWriter, TensorSpec
 
@@ -26,9 +26,13 @@ def write_quantized(model: ExportedModel, folder: Path) -> list[TensorSpec]:
                     file.write(f"{name}.{part}", tensor)
             else:
                 file.write(name, made)
+    matrices = {name: spec for name, (spec, _) in tensors.items() if isinstance(spec, PackedSpec)}
+    version = max(
+        (spec.version for spec in matrices.values()), default=1
+    )  # so that earlier releases read what they can
     with (folder / WEIGHTS).open("rb") as written:
-        manifest: dict[str, Any] = {"format": KIND, "version": VERSION, "xxh3_64": checksum(written.fileno())}
-    manifest["matrices"] = {name: spec.to_json() for name, (spec, _) in tensors.items() if isinstance(spec, PackedSpec)}
+        manifest: dict[str, Any] = {"format": KIND, "version": version, "xxh3_64": checksum(written.fileno())}
+    manifest["matrices"] = {name: spec.to_json() for name, spec in matrices.items()}
     if runs := {name: spec.to_json() for name, (spec, _) in tensors.items() if isinstance(spec, Runs)}:
         manifest["runs"] = runs
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")

@@ -6,9 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.nn.quantized_weight import QuantizedWeight
+
 
 def grouped_linear(rows: Tensor, weights: Tensor, counts: list[int], transposed: bool = False) -> Tensor:
     """The first `counts[0]` rows go through `weights[0]`, and so on. A weight is [out, in] unless `transposed`."""
+    if isinstance(weights, QuantizedWeight) and not rows.requires_grad:
+        return weights.matrix.multiply_grouped(rows, counts)
     if torch.is_autocast_enabled(kind := rows.device.type):
         rows, weights = rows.to(torch.get_autocast_dtype(kind)), weights.to(torch.get_autocast_dtype(kind))
     return _product(rows.to(weights.dtype), weights, counts, transposed)

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from shardwise.comm import Group
 from shardwise.comm.functional import all_reduce
+from shardwise.nn.stacks import is_stacked
 from shardwise.parallel.experts.exchange import Exchange
 from shardwise.parallel.experts.layers import adapters_of
-from shardwise.parallel.experts.stacked import StackedExperts, is_stacked
+from shardwise.parallel.experts.stacked import StackedExperts
 from shardwise.parallel.tensor_parallel import TensorParallel
 
 

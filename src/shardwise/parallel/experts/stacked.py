@@ -8,14 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.layout import Cut, Part
+from shardwise.nn.stacks import MATRICES
 from shardwise.parallel.cuts import HasCut
 from shardwise.parallel.experts.exchange import Exchange, Order
 from shardwise.parallel.experts.grouped import grouped_linear
 from shardwise.parallel.trials import is_tried_alone
 from shardwise.torch_internals import parameters_of
-
-_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
-_UNROUTED = "Llama4TextExperts"  # gets every token for every expert, as zeros unless it was chosen
 
 
 class _Update(NamedTuple):
@@ -27,10 +25,6 @@ class _Update(NamedTuple):
     scale: float
 
 
-def is_stacked(module: nn.Module) -> bool:
-    return "down_proj" in parameters_of(module) and ("has_gate" in vars(module) or type(module).__name__ == _UNROUTED)
-
-
 class StackedExperts:
     def __init__(self, module: Any, exchange: Exchange, adapters: Sequence[nn.Module]) -> None:
         """`adapters` are PEFT's wrappers of the module."""
@@ -39,7 +33,7 @@ class StackedExperts:
         self._is_routed = "has_gate" in vars(module)
 
     def cuts(self) -> Iterator[tuple[Tensor, Cut]]:
-        names = {*_MATRICES, *(f"{name}_bias" for name in _MATRICES)}
+        names = {*MATRICES, *(f"{name}_bias" for name in MATRICES)}
         return (
             (each, self._cut) for name, each in parameters_of(self.module).items() if name in names and each is not None
         )
@@ -56,7 +50,7 @@ class StackedExperts:
         if (
             wrapper.disable_adapters
             or wrapper.merged
-            or wrapper.parameter_name not in _MATRICES
+            or wrapper.parameter_name not in MATRICES
             or "adapter_names" in kwargs
         ):
             return forward(*args, **kwargs)

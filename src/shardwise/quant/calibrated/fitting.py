@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise import kernels
 from shardwise.formats import Format, Packed
-from shardwise.nn.quantized_weight import PackedMatrix, QuantizedWeight
+from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.quant.calibrated.batches import InputBatch
 from shardwise.quant.calibrated.dataflow import SUMS, Readers, Stage, input_of, walk
 from shardwise.quant.calibrated.hessians import Coupling, Factor, Moments, limits, vectors
@@ -26,7 +26,7 @@ from shardwise.quant.targets import Target
 
 
 def as_weight(target: Target, packed: Packed) -> QuantizedWeight:
-    return QuantizedWeight(PackedMatrix(packed), target.transposed, target.param.dtype)
+    return target.weight_of(packed)
 
 
 def round_blocks(

@@ -38,7 +38,9 @@ def intercepted(modules: Iterable[nn.Module], call: Callable[..., Any]) -> Abstr
 
 def with_weights(weights: Mapping[Target, Tensor]) -> AbstractContextManager[None]:
     return _replaced(
-        (parameters_of(layer), "weight", weight) for target, weight in weights.items() for layer in target.layers
+        (parameters_of(layer), target.attribute, weight)
+        for target, weight in weights.items()
+        for layer in target.layers
     )
 
 

@@ -88,7 +88,7 @@ def round_plainly(
     weights = {}
     for target, format in formats.items():
         weight = target.param.detach()
-        weights[target] = as_weight(target, kernels.quantize(weight.T if target.transposed else weight, format))
+        weights[target] = as_weight(target, kernels.quantize(target.as_matrix(weight), format))
         if advance is not None:
             advance()
     return weights
@@ -126,7 +126,11 @@ def _calibrate(
 
 def _multiplying(budget: Budget) -> list[Target]:
     """An embedding has no inputs to correlate."""
-    return [target for target in budget.options if not any(isinstance(each, nn.Embedding) for each in target.layers)]
+    return [
+        target
+        for target in budget.options
+        if not target.experts and not any(isinstance(each, nn.Embedding) for each in target.layers)
+    ]
 
 
 def _steps(progress: Progress | None, stage: str, total: int) -> Callable[[], None]:

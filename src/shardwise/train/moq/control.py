@@ -65,7 +65,9 @@ class MoQ:
             sharded = params[id(param)]
             sharded.rounding = self.weights[sharded] = RoundedWeight(name, sharded, groups)
         # Whether each matrix that inference can pack is stored transposed. Only the unsplit model tells.
-        self.transposed = {params[id(target.param)]: target.transposed for target in find_targets(model)}
+        self.transposed = {
+            params[id(target.param)]: target.transposed for target in find_targets(model) if not target.experts
+        }
         self.blocks = choose_blocks(model, blocks, settings.eigenvalue, logical_name) if settings.eigenvalue else {}
         homes = {id(param): name for name, block in reversed(self.blocks.items()) for param in block.parameters()}
         block_of = {name: homes[id(each.param)] for name, each in chosen.items() if id(each.param) in homes}
