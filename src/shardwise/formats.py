@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from shardwise.errors import ConfigError, ModelError
+from shardwise.ggml import GRIDS, Grid, choose_scales, inverses
 
 UNIT = 32  # codes that are packed together, into 4 * bits bytes
 BLOCK = 1 << 17  # values converted at a time on a CPU, so that the temporaries stay in its cache
@@ -56,6 +57,35 @@ class Format:
         return min(self.group_size, max(1, -(-in_features // UNIT)) * UNIT)
 
 
+@dataclass(frozen=True, kw_only=True, repr=False)
+class BlockFormat(Format):
+    """A type of GGUF whose blocks hold their own scales. They are a matrix's `codes`, and no cut may split one."""
+
+    grid: Grid
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def name(self) -> str:
+        return self.grid.name
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.grid.block_bytes / self.grid.block
+
+    def row_bytes(self, in_features: int) -> int:
+        if in_features % self.grid.block:
+            raise ModelError(f"{self} takes rows of a multiple of {self.grid.block}, not {in_features}. Use another.")
+        return in_features // self.grid.block * self.grid.block_bytes
+
+    def groups(self, in_features: int) -> int:
+        return 0
+
+
+BLOCK_FORMATS = {grid.name: BlockFormat((len(grid.levels) - 1).bit_length(), grid.block, grid=grid) for grid in GRIDS}
+
+
 @dataclass(frozen=True, eq=False)
 class Packed:
     """A matrix [out_features, in_features]. The rows of its tensors may lie any distance apart."""
@@ -91,6 +121,11 @@ class Packed:
         scales = torch.empty(out_features, format.groups(in_features), dtype=torch.float16, device=device)
         zeros = None if format.symmetric else torch.empty_like(scales, dtype=torch.uint8)
         return cls(format, in_features, codes, scales, zeros)
+
+    @classmethod
+    def of_blocks(cls, format: BlockFormat, blocks: Tensor) -> Packed:
+        in_features = blocks.shape[1] // format.grid.block_bytes * format.grid.block
+        return cls(format, in_features, blocks, blocks.new_empty(len(blocks), 0, dtype=torch.float16))
 
     @property
     def out_features(self) -> int:
@@ -213,7 +248,9 @@ def dequantize(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
     format, size = weight.format, weight.format.padded_group(weight.in_features)
     for start, stop in row_blocks(*weight.shape, weight.device):
         block = weight.rows(start, stop)
-        if weight.zeros is None and not weight.in_features % size:  # a GPU widens and narrows in its registers
+        if isinstance(format, BlockFormat):
+            out[start:stop] = format.grid.values(block.codes)
+        elif weight.zeros is None and not weight.in_features % size:  # a GPU widens and narrows in its registers
             codes = (unpack(block.codes, format.bits, weight.in_features) - format.middle).view(torch.int8)
             torch.mul(in_groups(codes, size), block.scales[..., None].float(), out=in_groups(out[start:stop], size))
         else:
@@ -258,6 +295,11 @@ def round_into(weight: Tensor, out: Packed) -> Tensor:
     """With no wait for the device. Returns the widest reach of a group, for `check_reach`."""
     format, widest = out.format, torch.zeros((), dtype=torch.float32, device=weight.device)
     for start, stop in row_blocks(*out.shape, weight.device):
+        if isinstance(format, BlockFormat):
+            sizes = (rows := weight[start:stop].float()).abs()
+            chosen = choose_scales(format.grid, rows, sizes + sizes.mean(1, keepdim=True))[0]
+            out.codes[start:stop], widest = format.grid.nearest(rows, chosen), widest.maximum(sizes.amax())
+            continue
         groups = in_groups(weight[start:stop].float(), format.padded_group(out.in_features))
         codes, scales, zeros, reach = _round(groups, format)
         widest = torch.maximum(widest, reach.amax()) if reach.numel() else widest
@@ -301,10 +343,6 @@ def _round(groups: Tensor, format: Format) -> tuple[Tensor, Tensor, Tensor, Tens
         best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
     codes, scales, zeros = codes_for(best)
     return codes.add_(zeros).to(torch.uint8), scales, zeros, reach
-
-
-def inverses(scales: Tensor) -> Tensor:
-    return torch.where(scales == 0, 0.0, scales.reciprocal())
 
 
 def positive_step(low: Tensor, high: Tensor, span: Tensor, format: Format) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import UsageError
-from shardwise.formats import Packed
+from shardwise.formats import BlockFormat, Packed
 from shardwise.kernels.native import DTYPE_CODES
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -28,7 +28,7 @@ def is_native(weight: Packed | Tensor) -> bool:
     """Whether `describe` takes the weight."""
     if isinstance(weight, Packed):
         weight.check()  # again, because a tensor can change its shape in place
-        return all(map(_has_plain_rows, weight.tensors().values()))
+        return not isinstance(weight.format, BlockFormat) and all(map(_has_plain_rows, weight.tensors().values()))
     return weight.dtype in FLOATS and _has_plain_rows(weight)
 
 

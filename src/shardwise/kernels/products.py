@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import UsageError
-from shardwise.formats import UNIT, Packed, dequantize, in_groups
+from shardwise.formats import UNIT, BlockFormat, Packed, dequantize, in_groups
 from shardwise.kernels.matrices import ORDINARY, describe, is_native
 from shardwise.kernels.native import library
 
@@ -108,7 +108,7 @@ def product_twin(x: Tensor, weight: Packed | Tensor, bias: Tensor | None = None)
     if any(part.numel() and not part.untyped_storage().nbytes() for part in parts):
         raise UsageError("The memory of a weight has been freed. Gather it before multiplying.")
     values = x.reshape(x.shape[:-1].numel(), in_features).float()
-    if isinstance(weight, Packed):
+    if isinstance(weight, Packed) and not isinstance(weight.format, BlockFormat):  # those have no kernel to mirror
         values = round_activations(values, weight.format.bits)
     out = values.new_empty(len(values), out_features)
     step = max(1, TWIN_BLOCK // max(1, in_features))

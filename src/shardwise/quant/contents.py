@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from torch import nn
 
 from shardwise.errors import ConfigError, ModelError
-from shardwise.formats import UNIT, Format, Packed
+from shardwise.formats import UNIT, BlockFormat, Format, Packed
 from shardwise.policy import find_blocks
 from shardwise.quant.targets import Target
 
@@ -24,7 +24,7 @@ def bits_per_weight(formats: Mapping[Target, Format]) -> float:
 
 def is_plain_format(format: Format) -> bool:
     """Whether plain rounding may choose it."""
-    return format.symmetric and format.group_size == UNIT
+    return isinstance(format, BlockFormat) or (format.symmetric and format.group_size == UNIT)
 
 
 def costs_within(budget: float, targets: list[Target], widths: Iterable[int]) -> tuple[int, dict[int, float]]:

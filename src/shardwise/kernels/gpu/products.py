@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardwise.errors import UsageError
-from shardwise.formats import UNIT, Packed, dequantize, row_blocks
+from shardwise.formats import UNIT, BlockFormat, Packed, dequantize, row_blocks
 
 FEW_ROWS = 4  # up to here each row reads the weights for itself
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -83,7 +83,8 @@ def _dense_rows(matrix: Tensor) -> Tensor:
 
 
 def _suits_triton(x: Tensor, weight: Packed) -> bool:
-    is_covered = weight.format.bits in (4, 8) and x.dtype in _DTYPES and type(x) is Tensor
+    is_covered = weight.format.bits in (4, 8) and not isinstance(weight.format, BlockFormat)
+    is_covered = is_covered and x.dtype in _DTYPES and type(x) is Tensor
     return is_covered and x.numel() > 0 and weight.out_features > 0 and _has_triton(x.device.type)
 
 

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shardwise.formats import Format, Packed, in_groups, inverses, pack, positive_step, row_blocks, up_to_half
+from shardwise.formats import BlockFormat, Format, Packed, in_groups, pack, positive_step, row_blocks, up_to_half
+from shardwise.ggml import Scales, choose_scales, inverses
 from shardwise.quant.calibrated.hessians import BAND, TURN, Coupling, Factor
 
 _TRIALS = 12
 _PANEL = 64  # columns between two matrix products
+_MOST_ROWS = 8192  # at a time; a vocabulary has many more
+
+Snap = Callable[[Tensor], Tensor]
 
 
 class GroupScales(NamedTuple):
@@ -58,13 +64,20 @@ def _search(groups: Tensor, format: Format, costs: Tensor) -> GroupScales:
     return GroupScales(scales.gather(1, best)[:, 0].T, zeros.gather(1, best)[:, 0].T, least.sum((0, 1)))
 
 
+def rounding_errors(weight: Tensor, format: Format, costs: Tensor) -> Tensor:
+    """Of each row, under the scales that `round_matrix` would give it."""
+    if isinstance(format, BlockFormat):
+        return choose_scales(format.grid, weight, costs)[1]
+    return search_scales(weight, format, costs).errors
+
+
 def round_matrix(weight: Tensor, format: Format, factor: Factor, coupling: Coupling | None = None) -> Packed:
     """The strongest inputs go first. The scales are fixed beforehand, so the groups stay runs of neighbours."""
     rounder = _Rounder(format, factor)
-    codes, scales, zeros = rounder(weight)[:3] if coupling is None else _in_turns(weight, rounder, coupling)
-    zeros = zeros.to(torch.uint8).contiguous()
-    parts = pack(codes, format.bits), scales.half().contiguous(), None if format.symmetric else zeros
-    return Packed(format, weight.shape[1], *parts)
+    if coupling is not None:
+        return Packed(format, weight.shape[1], *_in_turns(weight, rounder, coupling))
+    parts = [rounder(rows)[:-1] for rows in weight.split(_MOST_ROWS)]
+    return Packed(format, weight.shape[1], *map(torch.cat, zip(*parts, strict=True)))
 
 
 def _in_turns(weight: Tensor, rounder: _Rounder, coupling: Coupling) -> list[Tensor]:
@@ -82,18 +95,36 @@ class _Rounder:
     """With H = L D L' and errors e = w - q, the cost is the sum of D[j] (e[j] + L[j+1:, j] e[j+1:])^2."""
 
     def __init__(self, format: Format, factor: Factor) -> None:
-        self._format, self._factor, self._costs = format, factor, factor.costs
+        self._format, self._order, self._costs = format, factor.order, factor.costs
         self._feedback = (factor.lower / factor.lower.diagonal()).T.contiguous()
-        self._groups = (factor.order // format.group_size).tolist()
+        size = format.grid.group if isinstance(format, BlockFormat) else format.group_size
+        self._groups, self._places = (factor.order // size).tolist(), factor.order.argsort()
 
-    def __call__(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Codes, scales, zero points and errors."""
-        factor, feedback, (bottom, top) = self._factor, self._feedback, self._format.code_range
-        grid = search_scales(weight, self._format, self._costs)
-        scales, zeros = grid.scales.T.contiguous(), grid.zeros.T.contiguous()
-        groups = list(zip(scales, inverses(scales), bottom - zeros, top - zeros, strict=True))
-        errors = weight.T[factor.order].contiguous()  # a column turns from its weights into its errors
-        codes = torch.empty_like(errors, dtype=torch.uint8)
+    def __call__(self, weight: Tensor) -> tuple[Tensor, ...]:
+        """The tensors of the packed matrix, and then the errors."""
+        if isinstance(format := self._format, BlockFormat):
+            return self._on_grid(weight, format)
+        (bottom, top), found = format.code_range, search_scales(weight, format, self._costs)
+        snaps = [partial(_snap_, bottom - zeros, top - zeros) for zeros in found.zeros.T.contiguous()]
+        levels, errors = self._feed_back(weight, found.scales, snaps)
+        levels += found.zeros.repeat_interleave(format.padded_group(weight.shape[1]), 1)[:, : weight.shape[1]]
+        zeros = () if format.symmetric else (found.zeros.to(torch.uint8).contiguous(),)
+        return pack(levels.to(torch.uint8), format.bits), found.scales.half().contiguous(), *zeros, errors
+
+    def _on_grid(self, weight: Tensor, format: BlockFormat) -> tuple[Tensor, ...]:
+        grid, blocks = format.grid, row_blocks(*weight.shape, weight.device)
+        parts = [choose_scales(grid, weight[start:stop], self._costs)[0] for start, stop in blocks]
+        steps, offsets = (scales := Scales(*map(torch.cat, zip(*parts, strict=True)))).of_groups()
+        shifted = (in_groups(weight, grid.group) + offsets).flatten(1)
+        levels, errors = self._feed_back(shifted, steps[..., 0], [grid.snap_] * steps.shape[1])
+        return *Packed.of_blocks(format, grid.pack(scales, levels)).tensors().values(), errors
+
+    def _feed_back(self, weight: Tensor, scales: Tensor, snaps: Sequence[Snap]) -> tuple[Tensor, Tensor]:
+        """Levels and errors. Each group has its scales, and a way from any number of steps to a level."""
+        feedback, scales = self._feedback, scales.T.contiguous()
+        groups = list(zip(scales, inverses(scales), snaps, strict=True))
+        errors = weight.T[self._order].contiguous()  # a column turns from its weights into its errors
+        levels = torch.empty_like(errors, dtype=torch.int16)
         for end in range(len(errors), 0, -_PANEL):
             start = max(0, end - _PANEL)
             steps = torch.addmm(errors[start:end], feedback[start:end, end:], errors[end:])
@@ -101,9 +132,11 @@ class _Rounder:
             columns = steps, errors[start:end], done, feedback[start:end, start:end], self._groups[start:end]
             across = done.T
             for step, own, error, shares, group in reversed(list(zip(*columns, strict=True))):
-                scale, inverse, lowest, highest = groups[group]
-                step.addmv_(across, shares).mul_(inverse).round_().clamp_(lowest, highest)
-                torch.addcmul(own, step, scale, value=-1, out=error)
-            errors[start:end], codes[start:end] = done, steps.add_(zeros[self._groups[start:end]])
-        places = factor.order.argsort()
-        return codes[places].T.contiguous(), grid.scales, grid.zeros, errors[places].T
+                scale, inverse, snap = groups[group]
+                torch.addcmul(own, snap(step.addmv_(across, shares).mul_(inverse)), scale, value=-1, out=error)
+            errors[start:end], levels[start:end] = done, steps
+        return levels[self._places].T.contiguous().float(), errors[self._places].T
+
+
+def _snap_(lowest: Tensor, highest: Tensor, steps: Tensor) -> Tensor:
+    return steps.round_().clamp_(lowest, highest)

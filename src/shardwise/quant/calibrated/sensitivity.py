@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardwise.errors import DataError
-from shardwise.formats import Format
+from shardwise.formats import BlockFormat, Format
 from shardwise.kernels.heap import trim_heap
 from shardwise.quant.calibrated.batches import InputBatch
 from shardwise.quant.calibrated.dataflow import Readers, input_of, walk
 from shardwise.quant.calibrated.hessians import Coupling, Moments, band_moments, couple, limits, vectors
 from shardwise.quant.calibrated.patching import intercepted, with_constants
 from shardwise.quant.calibrated.predictions import sampled_gradients
-from shardwise.quant.calibrated.rounding import search_scales
+from shardwise.quant.calibrated.rounding import rounding_errors
 from shardwise.quant.calibrated.stream import Route, Stream
 from shardwise.quant.targets import Target
 
@@ -141,9 +141,11 @@ class Sensitivity:
         marks = (torch.arange(_SAMPLED_ROWS, dtype=torch.float64) + 0.5) * total / _SAMPLED_ROWS
         drawn = torch.searchsorted(totals, marks).to(weight.device)
         sample, total = weight[drawn], total * (1 if self.coupling is None else self.coupling.remaining)
-        coarse = [replace(format, bits=min(format.bits, _FINE)) for format in formats]
+        coarse = [
+            each if isinstance(each, BlockFormat) else replace(each, bits=min(each.bits, _FINE)) for each in formats
+        ]
         shares = {
-            format: float((search_scales(sample, format, self.columns).errors / energies[drawn]).mean())
+            format: float((rounding_errors(sample, format, self.columns) / energies[drawn]).mean())
             for format in set(coarse)
         }
         return [total * shares[near] / 4 ** (own.bits - near.bits) for own, near in zip(formats, coarse, strict=True)]
