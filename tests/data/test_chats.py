@@ -194,7 +194,7 @@ def test_a_call_that_the_template_has_no_place_for_is_refused(content):
         encode(source("smollm2"), [USE[0], reply(content, tool_calls=[CALL])])
 
 
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"weight": 0.0}, {"train": False}], ids=str)
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"weight": 0.0}, {"train": False}, {"loss_weight": 0}], ids=str)
 def test_a_turn_of_weight_0_is_only_context(mark):
     documents, written, _ = encode(CHAT_TEMPLATE, [TALK[0], TALK[1] | mark, TALK[2], TALK[3] | {"weight": 1}])
     assert (documents, written) == (encode(CHAT_TEMPLATE, TALK)[0], ["naïve café<end>"])

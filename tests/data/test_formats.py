@@ -70,6 +70,10 @@ SAVED = {
     "sharegpt.jsonl": lines(
         {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]} for q, a in PAIRS
     ),
+    "parts.jsonl": lines(
+        {"messages": [each | {"content": [{"type": "text", "value": each["content"]}]} for each in chat["messages"]]}
+        for chat in CHATS
+    ),
     "turns.jsonl": lines({"prompt": chat["messages"][:1], "completion": chat["messages"][1:]} for chat in CHATS),
     "a.jsonl.gz": gzip.compress(lines(CHATS).encode()),
     "a.csv.bz2": bz2.compress(table().encode("utf-16")),

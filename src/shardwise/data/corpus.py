@@ -1,5 +1,6 @@
 """The data that a command is given, read in order."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -39,7 +40,7 @@ class Corpus:
                 pass
         for item in islice(corpus.read(), _GLANCE):
             if isinstance(item, Prose):
-                list(islice(item.fragments, _GLANCE))
+                deque(islice(item.fragments, _GLANCE), maxlen=0)
                 break
             document_of(item, named, Census())
         return corpus

@@ -14,7 +14,7 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
 _CALLS = ("function_call", "tool_call")  # ShareGPT's roles for a reply that is a call
-_WEIGHTS = ("weight", "train", "loss")
+_WEIGHTS = ("weight", "loss_weight", "train", "loss")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _SHAPE = 'A message is one such as {"role": "user", "content": "..."}.'
 
@@ -53,9 +53,12 @@ def _message(turn: Any, place: str) -> tuple[Message, bool]:
         role, calls, content = "assistant", content, ""
     thoughts = [rest.pop(key) for key in _REASONING if key in rest]
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        thoughts += [part["thinking"] for part in content if "thinking" in part]
-        texts = [part.get("text") for part in content if "thinking" not in part]
-        content = "".join(texts) if all(isinstance(text, str) for text in texts) else content
+        parts = [(str(part.get("type", "text")), part) for part in content]
+        values = [(kind, part.get(kind, part.get("text", part.get("value")))) for kind, part in parts]
+        thoughts += [value for kind, value in values if kind in _REASONING]
+        calls = calls or [value for kind, value in values if kind in _CALLS]
+        texts = [value if "text" in kind else None for kind, value in values if kind not in (*_REASONING, *_CALLS)]
+        content = "".join(texts) if all(isinstance(text, str) for text in texts) else content  # type: ignore[arg-type]
     if content is None and (calls or thoughts):
         content = ""
     if not all(isinstance(text, str) for text in (content, *thoughts)):

@@ -96,7 +96,8 @@ def test_the_plot_shows_both_losses():
 def test_defaults_follow_the_data_and_the_model_and_a_resume_keeps_the_runs(tmp_path):
     request = replace(make_request(tmp_path, model_changes={"n_positions": 1024}), seq_len=None, steps=2)
     write_records(request.data, [{"prompt": "a box " * 150, "completion": "42"}])
-    assert request.prepare(1, tmp_path, ignore).terms.seq_len == 512
+    terms = [with_flags(request, batch_size=None).prepare(ranks, tmp_path, ignore).terms for ranks in (1, 6)]
+    assert [(each.seq_len, each.batch_size) for each in terms] == [(512, 4), (512, 6)]
     assert [usual_lr(size, False, False) for size in (1e8, 1e9, 8e9, 7e10)] == [1e-4, 5e-5, 2e-5, 1e-5]
     run(replace(with_flags(request, precision="bf16"), seq_len=400))
     terms = with_flags(request, lr=None, batch_size=None).prepare(1, tmp_path, ignore).terms

@@ -59,7 +59,7 @@ def train(
         int | None, option("L", "Tokens in a row. Default: 256, or 2048 on a GPU, or more to fit the chats.", min=1)
     ] = None,
     batch_size: Annotated[
-        int | None, option("B", "Rows in a step, over all ranks. Default: 8, or one a rank.", min=1)
+        int | None, option("B", "Rows in a step, over all ranks. Default: 8, or fewer long ones.", min=1)
     ] = None,
     micro_batch_size: Annotated[
         int | None, option("M", "Most rows that a rank runs at once. Default: 1,024 tokens' worth.", min=1)

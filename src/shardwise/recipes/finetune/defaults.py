@@ -4,7 +4,7 @@ import math
 
 from shardwise.data.census import Census
 
-DEFAULT_SEQ_LEN = 256
+DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN = 8, 256
 _ROW_LENGTHS = {"cpu": (DEFAULT_SEQ_LEN, 4096), "cuda": (2048, 16384)}  # the usual, and the most that is chosen
 # Below so many parameters: the rate of a fine-tune, of LoRA, and from scratch.
 _RATES = (
@@ -20,6 +20,11 @@ def usual_seq_len(censuses: list[Census], device: str) -> int:
     least, most = _ROW_LENGTHS[device]
     inputs = max(census.longest[0] for census in censuses) - 1
     return min(most, max(least, 1 << max(0, inputs - 1).bit_length()))
+
+
+def usual_batch_size(seq_len: int, device: str) -> int:
+    """Where rows were made longer to fit the data, fewer of them, so that a step has as many tokens."""
+    return max(1, DEFAULT_BATCH_SIZE * _ROW_LENGTHS[device][0] // max(seq_len, _ROW_LENGTHS[device][0]))
 
 
 def usual_lr(parameters: int, lora: bool, from_scratch: bool) -> float:

@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING
 
 from shardwise.errors import ConfigError
 from shardwise.launch.events import Job, Note, Progress, Report
-from shardwise.recipes.finetune.defaults import DEFAULT_SEQ_LEN, usual_eval_every, usual_lr
+from shardwise.recipes.finetune.defaults import (
+    DEFAULT_BATCH_SIZE,
+    DEFAULT_SEQ_LEN,
+    usual_batch_size,
+    usual_eval_every,
+    usual_lr,
+)
 from shardwise.recipes.finetune.lock import check_free
 from shardwise.recipes.finetune.settings import Flags, Saving, Settings, resolve_settings
 from shardwise.recipes.finetune.training_data import DataFlags, FoundData, TrainingData
@@ -100,7 +106,8 @@ class TrainRequest:
 
         day, packer = date.fromisoformat(was.day) if was and was.day else date.today(), was.packer if was else "tight"
         seq_len = self.seq_len or (model.seq_len(None, was.seq_len) if was else None)
-        data = found.prepare(model, seq_len, this_machine(ranks).device, scratch, report, day, packer)
+        device = this_machine(ranks).device
+        data = found.prepare(model, seq_len, device, scratch, report, day, packer)
         tokens, lora, batch = data.tokens, self.flags.lora.checked(), was.batch_size if was else 0
         lora = lora and data.model.check_lora(lora)
         rate = was and was.config.get("optimizer.params.lr")
@@ -108,6 +115,7 @@ class TrainRequest:
             self.flags,
             usual_precision=was.precision if was else usual_precision(),
             usual_lr=rate or usual_lr(model.count_parameters(), bool(lora), self.from_scratch),
+            usual_batch_size=DEFAULT_BATCH_SIZE if self.seq_len else usual_batch_size(tokens.seq_len, device),
         )
         batch_size = resolve_settings(flags, ranks, tokens.seq_len, self.steps, batch).batch_size
         steps = self.steps or max(1, math.ceil(round((self.epochs or 1) * tokens.rows / batch_size, 6)))

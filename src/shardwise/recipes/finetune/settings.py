@@ -10,14 +10,13 @@ from shardwise.config.environment import is_elastic
 from shardwise.config.resolve import divisor_from
 from shardwise.config.schema import Recompute
 from shardwise.errors import ConfigError
-from shardwise.recipes.finetune.defaults import usual_lr
+from shardwise.recipes.finetune.defaults import DEFAULT_BATCH_SIZE, usual_lr
 from shardwise.recipes.finetune.schedule import RateCurve
 from shardwise.recipes.lora import LoraFlags
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
 DEFAULT_STAGE = 3
-DEFAULT_BATCH_SIZE = 8
 DEFAULT_KEEP = 2
 MICRO_BATCH_TOKENS = 1024
 _PRECISION_BLOCKS = {"fp16", "bf16", "bfloat16", "torch_autocast"}
@@ -45,6 +44,7 @@ class Flags:
     schedule: RateCurve = field(default_factory=RateCurve)
     usual_precision: Precision = "fp32"  # where neither the flag nor the file names one
     usual_lr: float | None = None  # likewise; None is a small model's
+    usual_batch_size: int = DEFAULT_BATCH_SIZE
 
 
 @dataclass(frozen=True)
@@ -283,7 +283,7 @@ def _settle_batch(
     if batch is None:
         # As in DeepSpeed, a file's micro-batch with no global batch beside it implies one.
         implied = micro and (accumulation or file_micro)
-        batch = micro * (accumulation or 1) * ranks if implied else saved_batch or max(DEFAULT_BATCH_SIZE, ranks)
+        batch = micro * (accumulation or 1) * ranks if implied else saved_batch or max(flags.usual_batch_size, ranks)
         if implied and saved_batch and batch != saved_batch:
             merge.notes.append(
                 f"The run keeps its batch of {saved_batch} rows, where {merge.path} now implies {batch}."

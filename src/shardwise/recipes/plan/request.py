@@ -9,8 +9,8 @@ from shardwise.config.schema import StepSettings
 from shardwise.data.census import Census
 from shardwise.errors import ConfigError, ModelError
 from shardwise.launch.events import Job, Note, Progress, Report
-from shardwise.recipes.finetune.defaults import usual_seq_len
-from shardwise.recipes.finetune.settings import DEFAULT_BATCH_SIZE, Flags
+from shardwise.recipes.finetune.defaults import DEFAULT_BATCH_SIZE, usual_batch_size, usual_seq_len
+from shardwise.recipes.finetune.settings import Flags
 from shardwise.recipes.finetune.training_data import DataFlags
 from shardwise.recipes.plan.choices import Splits, batching, splits_to_try
 from shardwise.recipes.plan.hardware import Device, Hardware, parse_size, ranks_per_host
@@ -65,6 +65,8 @@ class PlanRequest:
             data = found.prepare(Pretrained.find(self.model, fresh=True), self.seq_len, device, scratch, report)
             report(Note(data.describe()))
             config, seq_len, rows = data.model.config(), data.tokens.seq_len, data.tokens.rows
+            if not (flags.batch_size or self.seq_len):
+                batch_size = -(-usual_batch_size(seq_len, device) // copies) * copies
         hardware = Hardware(device, self.ranks, on_host, memory, host_memory)
         search = Search(
             self.model,
