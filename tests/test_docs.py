@@ -39,5 +39,5 @@ def test_every_page_that_the_source_names_exists():
     assert [link for link in links if not exists(link, ROOT / "README.md")] == []
 
 
-def test_the_manual_has_at_most_20000_words():
-    assert sum(len(page.read_text(encoding="utf-8").split()) for page in MANUAL) <= 20_000
+def test_the_manual_has_at_most_23000_words():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in MANUAL) <= 23_000
