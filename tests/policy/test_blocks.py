@@ -43,6 +43,7 @@ def pretrained(model_type: str, auto: str = "AutoModel") -> nn.Module:
     if model_type in ("clip", "gpt_neo"):  # their depth is more than one number
         return ARCHITECTURES[model_type].make()
     depth = {"num_layers": 2, "num_decoder_layers": 2} if model_type.endswith("t5") else {"num_hidden_layers": 2}
+    depth |= {"num_kv_shared_layers": 0} if model_type == "gemma3n_text" else {}
     with torch.device("meta"):
         return getattr(transformers, auto).from_config(transformers.AutoConfig.for_model(model_type, **depth))
 

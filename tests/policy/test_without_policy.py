@@ -15,11 +15,11 @@ _HEADS = {**grouped(9, 3), "head_dim": 4}
 @pytest.mark.parametrize(
     ("model_type", "settings", "tensor_size", "regions", "gathering"),
     [
-        ("gemma2", _HEADS, 2, 4, 0),
-        ("mixtral", {**grouped(2, 1), "intermediate_size": 12}, 3, 2, 0),  # its experts stay whole
+        ("vaultgemma", _HEADS, 2, 4, 0),
+        ("phimoe", {**grouped(2, 1), "intermediate_size": 12}, 3, 2, 0),  # its experts stay whole
         ("phi", {**grouped(4, 2), "qk_layernorm": True}, 3, 4, 0),  # its plan forgets these norms
         ("granite_swa", _HEADS, 2, 4, 0),  # a sink for each head
-        ("olmo2", grouped(5, 1), 3, 2, 6),  # norms across heads
+        ("flex_olmo", {**grouped(5, 1), "intermediate_size": 12}, 3, 0, 6),  # norms across heads
         ("glm", _HEADS, 2, 2, 2),  # a fused gate and up
         ("cohere", {**grouped(9, 3), "use_qk_norm": True}, 2, 2, 6),  # its plan forgets norms with a row for each head
     ],

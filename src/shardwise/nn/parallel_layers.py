@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from shardwise.comm import Group
 from shardwise.comm.functional import all_gather, all_reduce, copy_to_group, scatter
-from shardwise.layout import Cut
+from shardwise.layout import Cut, Part
 from shardwise.nn import _linear
 from shardwise.nn.cross_entropy import check_tokens
 from shardwise.nn.logits import LazyLogits, SplitVocabulary
@@ -167,6 +167,27 @@ class HeadParallel(nn.Module):
             return super().forward(*args, **kwargs)
         finally:
             parameters_of(self).update(held)
+
+
+class WidthParallel(nn.Module):
+    """A whole norm across all heads, which is given this rank's heads and returns them."""
+
+    group: Group
+    part: Part
+
+    def forward(self, input: Tensor) -> Tensor:
+        start, stop, primary = self.part.span(self.group.size, self.group.rank)
+        # Of replicated heads one copy counts, and gets the whole gradient. An idle rank's stand-in counts for nothing.
+        placed = functional.pad(input[..., : stop - start] * primary, (start, self.part.size - stop))
+        output = super().forward(copy_to_group(all_reduce(placed, self.group), self.group))
+        return functional.pad(output[..., start:stop], (0, input.shape[-1] - (stop - start)))
+
+
+def share_outputs(count: int, group: Group, _: nn.Module, args: Any, output: Tensor) -> Tensor:
+    """A forward hook. Each rank's heads give only their part of the gradient of the last `count` outputs."""
+    if not output.requires_grad:
+        return output
+    return torch.cat([output[..., :-count], copy_to_group(output[..., -count:], group)], -1)
 
 
 @functools.cache

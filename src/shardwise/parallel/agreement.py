@@ -92,8 +92,13 @@ class OwnDropout:
         self._rank, self._entry = rank, entry
         self._shared: tuple[torch.Generator, Tensor] | None = None
 
-    def attach(self, owner: nn.Module, columns: Sequence[nn.Module], row: nn.Module) -> None:
+    def attach(
+        self, owner: nn.Module, columns: Sequence[nn.Module], row: nn.Module, whole: Sequence[nn.Module]
+    ) -> None:
+        """The `whole` layers run between the columns, and compute the same on all ranks."""
         self._row: Any = base_layer(row)
+        for layer in whole:
+            layer.register_forward_pre_hook(self._leave)
         for column in columns:  # an adapter's dropout on the input of a column layer is the same on all ranks
             column.register_forward_pre_hook(self._leave)
             column.register_forward_hook(self._enter)

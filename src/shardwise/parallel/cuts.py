@@ -34,6 +34,19 @@ class UsesCuts(nn.Module):
             return super().forward(*args, **kwargs)
 
 
+class ReadsCuts(nn.Module):
+    """A module whose code reads the cut weights of some modules in it, and need not call them."""
+
+    reads: tuple[str, ...]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        inner = (self.get_submodule(name) for name in self.reads)
+        if not (waiting := [each for each in inner if isinstance(each, UsesCuts) and not each.holds_cuts]):
+            return super().forward(*args, **kwargs)
+        with holding_cuts(waiting):
+            return super().forward(*args, **kwargs)
+
+
 @contextmanager
 def using_cuts(module: nn.Module) -> Iterator[None]:
     """In this block the module's own weights are what it computes with. Any other module is left as it is."""

@@ -19,10 +19,12 @@ from shardwise.nn.parallel_layers import (
     RegionInput,
     RowParallel,
     VocabularyParallel,
+    WidthParallel,
     become,
+    share_outputs,
 )
 from shardwise.parallel.agreement import CallCheck, OwnDropout, entry_points
-from shardwise.parallel.cuts import UsesCuts
+from shardwise.parallel.cuts import ReadsCuts, UsesCuts
 from shardwise.parallel.sizes import apply_setting, slice_head_argument
 from shardwise.policy.plan import Plan, Projection, Region, Vocabulary
 from shardwise.policy.tree import base_layer
@@ -75,7 +77,13 @@ class TensorParallel:
             holder.register_state_dict_pre_hook(_refuse_state_dict)
         for region, entry in self._regions if trainable else ():
             columns = [self._at(column.name) for column in region.columns]
-            OwnDropout(self._group.rank, entry).attach(self._at(region.owner), columns, self._at(region.row.name))
+            owner, whole = self._at(region.owner), [self._at(each.module) for each in region.shared]
+            OwnDropout(self._group.rank, entry).attach(owner, columns, self._at(region.row.name), whole)
+            for layer, each in zip(whole, region.shared, strict=True):
+                layer.register_forward_hook(functools.partial(share_outputs, each.count, self._group))
+            inner = {each.module.removeprefix(f"{region.owner}.") for each in region.head_parameters}
+            if read := sorted(name for name in inner - {region.owner} if name in dict(owner.named_children())):
+                become(owner, ReadsCuts, reads=tuple(read))
         for module in entry_points(self._model, self._holders.values()) if checks_calls else ():
             heads = [inner for inner in module.modules() if isinstance(inner, OutputParallel)]
             check = CallCheck(self._group, heads, outermost=module is self._model)
@@ -95,10 +103,12 @@ class TensorParallel:
         for column in region.columns:
             self._add_projection(column, ColumnParallel, entry, idle)
         self._add_projection(region.row, RowParallel, idle=idle)
-        for name in region.head_norms:
+        for name in (*region.head_norms, *(norm.module for norm in region.width_norms)):
             for module in self._at(name).modules():
                 if parameters_of(module):
                     self._later(become, module, HeadParallel, group=group)
+        for norm in region.width_norms:
+            self._later(become, self._at(norm.module), WidthParallel, group=group, part=norm.part)
         for parameter in region.head_parameters:
             module = self._at(parameter.module)
             self._cut(parameter.module, module, parameter.attribute, parameter.cut)

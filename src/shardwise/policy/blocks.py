@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -142,6 +142,15 @@ def describe(model: nn.Module, policy: Policy | None = None) -> dict[str, Policy
         for backbone in find_backbones(model, policy)
         for layer, block in enumerate(backbone.blocks)
     }
+
+
+def has_plain_attention(model: nn.Module) -> bool:
+    """Whether its policy says that each block has a causal attention, which treats a long row as a short one."""
+    try:
+        attentions: list[Any] = [policy.attention for policy in describe(model).values()] if policy_for(model) else []
+    except ConfigError:  # a model with code of its own may borrow a `model_type`
+        return False
+    return bool(attentions) and all(each is not None and each.causal for each in attentions)
 
 
 def _registered(module: nn.Module) -> Iterator[Backbone]:

@@ -183,6 +183,8 @@ class Attention:
     layout: str | None = None
     attributes: Attributes = ()  # those by which the model's code knows its sizes, and what each counts
     head_norms: Sequence[str] = ()  # of each query head, then of each key head
+    width_norms: Sequence[str] = ()  # of all query heads together, then of all key heads
+    gated: bool = False  # the query layer gives each head's query, and then the gate of its output
     head_parameters: Fact[Attributes] = ()  # parameters with a slice for each head, and along which dimension
     head_arguments: Sequence[str] = ()  # "module.keyword", of a tensor whose first dimension is batch x heads
     norm: str | None = None
@@ -192,13 +194,16 @@ class Attention:
     window: Fact[int | None] = None
 
     def __post_init__(self) -> None:
-        for field in ("qkv", "head_norms", "head_arguments"):
+        for field in ("qkv", "head_norms", "width_norms", "head_arguments"):
             freeze_names(self, field)
         require(len(self.qkv) in (1, 3), self, "qkv", "one fused layer, or the query, key and value layers")
         if len(self.qkv) == 1:
             require(self.layout in LAYOUTS, self, "layout", f"one of {', '.join(map(repr, LAYOUTS))} for a fused qkv")
         else:
             require(self.layout is None, self, "layout", "left out, as its qkv is three layers")
+        is_separate = self.layout is None
+        require(len(self.width_norms) in (0, 2 * is_separate), self, "width_norms", "two, after separate layers")
+        require(self.gated in (False, is_separate), self, "gated", "False, or True with a query layer of its own")
         require_names(self, "output")
         require_names(self, "norm", optional=True)
         _freeze_attributes(self, ("heads", "kv_heads", "heads_per_kv", "width", "kv_width"))
@@ -261,7 +266,40 @@ class MLP:
         return replace(self, width=self._width(facts, hidden_size), activation=activation)
 
 
-SUBLAYERS = {"attention": Attention, "cross_attention": Attention, "mlp": MLP}
+@dataclass(frozen=True, kw_only=True)
+class Mixer:
+    """Any other way to mix tokens in which `heads` work apart, such as latent or linear attention.
+
+    The outputs of the `inputs` layers, the first dimension of the `parameters` and the inputs of `output` lie head
+    by head. Where one holds several things back to back, `parts` gives their sizes.
+    """
+
+    inputs: str | Sequence[str]
+    output: str
+    heads: Fact[int]
+    parameters: Sequence[str] = ()
+    parts: Attributes = ()
+    attributes: Sequence[str] = ()  # those by which the model's code knows sizes that grow with the heads
+    head_norms: Sequence[str] = ()
+    shared: Attributes = ()  # whole layers whose last so many outputs go straight to every head
+
+    def __post_init__(self) -> None:
+        for field in ("inputs", "parameters", "attributes", "head_norms"):
+            freeze_names(self, field)
+        require(bool(self.inputs), self, "inputs", "at least one layer")
+        require_names(self, "output")
+        freeze_mapping(self, "parts")
+        freeze_mapping(self, "shared")
+        is_known = dict(self.parts).keys() <= {*self.inputs, *self.parameters}
+        require(is_known, self, "parts", "a dict whose keys are among its inputs and parameters")
+
+    def _resolve(self, facts: Facts, hidden_size: int) -> Mixer:
+        parts = {name: tuple(facts.value(sizes, "parts")) for name, sizes in dict(self.parts).items()}
+        shared = {name: facts.size(count, "shared outputs") for name, count in dict(self.shared).items()}
+        return replace(self, heads=facts.size(self.heads, "heads"), parts=parts, shared=shared)
+
+
+SUBLAYERS = {"attention": Attention, "cross_attention": Attention, "mixer": Mixer, "mlp": MLP}
 
 
 @dataclass(frozen=True)
@@ -280,6 +318,7 @@ class Policy:
     hidden_size: Fact[int] = "hidden_size"
     attention: Fact[Attention | None] = None
     cross_attention: Fact[Attention | None] = None
+    mixer: Fact[Mixer | None] = None
     mlp: Fact[MLP | None] = None
     norm: Norm | None = None
     parallel_residual: Fact[bool] = False
@@ -341,7 +380,7 @@ class Policy:
             **sublayers,
         )
 
-    def _sublayers(self, facts: Facts) -> dict[str, Attention | MLP | None]:
+    def _sublayers(self, facts: Facts) -> dict[str, Attention | Mixer | MLP | None]:
         sublayers = {name: facts.value(getattr(self, name), name) for name in SUBLAYERS}
         for name, kind in SUBLAYERS.items():
             if not isinstance(sublayers[name], kind | None):

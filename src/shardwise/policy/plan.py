@@ -48,6 +48,22 @@ class HeadParameter:
 
 
 @dataclass(frozen=True)
+class WidthNorm:
+    """A norm of a column layer's whole output, of which a rank has only its `part`."""
+
+    module: str
+    part: Part
+
+
+@dataclass(frozen=True)
+class SharedOutputs:
+    """A whole layer inside a region, whose last `count` outputs reach every head by no column layer."""
+
+    module: str
+    count: int
+
+
+@dataclass(frozen=True)
 class Region:
     """An attention or an MLP: from its column layers to its row layer, each rank computes its own features."""
 
@@ -59,6 +75,8 @@ class Region:
     head_parameters: tuple[HeadParameter, ...] = ()
     head_arguments: tuple[HeadArgument, ...] = ()
     settings: tuple[Setting, ...] = ()
+    width_norms: tuple[WidthNorm, ...] = ()
+    shared: tuple[SharedOutputs, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from shardwise.nn.fused_loss import LogitRule, head_cross_entropy
 from shardwise.nn.parallel_layers import ColumnParallel, OutputParallel, own_class
 from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.parallel.cuts import using_cuts
-from shardwise.policy.registry import policy_for
+from shardwise.policy.blocks import has_plain_attention
 from shardwise.recipes.leaks import Probe
 from shardwise.train import Engine
 
@@ -55,8 +55,7 @@ class LanguageModel:
             self._head = None
         with self.probing():
             self.rule = self._measure_rule()
-            # A policy vouches for plain attention, which treats a long row as it does a short one.
-            self.packs = self._keeps_documents_apart(0 if policy_for(self.plain) else seq_len)
+            self.packs = self._keeps_documents_apart(0 if has_plain_attention(self.plain) else seq_len)
 
     def batch(self, rows: Marked, last_tokens: bool = False) -> TokenBatch:
         return make_batch(rows, self.device, self.packs, last_tokens)

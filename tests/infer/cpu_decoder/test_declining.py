@@ -37,7 +37,7 @@ def test_architectures(name, changes, reason):
     [
         ("granite", {"attention_multiplier": 0.5, "logits_scaling": 1.02}, LLAMA, "after the output layer"),
         ("granite", {"attention_multiplier": 0.5, "residual_multiplier": 0.3}, LLAMA, "logits differ"),
-        ("granite", {}, None, "no policy"),
+        ("olmo", {}, None, "no policy"),
         ("gemma", {"head_dim": 4}, LLAMA, "logits differ"),
         ("gemma2", {"head_dim": 4, "hidden_act": "gelu_new"}, LLAMA, "attn_logit_softcapping"),
         ("mistral", {"sliding_window": 30}, LLAMA, "sliding window"),

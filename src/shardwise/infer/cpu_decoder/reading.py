@@ -195,6 +195,8 @@ def _check_policy(policy: Any) -> None:
         raise Declined("its norms lie in the path of the residual")
     if attention.positions == "relative" or attention.head_parameters or len(attention.head_norms) not in (0, 2):
         raise Declined("its heads have parameters of their own")
+    if attention.gated or attention.width_norms or policy.mixer is not None:
+        raise Declined("its attention has gates, norms across heads or a mixer beside it")
     if not isinstance(mlp.activation, str) or mlp.activation not in ACTIVATIONS:
         raise Declined(f"its activation is {mlp.activation!r}")
 

@@ -65,6 +65,13 @@ def attention_cuts(heads: Heads, layout: str | None, ranks: int) -> Cuts:
     return Cuts(columns, row, _counts(heads), tuple(map(_counts, local)))
 
 
+def with_gates(cuts: Cuts) -> Cuts:
+    """For a query layer that gives twice as much for each head."""
+    query, *others = cuts.columns
+    parts = tuple(Part(2 * part.size, 2 * part.unit, part.groups) for part in query.parts)
+    return cuts._replace(columns=(Column(parts, 2 * query.idle_width), *others))
+
+
 def per_head(cuts: Cuts, length: int = 1) -> tuple[Part, ...]:
     """The cut of something that has `length` entries for each query head."""
     size = cuts.whole["width"] // cuts.whole["heads"]

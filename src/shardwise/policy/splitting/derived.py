@@ -120,6 +120,10 @@ class Layers:
         counts = {key: value for home in homes for key, value in self._counts(home).items()}
         if len(self.columns) == 1 and self.vouched and not narrow and "heads_per_kv" in counts:
             kv_width = width // counts["heads_per_kv"]  # it borrows the keys and values of an earlier layer
+        elif len(self.columns) == 2 and self.vouched and "heads_per_kv" in counts:
+            kv_width = min(self._outputs())  # its keys serve as its values
+            if sorted(self._outputs()) != [width // counts["heads_per_kv"], width]:
+                raise self._unknown_layout()
         elif len(self.columns) >= 3 and (not narrow or (len(narrow) == 2 and narrow[0] == narrow[1])):
             kv_width = narrow[0] if narrow else width
         else:

@@ -11,6 +11,7 @@ from shardwise.errors import ConfigError, ModelError
 from shardwise.policy.blocks import find_backbones
 from shardwise.policy.declaration import Policy
 from shardwise.policy.plan import Plan, Region
+from shardwise.policy.registry import policy_for
 from shardwise.policy.splitting.injection import injected_regions
 from shardwise.policy.splitting.regions import declared_regions
 from shardwise.policy.splitting.tp_plan import planned_by_transformers
@@ -56,12 +57,20 @@ def _plan(tree: Tree, ranks: int, policy: Policy | None, injection_policy: Mappi
     rest = Plan(ranks)
     if injection_policy:
         rest = Plan(ranks, tuple(injected_regions(tree, injection_policy, regions, ranks)))
-    elif ranks > 1 and not (policy is not None and policy.splits):
+    elif not (policy is not None and policy.splits):
         covered = {module for backbone in backbones for module in backbone.root.modules()}
+        if ranks == 1:  # where a plan only fuses layers, it is read only for the architectures that we test
+            covered |= set(tree.modules.values()) - _left_to_tp_plan(tree)
         rest, more_by_token = planned_by_transformers(tree, covered, ranks)
         if rest != Plan(ranks):  # nearly every model's tp_plan names its output layer, and that alone is no split
             by_token += more_by_token
     return replace(rest, regions=regions + rest.regions, vocabularies=vocabularies(tree, by_token))
+
+
+def _left_to_tp_plan(tree: Tree) -> set[nn.Module]:
+    """The modules of the models whose registered policy names their blocks alone."""
+    roots = (module for module in tree.modules.values() if (own := policy_for(module)) and not own.splits)
+    return {module for root in roots for module in root.modules()}
 
 
 def _refuse_repeats(regions: tuple[Region, ...]) -> None:

@@ -10,9 +10,9 @@ from shardwise.errors import ConfigError
 from shardwise.layout import Cut, Part
 from shardwise.policy.blocks import Backbone
 from shardwise.policy.bytecode import names_used, reads_weight
-from shardwise.policy.declaration import MLP, Attention, Attributes, Facts
-from shardwise.policy.plan import HeadArgument, HeadParameter, Projection, Region, Setting
-from shardwise.policy.splitting.cuts import Cuts, attention_cuts, mlp_cuts, per_head
+from shardwise.policy.declaration import MLP, Attention, Attributes, Facts, Mixer
+from shardwise.policy.plan import HeadArgument, HeadParameter, Projection, Region, Setting, SharedOutputs, WidthNorm
+from shardwise.policy.splitting.cuts import Column, Cuts, attention_cuts, mlp_cuts, per_head, with_gates
 from shardwise.policy.tree import Tree, is_norm, is_peft
 from shardwise.torch_internals import parameters_of
 
@@ -29,6 +29,10 @@ def declared_regions(tree: Tree, backbone: Backbone, ranks: int) -> Iterator[Reg
             block = _Block(tree, module, facts, facts.size(policy.hidden_size, "hidden_size"), policy.transposed, ranks)
             if isinstance(sublayer, MLP):
                 region = block.mlp(sublayer)
+            elif isinstance(sublayer, Mixer):
+                if facts.size(sublayer.heads, "heads") < ranks:
+                    continue  # its code cannot run on no heads, so it stays whole
+                region = block.mixer(sublayer._resolve(facts, block.hidden_size))
             else:
                 region = block.attention(sublayer, same_input=field == "attention")
             if not _is_bypassed(tree, region, module):
@@ -102,13 +106,16 @@ class _Block:
     def attention(self, attention: Attention, same_input: bool) -> Region:
         heads = attention._heads(self.facts, self.hidden_size)
         cuts = attention_cuts(heads, attention.layout, self.ranks)
+        cuts = with_gates(cuts) if attention.gated else cuts
         sizes = f"{heads.queries} heads and {heads.keys} KV heads of size {heads.size}"
         region = self._region(attention.qkv, attention.output, cuts, attention.attributes, sizes, same_input)
         parameters = dict(self.facts.value(attention.head_parameters, "head_parameters"))
         head_norms = tuple(self._head_norm(name, heads.size) for name in attention.head_norms)
+        width_norms = tuple(map(self._width_norm, attention.width_norms, cuts.columns))
+        named = {*head_norms, *(norm.module for norm in width_norms)}
         for norm in filter(is_norm, self._beside(region) if heads.size != self.hidden_size else ()):
             shapes = {param.shape for param in norm.parameters()}
-            if shapes == {(heads.size,)} and self.tree.name(norm) not in head_norms:
+            if shapes == {(heads.size,)} and self.tree.name(norm) not in named:
                 raise ConfigError(
                     f"{self.tree.label(norm)} is a norm of single heads, which the policy does not name. Its gradient "
                     "would count only one rank's heads. Add it to the attention's head_norms."
@@ -116,9 +123,56 @@ class _Block:
         return replace(
             region,
             head_norms=head_norms,
+            width_norms=width_norms,
             head_parameters=tuple(self._head_parameter(name, dim, cuts) for name, dim in parameters.items()),
             head_arguments=tuple(self._head_argument(name, cuts) for name in attention.head_arguments),
         )
+
+    def mixer(self, mixer: Any) -> Region:
+        """`mixer` is resolved. Its sizes are those of the real layers."""
+        tree, heads, given = self.tree, mixer.heads, dict(mixer.parts)
+
+        def parts(name: str, size: int) -> tuple[Part, ...]:
+            sizes = given.get(name, (size,))
+            if sum(sizes) != size or any(each % heads for each in sizes):
+                raise ConfigError(
+                    f"'{name}' of {tree.label(self.module)} has a size of {size}, which is not {list(sizes)} with "
+                    f"each shared evenly by {heads} heads. Check the mixer's heads and parts."
+                )
+            return tuple(Part(each, each // heads) for each in sizes)
+
+        def parameter(name: str) -> HeadParameter:
+            module, attribute = self._holder(name)
+            if (param := parameters_of(module).get(attribute)) is None:
+                raise ConfigError(f"The policy names '{name}', but {tree.label(module)} has no such parameter.")
+            return HeadParameter(tree.name(module), attribute, Cut(0, parts(name, len(param))))
+
+        def setting(name: str) -> Setting:
+            module, attribute = self._holder(name)
+            if type(value := getattr(module, attribute, None)) is not int:
+                raise ConfigError(f"The policy names '{name}', but {tree.label(module)} has no such whole number.")
+            cut = Cut(0, parts(name, value))
+            return Setting(tree.name(module), attribute, tuple(cut.local_size(self.ranks, each) for each in ranks))
+
+        layers, ranks = {name: tree.child(self.module, name) for name in mixer.inputs}, range(self.ranks)
+        row, matrices = tree.child(self.module, mixer.output), [tree.matrix(layer) for layer in layers.values()]
+        columns = tuple(Column(parts(name, each.outputs), 1) for name, each in zip(layers, matrices, strict=True))
+        cuts = Cuts(columns, parts(mixer.output, tree.matrix(row).inputs), {}, ())
+        return replace(
+            bare_region(tree, list(layers.values()), row, cuts),
+            same_input=all(each.inputs == self.hidden_size for each in matrices),
+            head_norms=tuple(map(self._name, mixer.head_norms)),
+            head_parameters=tuple(map(parameter, mixer.parameters)),
+            settings=tuple(map(setting, mixer.attributes)),
+            shared=tuple(SharedOutputs(self._name(name), count) for name, count in dict(mixer.shared).items()),
+        )
+
+    def _name(self, path: str) -> str:
+        return self.tree.name(self.tree.child(self.module, path))
+
+    def _holder(self, name: str) -> tuple[nn.Module, str]:
+        path, _, attribute = name.rpartition(".")
+        return self.tree.child(self.module, path), attribute
 
     def _beside(self, region: Region) -> Iterator[nn.Module]:
         return next(self.tree.ancestors(self.tree.modules[region.columns[0].name])).children()
@@ -176,13 +230,21 @@ class _Block:
         if any(param.shape != (head_size,) for param in norm.parameters()):
             raise ConfigError(
                 f"{self.tree.label(norm)} is one of the policy's head_norms, but its weights are not of the head size, "
-                f"{head_size}. A norm across heads cannot be split; leave that attention out of the policy."
+                f"{head_size}. A norm across heads goes in width_norms."
             )
         return self.tree.name(norm)
 
+    def _width_norm(self, name: str, column: Column) -> WidthNorm:
+        norm, (part,) = self.tree.child(self.module, name), column.parts
+        if any(param.shape != (part.size,) for param in norm.parameters()):
+            raise ConfigError(
+                f"{self.tree.label(norm)} is one of the policy's width_norms, but its weights are not as wide as its "
+                f"layer's {part.size} outputs. A norm of single heads goes in head_norms."
+            )
+        return WidthNorm(self.tree.name(norm), part)
+
     def _head_parameter(self, name: str, dim: int, cuts: Cuts) -> HeadParameter:
-        path, _, attribute = name.rpartition(".")
-        return head_parameter(self.tree, self.tree.child(self.module, path), attribute, dim, cuts)
+        return head_parameter(self.tree, *self._holder(name), dim, cuts)
 
     def _head_argument(self, name: str, cuts: Cuts) -> HeadArgument:
         path, _, keyword = name.rpartition(".")

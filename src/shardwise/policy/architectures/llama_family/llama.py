@@ -1,8 +1,9 @@
 """Llama and SmolLM2."""
 
+from dataclasses import replace
 from typing import Any
 
-from shardwise.policy.declaration import MLP, Attention, FileNames, Norm, Policy, Rotary
+from shardwise.policy.declaration import MLP, Attention, Fact, FileNames, Norm, Policy, Rotary
 
 ROTARY = Rotary(base="rope_parameters.rope_theta", variant="rope_parameters.rope_type")
 
@@ -31,6 +32,15 @@ GATED_MLP = MLP(
     norm="post_attention_layernorm",
     activation="hidden_act",
 )
+# For relatives whose blocks compute something that the facts have no words for. These say only how to split.
+BARE_ATTENTION = replace(ATTENTION, norm=None, scaling=None, positions=None)
+
+
+def bare_mlp(name: str = "mlp", width: Fact[int] = "intermediate_size") -> MLP:
+    return MLP(gate=f"{name}.gate_proj", up=f"{name}.up_proj", down=f"{name}.down_proj", width=width)
+
+
+QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 MODEL_TYPES = ("llama",)
 POLICY = Policy(
     blocks="layers.*",

@@ -1,6 +1,8 @@
-"""Mixtral. A block holds all its experts, so every rank gathers the same units whichever it routes to."""
+"""Mixtral: Mistral with experts. A block holds them all, so the ranks gather alike wherever they route."""
 
-from shardwise.policy.declaration import Policy
+from dataclasses import replace
+
+from shardwise.policy.architectures.llama_family import mistral
 
 MODEL_TYPES = ("mixtral",)
-POLICY = Policy(blocks="layers.*")
+POLICY = replace(mistral.POLICY, mlp=None, gguf={"mixtral": "llama"})

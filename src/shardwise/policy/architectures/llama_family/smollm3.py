@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from shardwise.policy.architectures.llama_family import llama, qwen2
+from shardwise.policy.architectures.llama_family import llama
+from shardwise.policy.architectures.qwen_family import qwen2
 from shardwise.policy.declaration import Rotary
 
 

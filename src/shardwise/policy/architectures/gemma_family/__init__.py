@@ -1,0 +1,1 @@
+"""Gemma, in all its generations."""

@@ -1,0 +1,1 @@
+"""Qwen, from its second generation on."""
