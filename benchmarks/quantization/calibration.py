@@ -10,10 +10,8 @@ second text is the Python reference. The last arm is the command itself, which i
 import argparse
 import resource
 import time
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
-from unittest import mock
 
 import torch
 
@@ -22,10 +20,12 @@ from benchmarks.quantization.quantized_scoring import Bench, add_options
 from shardwise.export.output import QuantizedOutput
 from shardwise.export.sources.packed import from_packed
 from shardwise.models import companions_of
-from shardwise.quant.calibrated import QuantizeSettings, check, dataflow, fitting, pipeline
+from shardwise.quant.calibrated import Quantizer, QuantizeSettings
 from shardwise.quant.calibrated.batches import read_batches
-from shardwise.quant.calibrated.patching import undisturbed
-from shardwise.quant.calibrated.stream import Route
+from shardwise.quant.calibrated.fitting import round_blocks, round_plainly
+from shardwise.quant.calibrated.pipeline import for_gradients
+from shardwise.quant.calibrated.sensitivity import measure_sensitivity
+from shardwise.quant.calibrated.streaming import RoundedMatrices
 from shardwise.quant.targets import install
 
 BITS, CPU = 4.5, torch.device("cpu")
@@ -40,44 +40,48 @@ ARMS = {
 }
 
 
-def without_aiming(stream, targets):
+def no_steps(*_):
+    return lambda: None
+
+
+def without_aiming(stages):
     """Each matrix then keeps its own outputs, as in GPTQ, whatever error its inputs have."""
-    for block, stages in dataflow.walk(stream, targets):
-        yield block, [[replace(each, is_aligned=False, is_added=False) for each in stage] for stage in stages]
+    return [[replace(each, is_aligned=False, is_added=False) for each in stage] for stage in stages]
 
 
 class Ablation(Bench):
     def prepare(self):
-        budget = check(model := self.load(), QuantizeSettings(BITS))
-        batches = read_batches(model, [torch.tensor([row]) for row in self.calibration], "calibration", CPU)
-        return model, budget, pipeline.blocks_of(model, budget), batches
+        quantizer = Quantizer(model := self.load(), QuantizeSettings(BITS))
+        return quantizer, read_batches(model, [torch.tensor([row]) for row in self.calibration], "calibration", CPU)
 
     @cached_property
     def allocation(self):
-        model, budget, blocks, batches = self.prepare()
-        with undisturbed(model, CPU):
-            damages = {}
-            for target, found in pipeline.measure(model, blocks, budget, batches, lambda *_: lambda: None).items():
-                options = budget.options[target]
+        (quantizer, batches), damages = self.prepare(), {}
+        with quantizer.running():
+            for target, found in measure_sensitivity(quantizer.plan(batches), for_gradients(batches), no_steps):
+                options = quantizer.budget.options[target]
                 damages[target] = dict(
                     zip(options, replace(found, coupling=None).damages(target, options), strict=True)
                 )
-        return {target.name: format for target, format in budget.spend(damages).items()}
+        return {target.name: format for target, format in quantizer.budget.spend(damages).items()}
 
     def write(self, arm, path):
-        model, budget, blocks, batches = self.prepare()
-        formats, weights = budget.plain(), pipeline.round_plainly(budget.outer)
+        quantizer, batches = self.prepare()
+        model, budget, formats = quantizer.model, quantizer.budget, quantizer.budget.plain()
         if arm not in ("plain", "compensated"):
             formats = {target: self.allocation[target.name] for target in formats}
+        rounded = RoundedMatrices(budget.outer | formats)
+        rounded.add(round_plainly(list(budget.outer), budget.outer))
         if arm in ("plain", "allocated"):
-            weights |= pipeline.round_plainly(formats)
+            rounded.add(round_plainly(list(formats), formats))
         else:
-            aiming = nullcontext() if arm == "aimed" else mock.patch.object(fitting, "walk", without_aiming)
-            with undisturbed(model, CPU), aiming:
-                route = Route(model, blocks, batches[0])
-                fitting.round_blocks(model, route, batches, formats, {}, weights, lambda: None)
-        for target, weight in weights.items():
-            install(target, weight.matrix, weight.dtype)
+            with quantizer.running():
+                plan = quantizer.plan(batches)
+                if arm != "aimed":
+                    plan.stages = {block: without_aiming(stages) for block, stages in plan.stages.items()}
+                round_blocks(plan, batches, rounded, {}, no_steps)
+        for target, packed in rounded.items():
+            install(target, target.weight_of(packed).matrix, target.param.dtype)
         QuantizedOutput(path, overwrite=True).write(from_packed(model), companions_of(model))
 
     def measure(self, arm):

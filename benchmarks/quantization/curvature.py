@@ -25,8 +25,8 @@ from shardwise.data.excerpts import ids_of, sample_marked
 from shardwise.formats import Format, dequantize, quantize
 from shardwise.policy import find_blocks
 from shardwise.quant.calibrated.batches import read_batches
+from shardwise.quant.calibrated.gradients import measure_gradients
 from shardwise.quant.calibrated.patching import undisturbed, with_weights
-from shardwise.quant.calibrated.sensitivity import measure_gradients
 from shardwise.quant.curvature.hessian import Hessian
 from shardwise.quant.curvature.hutchinson import samples
 from shardwise.quant.curvature.lanczos import estimates

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BertMo
 import shardwise as sw
 from shardwise.data.corpus import Corpus
 from shardwise.data.excerpts import hold_out, ids_of, sample_marked
+from shardwise.quant.calibrated.streaming import Journal
 from tests.cli.test_commands import invoke, result_of
 from tests.quant.support import assert_same_values, dequantized
 from tests.recipes.tiny import documents, encode_all, plain_loss, prose, tiny_model, tiny_tokenizer, write_records
@@ -64,11 +65,34 @@ def test_it_writes_what_the_library_makes_of_the_rows_and_scores_the_others(fold
     assert_same_values(written := sw.init_inference("out").module, expected)
     assert scores(original, written, held) == reported(result)
     assert 4 < result["bits_per_weight"] <= 4.2
+    assert result["bits_per_weight_in_all"] == 8 * result["bytes"] / original.num_parameters()
+    assert f"{result['top_token_agreement']:.1%}" in result["table"]
     assert result["bytes_before"] == 2 * original.num_parameters()
     assert len(json.loads((folder / result["report"]).read_text())["matrices"]) == 15
     assert (folder / result["picture"]).read_bytes().startswith(b"\x89PNG")
     again = invoke("quantize", "out", "--data", "long.txt", "--bits", "4", "--out", "twice")
     assert (again.exit_code, "quantized already" in again.output) == (2, True)
+
+
+def test_two_ranks_go_on_from_what_one_had_finished(folder, monkeypatch):
+    whole, save = result_of(*CALIBRATE, "4", "--out", "whole"), Journal.save
+
+    def save_and_stop(journal, entry, tensors):
+        save(journal, entry, tensors)
+        if entry == "block-0":
+            raise MemoryError
+
+    monkeypatch.setattr(Journal, "save", save_and_stop)
+    assert invoke(*CALIBRATE, "4").exit_code
+    assert "Starting anew" in invoke(*CALIBRATE, "4", "--tokens", "500").output
+    assert "Starting anew" in invoke(*CALIBRATE, "4").output
+    again = invoke(*CALIBRATE, "4", "--ranks", "2")
+    assert (again.exit_code, "Going on" in again.output, "Measuring" in again.output) == (0, True, False), again.output
+    assert not list((folder / "out").glob(".*unfinished"))
+    assert json.loads((folder / "out/quantization-report.json").read_text())["kl"] == pytest.approx(
+        whole["kl"], rel=0.2
+    )
+    assert_same_values(*(sw.init_inference(name).module.model.layers[0] for name in ("out", "whole")))
 
 
 def test_plain_rounding_gives_the_same_weights_with_text_and_scores_it(folder):

@@ -19,6 +19,7 @@ from shardwise.launch.terminal import discard, printable, write
 
 _LINES_IN_A_STAGE = 20
 _SECONDS_BETWEEN_LINES = 60
+_SECONDS_TO_FIRST_LINE = 10  # a shorter stage leaves only its name in a log
 
 
 class _Console(Console):
@@ -33,6 +34,7 @@ class Display:
         self._bar: progress.Progress | None = None
         self._stage, self._began, self._printed_at, self._printed_part = "", 0.0, 0.0, -1
         self._first_done = 0  # a resumed stage does not begin at 0
+        self._next_line_at = 0.0
         self._notes: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -61,6 +63,7 @@ class Display:
         if event.stage != self._stage:
             self._end_stage()
             self._stage, self._began, self._printed_part, self._first_done = event.stage, now, -1, event.done
+            self._next_line_at = now + _SECONDS_TO_FIRST_LINE
             self._begin_stage(event)
         figures = _figures(event, now - self._began, self._first_done)
         if self._bar is not None:
@@ -71,6 +74,9 @@ class Display:
             if part > self._printed_part or (self._bar is None and now - self._printed_at > _SECONDS_BETWEEN_LINES):
                 self._printed_part, self._printed_at = part, now
                 self._print(f"  {figures}")
+        elif figures and self._bar is None and now > self._next_line_at:
+            self._next_line_at = now + min(_SECONDS_BETWEEN_LINES, now - self._began)
+            self._print(f"  {figures}")
 
     def _begin_stage(self, event: Progress) -> None:
         self._print(event.stage)

@@ -68,6 +68,11 @@ class QuantizedOutput:
         prefix = f"{self.path.stem}." if self.format == "gguf" else ""
         return self.weights.with_name(prefix + REPORT_JSON), self.weights.with_name(prefix + REPORT_PICTURE)
 
+    @property
+    def unfinished(self) -> Path:
+        """A hidden folder for the blocks that are done."""
+        return self.weights.with_name(f".{self.weights.name}.unfinished")
+
     def of(self, model: nn.Module, weights: Source | None = None) -> QuantizedOutput:
         """With the origin of a model in floats, and checked. With `weights`, the model may be on meta."""
         (output := replace(self, origin=origin_of(model, weights))).check()

@@ -1,6 +1,8 @@
 """Finds the experts that transformers keeps stacked, one tensor for each kind of matrix, and their routers."""
 
-from torch import nn
+from typing import Any
+
+from torch import Tensor, nn
 
 from shardwise.torch_internals import parameters_of
 
@@ -18,6 +20,19 @@ def stacks_of(module: nn.Module) -> dict[str, bool]:
         return {}
     held = parameters_of(module)
     return {name: getattr(module, "is_transposed", True) for name in MATRICES if held.get(name) is not None}
+
+
+def is_routed(module: nn.Module) -> bool:
+    """Whether it is told each token's experts."""
+    return "has_gate" in vars(module)
+
+
+def between_products(module: Any, hidden: Tensor) -> Tensor:
+    """From the outputs of an expert's first matrix to the inputs of its last."""
+    if not is_routed(module):
+        gate, up = hidden.chunk(2, -1)
+        return up * module.act_fn(gate)
+    return module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
 
 
 def routers_of(model: nn.Module) -> set[nn.Module]:

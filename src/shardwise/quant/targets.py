@@ -157,11 +157,11 @@ def formats_for(model: nn.Module, asked: Quantization | None, weights: Source) -
     return formats
 
 
-def warn_of_floats(model: nn.Module, formats: dict[Target, Format]) -> None:
+def warn_of_floats(model: nn.Module, packed: Collection[Target]) -> None:
     """Of weights that are no targets, such as a convolution's."""
     known = {id(target.param) for target in find_targets(model)}
     others = {name: param.numel() for name, param in model.named_parameters() if id(param) not in known}
-    share = sum(others.values()) / (sum(others.values()) + sum(target.param.numel() for target in formats))
+    share = sum(others.values()) / (sum(others.values()) + sum(target.param.numel() for target in packed))
     if share > _FLOAT_SHARE:
         logging.getLogger("shardwise").warning(
             "%.0f%% of this model's values stay in floats, such as %s: only the weights of nn.Linear, Conv1D, "

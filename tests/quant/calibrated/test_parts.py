@@ -9,12 +9,13 @@ from shardwise.formats import Format, dequantize, quantize, unpack
 from shardwise.policy import find_blocks
 from shardwise.quant.calibrated.batches import read_batches
 from shardwise.quant.calibrated.budget import allocate
-from shardwise.quant.calibrated.dataflow import walk
-from shardwise.quant.calibrated.fitting import as_weight, round_blocks
+from shardwise.quant.calibrated.fitting import round_blocks
 from shardwise.quant.calibrated.hessians import Moments, band_moments, couple
+from shardwise.quant.calibrated.plan import Plan
 from shardwise.quant.calibrated.rounding import round_matrix
 from shardwise.quant.calibrated.sensitivity import measure_sensitivity
-from shardwise.quant.calibrated.stream import Route, Stream
+from shardwise.quant.calibrated.streaming import RoundedMatrices
+from shardwise.quant.contents import in_blocks
 from shardwise.quant.targets import find_targets
 from tests.quant.calibrated.support import Chain, SideChannel, Skips, correlated, tokens
 from tests.quant.support import wide
@@ -30,9 +31,13 @@ def factor_of(inputs):
     return moments.factor()
 
 
-def prepared(model, data):
+def no_steps(*_):
+    return lambda: None
+
+
+def prepared(model, data, targets=()):
     batches = read_batches(model, data, "calibration", CPU)
-    return Route(model, find_blocks(model), batches[0]), batches
+    return Plan(model, find_blocks(model) or {"": model}, targets, batches), batches
 
 
 def test_the_allocation_is_the_best_of_all_that_fit():
@@ -97,8 +102,8 @@ def test_rows_make_up_for_each_other_only_where_the_loss_feels_them_together():
 @torch.no_grad()
 def test_a_blocks_stages_follow_its_dataflow():
     def stages(name):
-        route, batches = prepared(model := wide(name), tokens(2))
-        _, found = next(walk(Stream(model, route, batches, {}), find_targets(model)))
+        plan, _ = prepared(model := wide(name), tokens(2), in_blocks(model, find_targets(model)))
+        found = plan.stages[plan.blocks[0]]
         return [["+".join(t.name.split(".")[-2] for t in r.targets) + "!" * r.is_added for r in each] for each in found]
 
     assert stages("llama") == [["q_proj+k_proj+v_proj"], ["o_proj!"], ["gate_proj+up_proj"], ["down_proj!"]]
@@ -109,8 +114,8 @@ def test_a_blocks_stages_follow_its_dataflow():
 @torch.no_grad()
 def test_replayed_blocks_give_the_models_output_and_run_once_where_they_can(make, remembers):
     model, data = seeded(make), correlated(20).chunk(2)
-    stream = Stream(model, *prepared(model, data), {})
-    for block, _ in walk(stream, []):
+    plan, batches = prepared(model, data)
+    for block in plan.walk(stream := plan.stream(batches)):
         stream.pass_through(block)
     calls = []
     model.blocks[0].up.register_forward_hook(lambda *_: calls.append(1))
@@ -128,8 +133,7 @@ def test_curvature_is_the_mean_eigenvalue_of_the_hessian_of_half_the_squared_err
 
     hessian = torch.autograd.functional.hessian(loss, target.param.detach()).reshape(128, 128)
     with torch.no_grad():
-        route, batches = prepared(model, inputs)
-        found = measure_sensitivity(model, route, [target], batches, lambda *_: lambda: None)
+        found = dict(measure_sensitivity(*prepared(model, inputs, [target]), no_steps))
     assert found[target].curvature == pytest.approx(float(hessian.trace()) / 128, rel=0.1)
 
 
@@ -137,12 +141,13 @@ def test_curvature_is_the_mean_eigenvalue_of_the_hessian_of_half_the_squared_err
 def test_later_matrices_undo_the_error_of_an_earlier_one():
     model, new = seeded(Chain), correlated(300, seed=1)
     first, *others = find_targets(model)
-    weights = {first: as_weight(first, quantize(first.param, Format(2)))}
+    weights = RoundedMatrices({first: Format(2)} | dict.fromkeys(others, Format(8)))
+    weights.add({first: quantize(first.param, Format(2))})
 
     def error():
-        rounded = {target.name: weight.floats() for target, weight in weights.items()}
+        rounded = {target.name: dequantize(packed) for target, packed in weights.items()}
         return (torch.func.functional_call(model, rounded, new) - model(new)).square().sum()
 
-    before, formats = error(), dict.fromkeys(others, Format(8))
-    round_blocks(model, *prepared(model, correlated(1200).chunk(2)), formats, {}, weights, lambda: None)
+    before = error()
+    round_blocks(*prepared(model, correlated(1200).chunk(2), others), weights, {}, no_steps)
     assert error() < 0.4 * before

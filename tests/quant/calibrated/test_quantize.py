@@ -49,6 +49,8 @@ def test_it_beats_plain_rounding_in_no_more_bytes_and_reports_what_it_did(llama)
     assert_same_values(plain, dequantized(reference, 4, widths={"embed_tokens": 8}))
     assert report.kl == pytest.approx(kl(reference, model, ids), rel=1e-3)
     assert report.kl < 0.5 * kl(reference, plain, ids)
+    before, after = (each(input_ids=ids).logits[:, :-1].argmax(-1) for each in (reference, model))
+    assert 0 < report.top_token_agreement == pytest.approx(float((before == after).float().mean())) != 1
     for perplexity, each in ((report.perplexity_before, reference), (report.perplexity_after, model)):
         assert perplexity == pytest.approx(each(input_ids=ids, labels=ids).loss.exp().item(), rel=1e-3)
     packed = {target.name: each for target, each in packed_of(model).items()}
@@ -143,8 +145,8 @@ def test_any_module(make, caplog):
     with caplog.at_level(logging.WARNING, "shardwise"):
         report = sw.quantize(model, 4.5, correlated(512).chunk(2))
     sw.quantize(plain, 4.5, method="rtn")
-    with torch.no_grad():
-        exact, ours, theirs = (each(correlated(256, seed=1)) for each in (reference, model, plain))
+    with torch.no_grad():  # many rows, as the few that change their expert make much of the error
+        exact, ours, theirs = (each(correlated(4096, seed=1)) for each in (reference, model, plain))
     assert (ours - exact).square().sum() < (0.9 if make is support.encoder else 0.4) * (theirs - exact).square().sum()
     sizes = [math.prod(matrix.shape) for matrix in report.matrices]
     assert sum(math.prod(each.shape) * each.bits_per_weight for each in report.matrices) <= 4.5 * sum(sizes)
@@ -207,7 +209,7 @@ def test_progress_counts_each_stage_and_an_interruption_changes_nothing():
 
     with pytest.raises(KeyboardInterrupt):
         run(model, QuantizeSettings(), correlated(128).chunk(2), progress)
-    stages = {"Measuring gradients": 2, "Measuring curvature": 3, "Choosing widths": 6, "Rounding": 3}
+    stages = {"Tracing the model": 6, "Measuring gradients": 2, "Measuring curvature": 3, "Rounding": 3}
     assert seen == [(stage, done, total) for stage, total in stages.items() for done in range(total + 1)]
     assert not packed_of(model)
     assert_same_values(model, seeded(Chain))

@@ -37,6 +37,7 @@ def quantize(
         int | None, option("N", "Of a code in the embedding and the output layer. Default: 8.", min=2, max=8)
     ] = None,
     tokenizer: Annotated[str | None, option("MODEL", "Take the tokenizer from here: a checkpoint holds none.")] = None,
+    ranks: Annotated[int | None, option("N", "Processes to share the work. Default: 1.", min=1)] = None,
     overwrite: Annotated[
         bool, switch("--overwrite", "Replace what is at --out, even if it was not made from MODEL.")
     ] = False,
@@ -51,7 +52,8 @@ def quantize(
     from shardwise.cli.execute import execute
 
     asked = method, file_format, embedding_bits, tokenizer, tokens, seq_len, held_out, overwrite, columns
-    execute(QuantizeRequest(model, bits, out.expanduser(), data, *asked), None, as_json, summarize, alone=True)
+    request = QuantizeRequest(model, bits, out.expanduser(), data, *asked)
+    execute(request, ranks, as_json, summarize, alone=ranks in (None, 1))
 
 
 def summarize(result: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.layout import Cut, Part
-from shardwise.nn.stacks import MATRICES
+from shardwise.nn.stacks import MATRICES, between_products, is_routed
 from shardwise.parallel.cuts import HasCut
 from shardwise.parallel.experts.exchange import Exchange, Order
 from shardwise.parallel.experts.grouped import grouped_linear
@@ -30,7 +30,6 @@ class StackedExperts:
         """`adapters` are PEFT's wrappers of the module."""
         self.module, self.exchange, self._adapters = module, exchange, adapters
         self._cut, self._updates = Cut(0, (Part(exchange.experts),)), list[_Update]()
-        self._is_routed = "has_gate" in vars(module)
 
     def cuts(self) -> Iterator[tuple[Tensor, Cut]]:
         names = {*MATRICES, *(f"{name}_bias" for name in MATRICES)}
@@ -40,7 +39,7 @@ class StackedExperts:
 
     def forwards(self) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
         """What stands in for the `forward` of some modules. Each is given that first."""
-        yield self.module, self._run if self._is_routed else self._run_unrouted
+        yield self.module, self._run if is_routed(self.module) else self._run_unrouted
         for wrapper in self._adapters:
             yield wrapper, functools.partial(self._run_adapted, wrapper)
 
@@ -112,13 +111,7 @@ class StackedExperts:
             bias = weights.get(f"{name}_bias")
             return outputs if bias is None else outputs + bias.index_select(0, experts()).to(outputs.dtype)
 
-        hidden = project(first, rows)
-        if not self._is_routed:
-            gate, up = hidden.chunk(2, -1)
-            hidden = up * module.act_fn(gate)
-        else:
-            hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
-        results = project("down_proj", hidden)
+        results = project("down_proj", between_products(module, project(first, rows)))
         if vars(module).get("has_post_expert_norm"):
             results = module._apply_post_expert_norm(results, experts() + own.start)
         return route.combine(results)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardwise.quant.calibrated.patching import intercepted
-from shardwise.quant.calibrated.stream import Stream
 from shardwise.quant.targets import Target
 from shardwise.torch_internals import tensors_in, version_of
 
@@ -19,54 +19,39 @@ SUMS = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Ten
 
 @dataclass(frozen=True, eq=False)
 class Readers:
-    """Matrices that have the same inputs, and so the same Hessian."""
+    """Matrices that have the same inputs, and so the same Hessian. Or the stacks of one layer of experts."""
 
     targets: list[Target]
     calls: int = 0  # of each, for the first batch
     is_aligned: bool = False  # it reads all tokens. An expert's may be others once the router is rounded
     is_added: bool = False  # the one matrix's output goes into a sum and nowhere else: the residual stream, mostly
 
+    @property
+    def layers(self) -> tuple[nn.Module, ...]:
+        """Those whose calls show the inputs."""
+        return self.targets[0].layers
+
+    @property
+    def are_experts(self) -> bool:
+        return bool(self.targets[0].experts)
+
 
 Stage = list[Readers]  # none of which depends on another
-
-
-def walk(stream: Stream, targets: Sequence[Target]) -> Iterator[tuple[nn.Module, list[Stage]]]:
-    """Each block with its stages. The stream has the model's own weights, and the caller passes it through each."""
-    for block in stream.route.blocks:
-        inside = set(block.modules())
-        own = [target for target in targets if not inside.isdisjoint(target.layers)]
-        targets = [target for target in targets if target not in own]
-        stream.check(block)
-        yield block, _stages(stream, block, own) if own else []
-
-
-def _stages(stream: Stream, block: nn.Module, targets: Sequence[Target]) -> list[Stage]:
-    """Matrices that the first batch does not reach come last."""
-    tracer = _Tracer(targets)
-    with intercepted(tracer.targets, tracer.layer), intercepted([block], tracer.block):
-        stream.play(0, block)
-    sharing, stages = defaultdict(list), defaultdict(list)
-    for target, calls in tracer.inputs.items():
-        sharing[tuple((id(each), version) for each, version in calls)].append(target)
-    for group in sharing.values():
-        inputs = [each for each, _ in tracer.inputs[group[0]]]
-        is_aligned = all(each.shape[:-1].numel() in tracer.lengths for each in inputs)
-        is_added = len(group) == len(inputs) == 1 and tracer.uses[group[0]] == [True]
-        stages[tracer.levels[group[0]]].append(Readers(group, len(inputs), is_aligned, is_added and is_aligned))
-    unseen = [Readers([target]) for target in targets if target not in tracer.inputs]
-    return [stages[level] for level in sorted(stages)] + ([unseen] if unseen else [])
 
 
 def input_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     return args[0] if args else next(iter(kwargs.values()))
 
 
-class _Tracer(TorchFunctionMode):
+class Tracer(TorchFunctionMode):
     """A tensor's level is the number of matrices on the longest way to it. Tensors are kept, so ids are unique."""
 
-    def __init__(self, targets: Sequence[Target]) -> None:
+    def __init__(self, block: nn.Module, targets: Sequence[Target]) -> None:
         super().__init__()
-        self.targets = {layer: target for target in targets for layer in target.layers}
+        self._block, self._followers = block, defaultdict[tuple[nn.Module, ...], list[Target]](list)
+        for target in targets:
+            self._followers[target.layers].append(target)  # a layer of experts has several
+        self.targets = {layer: held[0] for layers, held in self._followers.items() for layer in layers}
         self.inputs: dict[Target, list[tuple[Tensor, int]]] = defaultdict(list)
         self.levels: dict[Target, int] = {}
         self.uses: dict[Target, list[bool]] = defaultdict(list)  # of its output: whether each is a sum
@@ -74,6 +59,25 @@ class _Tracer(TorchFunctionMode):
         self._levels: dict[int, tuple[Tensor, int]] = {}
         self._makers: dict[int, Target] = {}
         self._is_inside = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with intercepted(self.targets, self.layer), intercepted([self._block], self.block):
+            yield
+
+    def stages(self) -> list[Stage]:
+        """Matrices that the batch did not reach come last."""
+        sharing, stages = defaultdict[Any, list[Target]](list), defaultdict(list)
+        for target, calls in self.inputs.items():
+            key = target if target.experts else tuple((id(each), version) for each, version in calls)
+            sharing[key] += self._followers[target.layers]
+        for group in sharing.values():
+            first, inputs = group[0], [each for each, _ in self.inputs[group[0]]]
+            is_aligned = bool(first.experts) or all(each.shape[:-1].numel() in self.lengths for each in inputs)
+            is_added = len(group) == len(inputs) == 1 and self.uses[first] == [True] and not first.experts
+            stages[self.levels[first]].append(Readers(group, len(inputs), is_aligned, is_added and is_aligned))
+        unseen = [Readers(held) for held in self._followers.values() if held[0] not in self.inputs]
+        return [stages[level] for level in sorted(stages)] + ([unseen] if unseen else [])
 
     def block(self, _: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.lengths |= {each.shape[:-1].numel() for each in tensors_in((args, kwargs)) if each.is_floating_point()}

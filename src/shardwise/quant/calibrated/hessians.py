@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 
 from shardwise.errors import DataError
 from shardwise.quant.calibrated.batches import InputBatch
+from shardwise.quant.calibrated.streaming import ALONE, Ranks
 
 _FEWEST_TOKENS = 4  # of a rare expert; with fewer, compensation may do harm
 _PANEL = 192  # columns; only the lower triangle is summed
@@ -41,29 +42,32 @@ def limits(rows: Tensor, times: float = 1.25) -> Tensor:
 
 class Moments:
     def __init__(self, name: str, width: int, device: torch.device) -> None:
-        self.name, self.tokens = name, 0
+        self.name, self.tokens = name, 0.0
         self._lower = torch.zeros(width, width, dtype=torch.float32, device=device)
 
-    def add(self, inputs: Tensor) -> None:
-        self.tokens += len(inputs)
+    def add(self, inputs: Tensor, weights: Tensor | None = None) -> None:
+        """If the inputs were scaled by uneven `weights`, they count as fewer."""
+        count = len(inputs) if weights is None else (weights.square().sum() ** 2 / weights.pow(4).sum()).nan_to_num()
+        self.tokens += float(count)
         panel = _PANEL if inputs.is_cpu else len(self._lower)
         for start in range(0, len(self._lower), panel):
             self._lower[start:, start : start + panel].addmm_(inputs[:, start:].T, inputs[:, start : start + panel])
 
-    def factor(self) -> Factor | None:
-        """None if there was next to no input, or none but zeros.
+    def factor(self, ranks: Ranks = ALONE) -> Factor | None:
+        """Of what all ranks have added. None if there was next to no input, or none but zeros.
 
         A Hessian from a few thousand tokens shows correlations that are chance, and rounding would count on them. So
         each input gets a ridge in proportion to that part of its variance which the others do not explain.
         """
-        if not self._lower.isfinite().all():
+        self.tokens = float(ranks.sum(torch.tensor(self.tokens, dtype=torch.float64)))
+        if not ranks.sum(self._lower).isfinite().all():
             raise DataError(f"The inputs of {self.name} are not finite. Check the calibration, or use float32.")
         variances = self._lower.diagonal()
         if not (live := variances > 0).any() or self.tokens < _FEWEST_TOKENS:
             return None
         hessian, scarcity = self._lower.tril() + self._lower.tril(-1).T, len(variances) / self.tokens
         padded = variances.where(live, variances[live].median())
-        own = torch.cholesky_inverse(_cholesky(hessian, (0.1 * scarcity + 1e-4) * padded)).diagonal().reciprocal()
+        own = _inverse_diagonal(_cholesky(hessian, (0.1 * scarcity + 1e-4) * padded), ranks).reciprocal()
         ridge = 3.3 * math.sqrt(scarcity) * (0.7 * own * live + 0.3 * own[live].median()) + 1e-4 * variances
         order = variances.argsort(stable=True)
         return Factor(order, _cholesky(hessian[order][:, order], ridge[order]))
@@ -100,6 +104,16 @@ def _cholesky(hessian: Tensor, ridge: Tensor) -> Tensor:
     return (hessian.diagonal() + ridge).clamp(min=torch.finfo(torch.float32).tiny).sqrt().diag()
 
 
+def _inverse_diagonal(lower: Tensor, ranks: Ranks) -> Tensor:
+    """Of `lower @ lower.T`: the squared lengths of the columns of `lower`'s inverse, which is triangular too."""
+    diagonal, panel = lower.new_zeros(len(lower)), max(_PANEL, len(lower) // 16)
+    for start in ranks.own(range(0, len(lower), panel)):
+        rest = lower[start:, start:]
+        columns = torch.eye(len(rest), min(panel, len(rest)), dtype=lower.dtype, device=lower.device)
+        diagonal[start : start + panel] = torch.linalg.solve_triangular(rest, columns, upper=False).square_().sum(0)
+    return ranks.sum(diagonal)
+
+
 def in_bands(values: Tensor) -> Tensor:
     """[..., rows] as [..., bands, BAND]."""
     return pad(values, (0, -values.shape[-1] % BAND)).unflatten(-1, (-1, BAND))
@@ -117,6 +131,9 @@ class Coupling:
     order: Tensor  # [bands, BAND]: rows of the matrix, padded to whole bands, in the order of their turns
     feedback: Tensor  # [bands, BAND, BAND]: how much of an earlier turn's error each row takes on
     remaining: float  # the share of the damage that this leaves
+
+    def of_bands(self, start: int, stop: int) -> Coupling:
+        return Coupling(self.order[start:stop] - start * BAND, self.feedback[start:stop], self.remaining)
 
 
 def couple(moments: Tensor, weight: Tensor) -> Coupling | None:

@@ -44,15 +44,24 @@ def with_weights(weights: Mapping[Target, Tensor]) -> AbstractContextManager[Non
     )
 
 
+def with_values(model: nn.Module, values: Mapping[str, Tensor]) -> AbstractContextManager[None]:
+    """In place of the parameters of these names."""
+    params = {name: model.get_parameter(name) for name in values}
+    new = {id(param): values[name].to(param) for name, param in params.items()}
+    holders = map(parameters_of, model.modules() if values else ())
+    return _replaced([(held, key, new[id(each)]) for held in holders for key, each in held.items() if id(each) in new])
+
+
 def with_constants(model: nn.Module) -> AbstractContextManager[None]:
     """No parameter takes a gradient, and all may be saved for a backward pass."""
     constants = {
         id(each): each.detach().clone() if each.is_inference() else each.detach()
         for each in (*model.parameters(), *model.buffers())
+        if each.requires_grad or each.is_inference()
     }
     holders = [holder for module in model.modules() for holder in (parameters_of(module), buffers_of(module))]
     return _replaced(
-        [(held, key, constants[id(each)]) for held in holders for key, each in held.items() if each is not None]
+        [(held, key, constants[id(each)]) for held in holders for key, each in held.items() if id(each) in constants]
     )
 
 

@@ -1,38 +1,47 @@
 """The stages in their order. The model keeps its floats until the last, so a failure leaves it as it was."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from shardwise import kernels
 from shardwise.errors import ConfigError, DataError
-from shardwise.formats import Format
+from shardwise.formats import Format, Packed
 from shardwise.kernels.heap import trim_heap
-from shardwise.nn.quantized_weight import QuantizedWeight
+from shardwise.materialize import Source
 from shardwise.policy import find_blocks
 from shardwise.quant.accounting import account
 from shardwise.quant.calibrated.batches import InputBatch, read_batches, spread
 from shardwise.quant.calibrated.budget import Budget
-from shardwise.quant.calibrated.fitting import as_weight, round_blocks
+from shardwise.quant.calibrated.fitting import round_blocks, round_plainly
+from shardwise.quant.calibrated.hessians import Coupling
 from shardwise.quant.calibrated.patching import undisturbed
-from shardwise.quant.calibrated.predictions import Scores, score
-from shardwise.quant.calibrated.sensitivity import Sensitivity, Steps, measure_sensitivity
-from shardwise.quant.calibrated.settings import QuantizeSettings, check, check_amount, check_values, warn_of_little
-from shardwise.quant.calibrated.stream import Route
+from shardwise.quant.calibrated.plan import Plan, by_block
+from shardwise.quant.calibrated.scoring import Scores, score
+from shardwise.quant.calibrated.sensitivity import measure_sensitivity
+from shardwise.quant.calibrated.settings import (
+    QuantizeSettings,
+    check,
+    check_amount,
+    check_values,
+    check_weight,
+    warn_of_little,
+)
+from shardwise.quant.calibrated.stream import Route, StandIns
+from shardwise.quant.calibrated.streaming import ALONE, Journal, Pager, Ranks, RoundedMatrices
 from shardwise.quant.report import QuantizationReport
 from shardwise.quant.targets import Target, install, warn_of_floats
 
 Progress = Callable[[str, int, int], None]  # a stage, and how many of how many steps are done
-Findings = dict[Target, tuple[float, float]]  # curvature and predicted damage
 
 GRADIENT_TOKENS = 2560  # or a quarter of the calibration, up to `_MOST_GRADIENT_TOKENS`
 _MOST_GRADIENT_TOKENS = 16384
 _HELD_OUT_TOKENS = 2048  # or an eighth of the calibration, if that is less
+_MEASURED = "curvature"  # the journal's entry
 
 
 def run(
@@ -41,105 +50,167 @@ def run(
     calibration: Any,
     progress: Progress | None = None,
     evaluation: Any = None,
-    stored_dtype: Callable[[str], torch.dtype | None] = lambda name: None,
 ) -> QuantizationReport:
-    budget, steps = check(model, settings), partial(_steps, progress)
-    check_values(model, budget)
+    """Packs a model that is in memory, in place."""
+    quantizer = Quantizer(model, settings, progress)
+    check_values(model, quantizer.budget)
     if calibration is None and settings.method != "rtn":
         raise ConfigError('Quantizing by curvature needs calibration=: batches for the model. Or give method="rtn".')
-    device, blocks, findings = next(model.parameters()).device, blocks_of(model, budget), Findings()
-    with undisturbed(model, device):
-        batches = [] if calibration is None else read_batches(model, calibration, "calibration", device)
+    with quantizer.running():
+        batches = [] if calibration is None else read_batches(model, calibration, "calibration", quantizer.device)
         check_amount(settings, tokens := sum(batch.tokens for batch in batches))
-        judged = [] if evaluation is None else read_batches(model, evaluation, "evaluation", device)
+        judged = [] if evaluation is None else read_batches(model, evaluation, "evaluation", quantizer.device)
         if evaluation is not None and not judged:
             raise DataError("evaluation= has no tokens. Give some batches, or leave it out.")
         if judged and not Route(model, {}, judged[0]).has_logits:
             raise ConfigError("evaluation= is for perplexity and KL, and this model gives no logits. Leave it out.")
-        weights = round_plainly(budget.outer)
         if settings.method == "rtn":
-            formats, judged = budget.plain(), judged or (spread(batches, _HELD_OUT_TOKENS) if batches else [])
-            weights |= round_plainly(formats, steps("Rounding", len(formats)))
-        else:
-            warn_of_little(budget, tokens)
-            if evaluation is None and len(batches) > 3 and Route(model, {}, batches[0]).has_logits:
-                judged = spread(batches, min(_HELD_OUT_TOKENS, tokens // 8))
-                batches = [batch for batch in batches if batch not in judged]
-            formats, findings = _calibrate(model, blocks, budget, batches, weights, steps)
-        scores = score(model, weights, judged, steps("Evaluating", len(judged))) if judged else Scores()
-        report = replace(account(model, budget.outer | formats, findings, stored_dtype), **scores._asdict())
-        for target, weight in weights.items():
-            install(target, weight.matrix, weight.dtype)
+            judged = judged or (spread(batches, _HELD_OUT_TOKENS) if batches else [])
+        elif evaluation is None and len(batches) > 3 and quantizer.plan(batches).route.has_logits:
+            judged = spread(batches, min(_HELD_OUT_TOKENS, tokens // 8))
+            batches = [batch for batch in batches if batch not in judged]
+        rounded = quantizer.round(batches)
+        report = quantizer.report(rounded, judged)
+        for target, packed in rounded.items():
+            install(target, target.weight_of(packed).matrix, target.param.dtype)
     trim_heap()
-    warn_of_floats(model, budget.outer | formats)
+    warn_of_floats(model, quantizer.formats)
     return report
 
 
-def blocks_of(model: nn.Module, budget: Budget) -> dict[str, nn.Module]:
+class Quantizer:
+    """Rounds a model's matrices, and changes none of them. `round` and `report` are collective."""
+
+    def __init__(
+        self, model: nn.Module, settings: QuantizeSettings, progress: Progress | None = None, ranks: Ranks = ALONE
+    ) -> None:
+        self.model, self.budget, self._method = model, check(model, settings), settings.method
+        self._progress, self._ranks, self._pager = progress, ranks, Pager()
+        self._blocks = _blocks_of(model, self.budget)
+        self._plan: Plan | None = None
+        self.formats: dict[Target, Format] = {}  # known once `round` has chosen them
+        self._findings: dict[Target, tuple[float, float]] = {}  # curvature and predicted damage
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def stream_from(self, source: Source, device: torch.device) -> None:
+        """For a model on meta. From now on it has the matrices of one block at a time."""
+        targets = {id(target.param): target for target in (*self.budget.options, *self.budget.outer)}
+
+        def check_param(param: Tensor) -> None:
+            if id(param) in targets:
+                check_weight(targets[id(param)])
+
+        self._pager.attach(self.model, self._blocks.values(), source, device, check_param)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with undisturbed(self.model, self.device), self._pager.running():
+            yield
+        self._pager.load(None)
+
+    def plan(self, batches: Sequence[InputBatch]) -> Plan:
+        """Made once, within `running`."""
+        if self._plan is None:
+            targets = [] if self._method == "rtn" else list(self.budget.options)
+            self._plan = Plan(self.model, self._blocks, targets, batches, self._pager, self._steps)
+        return self._plan
+
+    def round(self, batches: Sequence[InputBatch], journal: Journal | None = None) -> RoundedMatrices:
+        """Goes on from what the journal has, and adds to it."""
+        budget = self.budget
+        with self.running():
+            if self._method == "rtn":
+                return self._round_plainly(journal)
+            warn_of_little(budget, sum(batch.tokens for batch in batches))
+            plan, measured = self.plan(batches), self._measure(batches, journal)
+            found = {target: own for target in budget.options if (own := _of(target, measured))}
+            damages = {t: dict(zip(budget.options[t], found[t]["damages"].tolist(), strict=True)) for t in found}
+            formats = budget.spend(damages)
+            self.formats = budget.outer | formats
+            self._findings = {t: (float(found[t]["curvature"]), damages[t][formats[t]]) for t in found}
+            couplings = {
+                target: Coupling(own["order"].to(self.device), own["feedback"].to(self.device), float(own["remaining"]))
+                for target, own in found.items()
+                if "order" in own
+            }
+            rounded = RoundedMatrices(self.formats, journal)
+            rounded.add(round_plainly(list(budget.outer), budget.outer))
+            round_blocks(plan, batches, rounded, couplings, self._steps, self._ranks)
+            return rounded
+
+    def report(
+        self,
+        rounded: Mapping[Target, Packed],
+        judged: Sequence[InputBatch],
+        stored_dtype: Callable[[str], torch.dtype | None] = lambda name: None,
+        floats: Mapping[str, Tensor] | None = None,
+    ) -> QuantizationReport:
+        """`rounded` has the formats that `round` gave. `floats` are new values of other parameters, by name."""
+        scores = Scores()
+        if judged:
+            with self.running():
+                plan = self.plan(judged)
+                weights = StandIns(self.model, list(self.formats), rounded, self._pager, floats)
+                scores = score(plan, weights, judged, self._steps, self._ranks)
+        return replace(account(self.model, self.formats, self._findings, stored_dtype), **scores._asdict())
+
+    def _round_plainly(self, journal: Journal | None) -> RoundedMatrices:
+        self.formats = self.budget.outer | self.budget.plain()
+        rounded = RoundedMatrices(self.formats, journal)
+        rounded.add(round_plainly(list(self.budget.outer), rounded.formats))
+        advance = self._steps("Rounding", len(self._blocks))
+        owned = by_block(list(self._blocks.values()), list(self.budget.options))
+        for index, (block, targets) in enumerate(owned.items()):
+            if not rounded.restore(f"block-{index}", targets):
+                self._pager.load(block)
+                rounded.add(round_plainly(targets, rounded.formats))
+                rounded.save(f"block-{index}", targets)
+            advance()
+        return rounded
+
+    def _measure(self, batches: Sequence[InputBatch], journal: Journal | None) -> dict[str, Tensor]:
+        """What `_of` reads."""
+        if journal is not None and _MEASURED in journal.entries:
+            return journal.read(_MEASURED)
+        measured = {}
+        for target, found in measure_sensitivity(self.plan(batches), for_gradients(batches), self._steps, self._ranks):
+            own = {"curvature": found.curvature, "damages": found.damages(target, self.budget.options[target])}
+            for name, value in (own | (vars(found.coupling) if found.coupling else {})).items():
+                dtype = value.dtype if isinstance(value, Tensor) else torch.float64
+                measured[f"{target.name}/{name}"] = torch.as_tensor(value, dtype=dtype)
+        measured = self._ranks.gather(measured)
+        if journal is not None:
+            journal.save(_MEASURED, measured)
+        return measured
+
+    def _steps(self, stage: str, total: int, done: int = 0) -> Callable[[], None]:
+        counter = count(done)
+
+        def advance() -> None:
+            trim_heap()
+            if self._progress is not None:
+                self._progress(stage, next(counter), total)
+
+        advance()
+        return advance
+
+
+def for_gradients(batches: Sequence[InputBatch]) -> list[InputBatch]:
+    share = sum(batch.tokens for batch in batches) // 4
+    return spread(batches, min(_MOST_GRADIENT_TOKENS, max(GRADIENT_TOKENS, share)))
+
+
+def _of(target: Target, measured: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Empty for a matrix that the predictions did not depend on."""
+    names = ("curvature", "damages", "order", "feedback", "remaining")
+    return {name: measured[key] for name in names if (key := f"{target.name}/{name}") in measured}
+
+
+def _blocks_of(model: nn.Module, budget: Budget) -> dict[str, nn.Module]:
     """A model with no matrix in a block is one itself."""
     blocks = find_blocks(model)
     inside = {module for block in blocks.values() for module in block.modules()}
     return blocks if all(inside.issuperset(target.layers) for target in budget.options) else {"": model}
-
-
-def round_plainly(
-    formats: Mapping[Target, Format], advance: Callable[[], None] | None = None
-) -> dict[Target, QuantizedWeight]:
-    weights = {}
-    for target, format in formats.items():
-        weight = target.param.detach()
-        weights[target] = as_weight(target, kernels.quantize(target.as_matrix(weight), format))
-        if advance is not None:
-            advance()
-    return weights
-
-
-def measure(
-    model: nn.Module, blocks: Mapping[str, nn.Module], budget: Budget, batches: Sequence[InputBatch], steps: Steps
-) -> dict[Target, Sensitivity]:
-    share = sum(batch.tokens for batch in batches) // 4
-    some = spread(batches, min(_MOST_GRADIENT_TOKENS, max(GRADIENT_TOKENS, share)))
-    return measure_sensitivity(model, Route(model, blocks, some[0]), _multiplying(budget), some, steps)
-
-
-def _calibrate(
-    model: nn.Module,
-    blocks: Mapping[str, nn.Module],
-    budget: Budget,
-    batches: Sequence[InputBatch],
-    weights: dict[Target, QuantizedWeight],
-    steps: Steps,
-) -> tuple[dict[Target, Format], Findings]:
-    measured, damages = measure(model, blocks, budget, batches, steps), {}
-    advance = steps("Choosing widths", len(measured))
-    for target, sensitivity in measured.items():
-        options = budget.options[target]
-        damages[target] = dict(zip(options, sensitivity.damages(target, options), strict=True))
-        advance()
-    formats, route = budget.spend(damages), Route(model, blocks, batches[0])
-    couplings = {target: sensitivity.coupling for target, sensitivity in measured.items()}
-    compensated = {target: formats[target] for target in _multiplying(budget)}
-    weights |= round_plainly({target: format for target, format in formats.items() if target not in compensated})
-    round_blocks(model, route, batches, compensated, couplings, weights, steps("Rounding", len(route.blocks)))
-    return formats, {target: (own.curvature, damages[target][formats[target]]) for target, own in measured.items()}
-
-
-def _multiplying(budget: Budget) -> list[Target]:
-    """An embedding has no inputs to correlate."""
-    return [
-        target
-        for target in budget.options
-        if not target.experts and not any(isinstance(each, nn.Embedding) for each in target.layers)
-    ]
-
-
-def _steps(progress: Progress | None, stage: str, total: int) -> Callable[[], None]:
-    done = count()
-
-    def advance() -> None:
-        trim_heap()
-        if progress is not None:
-            progress(stage, next(done), total)
-
-    advance()
-    return advance

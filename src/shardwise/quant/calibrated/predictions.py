@@ -1,28 +1,18 @@
 """Reads a model's output: as distributions where it has logits, and as plain numbers elsewhere."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.errors import DataError
 from shardwise.materialize.adapters import unwrapped
 from shardwise.materialize.conversion import is_transformers_model
 from shardwise.quant.calibrated.batches import InputBatch
-from shardwise.quant.calibrated.patching import with_weights
-from shardwise.quant.targets import Target
 from shardwise.torch_internals import tree_leaves
 
-_AT_ONCE = 1 << 20  # logits
-
-
-class Scores(NamedTuple):
-    perplexity_before: float | None = None
-    perplexity_after: float | None = None
-    kl: float | None = None
-    scored_tokens: int = 0
+AT_ONCE = 1 << 20  # logits
 
 
 def floats_in(output: Any) -> list[Tensor]:
@@ -49,7 +39,7 @@ def logits_in(model: nn.Module, batch: InputBatch, output: Any) -> Tensor | None
     return next((each for each in floats_in(output) if each.shape == (*ids.shape, max(sizes, default=0))), None)
 
 
-def _judged(model: nn.Module, batch: InputBatch, values: Tensor) -> Tensor:
+def judged_in(model: nn.Module, batch: InputBatch, values: Tensor) -> Tensor:
     """Which of an output's vectors are no padding."""
     has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     real = batch.real(values.shape[:-1], ["decoder_attention_mask" if has_decoder else "attention_mask"])
@@ -69,11 +59,11 @@ def sampled_gradients(
     gradients, count = [], 1
     for values in outputs:
         rows = torch.atleast_2d(values.detach()).flatten(0, -2)
-        judged = _judged(model, batch, torch.atleast_2d(values))
+        judged = judged_in(model, batch, torch.atleast_2d(values))
         if logits is None:
             gradient = torch.randint(2, rows.shape, generator=generator).to(rows).mul_(2).sub_(1)
         else:
-            gradient, step = torch.empty_like(rows), max(1, _AT_ONCE // rows.shape[1])
+            gradient, step = torch.empty_like(rows), max(1, AT_ONCE // rows.shape[1])
             for part, room in zip(rows.split(step), gradient.split(step), strict=True):
                 room.copy_(_gradient_of_a_draw(part, generator))
         gradients.append(gradient.masked_fill_(~judged[:, None], 0).view(values.shape))
@@ -92,40 +82,3 @@ def _gradient_of_a_draw(logits: Tensor, generator: torch.Generator) -> Tensor:
 def is_causal(model: nn.Module) -> bool:
     base: Any = unwrapped(model)
     return is_transformers_model(base) and base.can_generate() and not base.config.is_encoder_decoder
-
-
-def score(
-    model: nn.Module, weights: Mapping[Target, Tensor], batches: Sequence[InputBatch], advance: Callable[[], None]
-) -> Scores:
-    """The model as it is, against the model with these weights. Only a causal language model has a perplexity.
-
-    Then KL is over the same positions: those that have a token to predict.
-    """
-    losses, divergence, targets, predictions = torch.zeros(2, dtype=torch.float64), 0.0, 0, 0
-    for batch in batches:
-        before = logits_in(model, batch, batch.through(model))
-        with with_weights(weights):
-            after = logits_in(model, batch, batch.through(model))
-        if before is None or after is None:
-            return Scores()
-        judged, ids = _judged(model, batch, before), batch.kwargs.get("input_ids")
-        labels = torch.full_like(judged, -1, dtype=torch.int64)
-        if is_causal(model) and ids is not None and ids.shape == before.shape[:-1]:
-            labels = ids.long().masked_fill(~judged.view(ids.shape), -1).roll(-1, -1)
-            labels[..., -1] = -1
-            labels = labels if batch.labels is None else batch.labels.to(labels.device)
-            judged = judged & (labels.flatten() >= 0)
-        before, after, labels = before.flatten(0, -2), after.flatten(0, -2), labels.flatten()
-        for rows in judged.nonzero()[:, 0].split(max(1, _AT_ONCE // before.shape[1])):
-            log_p, log_q = (each[rows].log_softmax(1, dtype=torch.float32) for each in (before, after))
-            if log_p.isnan().any():
-                raise DataError(f"The model's logits for {batch.label} are not finite. Try it in float32.")
-            for index, each in enumerate((log_p, log_q)):
-                losses[index] += float(nn.functional.nll_loss(each, labels[rows], ignore_index=-1, reduction="sum"))
-            divergence += float(((log_p - log_q) * log_p.exp()).masked_fill_(log_p.isneginf(), 0).sum())
-        targets, predictions = targets + int((labels[judged] >= 0).sum()), predictions + int(judged.sum())
-        advance()
-    perplexities = (losses / targets).exp().tolist() if targets else (None, None)
-    return Scores(
-        perplexities[0], perplexities[1], max(0.0, divergence / predictions) if predictions else None, predictions
-    )

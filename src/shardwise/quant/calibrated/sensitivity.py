@@ -1,125 +1,32 @@
 """Predicts the KL that rounding a matrix to a format will cause, after error compensation."""
 
-import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from shardwise.errors import DataError
 from shardwise.formats import BlockFormat, Format
-from shardwise.kernels.heap import trim_heap
 from shardwise.quant.calibrated.batches import InputBatch
-from shardwise.quant.calibrated.dataflow import Readers, input_of, walk
-from shardwise.quant.calibrated.hessians import Coupling, Moments, band_moments, couple, limits, vectors
-from shardwise.quant.calibrated.patching import intercepted, with_constants
-from shardwise.quant.calibrated.predictions import sampled_gradients
+from shardwise.quant.calibrated.dataflow import Readers, input_of
+from shardwise.quant.calibrated.experts import Expert, RoutedTokens, Routing
+from shardwise.quant.calibrated.gradients import Felt, measure_gradients
+from shardwise.quant.calibrated.hessians import Coupling, Moments, couple, limits, vectors
+from shardwise.quant.calibrated.patching import intercepted
+from shardwise.quant.calibrated.plan import Plan, Steps, is_multiplied
 from shardwise.quant.calibrated.rounding import rounding_errors
-from shardwise.quant.calibrated.stream import Route, Stream
+from shardwise.quant.calibrated.stream import Stream
+from shardwise.quant.calibrated.streaming import ALONE, Ranks
 from shardwise.quant.targets import Target
 
-Steps = Callable[[str, int], Callable[[], None]]  # begins a stage of so many steps, and gives what counts one
+Calls = dict[tuple[int, int], Any]  # by batch and call: a layer's input vectors, or the `Routing` of its experts
 
+_SAMPLED_EXPERTS = 8
 _SAMPLED_ROWS = 32
 _FINE = 5  # bits, beyond which each leaves a quarter of the error
-
-
-class Felt:
-    """Sums over the tokens, for one matrix."""
-
-    def __init__(self) -> None:
-        self.rows: Any = 0  # [outputs]: the trace of each row's block of the Fisher matrix
-        self.bands: Any = 0
-        self.tokens: dict[InputBatch, list[Tensor]] = defaultdict(list)  # squared lengths of gradients, for each call
-
-    def add(self, batch: InputBatch, energies: Tensor, lengths: Tensor, gradient: Tensor) -> None:
-        squares = (gradient := vectors(gradient, batch)).square()
-        self.rows, self.bands = self.rows + energies @ squares, self.bands + band_moments(gradient)
-        lengths.copy_(squares.sum(1))
-
-
-def measure_gradients(
-    model: nn.Module,
-    blocks: Iterable[nn.Module],
-    targets: Sequence[Target],
-    batches: Sequence[InputBatch],
-    begin: Callable[[], Callable[[], None]],
-) -> tuple[dict[Target, Felt], int]:
-    """Of the matrices that any gradient reaches, and the number of predictions."""
-    felt, predictions, cause = dict[Target, Felt](), 0, "its outputs do not depend on them"
-    for checkpointed in (list(blocks), []) if targets else ():  # a block that changes its arguments cannot run twice
-        try:
-            felt, predictions = _backward_passes(model, checkpointed, targets, batches, begin())
-            break
-        except torch.OutOfMemoryError:
-            raise
-        except (DataError, RuntimeError) as error:
-            cause = str(error.__cause__ or error)
-    for target, own in felt.items():
-        if not own.rows.isfinite().all():
-            raise DataError(
-                f"The inputs or the gradients of {target.name} are not finite. Check the calibration, or use float32."
-            )
-    if not (felt := {target: own for target, own in felt.items() if own.rows.any()}):
-        for batch in batches:
-            batch.through(model)  # raises if the fault is the batch's
-        message = "No gradient reaches this model's matrices (%s), so they all get one width."
-        logging.getLogger("shardwise").warning(message, cause)
-    return felt, predictions
-
-
-def _backward_passes(
-    model: nn.Module,
-    checkpointed: Sequence[nn.Module],
-    targets: Sequence[Target],
-    batches: Sequence[InputBatch],
-    advance: Callable[[], None],
-) -> tuple[dict[Target, Felt], int]:
-    watcher, generator, predictions = _Watcher(targets), torch.Generator().manual_seed(0), 0
-    with with_constants(model), intercepted(watcher.targets, watcher.layer), torch.enable_grad():
-        for batch in batches:
-            watcher.batch = batch
-            with intercepted(checkpointed, _checkpointed):
-                outputs, gradients, count = sampled_gradients(model, batch, batch.through(model), generator)
-            watcher.batch = None  # the blocks now run a second time
-            if outputs:
-                torch.autograd.grad(outputs, watcher.anchor, gradients, allow_unused=True)
-            del outputs, gradients
-            predictions += count
-            advance()
-    return {target: felt for target, felt in watcher.felt.items() if isinstance(felt.rows, Tensor)}, predictions
-
-
-def _checkpointed(_: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    def call(*values: Any) -> Any:
-        trim_heap()  # the graph's nodes split up the gaps that each block's activations leave
-        return forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
-
-    return checkpoint(call, *args, *kwargs.values(), use_reentrant=False)  # it notices changes only to these
-
-
-class _Watcher:
-    def __init__(self, targets: Sequence[Target]) -> None:
-        self.targets = {layer: target for target in targets for layer in target.layers}
-        self.felt: dict[Target, Felt] = defaultdict(Felt)
-        self.anchor = torch.zeros((), device=targets[0].param.device, requires_grad=True)  # all gradients lead here
-        self.batch: InputBatch | None = None
-
-    def layer(self, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        target, input, output = self.targets[layer], input_of(args, kwargs), forward(*args, **kwargs)
-        if not isinstance(output, Tensor) or output.shape != (*input.shape[:-1], target.shape[0]):
-            return output
-        output = output + self.anchor.to(output)
-        if (batch := self.batch) is not None and output.requires_grad:
-            energies, felt = vectors(input, batch).square_().sum(1), self.felt[target]
-            felt.tokens[batch].append(lengths := torch.zeros_like(energies))
-            output.register_hook(partial(felt.add, batch, energies, lengths))
-        return output
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,11 +42,9 @@ class Sensitivity:
         """From rounding a few rows, drawn in proportion to what each stands to lose."""
         weight = floats_of(target)
         energies = weight.square() @ self.columns
-        totals = (self.rows * energies).cpu().double().cumsum(0)
-        if not (total := float(totals[-1])) > 0:
+        if not (total := float((self.rows * energies).double().sum())) > 0:
             return [0.0] * len(formats)
-        marks = (torch.arange(_SAMPLED_ROWS, dtype=torch.float64) + 0.5) * total / _SAMPLED_ROWS
-        drawn = torch.searchsorted(totals, marks).to(weight.device)
+        drawn = _drawn(self.rows * energies, _SAMPLED_ROWS)
         sample, total = weight[drawn], total * (1 if self.coupling is None else self.coupling.remaining)
         coarse = [
             each if isinstance(each, BlockFormat) else replace(each, bits=min(each.bits, _FINE)) for each in formats
@@ -153,33 +58,50 @@ class Sensitivity:
 
 def floats_of(target: Target) -> Tensor:
     """[outputs, inputs] in float32. It may be the parameter's own memory."""
-    weight = target.param.detach().float()
-    return weight.T if target.transposed else weight
+    return target.as_matrix(target.param.detach()).float()
+
+
+def _drawn(shares: Tensor, count: int) -> Tensor:
+    """Indices, evenly spaced over the sum of the shares."""
+    totals = shares.cpu().double().cumsum(0)
+    marks = (torch.arange(count, dtype=torch.float64) + 0.5) * totals[-1] / count
+    return torch.searchsorted(totals, marks).to(shares.device)
 
 
 def measure_sensitivity(
-    model: nn.Module, route: Route, targets: Sequence[Target], batches: Sequence[InputBatch], steps: Steps
-) -> dict[Target, Sensitivity]:
-    """Leaves out the matrices that the predictions did not depend on."""
-    begin, found = partial(steps, "Measuring gradients", len(batches)), dict[Target, Sensitivity]()
-    felt, predictions = measure_gradients(model, route.blocks, targets, batches, begin)
-    stream, advance = Stream(model, route, batches, {}), steps("Measuring curvature", len(route.blocks))
-    for block, stages in walk(stream, list(felt)):
-        groups = [readers for stage in stages for readers in stage]
-        for readers, inputs in _inputs(stream, block, groups).items():
-            found |= _of_readers(readers, inputs, [felt.pop(target) for target in readers.targets], predictions)
+    plan: Plan, batches: Sequence[InputBatch], steps: Steps, ranks: Ranks = ALONE
+) -> Iterator[tuple[Target, Sensitivity]]:
+    """This rank's share of the matrices that the predictions depend on, each while its block is in memory."""
+    targets = [target for block in plan.blocks for target in plan.targets[block] if is_multiplied(target)]
+    begin = partial(steps, "Measuring gradients", len(ranks.own(batches)))
+    felt, predictions = measure_gradients(plan.model, plan.blocks, targets, batches, begin, ranks, plan.pager)
+    stream, advance = plan.stream(batches), steps("Measuring curvature", len(plan.blocks))
+    own = ranks.own(plan.blocks)  # a pass through a block costs less than sending the inputs of its matrices would
+    for block in plan.walk(stream):
+        groups = [readers for stage in plan.stages[block] for readers in stage] if block in own else []
+        groups = [replace(each, targets=kept) for each in groups if (kept := [t for t in each.targets if t in felt])]
+        for readers, calls in _calls(stream, block, groups).items():
+            measure = _of_experts if readers.are_experts else _of_readers
+            for target, (columns, coupling) in measure(readers, calls, felt).items():
+                rows = felt[target].rows
+                curvature = float(rows.sum()) / (predictions * target.param.numel())
+                if columns.any():
+                    yield target, Sensitivity(curvature, rows / rows.sum(), columns / (2 * predictions), coupling)
         advance()
-    return found
 
 
-def _inputs(
-    stream: Stream, block: nn.Module, groups: Sequence[Readers]
-) -> dict[Readers, dict[InputBatch, list[Tensor]]]:
-    leaders = {layer: readers for readers in groups for layer in readers.targets[0].layers}
-    seen: dict[Readers, dict[InputBatch, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+def _calls(stream: Stream, block: nn.Module, groups: Sequence[Readers]) -> dict[Readers, Calls]:
+    leaders = {layer: readers for readers in groups for layer in readers.layers}
+    seen: dict[Readers, Calls] = defaultdict(dict)
 
     def keep(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        seen[leaders[layer]][stream.batch].append(vectors(input_of(args, kwargs), stream.batch))
+        readers, batch = leaders[layer], stream.batches[stream.index]
+        key = stream.index, sum(index == stream.index for index, _ in seen[readers])
+        if readers.are_experts:
+            routing = Routing.of(layer, batch, args, kwargs)
+            seen[readers][key] = routing._replace(hidden=routing.hidden.clone())
+        else:
+            seen[readers][key] = vectors(input_of(args, kwargs), batch)
         return forward(*args, **kwargs)
 
     with intercepted(leaders, keep):
@@ -187,30 +109,60 @@ def _inputs(
     return seen
 
 
+def _lengths(felt: Felt, call: tuple[int, int], like: Tensor) -> Tensor:
+    """Zeros for a call that had no gradient."""
+    lengths = felt.tokens.get(call)
+    return torch.zeros_like(like, dtype=torch.float32) if lengths is None or lengths.shape != like.shape else lengths
+
+
 def _of_readers(
-    readers: Readers, inputs: dict[InputBatch, list[Tensor]], felt: Sequence[Felt], predictions: int
-) -> dict[Target, Sensitivity]:
-    first = readers.targets[0]
-    moments = Moments(first.name, first.shape[1], first.param.device)
-    calls = [(batch, index, rows) for batch, each in inputs.items() for index, rows in enumerate(each) if len(rows)]
-    for *_, rows in calls:
-        moments.add(rows * limits(rows))
-    if (factor := moments.factor()) is None:
+    readers: Readers, calls: Calls, felt: Mapping[Target, Felt]
+) -> dict[Target, tuple[Tensor, Coupling | None]]:
+    targets = readers.targets
+    parts = [
+        (rows, None, torch.stack([_lengths(felt[target], call, rows[:, 0]) for target in targets]))
+        for call, rows in calls.items()
+        if len(rows)
+    ]
+    if (columns := _columns(targets[0], parts)) is None:
         return {}
-    columns = factor.lower.new_zeros(len(felt), first.shape[1])
-    for batch, index, rows in calls:
+    return {each: (own, couple(felt[each].bands, floats_of(each))) for each, own in zip(targets, columns, strict=True)}
+
+
+def _of_experts(
+    readers: Readers, calls: Calls, felt: Mapping[Target, Felt]
+) -> dict[Target, tuple[Tensor, Coupling | None]]:
+    """A stack has one format, so only its experts' sum counts. A few tell what share of that compensation leaves."""
+    routed = RoutedTokens.joined([routing.tokens() for routing in calls.values()])
+    found: dict[Target, tuple[Tensor, Coupling | None]] = {}
+    for target in readers.targets:
+        lengths = torch.cat([_lengths(felt[target], call, each.gates)[each.is_real] for call, each in calls.items()])
+        traces = felt[target].rows.view(target.experts, -1).sum(1)
+        total, draws = traces.new_zeros(target.shape[1]), 0
+        for index, count in zip(*_drawn(traces, _SAMPLED_EXPERTS).unique(return_counts=True), strict=True):
+            expert, sample = Expert(readers.layers[0], int(index)), routed.of(int(index))
+            rows, own = routed.inputs[sample.tokens], lengths.new_zeros(1, len(sample.tokens))
+            own[0, : len(sample.slots)] = lengths[sample.tokens[: len(sample.slots)], sample.slots]
+            if target.attribute == expert.last:
+                rows = expert.activate(rows @ expert.matrix(expert.first).float().T)
+            if (columns := _columns(target, [(rows, sample.weights, own)])) is not None:
+                total, draws = total + count * columns[0] / traces[index], draws + int(count)
+        found[target] = total * traces.sum() / max(1, draws), None
+    return found
+
+
+def _columns(target: Target, parts: Sequence[tuple[Tensor, Tensor | None, Tensor]]) -> Tensor | None:
+    """[matrices, inputs]. A part has input vectors, any weights of them, and each matrix's gradients' `_lengths`."""
+    moments, factors = Moments(target.name, target.shape[1], target.param.device), []
+    for rows, weights, _ in parts:
+        factors.append(limits(rows) if weights is None else limits(rows) * weights)
+        moments.add(rows * factors[-1], weights)
+    if (factor := moments.factor()) is None:
+        return None
+    columns = factor.lower.new_zeros(len(parts[0][2]), target.shape[1])
+    for (rows, _, lengths), scales in zip(parts, factors, strict=True):
         # Compensation leaves what the weaker inputs do not explain. Each token is judged as if the Hessian lacked it.
         squares = factor.whiten(rows).square_()
-        leverages = (squares.cumsum(1) - squares).mul_(limits(rows).square_())
-        squares /= leverages.neg_().add_(1).clamp_(min=0.05).square_()
-        for own, sums in zip(felt, columns, strict=True):
-            if index < len(lengths := own.tokens[batch]) and len(lengths[index]) == len(rows):
-                sums += lengths[index] @ squares
-    columns, found = factor.in_place(columns) * factor.costs / (2 * predictions), {}
-    for target, own, sums in zip(readers.targets, felt, columns, strict=True):
-        curvature = float(own.rows.sum()) / (predictions * target.param.numel())
-        if sums.any():
-            found[target] = Sensitivity(
-                curvature, own.rows / own.rows.sum(), sums, couple(own.bands, floats_of(target))
-            )
-    return found
+        leverages = (squares.cumsum(1) - squares).mul_(scales.square())
+        columns += lengths @ squares.div_(leverages.neg_().add_(1).clamp_(min=0.05).square_())
+    return factor.in_place(columns) * factor.costs

@@ -16,6 +16,7 @@ from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.parallel.tensor_parallel import check_not_split
 from shardwise.quant.calibrated.budget import Budget
 from shardwise.quant.restrictions import Restrict, Restrictions
+from shardwise.quant.targets import Target
 
 METHODS = ("curvature", "rtn")
 LEAST_TOKENS = 64
@@ -65,11 +66,15 @@ def check_values(model: nn.Module, budget: Budget) -> None:
     if empty := [name for name, each in (*model.named_parameters(), *model.named_buffers()) if each.is_meta]:
         raise ModelError(f"{empty[0]} is on the meta device and has no values. Load the model's weights first.")
     for target in (*budget.options, *budget.outer):
-        weight = target.param
-        if type(weight).__torch_dispatch__ is not Tensor.__torch_dispatch__ or weight.layout != torch.strided:
-            raise ModelError(f"{target.name} is a {type(weight).__name__}. Give the model's plain weights in floats.")
-        if not sum(abs(float(each)) for each in weight.detach().aminmax()) < LARGEST_SCALE:
-            raise ModelError(f"{target.name} holds NaN, infinity or values beyond float16's. Use a sound checkpoint.")
+        check_weight(target)
+
+
+def check_weight(target: Target) -> None:
+    weight = target.param
+    if type(weight).__torch_dispatch__ is not Tensor.__torch_dispatch__ or weight.layout != torch.strided:
+        raise ModelError(f"{target.name} is a {type(weight).__name__}. Give the model's plain weights in floats.")
+    if not sum(abs(float(each)) for each in weight.detach().aminmax()) < LARGEST_SCALE:
+        raise ModelError(f"{target.name} holds NaN, infinity or values beyond float16's. Use a sound checkpoint.")
 
 
 def _check_untouched(model: nn.Module) -> None:

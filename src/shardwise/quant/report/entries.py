@@ -22,7 +22,7 @@ class MatrixReport:
 
 @dataclass(frozen=True)
 class FloatReport:
-    """A weight of a block that stays in floats, such as stacked experts."""
+    """A weight of a block that stays in floats, such as a router."""
 
     name: str
     block: str
@@ -32,7 +32,7 @@ class FloatReport:
 
 @dataclass(frozen=True)
 class ReportData:
-    """Perplexity and KL are None if no text was scored."""
+    """Perplexity, KL and agreement are None if no text was scored."""
 
     matrices: tuple[MatrixReport, ...]
     bits_per_weight: float  # the mean over the blocks' weights, `floats` included; biases and norms aside
@@ -44,6 +44,12 @@ class ReportData:
     scored_tokens: int = 0  # the predictions that perplexity and KL are means over
     floats: tuple[FloatReport, ...] = ()
     parameters: int = 0  # all of the model's, which the bytes hold
+    top_token_agreement: float | None = None  # the share of those predictions whose likeliest token stays the same
+
+    @property
+    def bits_per_weight_in_all(self) -> float | None:
+        """Every byte over every parameter."""
+        return 8 * self.bytes_after / self.parameters if self.parameters else None
 
 
 class MatrixCells:

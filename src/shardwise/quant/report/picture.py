@@ -40,6 +40,8 @@ def draw(report: ReportData) -> Figure:
     width = min(16, max(9.5, 3.5 + 0.22 * len(grid.blocks)))
     figure = Figure(figsize=(width, sum(heights) + 0.8), layout="constrained")
     title = f"Quantized to {report.bits_per_weight:.3g} bits a weight in the blocks"
+    if report.bits_per_weight_in_all is not None:
+        title += f", {report.bits_per_weight_in_all:.3g} in all"
     figure.suptitle(title, x=0.01, ha="left", fontsize=14, fontweight="bold", color=_INK)
     top, *panels = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False)[:, 0]
     _draw_totals(top, report)
@@ -64,9 +66,10 @@ def _draw_totals(panel: Any, report: ReportData) -> None:
     figures: list[tuple[str, Any, Any, Any]] = [
         ("Size", report.bytes_before, report.bytes_after, size),
         ("Perplexity", report.perplexity_before, report.perplexity_after, "{:,.2f}".format),
-        ("KL from the original, nats a token", 0.0, report.kl, "{:.3g}".format),
+        ("KL, nats a token", 0.0, report.kl, "{:.3g}".format),
+        ("Same top token", 1.0, report.top_token_agreement, "{:.1%}".format),
     ]
-    for axes, (title, before, after, text) in zip(panel.subplots(1, 3), figures, strict=True):
+    for axes, (title, before, after, text) in zip(panel.subplots(1, len(figures)), figures, strict=True):
         axes.set_title(title, loc="left", size=11, color=_INK)
         if before is None or after is None:
             axes.text(0, 0.5, "not measured", color="grey", va="center", transform=axes.transAxes)

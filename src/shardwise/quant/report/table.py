@@ -83,6 +83,8 @@ def _totals(report: ReportData) -> list[str]:
         rows.append(["Perplexity", f"{before:,.3f}", f"{after:,.3f}", f"{after / before - 1:+.1%}"])
     if report.kl is not None:
         rows.append(["KL, nats a token", "0", f"{report.kl:.4g}", ""])
+    if report.top_token_agreement is not None:
+        rows.append(["Same top token", "100%", f"{report.top_token_agreement:.1%}", ""])
     return _aligned(rows)
 
 

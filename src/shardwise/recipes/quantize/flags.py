@@ -31,7 +31,11 @@ class QuantizeFlags:
     def calibrates(self) -> bool:
         return self.method != "rtn"
 
-    def check(self, report: Report) -> None:
+    @property
+    def has_text(self) -> bool:
+        return bool(self.data or self.held_out)
+
+    def check(self, report: Report, ranks: int) -> None:
         if not 0 < self.bits < math.inf:
             raise ConfigError(f"--bits is {self.bits:g}. Give a number from 2.5 to 8.5.")
         if self.calibrates and not self.data:
@@ -45,5 +49,7 @@ class QuantizeFlags:
             raise ConfigError("With --format compressed-tensors the embeddings stay in floats. Drop --embedding-bits.")
         if self.format == "gguf" and self.embedding_bits not in (None, 4, 5, 8):
             raise ConfigError(f"--embedding-bits is {self.embedding_bits}, and GGUF takes 4, 5 or 8 bits. Give one.")
-        if not (self.data or self.held_out) and (self.tokens or self.seq_len):
+        if not self.has_text and ranks > 1:
+            report(Note("--ranks changes nothing, as there is no --data: one rank rounds the weights as it writes."))
+        if not self.has_text and (self.tokens or self.seq_len):
             report(Note("--tokens and --seq-len change nothing, as there is no --data."))

@@ -3,12 +3,13 @@
 import json
 import math
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from shardwise.comm import get_mesh
 from shardwise.data.corpus import Corpus
 from shardwise.errors import ConfigError, ModelError
 from shardwise.export.model import LazyTensor
@@ -20,10 +21,12 @@ from shardwise.loading import Weights, build_model, find_model, open_weights
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.models import Companions, ModelSource
 from shardwise.quant.accounting import account
+from shardwise.quant.calibrated.streaming import ALONE, Ranks
 from shardwise.quant.contents import costs_within, in_blocks, is_plain_format
 from shardwise.quant.report import QuantizationReport
 from shardwise.quant.restrictions import Restrictions
 from shardwise.quant.targets import Target, formats_for, usual_targets, warn_of_floats, with_fixed_weights
+from shardwise.recipes.quantize.calibrated import Calibration, Texts
 from shardwise.recipes.quantize.flags import QuantizeFlags
 from shardwise.storage.durable import writing
 
@@ -34,47 +37,63 @@ class Quantize:
     scratch: Path
     data: Corpus | None
     held_out: Corpus | None
+    ranks: int
 
     def __call__(self, report: Report) -> dict[str, Any]:
-        request = self.request
+        request, ranks = self.request, Ranks(get_mesh()) if self.ranks > 1 else ALONE
         output = QuantizedOutput(request.out, request.format, request.overwrite)
-        output.check()
-        source = find_model(request.model)
-        companions, model = self._companions(source, report), with_fixed_weights(build_model(source, None))
-        if source.adapter is not None:
-            report(Note(f"Quantizing {source.description}, merged."))
-        targets = usual_targets(model)
-        restrictions = restrictions_for(request.format, model, targets)
-        output.check_model(model, companions)
-        with closing(open_weights(model, source)) as weights:
-            before, has_text = _stored_bytes(model, weights), bool(request.data or request.held_out)
-            if has_text and weights.is_quantized:
-                raise ModelError(
-                    f"{request.model} is quantized already, and its errors would add up. Start from the model in "
-                    "floats, or score this one with `shardwise eval`."
-                )
-            formats = {} if request.calibrates else self._plain_formats(model, targets, restrictions, report)
-            self._check_not_rounded_twice(model, weights, formats)
-            if weights.transforms:  # as from_pretrained leaves them: other programs get the names of the source's files
-                vars(model)["_weight_conversions"] = weights.transforms
-            if has_text:
-                from shardwise.recipes.quantize.calibrated import Texts, quantize_in_memory
-
-                texts = Texts(self.data, self.held_out, self.scratch)
-                outcome = quantize_in_memory(request, source, model, weights, companions, output, texts, report)
+        with ExitStack() as stack:
+            with ranks.together("preparing to quantize"):
+                output.check()
+                source = find_model(request.model)
+                companions, model = self._companions(source, report), with_fixed_weights(build_model(source, None))
+                if source.adapter is not None:
+                    report(Note(f"Quantizing {source.description}, merged."))
+                restrictions = restrictions_for(request.format, model, targets := usual_targets(model))
+                output.check_model(model, companions)
+                weights = stack.enter_context(closing(open_weights(model, source)))
+                self._check_in_floats(weights)
+                formats = {} if request.calibrates else self._plain_formats(model, targets, restrictions, report)
+                self._check_not_rounded_twice(model, weights, formats)
+                if weights.transforms:  # as from_pretrained leaves them: other programs get the source's own names
+                    vars(model)["_weight_conversions"] = weights.transforms
+                calibration, rows = Calibration(request, source, model, weights, ranks, report), None
+                if not ranks.rank:
+                    texts = Texts(self.data, self.held_out, self.scratch)
+                    rows = calibration.read(companions, texts) if request.has_text else None
+                    report(Progress("Reading the model"))
+                    output = output.of(model, weights)
+            output, journal = replace(output, origin=ranks.from_first(output.origin)), None
+            if request.has_text:
+                calibrated, scored = ranks.from_first(rows)
+                journal = stack.enter_context(calibration.journal(output, calibrated))
+                with ranks.together("quantizing"):
+                    outcome, exported = calibration.run(calibrated, scored, journal)
             else:
-                report(Progress("Reading the model"))
-                output = output.of(model, weights)
-                warn_of_floats(model, formats)
-                exported = from_weights(model, weights, formats)
-                stage = Stage("Quantizing", len(exported.tensors), report)
-                for name, (spec, make) in exported.tensors.items():
-                    exported.tensors[name] = LazyTensor(spec, partial(_counted, make, stage))
-                output.write(exported, companions)
                 outcome = account(model, formats, stored_dtype=weights.stored_dtype)
-        report(Progress("Drawing the report"))
-        outcome = replace(outcome, bytes_before=before, bytes_after=output.weights.stat().st_size)
-        return {"path": str(output.path)} | _publish(outcome, *output.reports)
+                exported = from_weights(model, weights, formats)
+            if ranks.rank:
+                return {}
+            names = {matrix.name for matrix in outcome.matrices}
+            warn_of_floats(model, [target for target in targets if target.name in names])
+            stage = Stage("Writing" if request.has_text else "Quantizing", len(exported.tensors), report)
+            for name, (spec, make) in exported.tensors.items():
+                exported.tensors[name] = LazyTensor(spec, partial(_counted, make, stage))
+            output.write(exported, companions)
+            report(Progress("Drawing the report"))
+            before, after = _stored_bytes(model, weights), output.weights.stat().st_size
+            outcome = replace(outcome, bytes_before=before, bytes_after=after)
+            result = {"path": str(output.path)} | _publish(outcome, *output.reports)
+            if journal is not None:
+                journal.remove()
+            return result
+
+    def _check_in_floats(self, weights: Weights) -> None:
+        if self.request.has_text and weights.is_quantized:
+            raise ModelError(
+                f"{self.request.model} is quantized already, and its errors would add up. Start from the model in "
+                "floats, or score this one with `shardwise eval`."
+            )
 
     def _plain_formats(
         self, model: Any, targets: list[Target], restrictions: Restrictions, report: Report
@@ -115,7 +134,7 @@ class Quantize:
         if own.has_tokenizer:
             return own
         remedy = f"{request.model} comes with no tokenizer. Give one with --tokenizer MODEL."
-        if request.data or request.held_out:
+        if request.has_text:
             raise ModelError(f"The text must be turned into tokens, and {remedy}")
         if request.format == "gguf":
             raise ModelError(f"GGUF holds a tokenizer too, and {remedy}")
@@ -126,6 +145,7 @@ class Quantize:
 def _publish(outcome: QuantizationReport, listing: Path, picture: Path) -> dict[str, Any]:
     """Writes the report beside the model, and returns its main figures."""
     content = asdict(outcome, dict_factory=lambda pairs: {key: _finite(value) for key, value in pairs})
+    content["bits_per_weight_in_all"] = outcome.bits_per_weight_in_all
     lists = {key: content.pop(key) for key in ("matrices", "floats")}
     whole = content | lists | {"different_groups": outcome.moq_groups()}
     with writing(listing):
