@@ -80,3 +80,14 @@ def test_the_hubs_bar_stays_out_of_a_log(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", slow_download)
     resolve(f"owner/name@{'0' * 40}", weights=False)  # a commit, so nothing else is asked
     assert capsys.readouterr().err == ""
+
+
+def test_a_log_shows_the_time_left_of_a_long_stage_only(monkeypatch):
+    def lines(seconds):
+        clock = iter(range(0, 101 * seconds, seconds))
+        monkeypatch.setattr(display, "time", SimpleNamespace(monotonic=lambda: next(clock) / 20))
+        return show([Progress("Rounding", done, 100) for done in range(101)], terminal=False).splitlines()
+
+    assert lines(1) == ["Rounding"]
+    assert lines(100)[:3] == ["Rounding", "  3%  0:08:05 left", "  7%  0:07:45 left"]
+    assert 8 < len(lines(100)) < 13

@@ -62,12 +62,12 @@ def test_experts_share_a_cell_and_other_formats_are_marked():
 
 
 def test_the_picture_shows_the_figures():
-    drawn = draw(report())
+    drawn = draw(replace(report(), top_token_agreement=0.875))
     curvature, bits = (panel.axes[0].collections[0].get_array() for panel in drawn.subfigs[1:])
     assert curvature.flatten().tolist() == pytest.approx([1, 0.1, 0.01] * 3)
     assert bits.tolist() == [[3, 4, 5], [4, 5, 6], [5, 6, 3]]
     labels = [text.get_text() for axes in drawn.subfigs[0].axes for text in axes.texts]
-    assert labels == ["2.00 GB", "500.0 MB", "10.00", "10.50", "0", "0.0625"]
+    assert labels == ["2.00 GB", "500.0 MB", "10.00", "10.50", "0", "0.0625", "100.0%", "87.5%"]
 
 
 def test_odd_names_and_missing_figures(tmp_path):
