@@ -30,6 +30,7 @@ ARCHITECTURES = {
     "cohere": {**_LLAMA, "logit_scale": 0.25},
     "phi": _LLAMA,
     "mixtral": {**_LLAMA, "num_local_experts": 3},
+    "gpt_oss": {**_LLAMA, "num_local_experts": 3, "num_experts_per_tok": 2, "head_dim": 8, "sliding_window": 8},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "dropout": 0.0},
     "bloom": {},
     "mamba": {"state_size": 4},

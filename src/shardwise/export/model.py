@@ -18,6 +18,7 @@ from shardwise.checkpoint.contents import SavedAdapter
 from shardwise.errors import ConfigError
 from shardwise.export.origin import Origin
 from shardwise.models import Companions
+from shardwise.models.source import BaseRounding
 from shardwise.storage import TensorSpec
 
 Fetch = Callable[[str], Tensor]  # a whole tensor by its name
@@ -44,7 +45,7 @@ class ExportedModel:
     steps: Sequence[Step] = ()
     extra_state: Mapping[str, Tensor] = field(default_factory=dict)  # by key in the `state_dict()`
     adapters: Mapping[str, SavedAdapter] = field(default_factory=dict)  # if any, they stand for the model
-    base_bits: int | None = None  # the width of the base that QLoRA trained them on
+    base_rounding: BaseRounding | None = None  # of the base that QLoRA trained them on
     companions: Companions | None = None
     origin: Origin = field(default_factory=Origin)
     gathering: AbstractContextManager[Any] = field(default_factory=nullcontext)  # every rank enters it

@@ -14,7 +14,7 @@ from shardwise.loading.outline import MetaCopy
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.materialize.pretrained import PretrainedTensors
 from shardwise.materialize.report import listing
-from shardwise.models.source import Adapter
+from shardwise.models.source import Adapter, BaseRounding
 from shardwise.nn.packed_base import mark_packed, packing_of
 from shardwise.policy import find_blocks
 from shardwise.storage import Tensors, TensorSpec
@@ -41,12 +41,12 @@ class _Derived(Tensors):
 class RoundedWeights(_Derived):
     """The floats that the blocks' matrices were unpacked to, while an adapter trained over them."""
 
-    def __init__(self, model: nn.Module, files: Tensors, bits: int) -> None:
+    def __init__(self, model: nn.Module, files: Tensors, rounding: BaseRounding) -> None:
         super().__init__(files)
         self._stored = stored = PretrainedTensors(model, files, None, inference=True)
         outline = MetaCopy(model)
         outline.model.requires_grad_(False)
-        mark_packed(outline.model, find_blocks(outline.model).values(), Format(bits))
+        mark_packed(outline.model, find_blocks(outline.model).values(), Format(rounding.bits), rounding.experts)
         self._packings = {name: packing_of(param) for param, name in outline.names.items()}
         self._names = {held.saved_names[0]: first for first, held in stored.base.tensors.items() if first in stored}
         self.specs.update({name: stored.spec(first) for name, first in self._names.items()})
@@ -56,11 +56,12 @@ class RoundedWeights(_Derived):
         if (packing := self._packings.get(first := self._names[name])) is None:
             self._stored.read_into(first, box, out)
             return
-        outputs = int(packing.transposed)
-        rows = Box.whole(packing.shape).along(outputs, box.start[outputs], box.stop[outputs])  # groups lie along a row
-        self._stored.read_into(first, rows, floats := torch.empty(rows.shape, dtype=torch.float32, device="cpu"))
-        rounded = packing.unpack(packing.pack(floats.T if packing.transposed else floats))
-        out.copy_(rounded[box.carried(rows, Box.whole(rows.shape)).slices])
+        dim = packing.leading_dim  # groups lie along a row
+        for start, stop in packing.runs(box.start[dim], box.stop[dim]):
+            rows, wanted = Box.whole(packing.shape).along(dim, start, stop), box.along(dim, start, stop)
+            self._stored.read_into(first, rows, floats := torch.empty(rows.shape, dtype=torch.float32, device="cpu"))
+            rounded = packing.unpack(packing.pack(floats))[wanted.carried(rows, Box.whole(rows.shape)).slices]
+            out.narrow(dim, start - box.start[dim], stop - start).copy_(rounded)
 
 
 class GrownWeights(_Derived):

@@ -19,7 +19,7 @@ def digest_of(source: ModelSource, weights: bool = True) -> str:
         settings = {key: value for key, value in (source.config_content() or {}).items() if key not in _INCIDENTAL[:2]}
     else:
         settings = {key: value for key, value in adapter.options.items() if key not in _INCIDENTAL}
-        settings |= {"base": digest_of(adapter.base), "base_bits": adapter.base_bits}
+        settings |= {"base": digest_of(adapter.base), "base_bits": adapter.base_rounding and adapter.base_rounding.bits}
     digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
     if not weights:
         return digest.hexdigest()

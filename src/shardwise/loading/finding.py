@@ -14,7 +14,7 @@ from shardwise.loading.megatron.files import saved_by_megatron
 from shardwise.loading.trained import TrainedWeights
 from shardwise.models.companions import Tuning
 from shardwise.models.resolving import Name, Resolver, SavedRun
-from shardwise.models.source import AdapterFiles, ModelSource
+from shardwise.models.source import AdapterFiles, BaseRounding, ModelSource
 
 
 def find_model(
@@ -97,8 +97,9 @@ def _adapter_of(checkpoint: Checkpoint, terms: dict[str, Any], base: str | None)
             "lora_alpha": float(flags["--lora-alpha"]),
             "target_modules": flags["--lora-targets"].split(","),
         }
-        bits = int(flags["--base-bits"]) if "--base-bits" in flags else None
+        experts = terms.get("packs_experts") is True
+        rounding = BaseRounding(int(flags["--base-bits"]), experts) if "--base-bits" in flags else None
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ModelError(f"{checkpoint.path} has a damaged record of its adapter ({error!r}). Give another.") from error
     path = as_folder(checkpoint.path)
-    return AdapterFiles(path, options, path, bits, terms.get("model_digest"))
+    return AdapterFiles(path, options, path, rounding, terms.get("model_digest"))

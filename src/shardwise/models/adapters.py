@@ -2,13 +2,14 @@
 
 import json
 import os
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
 from shardwise.errors import ModelError
 from shardwise.models.hub import cached_commits
-from shardwise.models.source import AdapterFiles
+from shardwise.models.source import AdapterFiles, BaseRounding
 from shardwise.storage import WeightFiles, read_json
 from shardwise.storage.durable import writing
 from shardwise.storage.folder import find_weights
@@ -27,17 +28,18 @@ def read_adapter_folder(folder: Path, name: str, weights: bool) -> AdapterFiles:
     options, path = read_json(folder / ADAPTER_CONFIG), find_adapter_weights(folder)
     if path is None and weights:
         raise ModelError(f"{name} has no {ADAPTER_WEIGHTS[0]}. Save or download the adapter again.")
-    bits = None
+    rounding = None
     if (folder / BASE_FORMAT).is_file():
-        bits = read_json(folder / BASE_FORMAT).get("bits")
+        bits = (record := read_json(folder / BASE_FORMAT)).get("bits")
         if type(bits) is not int or not 2 <= bits <= 8:
             raise ModelError(f'{folder / BASE_FORMAT} has "bits": {bits!r}. Set it to the --base-bits of the run.')
-    return AdapterFiles(path or folder, options, folder / ADAPTER_CONFIG, bits)
+        rounding = BaseRounding(bits, record.get("experts") is True)
+    return AdapterFiles(path or folder, options, folder / ADAPTER_CONFIG, rounding)
 
 
-def record_base_bits(folder: Path, bits: int) -> None:
+def record_base_rounding(folder: Path, rounding: BaseRounding) -> None:
     with writing(folder):
-        (folder / BASE_FORMAT).write_text(json.dumps({"bits": bits}) + "\n", encoding="utf-8")
+        (folder / BASE_FORMAT).write_text(json.dumps(asdict(rounding)) + "\n", encoding="utf-8")
 
 
 def is_merged_into(weights: Path, adapter: AdapterFiles) -> bool | None:

@@ -189,9 +189,9 @@ class Resolver:
 
     def _adapter_in(self, folder: Path, name: str) -> _Found:
         adapter, weights = read_adapter_folder(folder, name, self.weights), find_weights(folder)
-        if adapter.base_bits is None and folder.name == _RUN_MODEL and (run := self._newest_of(folder.parent)):
+        if adapter.base_rounding is None and folder.name == _RUN_MODEL and (run := self._newest_of(folder.parent)):
             # An earlier version recorded --base-bits in the checkpoints alone.
-            adapter = replace(adapter, base_bits=run.adapter.base_bits if run.adapter else None)
+            adapter = replace(adapter, base_rounding=run.adapter.base_rounding if run.adapter else None)
         beside = None if weights is None else _source(str(weights), "pretrained", weights)
         return _Found(_source(name, "adapter", folder), adapter, beside)
 
@@ -234,7 +234,7 @@ def _source(name: str, kind: Kind, path: Path) -> ModelSource:
 
 
 def _on_base(source: ModelSource, files: AdapterFiles, base: ModelSource) -> ModelSource:
-    adapter = Adapter(**vars(files), base=replace(base.merged(), rounded_to=files.base_bits))
+    adapter = Adapter(**vars(files), base=replace(base.merged(), rounded_to=files.base_rounding))
     companions = replace(
         source.companions, name=source.name, folders=(*source.companions.folders, *base.companions.folders)
     )

@@ -16,13 +16,21 @@ BUILD_IT = "Build the model yourself under OnDevice, and give this as checkpoint
 
 
 @dataclass(frozen=True)
+class BaseRounding:
+    """How the base's matrices were rounded while an adapter trained over them (QLoRA)."""
+
+    bits: int
+    experts: bool = True  # stacked ones were, and routers were not. A record that does not say so means the reverse
+
+
+@dataclass(frozen=True)
 class AdapterFiles:
     """A PEFT adapter, whatever model it is put on."""
 
     path: Path  # the weights' file, or the folder of a checkpoint's tag
     options: dict[str, Any]  # the content of its config
     config_file: Path  # what messages call that
-    base_bits: int | None  # to which the base's matrices were rounded while it trained (QLoRA)
+    base_rounding: BaseRounding | None
     base_digest: str | None = None  # of the model that it was trained on, where that was recorded
     keys: dict[str, str] | None = None  # if a checkpoint lists them: the tensor's name for each of PEFT's keys
 
@@ -44,7 +52,7 @@ class ModelSource:
     repo: str | None = None  # on the hub
     revision: str | None = None  # its commit
     adapter: Adapter | None = None
-    rounded_to: int | None = None  # the blocks' matrices are to be read as QLoRA saw them, at this many bits
+    rounded_to: BaseRounding | None = None  # the blocks' matrices are to be read as QLoRA saw them
     new_ids: range = range(0)  # of tokens that were added to its tokenizer, and are to be given embeddings
 
     @property
@@ -69,7 +77,7 @@ class ModelSource:
     def description(self) -> str:
         if self.adapter is not None:
             return f"the adapter {self.name} on {self.adapter.base.description}"
-        return self.name + (f", rounded to {self.rounded_to} bits as in training" if self.rounded_to else "")
+        return self.name + (f", rounded to {self.rounded_to.bits} bits as in training" if self.rounded_to else "")
 
     def config_content(self) -> dict[str, Any] | None:
         if self.adapter is not None:

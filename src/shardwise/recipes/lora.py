@@ -3,9 +3,12 @@
 import math
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardwise.errors import ConfigError
+
+if TYPE_CHECKING:
+    from shardwise.models.source import BaseRounding
 
 DEFAULT_ALPHA = 16.0  # not a multiple of the rank, so that one learning rate suits all ranks
 # Their kernels read the weight of `out_proj` and never call it, so PEFT refuses to adapt it.
@@ -49,6 +52,13 @@ class Lora:
     targets: tuple[str, ...]  # ends of layers' names; none: the text model's blocks' linear layers
     merge: bool
     base_bits: int | None = None  # of the blocks' frozen matrices; None leaves them in floats
+    packs_experts: bool = True  # a run goes on as it began
+
+    @property
+    def base_rounding(self) -> "BaseRounding | None":
+        from shardwise.models.source import BaseRounding
+
+        return None if self.base_bits is None else BaseRounding(self.base_bits, self.packs_experts)
 
     def resolved(self, model: Any) -> "Lora":
         """With targets that all exist in `model`, spelled the same however the user has named those layers."""
@@ -106,7 +116,7 @@ class Lora:
                 f"PEFT cannot adapt {type(model).__name__}: {cause} Give other --lora-targets."
             ) from error
         if self.base_bits is not None:
-            _pack_base(adapted, self.base_bits)
+            _pack_base(adapted, self.base_bits, self.packs_experts)
         return adapted
 
     def tried_on(self, model: Any, base: str) -> "Lora":
@@ -179,12 +189,12 @@ def _text_blocks(model: Any) -> list[str]:
     return [name for name in blocks if model_type(name) == text] or blocks
 
 
-def _pack_base(model: Any, bits: int) -> None:
+def _pack_base(model: Any, bits: int, experts: bool) -> None:
     from shardwise.formats import Format
     from shardwise.nn.packed_base import mark_packed
     from shardwise.policy import find_blocks
 
-    if not mark_packed(model, find_blocks(model).values(), Format(bits)):
+    if not mark_packed(model, find_blocks(model).values(), Format(bits), experts):
         raise ConfigError("This model's blocks have no plain linear layers to pack. Drop --base-bits.")
 
 

@@ -18,7 +18,7 @@ from shardwise.loading.digest import digest_of
 from shardwise.loading.stored import open_stored
 from shardwise.materialize import OnDevice
 from shardwise.models import ModelSource, build_language_model, language_model_class
-from shardwise.models.adapters import record_base_bits
+from shardwise.models.adapters import record_base_rounding
 from shardwise.models.companions import Tuning
 from shardwise.recipes.lora import Lora
 from shardwise.recipes.tokenizing import check_ids, row_length
@@ -128,8 +128,8 @@ class Pretrained:
     def write_companions(self, folder: Path, lora: Lora | None = None) -> None:
         """What goes beside the weights of a fine-tune."""
         self.source.companions.copy_to(folder)
-        if lora is not None and lora.base_bits is not None and not lora.merge:
-            record_base_bits(folder, lora.base_bits)
+        if lora is not None and lora.base_rounding is not None and not lora.merge:
+            record_base_rounding(folder, lora.base_rounding)
 
     def _build(self, weights: ModelSource, blank: bool) -> tuple[Any, Origin]:
         """As the weights want it: they bring the generation config, and may part the head from the embedding."""

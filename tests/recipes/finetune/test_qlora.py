@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
+import shardwise as sw
 from shardwise.errors import ConfigError
 from shardwise.formats import Format, dequantize, quantize
 from shardwise.launch.events import ignore
@@ -17,6 +18,7 @@ from shardwise.recipes.lora import LoraFlags
 from tests.recipes.finetune.test_job import SGD, train_plainly
 from tests.recipes.finetune.test_resume import make_request, run, unbroken, with_flags
 from tests.recipes.runs import logged
+from tests.support import mixtures
 from tests.support.adapters import adapted
 from tests.support.ranks import run_ranks
 from tests.support.turns import extra
@@ -63,6 +65,53 @@ def test_training_follows_peft_on_the_dequantized_base(tmp_path, architecture, c
     assert logged(job.out, "grad_norm") == pytest.approx(norms, rel=1e-5)
     merged = AutoModelForCausalLM.from_pretrained(job.out / "model")
     torch.testing.assert_close(merged.state_dict(), model.merge_and_unload().state_dict())
+
+
+MIXTURE = {"hidden_size": 40, "intermediate_size": 48}
+STACKS = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+
+
+def rounded_mixture(folder, experts=True):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    exact = {name: param for name, param in model.named_parameters() if ".layers." not in name or param.dim() == 3}
+    kept = {name: param for name, param in exact.items() if param.dim() == 2 or not experts}
+    (model := mixtures.rounded(model, Format(4))).load_state_dict(kept, strict=False)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("architecture", "ranks", "targets", "flags"),
+    [
+        ("mixtral", 2, "experts", {"stage": 3, "ep": 2}),
+        ("gpt_oss", 2, "experts", {"stage": 3}),
+        ("mixtral", 1, "q_proj", {"stage": 0, "recompute": "full"}),
+        extra("gpt_oss", 3, "q_proj", {"stage": 1, "ep": 3, "recompute": "selective"}),
+    ],
+    ids=str,
+)
+def test_experts_are_a_packed_base_too(tmp_path, architecture, ranks, targets, flags):
+    lora = LoraFlags(3, targets=targets, merge=True, base_bits=4)
+    request = make_request(tmp_path, architecture, SGD, MIXTURE, lora=lora, lr=None, **flags)
+    job = replace(request, steps=3, seed=0).prepare(ranks, tmp_path, ignore)
+    result = run_ranks(ranks, job, ignore)[0]
+    options = STACKS if targets == "experts" else {"target_modules": [targets]}
+    model = adapted(partial(rounded_mixture, job.model.source.origin), lora_alpha=16, **options)
+    assert not model.load_state_dict(untrained(job), strict=False).unexpected_keys
+    _, losses, norms = train_plainly(job, partial(torch.optim.SGD, lr=0.05, momentum=0.5), model=model)
+    assert result["losses"] == pytest.approx(losses, rel=1e-5)
+    assert logged(job.out, "grad_norm") == pytest.approx(norms, rel=1e-5)
+    merged = AutoModelForCausalLM.from_pretrained(job.out / "model")
+    torch.testing.assert_close(merged.state_dict(), model.merge_and_unload().state_dict())
+
+
+def test_an_adapter_runs_on_the_experts_that_it_was_trained_on(tmp_path):
+    """Version 0.1 left them in floats, and its record has only the bits."""
+    run(request := make_request(tmp_path, "gpt_oss", SGD, MIXTURE, lora=LoraFlags(3, base_bits=4), lr=None))
+    folder, tokens = tmp_path / "run/model", torch.tensor([[5, 9, 2, 7]])
+    for experts in (True, False):
+        expected = peft.PeftModel.from_pretrained(rounded_mixture(request.model, experts), folder)(tokens).logits
+        torch.testing.assert_close(sw.init_inference(folder)(tokens).logits, expected, rtol=0, atol=1e-5)
+        (folder / "base_quantization.json").write_text('{"bits": 4}')
 
 
 def test_a_run_resumes_exactly_at_its_own_width_and_gives_an_adapter(tmp_path):

@@ -10,6 +10,7 @@ from shardwise.comm import Group
 from shardwise.config.schema import ExpertSettings
 from shardwise.errors import ConfigError, ModelError
 from shardwise.layout import Cut
+from shardwise.nn.packed_base import packing_of
 from shardwise.nn.stacks import is_stacked
 from shardwise.parallel.experts.exchange import Exchange
 from shardwise.parallel.experts.listed import ListedExperts
@@ -21,7 +22,7 @@ from shardwise.policy.tree import base_layer, is_peft
 
 
 class ExpertParallel:
-    """Constructing it checks the model and changes nothing. On one rank it takes on only the experts with adapters."""
+    """Constructing it checks the model and changes nothing. On one rank it takes on only packed or adapted ones."""
 
     def __init__(self, model: nn.Module, group: Group, settings: ExpertSettings | None = None) -> None:
         self.size, self._model, self._group = group.size, model, group
@@ -73,7 +74,7 @@ class ExpertParallel:
             parent, _, last = name.rpartition(".")
             if is_stacked(module):
                 adapters = list(adapters_of(name, modules))
-                if adapters or self.size > 1:
+                if adapters or self.size > 1 or any(map(packing_of, module.parameters())):
                     count = len(module.get_parameter("down_proj"))
                     yield StackedExperts(module, self._exchange(name.replace(".base_layer", ""), count), adapters)
             elif self.size == 1 or last not in (list_name, "deepspeed_experts") or base_layer(module) is not module:

@@ -1,5 +1,6 @@
 """Experts whose weights are stacked, as transformers keeps them, with any LoRA adapters that PEFT has put on them."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.layout import Cut, Part
+from shardwise.nn.packed_base import packing_of
 from shardwise.nn.stacks import MATRICES, between_products, is_routed
 from shardwise.parallel.cuts import HasCut
 from shardwise.parallel.experts.exchange import Exchange, Order
 from shardwise.parallel.experts.grouped import grouped_linear
+from shardwise.parallel.experts.packed import packed_grouped_linear
 from shardwise.parallel.trials import is_tried_alone
 from shardwise.torch_internals import parameters_of
 
@@ -23,6 +26,14 @@ class _Update(NamedTuple):
     left: Tensor
     right: Tensor
     scale: float
+
+
+def _factors(wrapper: Any, name: str) -> tuple[Tensor, Tensor, float]:
+    """PEFT casts them to the dtype of the stack, which for a packed one is that of bytes."""
+    if not wrapper.get_param().is_floating_point():
+        wrapper = copy.copy(wrapper)
+        vars(wrapper)["get_param"] = lambda: wrapper.lora_A[name].weight
+    return wrapper.get_delta_factors(name)
 
 
 class StackedExperts:
@@ -56,7 +67,7 @@ class StackedExperts:
         before, active = self._updates, (name for name in wrapper.active_adapters if name in wrapper.lora_A)
         self._updates = [
             *before,
-            *(_Update(wrapper.parameter_name, *wrapper.get_delta_factors(name)) for name in active),
+            *(_Update(wrapper.parameter_name, *_factors(wrapper, name)) for name in active),
         ]
         try:
             return wrapper.base_layer(*args, **kwargs)
@@ -102,11 +113,16 @@ class StackedExperts:
             return torch.repeat_interleave(repeats, output_size=len(rows))
 
         def project(name: str, inputs: Tensor) -> Tensor:
-            outputs = grouped_linear(inputs, weights[name], route.counts, transposed)
+            if (packing := packing_of(getattr(module, name))) is None:
+                outputs = grouped_linear(inputs, weights[name], route.counts, transposed)
+            else:
+                outputs = packed_grouped_linear(inputs, weights[name], route.counts, packing)
             for update in (each for each in self._updates if each.name == name):
                 narrow = inputs
                 for factor in (update.left, update.right) if transposed else (update.right, update.left):
-                    narrow = grouped_linear(narrow, factor[own].contiguous(), route.counts, transposed)
+                    narrow = grouped_linear(
+                        narrow, factor[own].to(outputs.dtype).contiguous(), route.counts, transposed
+                    )
                 outputs = outputs.add(narrow, alpha=update.scale)
             bias = weights.get(f"{name}_bias")
             return outputs if bias is None else outputs + bias.index_select(0, experts()).to(outputs.dtype)

@@ -90,7 +90,7 @@ def _stored(
         description = describe_from_config(checkpoint, config_file)
         verify_unchecked(checkpoint, stage)
         model = from_checkpoint(checkpoint, description, dtype, stage)
-    model.companions, model.base_bits = companions, adapter.base_bits if adapter else None
+    model.companions, model.base_rounding = companions, adapter.base_rounding if adapter else None
     return model
 
 

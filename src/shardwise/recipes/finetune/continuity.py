@@ -47,9 +47,10 @@ class Terms:
     from_scratch: bool = False
     eval_digest: str = ""  # of the tokens that it is validated on
     day: str = ""  # on which it began, which a chat template may print
-    # The defaults of these two are what a record that lacks them was made with.
+    # The defaults of these three are what a record that lacks them was made with.
     encoding: int = 1
     packer: Packer = "first-fit"
+    packs_experts: bool = False  # in a base of --base-bits
 
     @property
     def precision(self) -> Precision:

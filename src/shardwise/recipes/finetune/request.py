@@ -109,7 +109,7 @@ class TrainRequest:
         device = this_machine(ranks).device
         data = found.prepare(model, seq_len, device, scratch, report, day, packer)
         tokens, lora, batch = data.tokens, self.flags.lora.checked(), was.batch_size if was else 0
-        lora = lora and data.model.check_lora(lora)
+        lora = lora and data.model.check_lora(replace(lora, packs_experts=was.packs_experts if was else True))
         rate = was and was.config.get("optimizer.params.lr")
         flags = replace(
             self.flags,
@@ -143,6 +143,7 @@ class TrainRequest:
             day=day.isoformat(),
             encoding=ENCODING_VERSION,
             packer=packer,
+            packs_experts=lora is None or lora.packs_experts,
         )
         return _Run(data, lora, settings, terms)
 

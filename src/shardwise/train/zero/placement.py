@@ -104,10 +104,9 @@ def _initialized_unequally(params: Sequence[ShardedParam], source: Any, mesh: Me
 
 def _fill_packed(name: str, packing: Packing, source: Any, pieces: Sequence[Piece], shard: torch.Tensor) -> None:
     """Reads and packs the rows of this rank's pieces, of one matrix at a time."""
-    for start, stop in {(piece.logical.start[0], piece.logical.stop[0]) for piece in pieces}:
-        box = Box.whole(packing.shape).along(int(packing.transposed), start, stop)
-        floats = source.read(name, box, torch.float32)
-        packed = packing.pack(floats.T if packing.transposed else floats)
+    for start, stop in {run for piece in pieces for run in packing.runs(piece.logical.start[0], piece.logical.stop[0])}:
+        box = Box.whole(packing.shape).along(packing.leading_dim, start, stop)
+        packed = packing.pack(source.read(name, box, torch.float32))
         rows = Piece(Box.whole(packing.packed_shape).along(0, start, stop), Box.whole(packed.shape))
         for there, here in overlaps([rows], pieces):
             shard[here.slices].copy_(packed[there.slices])
