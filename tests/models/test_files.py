@@ -97,7 +97,7 @@ COMMANDS = {
 }
 
 
-@pytest.mark.parametrize("method", ["bitnet", "fp8", extra("gptq")])
+@pytest.mark.parametrize("method", ["bitnet", "fbgemm_fp8", extra("gptq")])
 def test_another_librarys_quantization_is_refused_by_name(tmp_path, method):
     folder = save_tiny_model(tmp_path / "base")
     edit_json(folder / "config.json", quantization_config={"quant_method": method})

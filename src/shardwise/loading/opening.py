@@ -16,11 +16,11 @@ from shardwise.loading.file_list import FileList, read_file_list
 from shardwise.loading.finding import find_model
 from shardwise.loading.megatron.files import MegatronFiles, saved_by_megatron
 from shardwise.loading.megatron.ranks import VERSION_KEY
-from shardwise.loading.stored import WholeFiles
+from shardwise.loading.stored import WholeFiles, decoded, quantization_of
 from shardwise.loading.trained import TrainedWeights
 from shardwise.materialize.adapters import unwrapped
 from shardwise.materialize.conversion import is_transformers_model
-from shardwise.materialize.mismatch import refuse_foreign_quantization
+from shardwise.materialize.mismatch import forget_quantization
 from shardwise.materialize.pretrained import PretrainedTensors
 from shardwise.materialize.recording.replay import unobserved
 from shardwise.materialize.source import Source, source_of
@@ -49,8 +49,10 @@ def open_source(
         return source_of(model, None, seed, policy)
     with unobserved():
         source = find_model(_at_adapters_revision(weights, model))
-        files = WeightFiles(source.path) if source.kind == "file" else _open(model, source, None, policy)
-    return _told_of(source_of(model, _unless_foreign(files, source), seed, policy), source, model)
+        files = (
+            decoded(WeightFiles(source.path), source) if source.kind == "file" else _open(model, source, None, policy)
+        )
+    return _told_of(source_of(model, files, seed, policy), source, model)
 
 
 def open_weights(
@@ -80,7 +82,7 @@ def open_weights(
                 raise ConfigError(
                     "base_dir is where the files of a checkpoint JSON lie, and checkpoint= is none. Leave it out."
                 )
-            files = None if source is None else _unless_foreign(_open(model, source, base_dir, policy), source)
+            files = None if source is None else _open(model, source, base_dir, policy)
     weights = source_of(model, files, 0, policy, inference=True)
     return weights if source is None else _told_of(weights, source, model)
 
@@ -97,20 +99,20 @@ def _open(model: nn.Module, source: ModelSource, base_dir: Name | None, policy: 
             return AdaptedWeights(model, _open_base(model, adapter, policy), adapter)
         return _open_merged(model, adapter, policy)
     if source.kind == "list":
-        return _open_list(model, read_file_list(source.path, base_dir), policy)
+        return decoded(_open_list(model, read_file_list(source.path, base_dir), policy), source)
     if source.kind == "file":
-        return _open_list(model, FileList(source.path, [source.path], megatron=False), policy)
+        return decoded(_open_list(model, FileList(source.path, [source.path], megatron=False), policy), source)
     if source.kind == "quantized":
         return QuantizedFolder(source.path).verified()
     if source.kind == "pretrained":
-        return WeightFiles(source.path)
+        return decoded(WeightFiles(source.path), source)
     if files := saved_by_megatron(source.path):
         return _open_list(model, FileList(files[0], files, megatron=True), policy)
     return _open_training(model, source.path)
 
 
 def _open_base(model: nn.Module, adapter: Adapter, policy: Policy | None) -> Tensors:
-    return _unless_foreign(_open(model, adapter.base, None, policy), adapter.base)
+    return _open(model, adapter.base, None, policy)
 
 
 def _open_merged(model: nn.Module, adapter: Adapter, policy: Policy | None) -> Tensors:
@@ -144,16 +146,6 @@ def _open_training(model: nn.Module, folder: Path) -> Tensors:
     return weights
 
 
-def _unless_foreign(files: Tensors, source: ModelSource) -> Tensors:
-    try:
-        if source.config_file is not None and source.adapter is None:
-            refuse_foreign_quantization(source.config_content() or {}, str(source.config_file))
-    except BaseException:
-        files.close()
-        raise
-    return files
-
-
 def _at_adapters_revision(name: Name | ModelSource, model: Any) -> Name | ModelSource:
     """A PEFT model's config may pin the base that `name` is."""
     for config in model.peft_config.values() if is_adapted(model) else ():
@@ -163,6 +155,8 @@ def _at_adapters_revision(name: Name | ModelSource, model: Any) -> Name | ModelS
 
 
 def _told_of(weights: Weights, source: ModelSource, model: nn.Module) -> Weights:
+    if quantization_of(source.base) is not None:
+        forget_quantization(model)
     if source.adapter is not None and is_adapted(model) and not source.adapter.merged:
         source = source.adapter.base
     if source.kind not in ("file", "list"):

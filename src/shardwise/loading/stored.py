@@ -10,9 +10,11 @@ import torch
 from shardwise.errors import ModelError
 from shardwise.layout import Box
 from shardwise.loading.trained import TrainedWeights
+from shardwise.materialize.mismatch import published_quantization
 from shardwise.models.source import AdapterFiles, ModelSource
 from shardwise.quant.folder import QuantizedFolder
 from shardwise.storage import Tensors, WeightFiles
+from shardwise.storage.scaled import ScaledWeights
 from shardwise.storage.statefile import StateFile
 from shardwise.storage.torchfile import StoredTensor
 
@@ -24,10 +26,26 @@ def open_stored(source: ModelSource) -> Tensors:
     if source.adapter is not None:
         return open_stored(source.adapter.base)
     if source.kind == "file":
-        return WholeFiles(source.path, [StateFile(source.path)])
+        return decoded(WholeFiles(source.path, [StateFile(source.path)]), source)
     if source.kind == "quantized":
         return QuantizedFolder(source.path)
-    return TrainedWeights(source.path) if source.kind == "training" else WeightFiles(source.path)
+    return TrainedWeights(source.path) if source.kind == "training" else decoded(WeightFiles(source.path), source)
+
+
+def decoded(files: Tensors, source: ModelSource) -> Tensors:
+    """With the values of MXFP4 and FP8 weights. It takes the files over, and refuses other libraries' formats."""
+    try:
+        settings = quantization_of(source)
+    except BaseException:
+        files.close()
+        raise
+    return files if settings is None else ScaledWeights(files, settings)
+
+
+def quantization_of(source: ModelSource) -> dict[str, Any] | None:
+    if source.config_file is None:
+        return None
+    return published_quantization(source.config_content() or {}, str(source.config_file))
 
 
 def open_adapter_files(adapter: AdapterFiles) -> Tensors:

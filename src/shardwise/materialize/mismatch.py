@@ -1,5 +1,6 @@
 """Which differences between a model and its weights are harmless, and which are errors."""
 
+import copy
 import re
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -10,6 +11,7 @@ from shardwise.errors import ModelError
 from shardwise.materialize.adapters import Base, unwrapped
 from shardwise.materialize.conversion import is_transformers_model
 from shardwise.storage import Tensors
+from shardwise.storage.scaled import METHODS
 from shardwise.torch_internals import buffers_of, children_of, parameters_of
 
 # Masks, positions and frequencies that older versions of transformers saved, and that models now compute.
@@ -84,17 +86,41 @@ def is_unbuilt(model: Any, name: str) -> bool:
     return _matches(patterns, name) and not _matches([_STALE, _COUNTER], name)
 
 
-def refuse_foreign_quantization(config: dict[str, Any], file: str) -> None:
-    """Such weights are codes, or floats that their layers round as they run: as plain weights, either is wrong."""
+def published_quantization(config: dict[str, Any], file: str) -> dict[str, Any] | None:
+    """The config's settings of a kind that `ScaledWeights` reads. Any other kind is refused.
+
+    Its weights are codes, or floats that their layers round as they run: as plain weights, either is wrong.
+    """
     for part in (config, config.get("text_config")):
         if isinstance(part, dict) and (settings := part.get("quantization_config")):
             settings = settings if isinstance(settings, dict) else {}
             is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
             method = settings.get("quant_method") or ("bitsandbytes" if is_bitsandbytes else "an unnamed method")
+            if method in METHODS:
+                return settings
             raise ModelError(
                 f'{file} has a "quantization_config": the model was quantized by another library, with {method}, '
                 "which shardwise cannot decode. Give the floating-point model that it was made from."
             )
+    return None
+
+
+def without_quantization(config: dict[str, Any], file: str) -> dict[str, Any]:
+    """The config of the same model in floats, as its weights are read."""
+    if published_quantization(config, file) is None:
+        return config
+    plain = copy.deepcopy(config)
+    for part in (plain, plain.get("text_config")):
+        if isinstance(part, dict):
+            part.pop("quantization_config", None)
+    return plain
+
+
+def forget_quantization(model: Any) -> None:
+    """Of a model that gets the values in floats. What it is saved as must not claim otherwise."""
+    for module in filter(is_transformers_model, model.modules()):
+        for config in (module.config, module.config.get_text_config()):
+            vars(config).pop("quantization_config", None)
 
 
 def _owner(name: str) -> str:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from shardwise.errors import ModelError, ShardwiseError
-from shardwise.materialize.mismatch import refuse_foreign_quantization
+from shardwise.materialize.mismatch import without_quantization
 
 CONFIG = "config.json"
 OWN_CODE = "Code that comes with a model is never run here: build the model yourself, and give its weights separately."
@@ -23,7 +23,7 @@ def parse_config(content: dict[str, Any], file: str) -> Any:
         raise ModelError(f'{file} has no "model_type". Give a Hugging Face model.')
     if kind not in transformers.CONFIG_MAPPING:
         raise ModelError(f'{file} has the "model_type" {kind}, which this version of transformers lacks. {OWN_CODE}')
-    refuse_foreign_quantization(content, file)
+    content = without_quantization(content, file)
     with blaming(content, file):
         content = transformers.PreTrainedConfig._decode_special_floats(copy.deepcopy(content))
         if kind == "mistral" and "layer_types" in content:  # transformers' Auto classes take this for Ministral

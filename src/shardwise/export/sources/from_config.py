@@ -20,6 +20,7 @@ from shardwise.export.sources.steps import describe_model, export_steps
 from shardwise.layout import Shape
 from shardwise.loading.trained import folder_with_config
 from shardwise.materialize.conversion import loading_conversions
+from shardwise.materialize.mismatch import without_quantization
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.materialize.precision import kept_in_float32
 from shardwise.models.configs import blaming, parse_config
@@ -53,7 +54,7 @@ def describe_from_config(checkpoint: Checkpoint, path: Path | None) -> ModelDesc
         if recorded is None or not any(each.flat or each.vocabulary for each in checkpoint.tensors.values()):
             return ModelDescription(recorded)
         return _describe(checkpoint, recorded.config, recorded.generation_config, "its recorded config")
-    config, generation = read_json(path), path.with_name("generation_config.json")
+    config, generation = without_quantization(read_json(path), str(path)), path.with_name("generation_config.json")
     if not isinstance(config.get("model_type"), str):
         raise ModelError(f'{path} has no "model_type". Give the config.json of a Hugging Face model.')
     description = _describe(checkpoint, config, read_json(generation) if generation.is_file() else None, str(path))
