@@ -174,9 +174,9 @@ def test_the_report_counts_stacked_experts(folder, flags):
     result, stored = result_of(*ROUND, *flags), load_file("out/quantized.safetensors")
     size = sum(tensor.nbytes for name, tensor in stored.items() if ".layers." in name and tensor.dim() > 1)
     count = sum(param.numel() for param in model.model.layers.parameters() if param.dim() > 1)
-    assert result["bits_per_weight"] == 8 * size / count > 15
+    assert result["bits_per_weight"] == 8 * size / count < 5
     assert result["parameters"] == model.num_parameters()
-    attention = sum(param.numel() for name, param in model.named_parameters() if name.endswith("_proj.weight"))
-    assert f"{1 - attention / count:.1%} of the blocks' weights stay in floats" in result["table"]
+    routers = sum(param.numel() for name, param in model.named_parameters() if name.endswith(".gate.weight"))
+    assert f"{routers / count:.1%} of the blocks' weights stay in floats" in result["table"]
     listed = json.loads((folder / result["report"]).read_text())
     assert len(listed["matrices"]) + len(listed["floats"]) == sum(param.dim() > 1 for param in model.parameters())

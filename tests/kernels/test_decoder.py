@@ -10,6 +10,7 @@ from shardwise import UsageError
 from shardwise.kernels.decoder.program import CHUNK, Program, TokenRun, Workspace
 from shardwise.kernels.decoder.specs import ACTIVATIONS, LinearSpec
 from tests.infer.cpu_decoder.support import assert_decodes_like, built, inject, make
+from tests.support.mixtures import mixture
 
 
 def test_attention_norms_and_rotary(kernels):
@@ -31,6 +32,24 @@ def test_activations_far_from_zero(kernels, activation):
         mlp.c_proj.weight.data[4:8] *= torch.tensor([[1e-1], [1e-2], [1e-4], [1e-8]])
     if kernels != "torch":
         assert_decodes_like(built(inject(models[0])[1]), models[1], tolerance=2e-5)
+
+
+def test_experts_and_sinks(kernels):
+    changes = {"intermediate_size": 36, "swiglu_limit": 1.5}
+    if kernels != "torch":
+        decoder = built(inject(mixture("gpt_oss", **changes))[1])
+        assert_decodes_like(decoder, mixture("gpt_oss", **changes), tolerance=2e-4)
+
+
+def test_the_sizes_of_experts_are_checked():
+    network = built(inject(mixture("mixtral"))[1])._program.network
+    block = network.blocks[0]
+    own, routing = block.mixture, block.mixture.routing
+    routings = [{"chosen": 6}, {"groups": 2}, {"groups": 5, "chosen_groups": 2}, {"preferences": torch.ones(4)}]
+    changes = [{"own": range(1, 6)}, {"own": range(4)}, {"up": own.down}]
+    for change in [*changes, *({"routing": routing._replace(**each)} for each in routings)]:
+        with pytest.raises(UsageError, match="its experts do not fit"):
+            Program(replace(network, blocks=(replace(block, mixture=replace(own, **change)),)))
 
 
 def test_sizes_are_checked_before_pointers_are_passed():

@@ -14,7 +14,8 @@ from shardwise.policy import Policy
 from shardwise.policy.tree import base_layer
 from shardwise.torch_internals import buffers_of, children_of, forward_hooks, parameters_of, version_of
 
-_SWITCHES = ("training", "forward", "updates", "_disable_adapters")
+_ROUTING = ("top_k", "norm_topk_prob", "num_group", "topk_group")
+_SWITCHES = ("training", "forward", "updates", "_disable_adapters", *_ROUTING)
 
 
 class CurrentDecoder:
@@ -61,12 +62,12 @@ def _state_of(module: nn.Module) -> list[Any]:
     own = vars(module)
     state: list[Any] = [type(module), *forward_hooks(module), *map(own.get, _SWITCHES)]
     state += [value for value in own.values() if type(value) is float]  # such as an attention's scaling
-    for tensor in (*parameters_of(module).values(), *buffers_of(module).values()):
+    for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items()):
         if isinstance(tensor, QuantizedWeight):
             state.append(tensor.matrix)
         elif tensor is not None and type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
             state += tensor.data_ptr(), tensor.dtype, version_of(tensor)
-            if _is_copied(tensor):
+            if _is_copied(name, tensor):
                 state.append(_digest(tensor))
     if "base_layer" in children_of(module):
         state.append(repr([own.get(name) for name in ("_active_adapter", "merged_adapters", "scaling")]))
@@ -89,7 +90,7 @@ def _copied_factors(wrapper: nn.Module) -> list[Tensor]:
     return [param for name, param in wrapper.named_parameters() if name.startswith("lora_") and param.is_cpu]
 
 
-def _is_copied(tensor: Tensor) -> bool:
+def _is_copied(name: str, tensor: Tensor) -> bool:
     """The decoder reads biases, norms and frequencies as contiguous fp32."""
-    is_vector = tensor.dim() == 1 and tensor.is_cpu and tensor.is_floating_point()
+    is_vector = (tensor.dim() == 1 or name.endswith("_bias")) and tensor.is_cpu and tensor.is_floating_point()
     return is_vector and (tensor.dtype != torch.float32 or not tensor.is_contiguous())

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from shardwise.errors import ConfigError, ModelError, UsageError
 from shardwise.infer.group import ServingGroup
 from shardwise.kernels.decoder.program import TokenRun
+from shardwise.nn.stacks import is_stacked
 from shardwise.policy import Policy
 from shardwise.policy.blocks import Backbone, find_backbones
 from shardwise.policy.tree import Tree
@@ -151,7 +152,7 @@ def _check_plain_call(name: str, module: nn.Module) -> None:
     """A step calls no module, so whatever was added to a module's call would be left out."""
     if not all(map(_is_known, forward_hooks(module))):
         raise Declined(f"{name} has a forward hook")
-    if "forward" in vars(module):
+    if "forward" in vars(module) and not (is_stacked(module) and _is_known(module.forward)):  # split over the ranks
         raise Declined(f"the forward of {name} was replaced")
     if module.training and (isinstance(module, nn.Dropout) or parameters_of(module)):
         raise Declined(f"{name} is in training mode")

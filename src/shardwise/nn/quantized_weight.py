@@ -218,7 +218,8 @@ def _while_packed(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Ten
 
 def _of_experts(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     """Each of transformers' ways to run stacked experts reads only the chosen ones."""
-    first, second, *others = *args, None, None
+    padded: list[Any] = [*args, None, None]
+    first, second, *others = padded
     if isinstance(first, QuantizedWeight) and (count := first.matrix.experts):
         if func is aten.select.int and second % 3 == 0 and -count <= others[0] < count:
             return QuantizedWeight(first.matrix.expert(others[0] % count), first.transposed, first.dtype)

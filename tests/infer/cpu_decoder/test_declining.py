@@ -35,8 +35,8 @@ def test_architectures(name, changes, reason):
 @pytest.mark.parametrize(
     ("name", "changes", "policy", "reason"),
     [
-        ("granite", {"attention_multiplier": 0.5, "logits_scaling": 1.02}, LLAMA, "after the output layer"),
-        ("granite", {"attention_multiplier": 0.5, "residual_multiplier": 0.3}, LLAMA, "logits differ"),
+        ("llama", {"logits_scaling": 1.02}, LLAMA, "after the output layer"),  # which Llama ignores
+        ("granite", {"attention_multiplier": 0.1}, LLAMA, "logits differ"),
         ("olmo", {}, None, "no policy"),
         ("gemma", {"head_dim": 4}, LLAMA, "logits differ"),
         ("gemma2", {"head_dim": 4, "hidden_act": "gelu_new"}, LLAMA, "attn_logit_softcapping"),

@@ -8,6 +8,7 @@ int64_t sw_decoder_floats(const struct network *, int64_t threads);
 void sw_decode(struct step *);
 
 enum { HIDDEN = 11, WIDTH = 13, TOKENS = 17, RANK = 3, LAYERS = 2, LENGTH = 2 * PAGE, MOST_HEADS = QUERIES + 1 };
+enum { EXPERTS = 6, CHOSEN = 3, EXPERT_WIDTH = 35 };
 
 static void *blocks[512];
 static int block_count;
@@ -34,6 +35,19 @@ static struct linear new_linear(int64_t rows, int64_t columns, int bits) {
                            new_floats(rows), .scale = 0.5f};
 }
 
+// Six experts in three groups, of which this rank has the last four or all.
+static struct mixture new_mixture(int bits, int is_odd) {
+    const int64_t own = is_odd ? 4 : EXPERTS;
+    return (struct mixture){
+        .router = {new_matrix(EXPERTS, HIDDEN, 0), .bias = new_floats(EXPERTS)},
+        .up = {new_matrix(own * 2 * EXPERT_WIDTH, HIDDEN, bits), .bias = new_floats(own * 2 * EXPERT_WIDTH)},
+        .down = {new_matrix(own * HIDDEN, EXPERT_WIDTH, bits), .bias = new_floats(own * HIDDEN)},
+        .preferences = is_odd ? new_floats(EXPERTS) : NULL, .first = EXPERTS - own, .own = own, .chosen = CHOSEN,
+        .sigmoid = is_odd, .normalizes = is_odd, .groups = 3, .chosen_groups = 3 - is_odd, .gain = 0.5f,
+        .limit = is_odd ? 0.3f : 0, .slope = 1.7f,
+    };
+}
+
 static struct norm new_norm(int64_t size) {
     return (struct norm){new_floats(size), new_floats(size), 1, size % 2, 1e-5f, 1};
 }
@@ -53,6 +67,7 @@ static struct network new_network(int64_t heads, int64_t kv_heads, int64_t size,
             .rotates = 1, .window = window, .gated = 1, .activation = (size + i) % 6, .parallel = i, .scaling = 0.1f,
         };
         layers[i].down.spans = spans, layers[i].down.span_count = 2;
+        if (!i) layers[i].mixture = new_mixture(bits, heads % 2), layers[i].sinks = new_floats(heads);
     }
     return (struct network){
         .embedding = {new_matrix(TOKENS, HIDDEN, bits), new_matrix(TOKENS, RANK, 0), new_matrix(HIDDEN, RANK, 0),
@@ -64,6 +79,7 @@ static struct network new_network(int64_t heads, int64_t kv_heads, int64_t size,
         .hidden = HIDDEN, .heads = heads, .kv_heads = kv_heads, .head_size = size, .tokens = TOKENS, .leads = 1,
         .page_size = LAYERS * 2 * kv_heads * PAGE * size + TILE, .widest = max64(outputs, 2 * WIDTH),
         .largest_rank = RANK, .padded = 70, .embedding_scale = 2,
+        .most_experts = EXPERTS, .most_chosen = CHOSEN, .widest_expert = 2 * EXPERT_WIDTH,
     };
 }
 

@@ -135,7 +135,7 @@ def _chunks(runs: list[TokenRun]) -> Iterator[list[TokenRun]]:
 
 
 def reference_logits(model: nn.Module, reading: Reading, group: ServingGroup | None) -> tuple[list[int], Tensor]:
-    """A few tokens and the model's logits for them, which must be exactly what its output layer gave.
+    """A few tokens and the model's logits for them, which must be exactly its output layer's, with their divisor.
 
     A policy or a subclass may not tell all that a model does, so a new decoder is compared with the model itself.
     """
@@ -161,7 +161,7 @@ def reference_logits(model: nn.Module, reading: Reading, group: ServingGroup | N
         raise Declined("it does not return logits for each token")
     if not logits.isfinite().all():
         raise Declined("its logits are not finite")
-    if not torch.equal(logits, products[0].to(logits.dtype)):
+    if not torch.equal(logits, (products[0] / reading.logits_divisor).to(logits.dtype)):
         raise Declined("it changes its logits after the output layer")
     return tokens, logits[0]
 

@@ -1,6 +1,6 @@
 """Reads single parts of an injected model: how a layer keeps its weights, where the heads lie, and their positions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from shardwise.kernels.decoder.specs import HeadOffsets, LinearSpec, RotarySpec,
 from shardwise.kernels.matrices import is_native
 from shardwise.nn.frozen import Frozen, only_multiplies
 from shardwise.nn.low_rank import LowRank
-from shardwise.nn.quantized_weight import QuantizedWeight
+from shardwise.nn.quantized_weight import QuantizedWeight, Span
 from shardwise.policy.splitting.cuts import CODEGEN_BLOCKS
 from shardwise.policy.tree import base_layer, conv1d_class
 from shardwise.torch_internals import buffers_of, forward_hooks, parameters_of
@@ -32,23 +32,30 @@ def read_embedding(name: str, module: nn.Module) -> LinearSpec:
 
 
 def _read(name: str, module: nn.Module, transposed: bool) -> LinearSpec:
-    held, own = parameters_of(base_layer(module)), None
-    weight: Any = held.get("weight")
+    held = parameters_of(base_layer(module))
+    weight, own = read_weight(name, held.get("weight"), transposed)
+    return LinearSpec(weight, held.get("bias"), _update(name, module), own)
+
+
+def read_weight(name: str, weight: Any, transposed: bool) -> tuple[Any, Sequence[Span] | None]:
+    """[rows, inputs], with stacked experts one under the other; and the columns that are inputs, unless all are."""
+    own = None
     if isinstance(weight, QuantizedWeight) and weight.transposed == transposed:
         weight, own = weight.matrix.packed, weight.matrix.own
-    elif type(weight) is nn.Parameter:
+    elif type(weight) is nn.Parameter and weight.dim() > 1:
         weight = _stored_by_output(weight) if transposed else weight.detach()
+        weight = weight.flatten(0, -2) if weight.dim() == 2 or weight.is_contiguous() else None  # never a copy
     if weight is None or not is_native(weight):
         raise Declined(f"the weight of {name} is no packed, fp32, bf16 or fp16 matrix in the CPU's memory")
-    return LinearSpec(weight, held.get("bias"), _update(name, module), own)
+    return weight, own
 
 
 def _stored_by_output(weight: Tensor) -> Tensor:
     """Rearranges a weight [inputs, outputs] once and for all. Its layer goes on seeing it as it was."""
-    if weight.is_cpu and weight.dim() == 2 and weight.stride(0) != 1:
+    if weight.is_cpu and weight.stride(-2) != 1:
         with torch.inference_mode(weight.is_inference()):
-            weight.data = weight.data.T.contiguous().T
-    return weight.detach().T
+            weight.data = weight.data.mT.contiguous().mT
+    return weight.detach().mT
 
 
 def _update(name: str, module: nn.Module) -> UpdateSpec | None:

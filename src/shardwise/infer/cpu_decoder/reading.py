@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from shardwise.comm import Group
 from shardwise.formats import Format
+from shardwise.infer.cpu_decoder.experts import read_mixture
 from shardwise.infer.cpu_decoder.layers import local_heads, read_embedding, read_linear, read_rotary
 from shardwise.infer.decoding import Declined, declining_misfits, read_stack
 from shardwise.kernels.decoder.program import is_available
@@ -21,6 +22,7 @@ from shardwise.kernels.decoder.specs import (
     misfit,
 )
 from shardwise.layout import Cut
+from shardwise.nn.stacks import is_stacked
 from shardwise.policy import Policy, Rotary
 from shardwise.policy.blocks import Backbone
 from shardwise.policy.splitting.vocabulary import output_layers
@@ -39,6 +41,7 @@ class Reading(NamedTuple):
     formats: set[Format | torch.dtype]  # of its matrices
     head: nn.Module
     head_cut: Cut | None
+    logits_divisor: float
 
 
 def read_model(model: nn.Module, policy: Policy | None, group: Group | None) -> Reading:
@@ -60,15 +63,16 @@ class _Reader:
 
     def read(self) -> Reading:
         tree, policy = self._tree, self._policies[0]
-        for each in self._policies:
-            _check_policy(each)
-        self._check_config(tree.config(self._blocks[0]))
+        for block, each in zip(self._blocks, self._policies, strict=True):
+            _check_policy(each, any(map(is_stacked, block.modules())))
+        self._check_config(config := tree.config(self._blocks[0]))
         blocks = tuple(map(self._block, self._blocks, self._policies))
         heads = _only(map(self._heads, self._blocks, self._policies, blocks), "heads")
         kinds = [each.attention.positions for each in self._policies]
         rotaries = [kind for kind in kinds if isinstance(kind, Rotary)]
         embedding_module, head_module = tree.child(self._root, policy.embedding), self._head_module(policy)
         embedding, head = self._embedding(embedding_module), self._linear(head_module)
+        divisor = _multiplier(config, "logits_scaling")
         positions, first_position = self._learned_positions() if "learned" in kinds else (None, 0)
         embedding_norm, final_norm = self._outer_norms(policy)
         if stray := self._unread(tree.model):
@@ -76,7 +80,7 @@ class _Reader:
         rows, columns = _share(embedding_module), _share(head_module)
         network = NetworkSpec(
             embedding=embedding,
-            embedding_scale=_embedding_scale(embedding_module),
+            embedding_scale=_embedding_scale(embedding_module) * _multiplier(self._root, "embedding_multiplier"),
             own_tokens=rows and range(*rows.span),
             positions=positions,
             first_position=first_position,
@@ -85,7 +89,7 @@ class _Reader:
             rotary=read_rotary(_only(rotaries, "rotary positions"), self._root) if rotaries else None,
             blocks=blocks,
             final_norm=final_norm,
-            head=head,
+            head=head._replace(gain=1 / divisor),
             logits=len(range(*columns.span)) if columns else head.outputs,
             leads=self._group is None or self._group.rank == 0,
         )
@@ -93,7 +97,7 @@ class _Reader:
             raise Declined(reason)
         vocabulary, context = rows.cut.size if rows else embedding.outputs, positions and positions.outputs
         context = context and context - first_position
-        return Reading(network, vocabulary, context, self._formats, head_module, columns and columns.cut)
+        return Reading(network, vocabulary, context, self._formats, head_module, columns and columns.cut, divisor)
 
     def _check_config(self, config: Any) -> None:
         for name in _UNDESCRIBED:
@@ -105,29 +109,59 @@ class _Reader:
             raise Declined("its config has a sliding window that its policy does not describe")
 
     def _block(self, block: nn.Module, policy: Any) -> BlockSpec:
-        attention, mlp = policy.attention, policy.mlp
-        names = (*attention.qkv, attention.output, mlp.gate, mlp.up, mlp.down)
+        attention, mlp, gain = policy.attention, policy.mlp, _multiplier(block, "residual_multiplier")
+        gate, up, down = (None, None, None) if mlp is None else (mlp.gate, mlp.up, mlp.down)
+        names = (*attention.qkv, attention.output, gate, up, down)
         modules = {name: self._tree.child(block, name) for name in names if name is not None}
         if any((_share(module) is None) != (self._group is None) for module in modules.values()):
             raise Declined("its blocks are not split over the ranks of this group")
         linears = {name: self._linear(module) for name, module in modules.items()}
         norms = [self._norm(self._tree.child(block, name), policy) for name in attention.head_norms]
+        attention_norm = self._norm(self._tree.child(block, attention.norm), policy)
+        if (mixture := read_mixture(self._tree, block, self._group, gain)) is not None:
+            self._read.update(mixture.modules)
+            self._formats.update(map(_format_of, (mixture.spec.up, mixture.spec.down)))
+        activation = mlp.activation if mixture is None else getattr(self._tree.config(block), "hidden_act", None)
+        if not isinstance(activation, str) or activation not in ACTIVATIONS:
+            raise Declined(f"its activation is {activation!r}")
         return BlockSpec(
-            attention_norm=self._norm(self._tree.child(block, attention.norm), policy),
+            attention_norm=attention_norm,
+            sinks=self._sinks(block, attention),
             qkv=tuple(linears[name] for name in attention.qkv),
             query_norm=norms[0] if norms else None,
             key_norm=norms[1] if norms else None,
             rotates=isinstance(attention.positions, Rotary),
             scaling=attention.scaling,
             window=attention.window,
-            output=linears[attention.output],
-            mlp_norm=self._norm(self._tree.child(block, mlp.norm), policy),
-            up=tuple(linears[name] for name in dict.fromkeys((mlp.gate, mlp.up)) if name is not None),
-            gated=mlp.gate is not None,
-            activation=mlp.activation,
-            down=linears[mlp.down],
+            output=linears[attention.output]._replace(gain=gain),
+            mlp_norm=self._norm(self._mlp_norm(block, mlp), policy),
+            up=tuple(linears[name] for name in dict.fromkeys((gate, up)) if name is not None),
+            gated=gate is not None,
+            activation=activation,
+            down=None if down is None else linears[down]._replace(gain=gain),
             parallel=bool(policy.parallel_residual),
+            mixture=mixture and mixture.spec,
         )
+
+    def _mlp_norm(self, block: nn.Module, mlp: Any) -> nn.Module:
+        """That before experts is the block's one norm that the attention leaves."""
+        if mlp is not None and mlp.norm is not None:
+            return self._tree.child(block, mlp.norm)
+        children = set(block.children())
+        found = [module for module in self._unread(block) if module in children]
+        if len(found) != 1:
+            raise Declined(f"{self._tree.name(block)} has not just one norm before its experts")
+        return found[0]
+
+    def _sinks(self, block: nn.Module, attention: Any) -> Tensor | None:
+        for name in dict(attention.head_parameters):
+            path, _, last = name.rpartition(".")
+            held = parameters_of(owner := self._tree.child(block, path))
+            if len(attention.head_parameters) > 1 or last != "sinks" or held.keys() != {last}:
+                raise Declined("its heads have parameters of their own")
+            self._read.add(owner)
+            return held[last]
+        return None
 
     def _heads(self, module: nn.Module, policy: Any, block: BlockSpec) -> HeadOffsets:
         share, first = _share(self._tree.child(module, policy.attention.output)), 0
@@ -166,7 +200,7 @@ class _Reader:
 
     def _noted(self, module: nn.Module, linear: LinearSpec) -> LinearSpec:
         self._read.update(module.modules())
-        self._formats.add(linear.weight.dtype if isinstance(linear.weight, Tensor) else linear.weight.format)
+        self._formats.add(_format_of(linear))
         return linear
 
     def _norm(self, module: nn.Module, policy: Any) -> NormSpec:
@@ -181,24 +215,35 @@ class _Reader:
         return [module for module in unread if any(param is not None for param in parameters_of(module).values())]
 
 
-def _check_policy(policy: Any) -> None:
+def _check_policy(policy: Any, has_experts: bool) -> None:
     attention, mlp, norm = policy.attention, policy.mlp, policy.norm
     if policy.cross_attention is not None or (attention is not None and attention.causal is False):
         raise Declined("it is no causal decoder")
-    facts = {"attention": attention, "mlp": mlp, "norm": norm, "embedding": policy.embedding}
-    if attention is not None and mlp is not None:
+    facts = {"attention": attention, "mlp": mlp or has_experts or None, "norm": norm, "embedding": policy.embedding}
+    if attention is not None:
         facts |= {f"attention {name}": getattr(attention, name) for name in ("norm", "scaling", "positions", "causal")}
+    if mlp is not None and not has_experts:
         facts |= {"mlp norm": mlp.norm, "activation": mlp.activation}
     if missing := [name for name, fact in facts.items() if fact is None]:
         raise Declined(f"its policy does not state its {missing[0]}")
     if norm.placement != "before":
         raise Declined("its norms lie in the path of the residual")
-    if attention.positions == "relative" or attention.head_parameters or len(attention.head_norms) not in (0, 2):
+    if attention.positions == "relative" or len(attention.head_norms) not in (0, 2):
         raise Declined("its heads have parameters of their own")
     if attention.gated or attention.width_norms or policy.mixer is not None:
         raise Declined("its attention has gates, norms across heads or a mixer beside it")
-    if not isinstance(mlp.activation, str) or mlp.activation not in ACTIVATIONS:
-        raise Declined(f"its activation is {mlp.activation!r}")
+
+
+def _format_of(linear: LinearSpec) -> Format | torch.dtype:
+    return linear.weight.dtype if isinstance(linear.weight, Tensor) else linear.weight.format
+
+
+def _multiplier(owner: Any, name: str) -> float:
+    """One of Granite's."""
+    value = getattr(owner, name, 1.0)
+    if not isinstance(value, int | float) or not 1e-30 < abs(value) < 1e30:
+        raise Declined(f"its {name} is {value!r}")
+    return float(value)
 
 
 def _only(values: Iterable[T], what: str) -> T:

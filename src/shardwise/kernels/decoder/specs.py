@@ -8,6 +8,7 @@ from torch import Tensor
 
 ACTIVATIONS = {"silu": 0, "swish": 0, "gelu": 1, "gelu_new": 2, "gelu_pytorch_tanh": 2, "quick_gelu": 3}
 ACTIVATIONS |= {"relu": 4, "relu2": 5}
+MOST_EXPERTS = 1024
 
 
 class UpdateSpec(NamedTuple):
@@ -23,6 +24,7 @@ class LinearSpec(NamedTuple):
     bias: Tensor | None = None
     update: UpdateSpec | None = None
     own: Sequence[tuple[int, int]] | None = None  # the columns that are inputs, where a cut kept packed groups whole
+    gain: float = 1.0  # multiplies all that the layer gives; never 0
 
     @property
     def outputs(self) -> int:
@@ -57,6 +59,29 @@ class RotarySpec(NamedTuple):
     neighbours: bool  # a pair is two features side by side, and not one from each half
 
 
+class RoutingSpec(NamedTuple):
+    """How a token's experts and their weights follow from the router's logits."""
+
+    chosen: int
+    sigmoid: bool  # gives the scores, in place of a softmax
+    preferences: Tensor | None  # added to the scores for the choice alone
+    groups: int  # of adjacent experts. A group counts as much as its two best
+    chosen_groups: int
+    normalizes: bool  # the weights of the chosen ones add up to `gain`
+    gain: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixtureSpec:
+    router: LinearSpec
+    routing: RoutingSpec
+    own: range  # this rank's experts, whose rows lie one under the other in the next two
+    up: LinearSpec  # the first half of an expert's outputs is the gate
+    down: LinearSpec
+    limit: float = 0.0  # if not 0, gates and factors alternate, and give `(factor + 1) * gate * sigmoid(slope * gate)`
+    slope: float = 0.0  # once both are clamped
+
+
 @dataclass(frozen=True, kw_only=True)
 class BlockSpec:
     attention_norm: NormSpec
@@ -71,8 +96,10 @@ class BlockSpec:
     up: tuple[LinearSpec, ...]  # if gated, the first half of their outputs is the gate
     gated: bool
     activation: str
-    down: LinearSpec
+    down: LinearSpec | None  # beside experts, the MLP is one that all tokens share, or there is none
     parallel: bool  # the MLP reads the block's input, and not the attention's result
+    mixture: MixtureSpec | None = None
+    sinks: Tensor | None = None  # for each head, a score that takes its share of the softmax and has no value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,10 +157,34 @@ def _block_parts(block: BlockSpec, network: NetworkSpec) -> Iterator[tuple[str, 
     yield "attention", all(0 <= start <= last_start for start in (*heads.queries, *heads.keys, *heads.values))
     yield "attention", _fits(block.output, len(heads.queries) * heads.size) and block.output.outputs == hidden
     yield "window", block.window is None or (type(block.window) is int and 0 < block.window < 2**62)
+    yield "sinks", _has_size(block.sinks, len(heads.queries))
+    if block.mixture is not None:
+        yield "experts", _mixture_fits(block.mixture, hidden) and not block.parallel
+    if block.down is None:
+        yield "MLP", block.mixture is not None and not block.up
+        yield "share on the first rank", not network.leads or block.output.inputs > 0
+        return
     yield "MLP", 1 <= len(block.up) <= 2 and all(_fits(linear, hidden) for linear in block.up)
     yield "MLP", sum(linear.outputs for linear in block.up) == block.down.inputs * (1 + block.gated)
     yield "MLP", _fits(block.down, block.down.inputs) and block.down.outputs == hidden
     yield "share on the first rank", not network.leads or (block.output.inputs > 0 and block.down.inputs > 0)
+
+
+def _mixture_fits(mixture: MixtureSpec, hidden: int) -> bool:
+    router, up, down, routing, own = mixture.router, mixture.up, mixture.down, mixture.routing, mixture.own
+    count, groups, width = router.outputs, routing.groups, down.inputs
+    if not (0 < routing.chosen_groups <= groups <= count <= MOST_EXPERTS and count % groups == 0):
+        return False
+    size = count // groups
+    return (
+        all(each.own is None and each.update is None for each in (router, up, down))
+        and (_fits(router, hidden) and _fits(up, hidden) and _fits(down, width) and width > 0)
+        and 0 < routing.chosen <= routing.chosen_groups * size
+        and (size > 1 or routing.chosen_groups == groups)
+        and _has_size(routing.preferences, count)
+        and 0 <= own.start <= own.stop <= count
+        and (not own or (up.outputs, down.outputs) == (len(own) * 2 * width, len(own) * hidden))
+    )
 
 
 def _fits(linear: LinearSpec, inputs: int) -> bool:

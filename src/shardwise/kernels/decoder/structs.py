@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.kernels.decoder.specs import ACTIVATIONS, BlockSpec, LinearSpec, NetworkSpec, NormSpec
+from shardwise.kernels.decoder.specs import ACTIVATIONS, BlockSpec, LinearSpec, MixtureSpec, NetworkSpec, NormSpec
 from shardwise.kernels.matrices import Matrix, describe, is_native
 
 
@@ -18,15 +18,24 @@ def _struct(name: str, *groups: tuple[Any, str]) -> Any:
 
 
 _Linear = _struct(
-    "linear", (Matrix, "weight down up"), (c_void_p, "bias spans"), (c_int64, "span_count"), (c_float, "scale")
+    "linear", (Matrix, "weight down up"), (c_void_p, "bias spans"), (c_int64, "span_count"), (c_float, "scale gain")
 )
 _Norm = _struct("norm", (c_void_p, "weight bias"), (c_int64, "present centered"), (c_float, "eps offset"))
+_Mixture = _struct(
+    "mixture",
+    (_Linear, "router up down"),
+    (c_void_p, "preferences"),
+    (c_int64, "first own chosen sigmoid normalizes groups chosen_groups"),
+    (c_float, "gain limit slope"),
+)
 _Block = _struct(
     "block",
     (_Norm, "attention_norm query_norm key_norm mlp_norm"),
     (_Linear * 3, "qkv"),
     (_Linear * 2, "up"),
     (_Linear, "output down"),
+    (_Mixture, "mixture"),
+    (c_void_p, "sinks"),
     (c_int64, "rotates window gated activation parallel"),
     (c_float, "scaling"),
 )
@@ -38,6 +47,7 @@ _Network = _struct(
     (c_void_p, "blocks queries keys values slopes frequencies"),
     (c_int64, "layers hidden heads kv_heads head_size pairs neighbours"),
     (c_int64, "embedding_is_cut first_token tokens first_position leads page_size widest largest_rank padded"),
+    (c_int64, "most_experts most_chosen widest_expert"),
     (c_float, "embedding_scale rotary_gain"),
 )
 Step = _struct(
@@ -60,6 +70,7 @@ class NetworkStruct:
         head.weight.rows = network.logits
         head.up.rows = min(head.up.rows, network.logits)
         widths = (sum(linear.outputs for linear in both) for block in network.blocks for both in (block.qkv, block.up))
+        mixtures = [block.mixture for block in network.blocks if block.mixture is not None]
         self.struct = _Network(
             embedding=embedding,
             head=head,
@@ -88,20 +99,37 @@ class NetworkStruct:
             widest=max(widths),
             largest_rank=self._largest_rank,
             padded=self._padded,
+            most_experts=max((each.router.outputs for each in mixtures), default=0),
+            most_chosen=max((each.routing.chosen for each in mixtures), default=0),
+            widest_expert=max((2 * each.down.inputs for each in mixtures), default=0),
             embedding_scale=network.embedding_scale,
             rotary_gain=1.0 if rotary is None else rotary.gain,
         )
 
     def _block(self, block: BlockSpec) -> Any:
         norms = (block.attention_norm, block.query_norm, block.key_norm, block.mlp_norm)
-        summed = (linear if self._leads else linear._replace(bias=None) for linear in (block.output, block.down))
         return _Block(
             *map(self._norm, norms),
             tuple(map(self._linear, block.qkv)),
             tuple(map(self._linear, block.up)),
-            *map(self._linear, summed),
+            self._summed(block.output),
+            _Linear() if block.down is None else self._summed(block.down),
+            _Mixture() if block.mixture is None else self._mixture(block.mixture),
+            self._floats(block.sinks),
             *(block.rotates, block.window or 0, block.gated, ACTIVATIONS[block.activation], block.parallel),
             block.scaling,
+        )
+
+    def _summed(self, linear: LinearSpec) -> Any:
+        return self._linear(linear if self._leads else linear._replace(bias=None))
+
+    def _mixture(self, mixture: MixtureSpec) -> Any:
+        routing, own = mixture.routing, mixture.own
+        return _Mixture(
+            *map(self._linear, (mixture.router, mixture.up, mixture.down)),
+            self._floats(routing.preferences),
+            *(own.start, len(own), routing.chosen, routing.sigmoid, routing.normalizes),
+            *(routing.groups, routing.chosen_groups, routing.gain, mixture.limit, mixture.slope),
         )
 
     def _embedding(self, embedding: LinearSpec) -> Any:
@@ -111,6 +139,7 @@ class NetworkStruct:
 
     def _linear(self, linear: LinearSpec) -> Any:
         struct = _Linear(weight=describe(linear.weight), bias=self._floats(linear.bias))
+        struct.gain = 0 if linear.gain == 1 else linear.gain
         columns = struct.weight.columns = struct.weight.columns if linear.inputs else 0
         spans = linear.own if columns else None
         if spans:

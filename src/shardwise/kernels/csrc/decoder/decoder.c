@@ -16,7 +16,10 @@ static int64_t lay_out(struct pass *pass, float *workspace, int64_t threads) {
     const int64_t columns = max64(max64(hidden, inner), network->largest_rank); // of any product
     pass->wide_stride = round_up(network->widest, 32) + 16; // so that rows fall into different sets of the cache
     pass->own_size = round_up(max64(columns + sw_scratch_bytes(1, columns) / 4 + 1, sw_attention_floats(network)), 32);
-    float *prepared = NULL;
+    pass->visited_stride = round_up(hidden, 32) + 16, pass->inner_stride = round_up(network->widest_expert, 32) + 16;
+    const int64_t visits = CHUNK * network->most_chosen;
+    const int64_t for_visits = visits * sw_scratch_bytes(1, max64(hidden, network->widest_expert));
+    float *prepared = NULL, *choices = NULL, *places = NULL;
     const struct {
         float **buffer;
         int64_t size;
@@ -30,12 +33,17 @@ static int64_t lay_out(struct pass *pass, float *workspace, int64_t threads) {
         {&pass->turns, CHUNK * 2 * network->pairs},
         {&pass->parts, PARTED_ROWS * PARTS * network->heads * state_size(network->head_size)},
         {&pass->own, threads * pass->own_size},
-        {&prepared, sw_scratch_bytes(CHUNK, columns) / 4 + 1},
+        {&pass->scores, CHUNK * network->most_experts},
+        {&pass->visited, visits * pass->visited_stride},
+        {&pass->inner, visits * pass->inner_stride},
+        {&choices, visits * sizeof(struct choice) / 4},
+        {&places, visits * sizeof(struct visit) / 4},
+        {&prepared, max64(sw_scratch_bytes(CHUNK, columns), for_visits) / 4 + 1},
     };
     int64_t used = 0;
     for (size_t i = 0; i < sizeof buffers / sizeof *buffers; used += round_up(buffers[i++].size, 32))
         if (workspace) *buffers[i].buffer = workspace + used;
-    pass->prepared = prepared;
+    pass->prepared = prepared, pass->choices = (struct choice *)choices, pass->visits = (struct visit *)places;
     return used;
 }
 
@@ -135,11 +143,27 @@ static int64_t attention_stage(struct pass *pass, int64_t layer, int64_t rows) {
     return rows;
 }
 
+struct norming {
+    const struct pass *pass;
+    const struct source *source;
+};
+
+static void normalize_row(void *context, int64_t row, int thread) {
+    const struct norming *task = context;
+    make_normed(task->pass, task->source, row, task->source->values + row * task->source->stride);
+}
+
+// Beside experts, an MLP is one that all tokens share.
 static int64_t mlp_stage(struct pass *pass, const struct block *block, int64_t rows) {
     if (!rows) return 0;
-    const struct source source = normed(pass, &block->mlp_norm, rows);
+    struct source source = normed(pass, &block->mlp_norm, rows);
+    if (block->mixture.own) { // they read the rows as well
+        sw_spread(pass->team, rows, normalize_row, &(struct norming){pass, &source});
+        source.make = NULL;
+    }
     sw_project(pass, &source, block->up, 2, pass->wide, pass->wide_stride, 0);
     start_sum(pass, rows);
+    if (block->mixture.own) sw_mix(pass, block, rows);
     if (block->parallel) add_attention(pass, block, rows);
     const struct source activated = {make_activated, block, pass->wide, rows, pass->wide_stride};
     sw_project(pass, &activated, &block->down, 1, pass->residual, pass->network->hidden, 1);

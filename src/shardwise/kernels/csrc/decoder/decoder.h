@@ -15,6 +15,7 @@ enum {
     PARTS = 32,       // the most pieces into which threads cut one query's context
     PARTED_ROWS = 8,  // the most sequences for which they do so
     MOST_LINEARS = 3, // that share an input
+    MOST_EXPERTS = 1024,
 };
 enum activation { SILU, GELU, GELU_TANH, QUICK_GELU, RELU, RELU_SQUARED };
 
@@ -23,7 +24,7 @@ struct linear {
     const float *bias;
     const int64_t *spans; // where the inputs start and stop among the columns, unless they are all of them
     int64_t span_count;
-    float scale;
+    float scale, gain; // the gain multiplies all that the layer gives, unless it is 0
 };
 
 struct norm {
@@ -32,9 +33,20 @@ struct norm {
     float eps, offset;
 };
 
+// The router chooses among all experts. `up` and `down` have the rows of this rank's `own`, from the `first` on.
+struct mixture {
+    struct linear router, up, down;
+    const float *preferences; // null, or added to the scores for the choice alone
+    int64_t first, own, chosen, sigmoid, normalizes, groups, chosen_groups;
+    float gain;
+    float limit, slope; // if not 0: gates and factors alternate, and are clamped
+};
+
 struct block {
     struct norm attention_norm, query_norm, key_norm, mlp_norm;
     struct linear qkv[3], up[2], output, down; // those that a block lacks have no rows
+    struct mixture mixture;
+    const float *sinks; // null, or for each head a score that takes its share of the softmax and has no value
     int64_t rotates, window, gated, activation, parallel;
     float scaling;
 };
@@ -48,6 +60,7 @@ struct network {
     const float *slopes, *frequencies;
     int64_t layers, hidden, heads, kv_heads, head_size, pairs, neighbours;
     int64_t embedding_is_cut, first_token, tokens, first_position, leads, page_size, widest, largest_rank, padded;
+    int64_t most_experts, most_chosen, widest_expert;
     float embedding_scale, rotary_gain;
 };
 
@@ -80,6 +93,13 @@ struct queries {
 
 static inline int64_t round_up(int64_t value, int64_t unit) { return divide_up(value, unit) * unit; }
 static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline struct matrix rows_of(struct matrix matrix, int64_t first, int64_t stop) {
+    matrix.rows = stop - first;
+    matrix.data += first * matrix.data_stride;
+    if (matrix.scales) matrix.scales += first * matrix.scale_stride;
+    if (matrix.zeros) matrix.zeros += first * matrix.zero_stride;
+    return matrix;
+}
 static inline int64_t state_size(int64_t head_size) { return round_up(head_size, TILE) + 16; }
 static inline int64_t peak_at(int64_t head_size) { return round_up(head_size, TILE); }
 static inline int64_t weight_at(int64_t head_size) { return peak_at(head_size) + 1; } // 0 in an empty state
@@ -88,6 +108,7 @@ static inline int64_t weight_at(int64_t head_size) { return peak_at(head_size) +
 struct decoder_loops {
     void (*normalize)(const struct norm *, const float *in, float *out, int64_t count); // may work in place
     void (*activate)(int64_t kind, const float *in, const float *factors, float *out, int64_t count); // likewise
+    void (*activate_limited)(float limit, float slope, const float *in, float *out, int64_t count);
     void (*rotate)(float *head, const float *cosines, const float *sines, int64_t pairs, int64_t neighbours);
     int (*store)(const float *in, char *out, int64_t stride, int64_t count, int64_t half); // whether it overflowed
     // Takes one head's page, which starts at `position`, into the states. `next` is worth fetching meanwhile.
@@ -106,7 +127,7 @@ struct pass {
     const struct network *network;
     const struct decoder_loops *loops;
     struct team *team;
-    int64_t rows, wanted, wide_stride, own_size;
+    int64_t rows, wanted, wide_stride, own_size, visited_stride, inner_stride;
     float *residual; // [CHUNK, hidden]
     float *normed;   // [CHUNK, hidden]
     float *wide;     // [CHUNK, wide_stride]: queries, keys and values, or the inside of the MLP
@@ -116,7 +137,17 @@ struct pass {
     float *turns;    // [CHUNK, 2, pairs]: cosines and sines
     float *parts;    // [PARTED_ROWS, kv_heads, PARTS, group] states
     float *own;      // [threads, own_size]
+    float *scores;   // [CHUNK, most_experts]
+    float *visited;  // [CHUNK * most_chosen, visited_stride]: what goes into an expert, and then what comes out
+    float *inner;    // [CHUNK * most_chosen, inner_stride]
     void *prepared;  // for the products
+    struct choice {
+        int32_t expert, place; // counted from this rank's first; the row of `visited`, or -1 for another rank's
+        float weight;
+    } *choices; // [CHUNK, most_chosen]
+    struct visit {
+        int32_t row, worker; // the token, and the expert among those at work
+    } *visits;               // by place
     struct place {
         const struct run *run;
         int64_t position;
@@ -126,6 +157,9 @@ struct pass {
 // Stores the keys and values in `wide`, and fills `mixed`.
 void sw_attend(struct pass *, int64_t layer);
 int64_t sw_attention_floats(const struct network *); // that each thread needs
+
+// Adds what the experts make of `normed` to the residual.
+void sw_mix(struct pass *, const struct block *, int64_t rows);
 
 // Makes the rows of a product's input, in the phase that prepares them.
 struct source {

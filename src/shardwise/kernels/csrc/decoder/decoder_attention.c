@@ -122,13 +122,15 @@ static struct unit unit_at(const struct attention *task, uint32_t index) {
     return (struct unit){band, run, whole % kv_heads, index % parts, first, stop, first < stop && stop == reach.stop};
 }
 
-static void conclude(const struct attention *task, const struct unit *unit, const float *state) {
+static void conclude(const struct attention *task, const struct unit *unit, float *state) {
     const struct pass *pass = task->pass;
     const int64_t size = pass->network->head_size;
     for (int64_t row = unit->band.out_row; row < unit->band.out_row + unit->band.count; row++)
         for (int64_t member = 0; member < task->group; member++, state += state_size(size)) {
             if (pass->step->half && fabsf(state[peak_at(size)]) > LARGEST_HALF_SCORE) note_overflow(pass);
-            pass->loops->finish(state, mixed_at(task, row, unit->head * task->group + member), size);
+            const int64_t head = unit->head * task->group + member;
+            if (task->block->sinks) state[weight_at(size)] += expf(task->block->sinks[head] - state[peak_at(size)]);
+            pass->loops->finish(state, mixed_at(task, row, head), size);
         }
 }
 

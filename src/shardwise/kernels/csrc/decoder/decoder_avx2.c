@@ -20,5 +20,7 @@ VECTOR void save_halves(void *to, floats x) { _mm_storeu_si128(to, _mm256_cvtps_
 #include "decoder_pages.h"
 #include "decoder_rows.h"
 
-const struct decoder_loops sw_decoder_avx2 = {normalize, activate, rotate, store, attend, merge, finish};
+const struct decoder_loops sw_decoder_avx2 = {
+    normalize, activate, activate_limited, rotate, store, attend, merge, finish,
+};
 #endif

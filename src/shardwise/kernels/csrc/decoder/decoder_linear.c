@@ -39,7 +39,7 @@ static void prepare_rows(void *context, int64_t item, int thread) {
 void sw_add_update(struct pass *pass, const struct linear *linear, float *narrow, int64_t rows, float *out,
                    int64_t stride) {
     const struct input input = {narrow, rows, linear->up.columns, linear->up.columns, pass->prepared};
-    sw_multiply(pass->team, &input, &(struct product){&linear->up, NULL, out, stride, 1}, 1);
+    sw_multiply(pass->team, &input, &(struct product){&linear->up, NULL, out, stride, 1, linear->gain}, 1);
 }
 
 static float *narrow_of(const struct pass *pass, int index) {
@@ -57,14 +57,6 @@ struct lone_row {
     int64_t outputs, each;
 };
 
-static struct matrix rows_of(struct matrix matrix, int64_t first, int64_t stop) {
-    matrix.rows = stop - first;
-    matrix.data += first * matrix.data_stride;
-    if (matrix.scales) matrix.scales += first * matrix.scale_stride;
-    if (matrix.zeros) matrix.zeros += first * matrix.zero_stride;
-    return matrix;
-}
-
 static void multiply_share(void *context, int64_t share, int thread) {
     const struct lone_row task = *(const struct lone_row *)context;
     const int64_t from = share * task.each, to = min64(task.outputs, from + task.each);
@@ -77,7 +69,8 @@ static void multiply_share(void *context, int64_t share, int thread) {
         if (first >= stop) continue;
         matrices[count] = rows_of(linear->weight, first, stop);
         const float *bias = linear->bias ? linear->bias + first : NULL;
-        products[count] = (struct product){matrices + count, bias, task.out + base + first, 0, task.accumulate};
+        float *out = task.out + base + first;
+        products[count] = (struct product){matrices + count, bias, out, 0, task.accumulate, linear->gain};
         count++;
     }
     for (int64_t i = from; i < to && task.accumulate; i += SHARE_UNIT) __builtin_prefetch(task.out + i, 1);
@@ -109,7 +102,8 @@ void sw_project(struct pass *pass, const struct source *source, const struct lin
     for (int i = 0; i < count; own += linears[i++].weight.rows) {
         const struct linear *linear = linears + i;
         if (!linear->weight.rows) continue;
-        task.products[task.count++] = (struct product){&linear->weight, linear->bias, own, stride, accumulate};
+        task.products[task.count++] =
+            (struct product){&linear->weight, linear->bias, own, stride, accumulate, linear->gain};
         if (linear->up.columns)
             task.products[task.count++] = (struct product){&linear->down, NULL, narrow_of(pass, i), linear->up.columns};
     }

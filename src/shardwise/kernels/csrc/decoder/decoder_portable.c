@@ -30,4 +30,6 @@ VECTOR void save_halves(void *to, floats x) {
 #include "decoder_pages.h"
 #include "decoder_rows.h"
 
-const struct decoder_loops sw_decoder_portable = {normalize, activate, rotate, store, attend, merge, finish};
+const struct decoder_loops sw_decoder_portable = {
+    normalize, activate, activate_limited, rotate, store, attend, merge, finish,
+};

@@ -57,6 +57,17 @@ TARGET static void activate(int64_t kind, const float *in, const float *factors,
     else activate_all(kind, in, factors, out, count);
 }
 
+// gpt-oss's activation. Each gate is followed by its factor.
+TARGET static void activate_limited(float limit, float slope, const float *in, float *out, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        floats gate = splat(0), factor = gate;
+        for (int64_t lane = 0; lane < min64(LANES, count - i); lane++)
+            gate[lane] = in[2 * (i + lane)], factor[lane] = in[2 * (i + lane) + 1];
+        gate = -larger(splat(-limit), -gate), factor = -larger(splat(-limit), -larger(splat(-limit), factor));
+        save_some(out + i, gated(gate, slope * gate) * (factor + 1), count - i);
+    }
+}
+
 VECTOR void turn(float *restrict first, float *restrict second, int64_t step, const float *restrict cosines,
                  const float *restrict sines, int64_t pairs) {
     for (int64_t i = 0; i < pairs; i++) {

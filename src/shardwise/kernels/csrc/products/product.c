@@ -63,6 +63,8 @@ INLINE void store_run(const struct product *product, int64_t row, int64_t first,
     float *restrict out = product->out + row * product->out_stride + first;
     if (product->bias)
         for (int i = 0; i < count; i++) sums[i] += product->bias[first + i];
+    if (product->gain)
+        for (int i = 0; i < count; i++) sums[i] *= product->gain;
     if (product->accumulate)
         for (int i = 0; i < count; i++) sums[i] += out[i];
     memcpy(out, sums, count * sizeof(float));
@@ -140,14 +142,36 @@ static void multiply_run(void *context, int64_t item, int64_t end, int thread) {
     }
 }
 
+// Blocks of about equal size, in multiples of the four rows that the kernels take at once.
+static int64_t block_rows_of(const struct input *input) {
+    return 4 * divide_up(input->rows, 4 * divide_up(input->rows, TILE_INPUTS));
+}
+
 void sw_multiply_prepared(struct team *team, const struct input *input, const struct product *products, int count) {
     if (!input->rows) return;
-    // Blocks of about equal size, in multiples of the four rows that the kernels take at once.
-    int64_t block_rows = 4 * divide_up(input->rows, 4 * divide_up(input->rows, TILE_INPUTS));
+    int64_t block_rows = block_rows_of(input);
     struct job job = {input, products, count, 0, block_rows, 0};
     for (int i = 0; i < count; i++) job.tiles_across += divide_up(products[i].matrix->rows, TILE_OUTPUTS);
     job.span_tiles = divide_up(job.tiles_across, sw_team_size(team));
     sw_spread_runs(team, job.tiles_across * divide_up(input->rows, block_rows), multiply_run, &job);
+}
+
+static void multiply_run_of_each(void *context, int64_t item, int64_t end, int thread) {
+    const struct job *all = context;
+    const int64_t tiles = all->tiles_across;
+    for (int64_t index = item / tiles; index * tiles < end; index++) {
+        struct job job = {all->input + index, all->products + index, 1, tiles, 0, all->span_tiles};
+        job.block_rows = block_rows_of(job.input);
+        const int64_t first = item > index * tiles ? item - index * tiles : 0, stop = min64(tiles, end - index * tiles);
+        for (int64_t block = 0; block * job.block_rows < job.input->rows; block++)
+            multiply_run(&job, block * tiles + first, block * tiles + stop, thread);
+    }
+}
+
+void sw_multiply_each(struct team *team, const struct input *inputs, const struct product *products, int count) {
+    const int64_t tiles = divide_up(products->matrix->rows, TILE_OUTPUTS);
+    const int64_t span = min64(tiles, divide_up(count * tiles, sw_team_size(team)));
+    sw_spread_runs(team, count * tiles, multiply_run_of_each, &(struct job){inputs, products, count, tiles, 0, span});
 }
 
 void sw_multiply(struct team *team, const struct input *input, const struct product *products, int count) {

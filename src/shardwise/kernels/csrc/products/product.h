@@ -22,6 +22,7 @@ struct product {
     float *out;         // [input rows, matrix->rows]; overlaps neither the input nor another product's output
     int64_t out_stride; // in floats
     int32_t accumulate; // add to `out` instead of overwriting it
+    float gain;         // multiplies the product with its bias, unless it is 0
 };
 
 struct input {
@@ -41,6 +42,9 @@ void sw_multiply(struct team *, const struct input *, const struct product *, in
 // may be prepared at the same time.
 void sw_prepare_row(const struct input *, int64_t row, const struct product *, int count);
 void sw_multiply_prepared(struct team *, const struct input *, const struct product *, int count);
+
+// Each product has an input of its own, whose rows have been prepared. The matrices are of one height.
+void sw_multiply_each(struct team *, const struct input *, const struct product *, int count);
 
 // One row of a matrix as `columns` floats, as an embedding needs it.
 void sw_matrix_row(const struct matrix *, int64_t row, float *out);

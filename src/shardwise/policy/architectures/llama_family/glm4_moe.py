@@ -3,13 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
+from shardwise.policy.architectures.gpt_family import gpt_neox
 from shardwise.policy.architectures.llama_family import deepseek_v3, llama
 from shardwise.policy.declaration import Attention
 
 
 def _attention(config: Any, layer: int) -> Attention:
-    has_norms = config.model_type == "glm4_moe" and config.use_qk_norm
-    return replace(llama.BARE_ATTENTION, head_norms=llama.QK_NORMS if has_norms else ())
+    if config.model_type != "glm4_moe":  # its positions have three axes
+        return llama.BARE_ATTENTION
+    norms = llama.QK_NORMS if config.use_qk_norm else ()
+    return replace(llama.ATTENTION, head_norms=norms, positions=gpt_neox.PARTLY_ROTARY)
 
 
 MODEL_TYPES = ("glm4_moe", "glm4v_moe_text")
