@@ -26,36 +26,8 @@ def write_floats(name, path):
     from shardwise.loading import build_model, open_weights
 
     model = build_model(name, None)
-    if model.config.model_type == "gpt2":
-        return write_gpt2(name, path)
     with closing(open_weights(model, name)) as weights:
         write_gguf(from_weights(model, weights, {}), path, AutoTokenizer.from_pretrained(name))
-
-
-def write_gpt2(name, path):
-    """shardwise writes no GGUF of this architecture."""
-    import gguf
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    from shardwise.export.writers.gguf.vocabulary import describe_tokenizer
-
-    model, writer = AutoModelForCausalLM.from_pretrained(name).float(), gguf.GGUFWriter(path, "gpt2")
-    config = model.config
-    writer.add_block_count(config.n_layer)
-    writer.add_context_length(config.n_positions)
-    writer.add_embedding_length(config.n_embd)
-    writer.add_feed_forward_length(config.n_inner or 4 * config.n_embd)
-    writer.add_head_count(config.n_head)
-    writer.add_layer_norm_eps(config.layer_norm_epsilon)
-    describe_tokenizer(writer, AutoTokenizer.from_pretrained(name), model)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, config.n_layer)
-    for key, param in model.requires_grad_(False).named_parameters():
-        values = param.T.contiguous() if ".h." in key and param.dim() == 2 else param
-        writer.add_tensor(names.get_name(key, (".weight", ".bias")), values.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def llama_cpp_files(name, folder, peer_python, kinds=("Q8_0", "Q4_0")):

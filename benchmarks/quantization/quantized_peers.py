@@ -35,14 +35,9 @@ RIVALS = {"ours": ["gptq"], "ours-q4km": ["q4km", "q4km-imatrix"]}
 
 class Comparison(Bench):
     def gguf(self, with_importance):
-        programs, options, extra = self.options.llama_bin, self.options, []
+        programs, options = self.options.llama_bin, self.options
         floats = made(self.base / "floats.gguf", lambda path: write_floats(options.model, path))
-        if with_importance:
-            text = self.folder / "rows.txt"
-            text.write_text("".join(map(self.tokenizer.decode, self.calibration)), "utf-8")
-            measure = [programs / "llama-imatrix", "-m", floats, "-f", text, "-c", options.seq_len, "--no-ppl"]
-            measure += ["-t", options.threads, "-o"]
-            extra = ["--imatrix", made(self.folder / "importance.gguf", lambda path: run(*measure, path))]
+        extra = ["--imatrix", importance_matrix(self, floats)] if with_importance else []
         command = [programs / "llama-quantize", *extra, "--token-embedding-type", "q8_0", floats]
         path = (self.folder if with_importance else self.base) / "Q4_K_M.gguf"
         return made(path, lambda draft: run(*command, draft, "Q4_K_M", options.threads))
@@ -66,11 +61,23 @@ class Comparison(Bench):
         return ask_llama_cpp(self.options.peer_python, job)[arm] | {"bits": gguf_bits(path)}
 
 
+def importance_matrix(bench, floats):
+    options, text = bench.options, bench.folder / "rows.txt"
+    text.write_text("".join(map(bench.tokenizer.decode, bench.calibration)), "utf-8")
+    measure = [options.llama_bin / "llama-imatrix", "-m", floats, "-f", text, "-c", options.seq_len, "--no-ppl"]
+    return made(bench.folder / "importance.gguf", lambda path: run(*measure, "-t", options.threads, "-o", path))
+
+
 @cache
+def gguf_blocks(path):
+    """The bytes and the weights of the blocks' matrices: llama.cpp mixes types."""
+    matrices = [each for each in gguf.GGUFReader(path).tensors if each.name.startswith("blk.") and len(each.shape) > 1]
+    return sum(int(each.n_bytes) for each in matrices), sum(int(each.n_elements) for each in matrices)
+
+
 def gguf_bits(path):
-    """The real size of the blocks' matrices: llama.cpp takes wider types for rows that are no multiple of 256."""
-    matrices = [each for each in gguf.GGUFReader(path).tensors if each.name.startswith("blk.") and len(each.shape) == 2]
-    return 8 * sum(int(each.n_bytes) for each in matrices) / sum(int(each.n_elements) for each in matrices)
+    size, count = gguf_blocks(path)
+    return 8 * size / count
 
 
 def main():

@@ -137,3 +137,4 @@ def run(*command):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise RuntimeError(f"{json.dumps(done.args)} failed:\n{done.stdout[-1500:]}{done.stderr[-3000:]}")
+    return done.stdout

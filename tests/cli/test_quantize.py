@@ -178,7 +178,7 @@ def test_gguf_from_floats_or_from_a_quantized_folder(folder):
         ([*CALIBRATE, "4", "--held-out", "absent.txt"], "absent.txt"),
         ([*QUANTIZE, "--bits", "nan"], "Give a number"),
         ([*QUANTIZE, "--bits", "4", "--format", "gguf"], "take 4.5"),
-        ([*QUANTIZE, "--bits", "4.5", "--format", "gguf", "--embedding-bits", "6"], "4, 5 or 8 bits"),
+        ([*QUANTIZE, "--bits", "4.5", "--format", "gguf", "--embedding-bits", "6"], "one of 4, 5, 8"),
         ([*QUANTIZE[:-1], "base", "--bits", "4.5"], "holds other files"),
         ([*QUANTIZE[:-1], "a.jsonl", "--bits", "4.5"], "Cannot write"),
         (["quantize", "./absent", *QUANTIZE[2:], "--bits", "4.5"], "no model folder"),

@@ -1,4 +1,4 @@
-"""The `gguf` package reads what was written. A benchmark, `quantized_quality`, runs it in llama.cpp itself."""
+"""The `gguf` package reads what was written. test_llama_cpp.py runs it."""
 
 import json
 from contextlib import closing
@@ -103,9 +103,9 @@ def test_rope_scaling(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"kind": "gemma"}, "no causal model of"),
+        ({"kind": "phi3"}, "no policy names"),
         ({"hidden_act": "gelu"}, "activation"),
-        ({"intermediate_size": 70}, "multiples of 32"),
+        ({"intermediate_size": 70}, "cannot be cut"),
         ({"kind": "qwen3", "attention_bias": True}, "no place for"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "would not scale"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "beta_fast": 9.0}}, "would not scale"),

@@ -17,7 +17,6 @@ from shardwise.export.digest import origin_of, origin_of_gguf
 from shardwise.export.model import ExportedModel
 from shardwise.export.writers.compressed_tensors import formats_of, fused, warn_if_unloadable, write_compressed
 from shardwise.export.writers.quantized import write_quantized
-from shardwise.formats import Format
 from shardwise.materialize import Source
 from shardwise.models import COMPANION_FILES, Companions
 from shardwise.quant.folder import WEIGHTS
@@ -147,10 +146,9 @@ def restrictions_for(format: str, model: nn.Module, targets: Sequence[Target]) -
     """Raises for a model that the format cannot hold. The model may be on meta."""
     check_format(format)
     if format == "gguf":
-        from shardwise.export.writers.gguf import WIDTHS, check_model
+        from shardwise.export.writers.gguf import formats_of as types_of
 
-        check_model(model, targets)
-        return Restrictions(dict.fromkeys(targets, tuple(map(Format, WIDTHS))), format=format)
+        return Restrictions(types_of(model, targets), format=format)
     if format == "compressed-tensors":
         return Restrictions(formats_of(model, targets), fused(targets), format)
     return Restrictions()

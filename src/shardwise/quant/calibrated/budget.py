@@ -59,12 +59,17 @@ class Budget:
         return {format: sum(size_of(target, format) for target in group) for format in common}
 
     def plain(self) -> dict[Target, Format]:
-        """The widest codes that fit all matrices, in groups of 32; if none do, the smallest format of each."""
-        for format in sorted(filter(is_plain_format, self._sizes[0]), key=lambda each: -each.bits):
-            if sum(sizes.get(format, math.inf) for sizes in self._sizes) <= self._bytes:
-                return dict.fromkeys(self.options, format)
-        smallest = (min(sizes, key=sizes.__getitem__) for sizes in self._sizes)
-        return {target: format for group, format in zip(self._groups, smallest, strict=True) for target in group}
+        """Under the highest limit that fits. If none does, the smallest format of each matrix."""
+        limits = sorted({each.bits_per_weight for sizes in self._sizes for each in sizes}, reverse=True)
+        for formats in map(self.plain_up_to, limits):
+            if sum(size_of(target, format) for target, format in formats.items()) <= self._bytes:
+                return formats
+        return self.plain_up_to(0)
+
+    def plain_up_to(self, limit: float) -> dict[Target, Format]:
+        """Each matrix's widest plain format of at most so many bits a weight, or else its smallest."""
+        chosen = (_widest(sizes, limit) for sizes in self._sizes)
+        return {target: format for group, format in zip(self._groups, chosen, strict=True) for target in group}
 
     def spend(self, damages: Mapping[Target, Mapping[Format, float]]) -> dict[Target, Format]:
         """A matrix that was not measured may matter to other inputs, so it gets what plain rounding gives it."""
@@ -80,6 +85,11 @@ class Budget:
         return {target: format for group, format in zip(self._groups, formats, strict=True) for target in group}
 
 
+def _widest(sizes: Mapping[Format, int], limit: float) -> Format:
+    within = [each for each in sizes if is_plain_format(each) and each.bits_per_weight <= limit]
+    return max(within, key=sizes.__getitem__, default=min(sizes, key=sizes.__getitem__))
+
+
 def _any_format(inputs: int) -> list[Format]:
     """Longer groups save bits for the codes, and there a zero point costs little. They should divide the row."""
     units = -(-inputs // UNIT)
@@ -90,10 +100,11 @@ def _any_format(inputs: int) -> list[Format]:
 
 
 def _outer_format(bits: int, allowed: Sequence[Format] | None, format: str) -> Format:
-    if allowed is not None and Format(bits) not in allowed:
-        widths = ", ".join(map(str, sorted({each.bits for each in allowed})))
+    fitting = [each for each in allowed or [Format(bits)] if each.bits == bits and is_plain_format(each)]
+    if not fitting:
+        widths = ", ".join(map(str, sorted({each.bits for each in allowed or ()})))
         raise ConfigError(f"The format {format} has no {bits}-bit codes for the embedding. Choose one of {widths}.")
-    return Format(bits)
+    return fitting[0]
 
 
 def allocate(items: Sequence[Sequence[Option]], budget: int) -> list[int]:

@@ -47,8 +47,6 @@ class QuantizeFlags:
             raise ConfigError("--method rtn learns nothing from text, and scores one file. Drop --data or --held-out.")
         if self.format == "compressed-tensors" and self.embedding_bits is not None:
             raise ConfigError("With --format compressed-tensors the embeddings stay in floats. Drop --embedding-bits.")
-        if self.format == "gguf" and self.embedding_bits not in (None, 4, 5, 8):
-            raise ConfigError(f"--embedding-bits is {self.embedding_bits}, and GGUF takes 4, 5 or 8 bits. Give one.")
         if not self.has_text and ranks > 1:
             report(Note("--ranks changes nothing, as there is no --data: one rank rounds the weights as it writes."))
         if not self.has_text and (self.tokens or self.seq_len):

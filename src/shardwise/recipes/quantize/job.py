@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
@@ -21,10 +22,10 @@ from shardwise.loading import Weights, build_model, find_model, open_weights
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.models import Companions, ModelSource
 from shardwise.quant.accounting import account
+from shardwise.quant.calibrated.budget import Budget
 from shardwise.quant.calibrated.streaming import ALONE, Ranks
-from shardwise.quant.contents import costs_within, in_blocks, is_plain_format
+from shardwise.quant.contents import bits_per_weight
 from shardwise.quant.report import QuantizationReport
-from shardwise.quant.restrictions import Restrictions
 from shardwise.quant.targets import Target, formats_for, usual_targets, warn_of_floats, with_fixed_weights
 from shardwise.recipes.quantize.calibrated import Calibration, Texts
 from shardwise.recipes.quantize.flags import QuantizeFlags
@@ -49,11 +50,11 @@ class Quantize:
                 companions, model = self._companions(source, report), with_fixed_weights(build_model(source, None))
                 if source.adapter is not None:
                     report(Note(f"Quantizing {source.description}, merged."))
-                restrictions = restrictions_for(request.format, model, targets := usual_targets(model))
+                restrictions_for(request.format, model, targets := usual_targets(model))
                 output.check_model(model, companions)
                 weights = stack.enter_context(closing(open_weights(model, source)))
                 self._check_in_floats(weights)
-                formats = {} if request.calibrates else self._plain_formats(model, targets, restrictions, report)
+                formats = {} if request.calibrates else self._plain_formats(model, report)
                 self._check_not_rounded_twice(model, weights, formats)
                 if weights.transforms:  # as from_pretrained leaves them: other programs get the source's own names
                     vars(model)["_weight_conversions"] = weights.transforms
@@ -95,21 +96,21 @@ class Quantize:
                 "floats, or score this one with `shardwise eval`."
             )
 
-    def _plain_formats(
-        self, model: Any, targets: list[Target], restrictions: Restrictions, report: Report
-    ) -> dict[Target, Format]:
-        """One width for all of the blocks' matrices, in symmetric groups of 32."""
-        targets = [target for target in targets if restrictions.formats(target) != ()]
-        inner, budget = in_blocks(model, targets), self.request.bits
-        allowed = restrictions.formats(inner[0]) if inner else None
-        plain = {each.bits: each for each in allowed or map(Format, range(2, 9)) if is_plain_format(each)}
-        bits, costs = costs_within(budget, inner, plain)
-        note = f"The widest codes within --bits {budget:g} have {bits} bits: {costs[bits]:.4g} a weight with scales."
-        if wider := [each for each in costs if each > bits and round(costs[bits], 4) < budget]:
-            note += f" For {wider[0]} bits, give --bits {round(costs[wider[0]], 4):g}."
+    def _plain_formats(self, model: Any, report: Report) -> dict[Target, Format]:
+        """One width for all of the blocks' matrices, as far as the format has it for them."""
+        request, restrict = self.request, partial(restrictions_for, self.request.format)
+        budget = Budget(model, request.bits, restrict, request.embedding_bits or 8, is_plain=True)
+        (usual, _), cost = Counter((inner := budget.plain()).values()).most_common()[0], bits_per_weight(inner)
+        note = (
+            f"The widest codes within --bits {request.bits:g} have {usual.bits} bits: {cost:.4g} a weight with scales."
+        )
+        wider = [each for options in budget.options.values() for each in options if each.bits > usual.bits]
+        if wider and round(cost, 4) < request.bits:
+            next_format = min(wider, key=lambda each: each.bits_per_weight)
+            needed = bits_per_weight(budget.plain_up_to(next_format.bits_per_weight))
+            note += f" For {next_format.bits} bits, give --bits {math.ceil(1e4 * needed) / 1e4:g}."
         report(Note(note))
-        outer = {target: 8 if target.is_side_table else self.request.embedding_bits or 8 for target in targets}
-        return {target: Format(width) for target, width in outer.items()} | dict.fromkeys(inner, plain[bits])
+        return budget.outer | inner
 
     def _check_not_rounded_twice(self, model: Any, weights: Weights, formats: dict[Target, Format]) -> None:
         stored = {target.name: format for target, format in formats_for(model, None, weights).items()}

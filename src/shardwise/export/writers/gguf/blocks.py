@@ -1,21 +1,23 @@
-"""Packed matrices as GGUF's Q4_0, Q5_0 and Q8_0, which hold the same codes and scales in another order."""
+"""Packed matrices as GGUF's blocks. Q4_0, Q5_0 and Q8_0 hold our codes and scales in another order."""
 
 import torch
 from torch import Tensor
 
-from shardwise.formats import UNIT, Packed, row_blocks, unpack
+from shardwise.formats import BLOCK_FORMATS, UNIT, BlockFormat, Format, Packed, row_blocks, unpack
 
-WIDTHS = (4, 5, 8)
+TYPES = {Format(bits): f"Q{bits}_0" for bits in (4, 5, 8)} | {format: name for name, format in BLOCK_FORMATS.items()}
 
 
-def row_bytes(bits: int, inputs: int) -> int:
-    return inputs // UNIT * (2 + 4 * bits)
+def row_bytes(format: Format, inputs: int) -> int:
+    return format.row_bytes(inputs) + 2 * format.groups(inputs)
 
 
 def as_blocks(weight: Packed) -> Tensor:
-    """Bytes [rows, row_bytes]. A block is a group's scale and then its codes."""
+    """Bytes [rows, row_bytes]. A block of the plain types is a group's scale and then its codes."""
+    if isinstance(weight.format, BlockFormat):
+        return weight.codes
     bits, inputs = weight.format.bits, weight.in_features
-    out = torch.empty(weight.out_features, row_bytes(bits, inputs), dtype=torch.uint8, device="cpu")
+    out = torch.empty(weight.out_features, row_bytes(weight.format, inputs), dtype=torch.uint8, device="cpu")
     for start, stop in row_blocks(*weight.shape, weight.device):
         rows = weight.rows(start, stop)
         codes = unpack(rows.codes, bits, inputs).unflatten(1, (-1, UNIT))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardwise.export.writers.gguf.architecture import cannot_write
+from shardwise.export.writers.gguf.refusal import cannot_write
 
 # llama.cpp stops at tokens of these names whatever the file says. Later builds know more.
 _STOPS_BY_NAME = (
@@ -29,7 +29,11 @@ _REPLY = "The reply."
 def stop_tokens(tokenizer: Any, model: Any) -> list[int]:
     """The first is the end of a text."""
     stops = [tokenizer.eos_token_id, *_configured_stops(model)]
-    stops = [token for token in dict.fromkeys(stops) if token is not None and 0 <= token < model.config.vocab_size]
+    stops = [
+        token
+        for token in dict.fromkeys(stops)
+        if token is not None and 0 <= token < model.config.get_text_config().vocab_size
+    ]
     if not stops:
         raise cannot_write("it has no token that ends a text")
     return stops

@@ -5,13 +5,22 @@ from typing import Any
 
 from gguf import TokenType
 
-from shardwise.export.writers.gguf.architecture import cannot_write
 from shardwise.export.writers.gguf.generation import describe_stops, stop_tokens
+from shardwise.export.writers.gguf.refusal import cannot_write
 
-_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_SIGNS_AND_SPACES = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_SHORT = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_ENDINGS = _SHORT + r"|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+_SIGNS_AND_SPACES, _SLASHES = r"| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES, r"| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES
 _UPPER, _LOWER, _LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
 _CASED = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|"
+_MARKED = _SHORT + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + _SPACES
+_DEEPSEEK = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"""
+    + _SPACES,
+)
 # By the steps that split a text, and by whether a word that is in the vocabulary skips the merges.
 _SCHEMES = {
     (("words",), False): "gpt-2",
@@ -19,10 +28,14 @@ _SCHEMES = {
     ((_ENDINGS + r"\p{N}" + _SIGNS_AND_SPACES, "bytes"), False): "qwen2",
     ((_ENDINGS + r"\p{N}{1,3}" + _SIGNS_AND_SPACES, "bytes"), True): "llama-bpe",
     ((_ENDINGS + r"\p{N}{1,3}" + _SIGNS_AND_SPACES, "bytes"), False): "smaug-bpe",
-    ((_CASED + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+", "bytes"), True): "tekken",
+    ((_CASED + r"\p{N}" + _SLASHES, "bytes"), True): "tekken",
+    ((_CASED.replace("|", f"{_SHORT}?|") + r"\p{N}{1,3}" + _SLASHES, "bytes"), True): "gpt-4o",
+    ((_MARKED, "bytes"), False): "qwen35",
+    ((*_DEEPSEEK, "bytes"), False): "deepseek-v3",
 }
 # SentencePiece's, with whether a space is put before a text.
 _PIECES = {("spaces",): False, ("prefix", "spaces"): True}
+_PIECES |= {("spaces", "cuts at spaces"): False}  # of which none are left
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
@@ -33,15 +46,15 @@ def describe_tokenizer(writer: Any, tokenizer: Any, model: Any) -> list[str]:
     bpe = content.get("model", {})
     if bpe.get("type") != "BPE" or bpe.get("continuing_subword_prefix") or bpe.get("end_of_word_suffix"):
         raise cannot_write("its tokenizer is no plain byte-pair encoding")
-    tokens, kinds = _tokens(content, model.config.vocab_size)
+    tokens, kinds = _tokens(content, model.config.get_text_config().vocab_size)
     merges = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in bpe["merges"]]
     steps = (*_steps(content["normalizer"]), *_steps(content["pre_tokenizer"]))
     if (scheme := _SCHEMES.get((steps, bool(bpe.get("ignore_merges"))))) is not None and merges:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(scheme)
         writer.add_token_merges([" ".join(merge) for merge in merges])
-    elif steps in _PIECES and bpe.get("byte_fallback") and all(byte in bpe["vocab"] for byte in _BYTES):
-        for byte in _BYTES:
+    elif steps in _PIECES and bpe.get("byte_fallback") and _has_all_bytes(bpe["vocab"]):
+        for byte in bpe["vocab"].keys() & _BYTES:
             kinds[bpe["vocab"][byte]] = TokenType.BYTE
         if tokenizer.unk_token_id is not None:
             kinds[tokenizer.unk_token_id] = TokenType.UNKNOWN
@@ -61,11 +74,16 @@ def describe_tokenizer(writer: Any, tokenizer: Any, model: Any) -> list[str]:
     return describe_stops(writer, tokenizer, model, tokens) + _differences(content)
 
 
+def _has_all_bytes(vocabulary: dict[str, int]) -> bool:
+    return all(name in vocabulary or (byte < 128 and chr(byte) in vocabulary) for byte, name in enumerate(_BYTES))
+
+
 def _differences(content: dict[str, Any]) -> list[str]:
     steps = json.dumps([content["normalizer"], content["pre_tokenizer"]])
     found = {
         "it does not normalize text to NFC": '"type": "NFC"' in steps,
         "it puts a space after each special token": '"prepend_scheme": "first"' in steps,
+        "it cuts words at combining marks": json.dumps(_LOWER)[1:-1] in steps,
         "it keeps the spaces around special tokens": any(t["lstrip"] or t["rstrip"] for t in content["added_tokens"]),
     }
     return [text for text, applies in found.items() if applies]
@@ -94,8 +112,15 @@ def _steps(step: dict[str, Any] | None) -> list[str]:
             return ["words" if splits else "bytes"]
         case {"type": "Digits", "individual_digits": True}:
             return ["digits"]
-        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
-            return [pattern]
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False} | {
+            "type": "Split",
+            "pattern": {"Regex": pattern},
+            "behavior": "Removed",
+            "invert": True,
+        }:  # the known patterns leave nothing out
+            return [pattern.replace("\r", r"\r").replace("\n", r"\n")]
+        case {"type": "Split", "pattern": {"String": " "}}:
+            return ["cuts at spaces"]
         case {"type": "Prepend", "prepend": "▁"}:
             return ["prefix"]
         case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
