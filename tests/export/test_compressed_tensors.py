@@ -14,8 +14,10 @@ from shardwise.export.sources.packed import from_packed
 from shardwise.formats import Format, dequantize, quantize
 from shardwise.models import Companions
 from shardwise.nn.quantized_weight import PackedMatrix, QuantizedWeight, trade_places
-from shardwise.quant.targets import find_targets
+from shardwise.quant.targets import find_targets, usual_targets
 from tests.recipes.tiny import tiny_model
+from tests.support.mixtures import mixture
+from tests.support.turns import extra
 
 FORMAT = "compressed-tensors"
 IDS = torch.arange(5, 17).view(2, 6)
@@ -57,6 +59,36 @@ def test_transformers_computes_the_same_logits(tmp_path, architecture, changes):
     assert {key.removesuffix("_packed") for key in ours if not key.endswith(("_scale", "_shape"))} == theirs
 
 
+@pytest.mark.parametrize("name", ["mixtral", "glm4_moe", "llama4_text", extra("qwen2_moe"), extra("qwen3_moe")])
+def test_each_expert_is_a_matrix_of_its_own(tmp_path, name):
+    model, twin, calibration = mixture(name), mixture(name), list(torch.randint(3, 30, (4, 1, 40)))
+    sw.quantize(model, 4.9, calibration, format=FORMAT, out=tmp_path / "out")
+    is_narrowed = name != "llama4_text"  # transformers unpacks stacks in the scales' dtype, and lists Llama 4's experts
+    twin.load_state_dict(
+        {key: each.half() if is_narrowed and each.dim() == 3 else each for key, each in model.state_dict().items()}
+    )
+    loaded, info = AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32, output_loading_info=True)
+    assert not any(info.values()), info
+    with torch.no_grad():
+        torch.testing.assert_close(loaded(IDS).logits, twin(IDS).logits, rtol=0, atol=1e-5)
+    keys = [key for key in load_file(tmp_path / "out/model.safetensors") if ".1." in key and ".experts.4." in key]
+    assert sorted(key.rpartition(".")[2] for key in keys) == sorted(
+        3 * ["weight_packed", "weight_scale", "weight_shape"]
+    )
+
+
+@pytest.mark.parametrize("name", ["granitemoe", "gpt_oss"])
+def test_experts_that_are_published_stacked_are_refused(name):
+    with pytest.raises(sw.ModelError, match="stacked, and the format's readers"):
+        restrictions_for(FORMAT, model := mixture(name), usual_targets(model))
+
+
+def test_experts_of_several_formats_are_refused(tmp_path):
+    sw.init_inference(model := mixture(), dtype="int8", quant={"bits": {"1.mlp.experts.down_proj": None}})
+    with pytest.raises(sw.ModelError, match="not all packed in one format"):
+        QuantizedOutput(tmp_path, FORMAT).write(from_packed(model), Companions("tiny"))
+
+
 def test_reading_every_layer_as_the_first_group_fails_loudly(tmp_path):
     """transformers does so with `dequantize=True`. If it learns better, the weights must be right."""
     model, twin = mixed()
@@ -88,7 +120,7 @@ def test_the_restrictions_are_vllms():
     [
         (FORMAT, "gpt2", "Conv1D"),
         (FORMAT, "llama", "48 inputs"),
-        (FORMAT, "mixtral", "stacked experts"),
+        (FORMAT, "mamba", "a convolution"),
         (FORMAT, None, "no model of transformers"),
         ("gguf", "llama", "48 inputs"),
         ("gguf", "gpt2", "no causal model of"),

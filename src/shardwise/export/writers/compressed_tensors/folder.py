@@ -10,31 +10,42 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.export.model import ExportedModel, LazyTensor
-from shardwise.export.writers.compressed_tensors.serving import cannot_write, names_in_files
+from shardwise.export.writers.compressed_tensors.names import Stored, cannot_write, names_in_files
 from shardwise.formats import Format, Packed, row_blocks, unpack
+from shardwise.nn.stacks import routers_of
 from shardwise.quant.folder import PackedSpec
 from shardwise.storage import SafetensorsWriter, TensorSpec, read_json
 from shardwise.storage.folder import SAFETENSORS
 
 _METHOD, _LAYOUT = "compressed-tensors", "pack-quantized"
+_EXPERTS = r"re:.*\.experts\.\d+\..*"  # transformers finds their format only by such a pattern
 
 
 def write_compressed(exported: ExportedModel, folder: Path) -> None:
     """Adds the weights to a folder that has the model's config, and describes them in that."""
     model, items = exported.module, exported.tensors
-    keys = names_in_files(model, {name: TensorSpec(spec.shape, torch.float32) for name, (spec, _) in items.items()})
+    keys = names_in_files(model, list(items))
     config = read_json(folder / "config.json") | {"quantization_config": _describe(model, items, keys)}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    _write_weights(folder / SAFETENSORS, {keys[name]: item for name, item in items.items()})
+    _write_weights(folder / SAFETENSORS, items, keys)
 
 
-def _describe(model: nn.Module, items: Mapping[str, LazyTensor], keys: Mapping[str, str]) -> dict[str, Any]:
+def _describe(model: nn.Module, items: Mapping[str, LazyTensor], stored: Mapping[str, list[Stored]]) -> dict[str, Any]:
+    keys = {name: first.key for name, (first, *_) in stored.items()}
     layers: dict[Format, list[str]] = defaultdict(list)
     for name, (spec, _) in items.items():
-        if isinstance(spec, PackedSpec):  # transformers looks for the module's name, and vLLM for the file's
+        if (
+            isinstance(spec, PackedSpec) and not spec.experts
+        ):  # transformers looks for the module's name, and vLLM for the file's
             layers[spec.format] += dict.fromkeys(each.removesuffix(".weight") for each in (name, keys[name]))
+    of_experts = {getattr(items[name].spec, "format", None) for name in items if stored[name][0].rows is not None}
+    if None in of_experts or len(of_experts) > 1:
+        raise cannot_write("its experts are not all packed in one format")
+    for format in of_experts:
+        layers[format].append(_EXPERTS)
     packed = {name for names in layers.values() for name in names}
-    floats = [name for name, each in model.named_modules() if isinstance(each, nn.Linear) and name not in packed]
+    linear = {each for each in model.modules() if isinstance(each, nn.Linear)} | routers_of(model)  # as vLLM has them
+    floats = [name for name, each in model.named_modules() if each in linear and name not in packed]
     floats += [keys.get(f"{name}.weight", name).removesuffix(".weight") for name in floats]
     # transformers' `dequantize=True` reads every layer as the first group says. With the widest first that fails,
     # where another order would give wrong weights.
@@ -55,25 +66,28 @@ def _scheme(format: Format, layers: list[str]) -> dict[str, Any]:
     return {"targets": layers, "weights": weights, "input_activations": None, "format": _LAYOUT}
 
 
-def _write_weights(path: Path, items: Mapping[str, LazyTensor]) -> None:
+def _write_weights(path: Path, items: Mapping[str, LazyTensor], stored: Mapping[str, list[Stored]]) -> None:
     specs: dict[str, TensorSpec] = {}
     for name, (spec, _) in items.items():
-        if isinstance(spec, PackedSpec):
-            outputs, inputs = spec.shape
-            specs[f"{name}_packed"] = TensorSpec((outputs, inputs * spec.format.bits // 32), torch.int32)
-            specs[f"{name}_scale"] = TensorSpec((outputs, spec.format.groups(inputs)), torch.float16)
-            specs[f"{name}_shape"] = TensorSpec((2,), torch.int64)
-        else:
-            specs[name] = spec
+        for key, rows in stored[name]:
+            if isinstance(spec, PackedSpec):
+                outputs, inputs = spec.shape[0] if rows is None else len(rows), spec.shape[1]
+                specs[f"{key}_packed"] = TensorSpec((outputs, inputs * spec.format.bits // 32), torch.int32)
+                specs[f"{key}_scale"] = TensorSpec((outputs, spec.format.groups(inputs)), torch.float16)
+                specs[f"{key}_shape"] = TensorSpec((2,), torch.int64)
+            else:
+                specs[key] = spec
     with SafetensorsWriter(path, specs, {"format": "pt"}) as file:
         for name, item in items.items():
-            if isinstance(made := item.make(), Packed):
-                words, scales = _as_served(name, made)
-                file.write(f"{name}_packed", words)
-                file.write(f"{name}_scale", scales)
-                file.write(f"{name}_shape", torch.tensor(made.shape, device="cpu"))
-            else:
-                file.write(name, made)
+            made = item.make()
+            for key, rows in stored[name]:
+                if isinstance(made, Packed):
+                    words, scales = _as_served(key, part := made if rows is None else made.rows(rows.start, rows.stop))
+                    file.write(f"{key}_packed", words)
+                    file.write(f"{key}_scale", scales)
+                    file.write(f"{key}_shape", torch.tensor(part.shape, device="cpu"))
+                else:
+                    file.write(key, made)
 
 
 def _as_served(name: str, weight: Packed) -> tuple[Tensor, Tensor]:

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise.errors import ModelError
+from shardwise.export.writers.compressed_tensors.names import cannot_write, names_in_files
 from shardwise.formats import UNIT, Format
-from shardwise.materialize.conversion import is_transformers_model, saving_conversions
+from shardwise.materialize.conversion import is_transformers_model
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.policy import find_blocks
 from shardwise.quant.targets import Target, usual_targets
-from shardwise.storage import TensorSpec
 
 _WIDTHS, _GROUP_SIZES = (4, 8), (32, 64, 128)
 # Layers of one module that vLLM joins into one matrix.
@@ -29,29 +28,26 @@ _FUSED = (
 )
 
 
-def cannot_write(cause: str) -> ModelError:
-    return ModelError(f"This model cannot be written as compressed-tensors: {cause}. Write a quantized folder instead.")
-
-
 def formats_of(model: nn.Module, targets: Sequence[Target]) -> dict[Target, tuple[Format, ...]]:
     """Embeddings and output layers get none: vLLM cannot tie a packed one, and most of its models cannot load one."""
     if not is_transformers_model(model):
         raise cannot_write(f"a {type(model).__name__} is no model of transformers")
     inside = {module for block in find_blocks(model).values() for module in block.modules()} - _towers(model)
+    known = {id(target.param) for target in targets}
     for name, module in model.named_modules():
-        if module in inside and any(param.dim() > 2 for param in module.parameters(recurse=False)):
-            raise cannot_write(f"{name} holds stacked experts or a convolution, which would stay in floats")
+        if module in inside and any(each.dim() > 2 and id(each) not in known for each in module.parameters(False)):
+            raise cannot_write(f"{name} holds a convolution or experts that would stay in floats")
     formats: dict[Target, tuple[Format, ...]] = dict.fromkeys(targets, ())
     for target in targets:
         if inside.issuperset(target.layers) and not isinstance(target.layers[0], nn.Embedding):
             _check(target)
-            sizes = [size for size in _GROUP_SIZES if target.shape[1] % size == 0]
+            alike = [each for each in targets if each.experts] if target.experts else [target]
+            sizes = [size for size in _GROUP_SIZES if not any(each.shape[1] % size for each in alike)]
             # Marlin reads scales as unsigned when it rounds activations. 8-bit codes can be negated afterwards.
             formats[target] = tuple(Format(bits, size, positive=bits < 8) for bits in _WIDTHS for size in sizes)
     if not any(formats.values()):
         raise cannot_write(f"its blocks have no linear layer with {UNIT} or more inputs")
-    specs = {slot.names[0]: TensorSpec(tuple(slot.tensor.shape), slot.tensor.dtype) for slot in model_tensors(model)}
-    names_in_files(model, specs)
+    names_in_files(model, [slot.names[0] for slot in model_tensors(model)])
     return formats
 
 
@@ -67,7 +63,7 @@ def warn_if_unloadable(model: Any) -> None:
     with torch.device("meta"):
         twin = type(model)(copy.deepcopy(model.config))
     for target, formats in formats_of(twin, usual_targets(twin)).items():
-        if formats:
+        if formats and not target.experts:  # those it unpacks
             del target.layers[0].weight
     try:
         twin.initialize_weights()
@@ -80,28 +76,18 @@ def warn_if_unloadable(model: Any) -> None:
 
 
 def fused(targets: Sequence[Target]) -> list[list[Target]]:
+    """vLLM needs one format for a layer's experts, and transformers one for all of them."""
     found = defaultdict(list)
     for target in targets:
         parent, _, last = target.layer_names[0].rpartition(".")
         for names in _FUSED:
             if last in names:
                 found[parent, names].append(target)
-    return [each for each in found.values() if len(each) > 1]
-
-
-def names_in_files(model: Any, specs: dict[str, TensorSpec]) -> dict[str, str]:
-    """vLLM reads the names that the published models have, which are not always those of transformers' modules."""
-    names = {}
-    for conversion in saving_conversions(model, specs, None):
-        first = next(iter(conversion.inputs))
-        if conversion.converter is not None:
-            raise cannot_write(f"transformers rearranges {first} when it loads it")
-        names[first] = conversion.target
-    return names
+    return [each for each in (*found.values(), [target for target in targets if target.experts]) if len(each) > 1]
 
 
 def _check(target: Target) -> None:
-    if target.transposed:
+    if target.transposed and not target.experts:
         raise cannot_write(f"{target.name} belongs to a Conv1D, and the format has only linear layers")
     if len(target.layer_names) > 1:
         raise cannot_write(f"{target.name} belongs to several layers")
