@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardwise.nn.stacks import between_products, is_routed, stacks_of
 from shardwise.quant.calibrated.batches import InputBatch
 
-_BORROWED = 0.5  # the weight of a token that went to other experts, where an expert's own have 1 on average
+_BORROWED = 0.25  # the weight of a token that went to other experts, where an expert's own have 1 on average
 
 
 class Routing(NamedTuple):
