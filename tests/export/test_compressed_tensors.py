@@ -70,7 +70,7 @@ def test_each_expert_is_a_matrix_of_its_own(tmp_path, name):
     loaded, info = AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32, output_loading_info=True)
     assert not any(info.values()), info
     with torch.no_grad():
-        torch.testing.assert_close(loaded(IDS).logits, twin(IDS).logits, rtol=0, atol=1e-5)
+        torch.testing.assert_close(torch.nn.Module.float(loaded)(IDS).logits, twin(IDS).logits, rtol=0, atol=1e-5)
     keys = [key for key in load_file(tmp_path / "out/model.safetensors") if ".1." in key and ".experts.4." in key]
     assert sorted(key.rpartition(".")[2] for key in keys) == sorted(
         3 * ["weight_packed", "weight_scale", "weight_shape"]
