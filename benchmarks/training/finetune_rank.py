@@ -43,6 +43,7 @@ def ours(job, scratch):
     from shardwise.data.batches import batch_rows
     from shardwise.data.marks import count_targets
     from shardwise.launch.events import Progress, ignore
+    from shardwise.recipes.finetune import loop
     from shardwise.recipes.finetune.chat_flags import ChatFlags
     from shardwise.recipes.finetune.request import TrainRequest
     from shardwise.recipes.finetune.settings import Flags
@@ -57,9 +58,12 @@ def ours(job, scratch):
     run = request.prepare(ranks, scratch, ignore)
     rows, clock = run.tokens.open(), Clock(-(-run.tokens.rows // ranks))
 
+    # Each epoch has the order of the first, so that the timed one brings no rank a new shape to compile.
+    loop.batch_rows = order = lambda step, *others: batch_rows(step % clock.steps, *others)
+
     def watch(event):
         if isinstance(event, Progress) and event.loss is not None:
-            clock.step_ended(event.loss, count_targets(rows[batch_rows(event.done - 1, ranks, len(rows), 0)]))
+            clock.step_ended(event.loss, count_targets(rows[order(event.done - 1, ranks, len(rows), 0)]))
 
     run(watch)
 
@@ -81,7 +85,7 @@ def trl(job, scratch):
         **{"per_device_train_batch_size": 1, "max_length": job["tokens"], "packing": True, "assistant_only_loss": True},
         **{"learning_rate": LR, "num_train_epochs": EPOCHS, "optim": "adamw_torch_fused", "logging_steps": 1},
         **{"bf16": False, "use_cpu": not zero, "ddp_backend": "gloo", "gradient_checkpointing": False},
-        **{"save_strategy": "no", "report_to": [], "deepspeed": zero},
+        **{"save_strategy": "no", "report_to": [], "deepspeed": zero, "train_sampling_strategy": "sequential"},
     )
     model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
     for block in model.base_model.layers if job["compile"] else ():

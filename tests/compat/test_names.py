@@ -1,7 +1,7 @@
 """DeepSpeed's calls, after `import shardwise as deepspeed`."""
 
 import argparse
-import importlib
+import importlib.util
 import json
 from functools import partial
 from pathlib import Path
@@ -37,20 +37,29 @@ def test_every_listed_name_resolves_by_import_and_by_attribute():
     ("statement", "kind", "message"),
     [
         ("import shardwise.sequence.layer", ImportError, "shardwise.sequence needs an attention layer"),
-        ("from shardwise import PipelineModule", ImportError, "pipeline parallelism"),
-        ("from shardwise.ops.lamb import FusedLamb", ImportError, "Lamb"),
-        ("import shardwise.runtime.zero.stage3", ImportError, "`shardwise plan` predicts memory"),
-        ("deepspeed.pipe.PipelineModule", AttributeError, "pipeline parallelism"),
+        ("from shardwise import PipelineModule; PipelineModule([])", ValueError, "pipeline parallelism"),
+        (
+            "deepspeed.runtime.zero.stage3.estimate_zero3_model_states_mem_needs_all_live()",
+            ValueError,
+            "`shardwise plan`",
+        ),
+        ("type('Mine', (deepspeed.pipe.PipelineModule,), {})()", ValueError, "pipeline parallelism"),
         ("deepspeed.zero.MiCS_Init", AttributeError, "mics_shard_size"),
         ("deepspeed.runtime.nonsense", AttributeError, "no shardwise.runtime.nonsense"),
         ("deepspeed.get_accelerator().nonsense", AttributeError, "no nonsense"),
-        ("FusedAdam(MLP().parameters(), bias_correction=False)", ValueError, "bias_correction"),
+        ("FusedAdam([{'params': MLP().parameters(), 'bias_correction': False}])", ValueError, "bias_correction"),
     ],
 )
 def test_what_is_missing_is_refused_by_name(statement, kind, message):
     with pytest.raises(kind, match=message) as caught:
         exec(statement)
     assert isinstance(caught.value, deepspeed.ShardwiseError)
+
+
+def test_a_probe_for_what_is_missing_gets_its_answer():
+    assert importlib.util.find_spec("shardwise.ops.op_builder") is None
+    assert not hasattr(deepspeed.zero, "MiCS_Init")
+    assert not isinstance(MLP(), deepspeed.runtime.pipe.module.PipelineModule)
 
 
 def train_counting_fused_steps(run):

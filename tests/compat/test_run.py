@@ -18,7 +18,7 @@ if __name__ == "__main__":
         with multiprocessing.get_context(method).Pool(1) as pool:
             assert pool.apply(facts) == facts() == ("0.20.3", "0.20.3", "shardwise.compat.api.arguments")
     assert "torch" not in sys.modules
-    for statement in ("import deepspeed.pipe", "from deepspeed.runtime import theirs", "import deepspeed.theirs"):
+    for statement in ("import deepspeed.sequence", "from deepspeed.runtime import theirs", "import deepspeed.theirs"):
         try:
             exec(statement)
         except ImportError as error:
@@ -51,7 +51,7 @@ def test_a_script_and_its_workers_get_us_in_place_of_an_installed_deepspeed(tmp_
     done = run(folder, *target, "-m", "a b", "--help", PYTHONPATH=str(tmp_path / "site"))
     assert done.returncode == 7, done.stderr
     refused, inner, outer, arguments = done.stdout.splitlines()
-    assert "deepspeed.pipe needs pipeline parallelism" in refused
+    assert "deepspeed.sequence needs an attention layer" in refused
     assert "no deepspeed.runtime.theirs" in inner
     assert "no deepspeed.theirs" in outer
     assert arguments == "['-m', 'a b', '--help']"

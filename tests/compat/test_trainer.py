@@ -25,6 +25,7 @@ CURVES = [
 ]
 OTHERS = ["evaluate_only-3-2", "one_rank-3-2", "resize-3-2", "from_config-3-2", "example-3-2", "ignored-2-2"]
 OTHERS += ["speech-3-2", "vision-2-2", "new_head-3-2", "lost_host-3-2", "lost_host-3-3", "predict-2_tensor-2"]
+OTHERS += ["grpo-2-2", "grpo-3-2", "distil-2-2"]
 MORE_CURVES = [
     *("trainer-2_optimizer-2", "trainer-2_optimizer-3-resumed", "trainer-3_offload-2", "trainer-3_offload-1-resumed"),
     *("trainer-2_tensor-2", "lora-2-2", "lora-2-3-resumed", "lora-3-2", "lora-3-3-resumed", "epochs-3-2"),
@@ -36,8 +37,15 @@ MORE_CURVES = [
     *("sft-3_fast-2", "dpo_lora-3_fast-2", "experts-3_fast-2", "evaluated-3_fast-2"),
     *("experts-2_experts-2", "sft-3_sequence-2"),
 ]
-WEIGHTS_ONLY = ["accelerate-2-2", "accelerate-3-2", "accelerate-3-3-resumed", "merge-3-2"]
-MORE_OTHERS = ["trainer-3_ungathered-2", "sft_bf16-3-2", "fp16-3_fp16-2", "translate-3-2", "grpo-2-2", "grpo-3-2"]
+WEIGHTS_ONLY = ["accelerate-2-2", "accelerate-3-2", "accelerate-3-3-resumed", "merge-3-2", "distil-3-2"]
+MORE_OTHERS = [
+    "trainer-3_ungathered-2",
+    "sft_bf16-3-2",
+    "fp16-3_fp16-2",
+    "translate-3-2",
+    "grpo_lora-2-2",
+    "grpo_lora-3-2",
+]
 NO_PLAIN_RUN = ("ignored", "from_config", "grpo", "fp16", "example", "vision", "lost_host")
 
 
@@ -110,6 +118,7 @@ def test_trainers_follow_their_single_process_runs(jobs, subtests):
             jobs.check_curve(name)
     others = check_evaluation, check_one_rank, check_construction, check_example, check_ignored_config
     others += check_weight_norm, check_batch_norm, check_new_head, check_global_batch
+    others += check_grpo, check_several_plugins
     for check in (check_references, *others):
         with subtests.test(check.__name__):
             check(jobs)
@@ -120,6 +129,18 @@ def check_references(jobs):
         reference = jobs.result(name)["reference"]
         assert (reference["layout"], reference["trains"]) == ((stage, 2), False)
         assert jobs.result(name)["engine"]["trains"]
+
+
+def check_grpo(jobs, job="grpo"):
+    """At stage 2 the model generates by itself."""
+    fused, plain = jobs.result(f"{job}-3-2"), jobs.result(f"{job}-2-2")
+    assert (fused.pop("path"), plain.pop("path")) == (("fused", None), None)
+    torch.testing.assert_close(fused, plain, rtol=1e-5, atol=0)
+
+
+def check_several_plugins(jobs):
+    jobs.check_weights("distil-2-2")
+    assert [jobs.result("distil-2-2")[key]["layout"] for key in ("engine", "teacher")] == [(2, 2), (3, 2)]
 
 
 def check_evaluation(jobs):
@@ -207,7 +228,7 @@ def test_more_trainers_stages_and_rank_counts(tmp_path, subtests):
         with subtests.test(name):
             jobs.check_weights(name)
     assert jobs.result("translate-3-2") == jobs.result("translate-alone-1")
-    torch.testing.assert_close(jobs.result("grpo-3-2"), jobs.result("grpo-2-2"), rtol=1e-5, atol=0)
+    check_grpo(jobs, "grpo_lora")
     assert jobs.result("fp16-3_fp16-2")["loss"] == pytest.approx(jobs.result("evaluated-alone-1")["loss"], rel=2e-3)
     # The engine computes in bf16, and plain Trainer under autocast.
     assert jobs.result("sft_bf16-3-2")["loss"] == pytest.approx(jobs.result("sft_bf16-alone-1")["loss"], rel=5e-3)

@@ -22,6 +22,7 @@ import torch
 import transformers
 from accelerate import Accelerator, DeepSpeedPlugin, ParallelismConfig
 from accelerate.state import AcceleratorState
+from accelerate.utils import DummyOptim, DummyScheduler
 from datasets import Dataset, disable_progress_bars
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, set_seed
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
@@ -238,6 +239,42 @@ def accelerate_loop(name, config, resume=None):
     return {"engine": describe(model)}
 
 
+def distil(name, config):
+    """Two models with a plugin each. The student's optimizer and schedule are those of its config."""
+    rows, options = seeded(torch.randint, 3, 20, (STEPS * GLOBAL_BATCH, 5)), {"lr": 3e-3, "weight_decay": 0.1}
+    plugins = None
+    if config:
+        block = {"type": "AdamW", "params": dict.fromkeys(options, "auto") | {"eps": 1e-4}}
+        warmup = dict.fromkeys(("warmup_min_lr", "warmup_max_lr", "warmup_num_steps"), "auto")
+        student = config | {"optimizer": block, "scheduler": {"type": "WarmupLR", "params": warmup}}
+        teacher = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
+        plugins = {"student": DeepSpeedPlugin(student), "teacher": DeepSpeedPlugin(teacher, zero3_init_flag=True)}
+    accelerator, model = Accelerator(deepspeed_plugins=plugins), load()
+    loader = torch.utils.data.DataLoader(rows, GLOBAL_BATCH // accelerator.num_processes)
+    if config:
+        optimizer = DummyOptim(model.parameters(), **options)
+        scheduler = DummyScheduler(optimizer, warmup_num_steps=2)
+    else:  # DeepSpeed's warm-up takes its first two updates at the lowest rate
+        optimizer = torch.optim.AdamW(model.parameters(), eps=1e-4, **options)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: float(step > 1))
+    model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
+    if config:
+        accelerator.state.select_deepspeed_plugin("teacher")
+    teacher = accelerator.prepare(load()).eval()
+    for batch in loader:
+        with torch.no_grad():
+            wanted = teacher(batch).logits.flip(-1).softmax(-1)
+        accelerator.backward(torch.nn.functional.cross_entropy(model(batch).logits.mT, wanted.mT))
+        accelerator.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    with deepspeed.zero.GatheredParameters(model.parameters()):
+        if accelerator.is_main_process:
+            accelerator.unwrap_model(model).save_pretrained(FOLDER / name / "model")
+    return {"engine": describe(model), "teacher": describe(teacher)}
+
+
 def translate(name, config):
     args = arguments(transformers.Seq2SeqTrainingArguments, name, config, predict_with_generate=True)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(FOLDER / "t5")
@@ -262,10 +299,16 @@ def reinforce(name, config):
     args = arguments(GRPOConfig, name, config, num_generations=2, max_completion_length=4, max_steps=2, beta=0.1)
     prompts = Dataset.from_dict({"prompt": texts(24, 0)})
     trainer = GRPOTrainer(
-        load(), lambda completions, **_: [float(len(text) % 3) for text in completions], args, prompts
+        load(),
+        lambda completions, **_: [float(len(text) % 3) for text in completions],
+        args,
+        prompts,
+        peft_config=peft.LoraConfig(r=3, task_type="CAUSAL_LM") if "lora" in name else None,
     )
     trainer.train()
-    return {key: [entry[key] for entry in trainer.state.log_history[:2]] for key in ("reward", "grad_norm")}
+    generation = trainer.model_wrapped.generation
+    curves = {key: [entry[key] for entry in trainer.state.log_history[:2]] for key in ("reward", "grad_norm")}
+    return curves | {"path": generation and tuple(generation.last_path)}
 
 
 def evaluate_only(name, config):
@@ -425,9 +468,11 @@ JOBS = {
     "evaluated": trained(functools.partial(used_before, "evaluate")),
     "again": trained(functools.partial(used_before, "train")),
     "accelerate": accelerate_loop,
+    "distil": distil,
     "translate": translate,
     "merge": merge,
     "grpo": reinforce,
+    "grpo_lora": reinforce,
     "evaluate_only": evaluate_only,
     "predict": predict,
     "one_rank": evaluate_on_one_rank,

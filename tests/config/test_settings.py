@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from shardwise.config import Component, Config, Fp16Settings, load_config
-from shardwise.config.schema import ExpertSettings, Offload, StepSettings, effective_keys
+from shardwise.config.schema import ExpertSettings, Offload, Reporting, StepSettings, effective_keys
 from shardwise.errors import ConfigError
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -67,6 +67,8 @@ def test_defaults() -> None:
         "scheduler": None,
         "allow_untested_optimizer": False,
         "moq": None,
+        "hybrid_engine": None,
+        "reporting": Reporting(),
         "step": StepSettings(),
         "hints": (),
     }
@@ -158,11 +160,33 @@ def test_hints_are_listed_and_change_nothing() -> None:
             "_comment": "from a tutorial",
             "zero_optimization": {"overlap_comm": True, "stage3_prefetch_bucket_size": "auto"},
             "zero_optimization.reduce_bucket_size": 4096,
-            "tensorboard": {"enabled": True},
+            "comet": {"enabled": True},
         }
     )
     zero = [f"zero_optimization.{key}" for key in ("overlap_comm", "stage3_prefetch_bucket_size", "reduce_bucket_size")]
-    assert changes(config) == {"hints": ("_comment", *zero, "tensorboard")}
+    assert changes(config) == {"hints": ("_comment", *zero, "comet")}
+
+
+@pytest.mark.parametrize(
+    ("keys", "hint"),
+    [
+        ({"xyzzy": 1}, "xyzzy (unknown)"),
+        ({7: 1}, "7 (unknown)"),
+        (
+            {"offload_optimizer": {"device": "cpu"}},
+            "offload_optimizer (unknown, but like zero_optimization.offload_opt",
+        ),
+        ({"zero_optimization": {"cpu_offload_param": True}}, "zero_optimization.cpu_offload_param (only stage 3"),
+        ({"zero_optimization": {"zero_quantized_gradients": True}}, "zero_optimization.zero_quantized_gradients"),
+        ({"bf16": {"bf16_optimizer_states": True}}, "bf16.bf16_optimizer_states"),
+        ({"compile": {"deepcompile": True}}, "compile"),
+        ({"autotuning": {"enabled": True}}, "autotuning"),
+    ],
+    ids=str,
+)
+def test_what_would_change_no_result_is_reported_and_not_refused(keys, hint) -> None:
+    (told,) = (found := changes(load(keys))).pop("hints")
+    assert (told[: len(hint)], found) == (hint, {})
 
 
 @pytest.mark.parametrize("key", ["tensor_parallel.autotp_size", "tensor_parallel.tp.tp_size"])
@@ -183,11 +207,9 @@ def test_two_tensor_parallel_sizes_must_agree() -> None:
     ("key", "off", "on"),
     [
         ("zero_optimization.zenflow", None, {}),
-        ("zero_optimization.zero_quantized_gradients", False, True),
         ("pipeline", {"stages": 1}, {"stages": 2}),
         ("amp", {"enabled": "auto", "opt_level": "auto"}, {"enable": True}),
-        ("compile", {"deepcompile": False}, {"deepcompile": True}),
-        ("bf16.bf16_optimizer_states", False, True),
+        ("data_efficiency", {"enabled": False}, {"enabled": True}),
         ("checkpoint.use_node_local_storage", False, True),
     ],
 )
@@ -218,11 +240,11 @@ def test_a_misspelt_or_misplaced_key_gets_the_right_one(wrong: str, right: str) 
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"xyzzy": 1}, "unknown key 'xyzzy'. Remove it"),
-        ({7: 1}, "unknown key '7'"),
+        ({"fp16": {"xyzzy": 1}}, "unknown key 'fp16.xyzzy'. Remove it"),
+        ({"gradient_clip": 1}, "Did you mean 'gradient_clipping'"),
+        ({"stage": 3}, "Did you mean 'zero_optimization.stage'"),
         ({"zero_optimization": {"stage": 4}}, "'zero_optimization.stage' is 4"),
         ({"zero_optimization": 3}, 'must be a block such as {"stage": ...}'),
-        ({"zero_optimization": {"stage": 2, "cpu_offload_param": True}}, "Use stage 3"),
         ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "Set 'nvme_path'"),
         ({"bf16": True}, 'must be a block such as {"enabled": ...}'),
         ({"checkpoint": "run"}, "'checkpoint' must be a block"),

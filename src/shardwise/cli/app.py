@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from shardwise import __version__
+from shardwise.cli.commands.as_deepspeed import as_deepspeed
 from shardwise.cli.commands.checkpoint import checkpoint_app
 from shardwise.cli.commands.demo import demo
 from shardwise.cli.commands.doctor import doctor
@@ -29,6 +30,7 @@ app.command("generate")(generate)
 app.command("quantize")(quantize)
 app.command("plan")(plan)
 app.command("launch", context_settings=LAUNCH_SETTINGS)(launch)
+app.command("as-deepspeed", context_settings=LAUNCH_SETTINGS)(as_deepspeed)
 app.command("doctor")(doctor)
 app.add_typer(checkpoint_app, name="checkpoint")
 

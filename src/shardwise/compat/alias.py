@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from shardwise.compat import lightning
 from shardwise.compat.huggingface import accelerate, from_pretrained, trainer
 from shardwise.compat.names import DEEPSPEED_VERSION, Finder
 from shardwise.errors import UsageError
@@ -20,6 +21,7 @@ _ADJUSTMENTS = {
     "accelerate.accelerator": accelerate.adjust_accelerator,
     "transformers.modeling_utils": from_pretrained.adjust,
     "transformers.trainer": trainer.adjust,
+    **lightning.ADJUSTMENTS,
 }
 
 

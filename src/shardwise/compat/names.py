@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from shardwise.errors import ConfigError
 
@@ -14,7 +14,7 @@ DEEPSPEED_VERSION = "0.20.3"  # the release whose behaviour is followed
 
 _ZERO = {"shardwise.zero": "*"}
 _ACCELERATOR = {"shardwise.compat.api.accelerator": "get_accelerator"}
-_ENGINE = {"shardwise.compat.engine": "DeepSpeedEngine"}
+_ENGINE = {"shardwise.compat.engine": "DeepSpeedEngine DeepSpeedHybridEngine=DeepSpeedEngine"}
 _CHECKPOINTING = {
     "shardwise.compat.api.activations": "checkpoint non_reentrant_checkpoint configure is_configured reset"
 }
@@ -54,12 +54,15 @@ _MODULES: dict[str, dict[str, str]] = {
     "ops.adam": {_OPTIMIZERS: "FusedAdam DeepSpeedCPUAdam"},
     "ops.adam.cpu_adam": {_OPTIMIZERS: "DeepSpeedCPUAdam"},
     "ops.adam.fused_adam": {_OPTIMIZERS: "FusedAdam"},
+    "ops.lamb": {"shardwise.train.optim.lamb": "FusedLamb=Lamb"},
     "ops.lion": {_OPTIMIZERS: "FusedLion=Lion DeepSpeedCPULion=Lion"},
     "runtime": {},
     "runtime.activation_checkpointing": {},
     "runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
+    "runtime.base_optimizer": {"torch.optim": "DeepSpeedOptimizer=Optimizer"},
     "runtime.dataloader": {_HELPERS: "RepeatingLoader"},
     "runtime.engine": _ENGINE,
+    "runtime.hybrid_engine": _ENGINE,
     "runtime.lr_schedules": {
         "shardwise.train.optim.schedules": "WarmupLR WarmupDecayLR WarmupCosineLR OneCycle LRRangeTest",
         _HELPERS: "VALID_LR_SCHEDULES",
@@ -68,7 +71,7 @@ _MODULES: dict[str, dict[str, str]] = {
     "runtime.sequence_parallel.ulysses_sp": {
         "shardwise.compat.api.ulysses": "UlyssesSPAttentionHF UlyssesSPDataLoaderAdapter"
     },
-    "runtime.utils": {_HELPERS: "see_memory_usage"},
+    "runtime.utils": {_HELPERS: "see_memory_usage move_to_device"},
     "runtime.zero": _ZERO,
     "runtime.zero.offload_config": {_HELPERS: "OffloadDeviceEnum OffloadStateTypeEnum"},
     "runtime.zero.partition_parameters": {**_ZERO, **_ACCELERATOR, _HELPERS: "zero_wrapper_for_fp_tensor_constructor"},
@@ -85,21 +88,34 @@ _MODULES: dict[str, dict[str, str]] = {
 
 _ADAPTED_FOR_LIBRARIES = {"initialize": "initialize", "Init": "LibraryInit"}
 
-_SHARD_INSTEAD = "ZeRO stage 3 spreads a model's memory over the ranks."
+_PIPELINE = "pipeline parallelism", "ZeRO stage 3 spreads a model's memory over the ranks."
+_ZERO_CLASSES = "DeepSpeed's own ZeRO classes and memory estimators", "`shardwise plan` predicts memory."
+_PROFILING = "profiling", "Use torch.profiler."
+_ESTIMATORS = "estimate_zero{0}_model_states_mem_needs_all_live estimate_zero{0}_model_states_mem_needs_all_cold"
+# Libraries import these with no guard, for an option or an `isinstance`. So they import, and fail when they are called.
+_UNUSABLE: dict[str, tuple[tuple[str, str], str]] = {
+    "": (_PIPELINE, "PipelineModule PipelineEngine"),
+    "pipe": (_PIPELINE, "PipelineModule LayerSpec TiedLayerSpec"),
+    "runtime.pipe": (_PIPELINE, "PipelineModule LayerSpec TiedLayerSpec"),
+    "runtime.pipe.engine": (_PIPELINE, "PipelineEngine"),
+    "runtime.pipe.module": (_PIPELINE, "PipelineModule LayerSpec TiedLayerSpec"),
+    "runtime.zero.stage3": (_ZERO_CLASSES, "DeepSpeedZeroOptimizer_Stage3 " + _ESTIMATORS.format(3)),
+    "runtime.zero.stage_1_and_2": (_ZERO_CLASSES, "DeepSpeedZeroOptimizer " + _ESTIMATORS.format(2)),
+    "profiling": (_PROFILING, ""),
+    "profiling.flops_profiler": (_PROFILING, "FlopsProfiler get_model_profile"),
+    "profiling.flops_profiler.profiler": (_PROFILING, "FlopsProfiler get_model_profile"),
+    "compression": (("compression through Python calls", "Put the MoQ block in the config, and drop the call."), ""),
+}
+_UNUSABLE["compression.compress"] = _UNUSABLE["compression"][0], "init_compression redundancy_clean"
+_MODULES = dict.fromkeys(_UNUSABLE, {}) | _MODULES  # noqa: RUF024
+
+# Who imports these has a fallback for when that fails.
 _REFUSED = {
-    ("pipeline parallelism", _SHARD_INSTEAD): "pipe runtime.pipe PipelineModule PipelineEngine",
     ("an attention layer of its own", "Set sequence_parallel_size, and use transformers' attention."): "sequence",
-    ("compression through Python calls", "Put the MoQ block in the config, and drop the call."): "compression",
-    ("the hybrid engine", "generate() works on the engine as it is."): "DeepSpeedHybridEngine runtime.hybrid_engine",
     ("DeepSpeed's own kernels", "Use the model's own layers."): (
         "ops.transformer ops.sparse_attention ops.op_builder DeepSpeedTransformerLayer DeepSpeedTransformerConfig"
     ),
-    ("the Lamb optimizer", "Use AdamW or Lion."): "ops.lamb",
     ("a constructor of its own for MiCS", "Use zero.Init, with mics_shard_size in the config."): "zero.MiCS_Init",
-    ("profiling", "Use torch.profiler."): "profiling",
-    ("DeepSpeed's own ZeRO classes and memory estimators", "`shardwise plan` predicts memory."): (
-        "runtime.zero.stage3 runtime.zero.stage_1_and_2"
-    ),
     ("autotuning", "`shardwise plan` proposes a config."): "autotuning",
 }
 _REFUSALS = {name: reason for reason, names in _REFUSED.items() for name in names.split()}
@@ -109,8 +125,12 @@ class MissingName(ConfigError, AttributeError):
     """`hasattr` still answers no."""
 
 
-class MissingModule(ConfigError, ImportError):
+class MissingModule(ConfigError, ModuleNotFoundError):
     """An optional import still falls back."""
+
+    def __init__(self, message: str, name: str | None = None) -> None:
+        super().__init__(message)
+        self.name = name
 
 
 def look_up(root: str, module: str, name: str) -> Any:
@@ -124,7 +144,17 @@ def look_up(root: str, module: str, name: str) -> Any:
                 return getattr(import_module(home), ours)
         if path in _MODULES:
             return import_module(f"{root}.{path}")
-    raise MissingName(_refusal(root, path))
+        if module in _UNUSABLE and name in _UNUSABLE[module][1].split():
+            return _unusable(name, _refusal(root, name, _UNUSABLE[module][0]))
+    raise MissingName(_refusal(root, path, _REFUSALS.get(path)))
+
+
+@cache
+def _unusable(name: str, message: str) -> type:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise ConfigError(message)
+
+    return type(name, (), {"__new__": refuse, "__doc__": message})
 
 
 def _spellings(home: str, names: str) -> dict[str, str]:
@@ -132,11 +162,24 @@ def _spellings(home: str, names: str) -> dict[str, str]:
     return {entry.partition("=")[0]: entry.rpartition("=")[2] for entry in listed}
 
 
-def _refusal(root: str, path: str) -> str:
-    if path in _REFUSALS:
-        feature, remedy = _REFUSALS[path]
+def _refusal(root: str, path: str, reason: tuple[str, str] | None) -> str:
+    if reason is not None:
+        feature, remedy = reason
         return f"{root}.{path} needs {feature}, which shardwise does not support. {remedy}"
     return f"shardwise has no {root}.{path}. Its migration page lists the names of DeepSpeed's that it has."
+
+
+def _is_probe() -> bool:
+    """Whether `importlib.util.find_spec` asks, whose answer for a missing module is None and no error."""
+    import importlib.util
+    import inspect
+
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name in ("_is_probe", "find_spec", "_find_spec"):
+        if frame.f_code is importlib.util.find_spec.__code__:
+            return True
+        frame = frame.f_back
+    return False
 
 
 class Finder:
@@ -150,7 +193,9 @@ class Finder:
         if root != self.root:
             return None
         if module in _REFUSALS or (module not in _MODULES and root == "deepspeed"):
-            raise MissingModule(_refusal(root, module))
+            if _is_probe():
+                return None
+            raise MissingModule(_refusal(root, module, _REFUSALS.get(module)), name=fullname)
         return ModuleSpec(fullname, cast(Any, self), is_package=True) if module in _MODULES else None
 
     def create_module(self, spec: ModuleSpec) -> None:

@@ -12,10 +12,8 @@ import sys
 from importlib.util import find_spec
 
 from shardwise.compat.alias import install
-from shardwise.config.launchers import adopt_launcher_variables
+from shardwise.compat.huggingface.accelerate import name_the_ranks
 from shardwise.errors import ConfigError
-
-_ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
 
 def main(arguments: list[str]) -> int:
@@ -29,7 +27,7 @@ def main(arguments: list[str]) -> int:
     target = sys.argv[0]
     install()
     try:
-        _name_the_ranks()
+        name_the_ranks()
     except ConfigError as error:
         return _refuse(str(error))
     if not (_is_module(target) if as_module else os.path.exists(target)):
@@ -45,13 +43,6 @@ def main(arguments: list[str]) -> int:
         if (collectives := sys.modules.get("shardwise.compat.api.collectives")) is not None:
             collectives.finish(succeeded)
     return 0
-
-
-def _name_the_ranks() -> None:
-    """Accelerate reads only torchrun's variables, and transformers needs a process group even for one rank."""
-    adopt_launcher_variables()
-    if "WORLD_SIZE" not in os.environ:
-        os.environ.update(_ALONE)
 
 
 def _run(target: str, as_module: bool) -> None:

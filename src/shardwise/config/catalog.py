@@ -32,16 +32,16 @@ OLD_SPELLINGS = {
     "tensor_parallel.tensor_parallel": "tensor_parallel.tp",
 }
 
-# A hint that names a block covers all that is in it.
+# A hint that names a block covers all that is in it. Some ask to round what we keep or send exactly.
 HINTS = frozenset(
     keys_under(
         "",
         """
-        steps_per_print wall_clock_breakdown memory_breakdown dump_state prescale_gradients gradient_predivide_factor
+        autotuning compile graph_harvesting memory_breakdown dump_state prescale_gradients gradient_predivide_factor
         zero_force_ds_cpu_optimizer disable_allgather disable_python_gc vocabulary_size log_level timers aio
-        activation_checkpointing tensorboard wandb comet csv_monitor flops_profiler comms_logger
+        activation_checkpointing comet flops_profiler comms_logger
         seq_parallel_communication_data_type use_data_before_expert_parallelism optimizer.legacy_fusion
-        torch_autocast.lower_precision_safe_modules
+        torch_autocast.lower_precision_safe_modules fp16.fp16_master_weights_and_grads
         """,
     )
     + keys_under(
@@ -52,7 +52,9 @@ HINTS = frozenset(
         memory_efficient_linear ignore_unused_parameters zero_hpz_partition_size leaf_module load_from_fp32_weights
         elastic_checkpoint compute_grad_norm retain_gpu_grad_partition_until_step cpu_offload_use_pin_memory
         pipeline_loading_checkpoint override_module_apply log_trace_cache_warnings enable_sanity_checks
-        save_muon_momentum_buffer_in_memory mics_hierarchical_params_gather
+        save_muon_momentum_buffer_in_memory
+        mics_hierarchical_params_gather super_offload offload_optimizer.super_offload
+        zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zeropp_loco_param
         """,
     )
     + keys_under(_ZERO, _STAGE3_HINTS)
@@ -68,7 +70,15 @@ HINTS = frozenset(
         validate_folding_routing expert_tensor_parallel_size
         """,
     )
-    + keys_under("bf16.", "immediate_grad_update check_grad_overflow")
+    + keys_under(
+        "bf16.", "immediate_grad_update check_grad_overflow bf16_master_weights_and_grads bf16_optimizer_states"
+    )
+    + keys_under(
+        "hybrid_engine.",
+        """
+        max_out_tokens inference_tp_size release_inference_cache pin_parameters tp_gather_partition_size
+        """,
+    )
     + keys_under("checkpoint.", "load_universal tag_validation parallel_write")
     + keys_under(
         "tensor_parallel.",
@@ -126,7 +136,6 @@ _OWN_ROUTING = "Remove it, and change the model's config instead."
 _PLAIN_OFFLOAD = "Remove it; offload_optimizer.device alone moves the state to the host or a disk."
 
 _REFUSED = {
-    Refusal("SuperOffload", _PLAIN_OFFLOAD): keys_under(_ZERO, "offload_optimizer.super_offload super_offload"),
     Refusal("delayed or partial updates", _PLAIN_OFFLOAD, _is_given): keys_under(_ZERO, "zenflow reflow"),
     Refusal("pipeline parallelism", _SHARD_INSTEAD, _has_stages): ["pipeline"],
     Refusal("routing other than the model's own", _OWN_ROUTING): keys_under(
@@ -138,19 +147,11 @@ _REFUSED = {
     Refusal("a scale other than the model's own", _OWN_ROUTING, lambda value: value not in (None, "auto", 1)): [
         _EXPERTS + "route_scale"
     ],
-    Refusal("quantized communication (ZeRO++)"): keys_under(
-        _ZERO, "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zeropp_loco_param"
-    ),
     Refusal("weights that are packed as they load", "To train quantized, move it into compression_training."): [
         "weight_quantization"
     ],
     Refusal("fp8 training", "Remove it; bf16 and fp16 are supported."): ["quantization"],
     Refusal("Apex mixed precision", "Use the bf16, fp16 or torch_autocast block instead."): ["amp"],
-    Refusal("16-bit master weights or optimizer state", "Remove it; they are kept in fp32."): [
-        "fp16.fp16_master_weights_and_grads",
-        "bf16.bf16_master_weights_and_grads",
-        "bf16.bf16_optimizer_states",
-    ],
     Refusal("a dtype for part of the model", "Remove it, and cast that part in Python."): keys_under(
         "data_types.", "buffer_dtype keep_in_fp32_modules"
     ),
@@ -158,12 +159,6 @@ _REFUSED = {
         "checkpoint.use_node_local_storage"
     ],
     Refusal("a checkpoint service"): ["nebula", "checkpoint.writer"],
-    Refusal("graph compilation", "Remove it, and set shardwise.compile to true."): [
-        "compile",
-        "graph_harvesting",
-    ],
-    Refusal("the hybrid engine", "Remove it; generate() works on the engine as it is."): ["hybrid_engine"],
-    Refusal("autotuning"): ["autotuning"],
     Refusal("elastic batch sizes", "Remove it, and set train_batch_size."): ["elasticity"],
     Refusal("a training curriculum"): ["data_efficiency", "curriculum_learning", "progressive_layer_drop"],
     Refusal("sparse attention"): ["sparse_attention"],

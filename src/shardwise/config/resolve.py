@@ -12,6 +12,7 @@ from shardwise.config.schema import (
     Fp16Settings,
     HalfType,
     Offload,
+    Reporting,
     StepSettings,
     TrainingKeys,
 )
@@ -57,6 +58,8 @@ class Config:
     allow_untested_optimizer: bool
     step: StepSettings
     moq: MoQSettings | None
+    hybrid_engine: bool | None
+    reporting: Reporting
     hints: tuple[str, ...]  # keys that were given and that we do not need
 
 
@@ -89,8 +92,8 @@ def load_config(source: ConfigSource, ranks: int) -> Config:
         expert_size=_dividing(document, _EXPERTS, settings.expert_parallel.autoep_size, ranks // tensor_size),
         experts=settings.expert_parallel,
         shard_size=shard_size,
-        offload_optimizer=_offload(document, settings, "offload_optimizer"),
-        offload_param=_offload(document, settings, "offload_param"),
+        offload_optimizer=_offload(document, settings, "offload_optimizer", sifted.hints),
+        offload_param=_offload(document, settings, "offload_param", sifted.hints),
         gather_16bit_on_save=settings.zero_optimization.gather_16bit_weights_on_model_save,
         clip_norm=settings.gradient_clipping,
         precision=_precision(document, settings),
@@ -104,6 +107,8 @@ def load_config(source: ConfigSource, ranks: int) -> Config:
         allow_untested_optimizer=settings.zero_allow_untested_optimizer,
         step=settings.shardwise,
         moq=moq,
+        hybrid_engine=settings.hybrid_engine.enabled,
+        reporting=Reporting(**{key: getattr(settings, key) for key in Reporting.model_fields}),
         hints=tuple(dict.fromkeys(sifted.hints)),
     )
 
@@ -178,15 +183,14 @@ def _precision(document: Document, settings: TrainingKeys) -> HalfType | None:
     return precision
 
 
-def _offload(document: Document, settings: TrainingKeys, name: str) -> Offload:
+def _offload(document: Document, settings: TrainingKeys, name: str, hints: list[str]) -> Offload:
     zero, key = settings.zero_optimization, f"zero_optimization.{name}.device"
     block: Offload = getattr(zero, name)
     if block.device == "none" and getattr(zero, _OLD_SWITCHES[name]):
         block, key = Offload(device="cpu"), f"zero_optimization.{_OLD_SWITCHES[name]}"
     if block.device != "none" and name == "offload_param" and zero.stage != 3:
-        raise document.error(
-            key, f"'{key}' needs sharded parameters, which stage {zero.stage} lacks. Use stage 3, or remove it."
-        )
+        hints.append(f"{key} (only stage 3 offloads parameters, as in DeepSpeed)")
+        return Offload()
     if block.device == "nvme" and not block.nvme_path:
         raise document.error(key, f"'{key}' is nvme, but no folder is given. Set 'nvme_path' beside it.")
     return block

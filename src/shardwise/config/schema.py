@@ -143,7 +143,34 @@ class StepSettings(Block):
     global_balance_loss: bool = False
 
 
-class TrainingKeys(Block):
+class FileMonitor(Block):
+    """The `tensorboard` or the `csv_monitor` block."""
+
+    enabled: bool = False
+    output_path: str = ""
+    job_name: str = "DeepSpeedJobName"
+
+
+class _Wandb(Block):
+    enabled: bool = False
+    project: str = "deepspeed"
+    group: str | None = None
+    team: str | None = None
+
+
+class _HybridEngine(Block):
+    enabled: bool | None = None  # None: at stage 3, where the weights fit
+
+
+class Reporting(Block):
+    steps_per_print: Annotated[float, Field(ge=0), BeforeValidator(_not_bool)] = 0  # Trainer gives infinity
+    wall_clock_breakdown: bool = False
+    tensorboard: FileMonitor = FileMonitor()
+    csv_monitor: FileMonitor = FileMonitor()
+    wandb: _Wandb = _Wandb()
+
+
+class TrainingKeys(Reporting):
     train_batch_size: Count | None = None
     train_micro_batch_size_per_gpu: Count | None = None
     gradient_accumulation_steps: Count | None = None
@@ -162,6 +189,7 @@ class TrainingKeys(Block):
     bf16: _Bf16 = _Bf16()
     torch_autocast: _Autocast = _Autocast()
     data_types: _DataTypes = _DataTypes()
+    hybrid_engine: _HybridEngine = _HybridEngine()
     shardwise: StepSettings = StepSettings()
     optimizer: Component | None = None
     scheduler: Component | None = None

@@ -1,6 +1,6 @@
 """Sorts every key of a config: it takes effect, it is a hint, or it is an error."""
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from shardwise.config.catalog import HINT_STARTS, HINTS, MOQ_BLOCKS, OLD_SPELLINGS, REFUSALS, is_on
 from shardwise.config.reader import Document
-from shardwise.config.schema import effective_keys
+from shardwise.config.schema import Reporting, effective_keys
 from shardwise.config.spelling import nearest
 
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -16,6 +16,7 @@ _EFFECTIVE = frozenset(effective_keys())
 _LEAVES = _EFFECTIVE | HINTS | REFUSALS.keys()
 _BLOCKS = frozenset(key[:end] for key in _LEAVES for end, letter in enumerate(key) if letter == ".")
 _KNOWN = sorted(_LEAVES | _BLOCKS | MOQ_BLOCKS | OLD_SPELLINGS.keys())
+_NO_SAY_IN_RESULTS = ("zero_optimization.offload_", *Reporting.model_fields)
 _COMMENT_STARTS = ("_", "#", "//", "$", "comment")  # how people annotate JSON
 
 
@@ -49,7 +50,11 @@ def sift(document: Document) -> Sifted:
         elif key in _LEAVES or key.startswith(HINT_STARTS) or is_comment(key.rpartition(".")[2]):
             sifted.hints.append(written)
         elif key not in MOQ_BLOCKS:
-            raise document.error(written, f"unknown key '{written}'. {_suggestion(key)}")
+            meant = _meant(key)
+            # DeepSpeed passes over an unknown key at the top, where scripts keep settings of their own.
+            if "." in key or (meant and not meant.startswith(_NO_SAY_IN_RESULTS) and meant not in HINTS):
+                raise document.error(written, f"unknown key '{written}'. {_suggestion(key, meant)}")
+            sifted.hints.append(f"{written} (unknown{f', but like {meant}' if meant else ''})")
     return sifted
 
 
@@ -100,18 +105,27 @@ def _store(document: Document, sifted: Sifted, key: str, written: str, value: An
     block[name], sifted.written[key] = value, written
 
 
-def _suggestion(key: str) -> str:
+def _meant(key: str) -> str | None:
     """Looks for the same name in another block, then for a near name in this block, then for a near name anywhere."""
     block, _, name = key.rpartition(".")
     anywhere = {known.rpartition(".")[2]: known for known in _KNOWN}
     siblings = {known.rpartition(".")[2]: known for known in _KNOWN if known.rpartition(".")[0] == block}
     places = [known for known in _KNOWN if known.rpartition(".")[2] == name]
     if len(places) == 1:
-        return f"Did you mean '{places[0]}'?"
-    if match := nearest(name, siblings):
-        return f"Did you mean '{siblings[match]}'?"
+        return places[0]
+    if match := nearest(name, siblings) or _begun_by(name, siblings):
+        return siblings[match]
     if block in ("optimizer", "scheduler"):
+        return None
+    return anywhere[match] if (match := nearest(name, anywhere)) else None
+
+
+def _begun_by(name: str, names: Iterable[str]) -> str | None:
+    return min((each for each in names if each.startswith(f"{name}_")), key=len, default=None)
+
+
+def _suggestion(key: str, meant: str | None) -> str:
+    if (block := key.rpartition(".")[0]) in ("optimizer", "scheduler") and not meant:
         return f"Arguments go under '{block}.params'."
-    if match := nearest(name, anywhere):
-        return f"Did you mean '{anywhere[match]}'?"
-    return "Remove it, or start its name with '_' to keep it as a note."
+    note = "start its name with '_' to keep it as a note."
+    return f"Did you mean '{meant}'? If not, {note}" if meant else f"Remove it, or {note}"

@@ -40,6 +40,9 @@ class MarkedAsSharded:
     def ds_numel(self: Any) -> int:
         return self.numel()
 
+    def partition_numel(self) -> int:
+        return self.ds_tensor.numel()
+
     @property
     def ds_active_sub_modules(self) -> set[int]:
         """None has a claim on it between calls."""

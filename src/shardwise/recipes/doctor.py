@@ -16,7 +16,7 @@ from typing import Any, Literal
 from unittest.mock import patch
 
 from shardwise.launch.events import Job, Progress, Report, ignore
-from shardwise.recipes.plan.hardware import host_memory
+from shardwise.train.host_memory import host_memory
 
 _SHOWN_PACKAGES = ("torch", "transformers", "peft", "triton", "accelerate", "trl")
 _VARIABLES = ("SHARDWISE_", "NCCL_", "GLOO_", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "HF_HUB_OFFLINE")
@@ -52,6 +52,7 @@ class DoctorRequest:
             ("kernels", _kernels, _REINSTALL),
             ("transport", lambda: _training(scratch), _RANKS_FIX),
             ("disk", _disks, "Set TMPDIR and HF_HOME to folders that you can write."),
+            ("deepspeed", _deepspeed, _REINSTALL),
             ("environment", _environment, ""),
         ]
         findings: list[Finding] = []
@@ -227,6 +228,17 @@ def _disks() -> Iterator[Finding]:
         else:
             detail = f"{use} go to {folder}, with {free / 1e9:,.1f} GB free"
             yield Finding("disk", detail, "warning", fix) if free < _LITTLE_DISK else Finding("disk", detail)
+
+
+def _deepspeed() -> Iterator[Finding]:
+    """What `import deepspeed` gives a script that is started as this command was."""
+    switch = "`shardwise as-deepspeed COMMAND` gives it shardwise"
+    if (version := _version("deepspeed")) is None:
+        yield Finding("deepspeed", f"a script finds none; {switch}")
+    elif metadata.metadata("deepspeed")["Summary"] == "shardwise":
+        yield Finding("deepspeed", f"a script gets shardwise, as version {version}")
+    else:
+        yield Finding("deepspeed", f"a script gets the installed DeepSpeed {version}; {switch}")
 
 
 def _environment() -> Iterator[Finding]:

@@ -19,8 +19,10 @@ from shardwise.storage.location import Location, refuse_url
 from shardwise.torch_internals import tree_map_only
 from shardwise.train.checkpoint.checkpointer import Checkpointer, LoadOptions, SaveOptions
 from shardwise.train.exporting import export
+from shardwise.train.generation import HybridGeneration
 from shardwise.train.loader import Loader
 from shardwise.train.memory_errors import pointing_to_plan
+from shardwise.train.monitor import Monitor
 from shardwise.train.moq import MoQ
 from shardwise.train.moq.curvature import ShardedWeights
 from shardwise.train.offload import on_demand
@@ -43,8 +45,8 @@ def _held_by(part: str, name: str) -> Any:
 class Engine(nn.Module):
     """Made by `shardwise.initialize`. Every rank makes the same calls on it. Unknown names go to `module`.
 
-    Its parts are `zero` (with `zero.offloader`), `optim`, `checkpointer` and `moq`. They are the library's, and may
-    change.
+    Its parts are `zero` (with `zero.offloader`), `optim`, `checkpointer`, `monitor` and `moq`. They are the
+    library's, and may change.
     """
 
     global_steps: int = _held_by("optim", "global_steps")
@@ -79,6 +81,8 @@ class Engine(nn.Module):
         self.zero, self.moq, self._experts = zero, moq, experts
         self.optim = ShardedOptimizer(module, zero, settings, lr_scheduler)
         self.checkpointer = Checkpointer(zero, self.optim, moq, source)
+        self.generation: HybridGeneration | None = None
+        self.monitor = Monitor(settings, mesh)
         self._shared_buffers = SharedBuffers(module, mesh)
         if moq is not None:
             moq.start(module, zero)
@@ -96,6 +100,7 @@ class Engine(nn.Module):
             args, kwargs = tree_map_only(torch.Tensor, _halve, (args, kwargs))
         with ExitStack() as stack:
             stack.enter_context(pointing_to_plan())
+            stack.enter_context(self.monitor.timing("forward"))
             if self.zero.stage3 is not None:
                 stack.enter_context(self.zero.stage3.running())
             if self.moq is not None:
@@ -116,7 +121,9 @@ class Engine(nn.Module):
         self.checkpointer.history.losses.append(loss.detach())
         loss = loss / self.optim.accumulation.steps if scale_wrt_gas else loss
         measured = self.moq is not None and self.moq.keep_loss(loss)
-        self.zero.backward(self.scale(loss), measured or retain_graph)
+        self.monitor.add_loss(loss)
+        with self.monitor.timing("backward"):
+            self.zero.backward(self.scale(loss), measured or retain_graph)
         return loss
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
@@ -134,7 +141,7 @@ class Engine(nn.Module):
             optim.accumulation.add_micro_batch()
             optim.micro_steps += 1
             return
-        with self.zero.mesh.together("step"):
+        with self.monitor.timing("step"), self.zero.mesh.together("step"):
             self._refuse_strangers()
             params = optim.reduce_gradients()  # the last reduce-scatter, and the step's one wait for the device
             if optim.overflow:
@@ -152,6 +159,7 @@ class Engine(nn.Module):
             optim.end_update()
             self._shared_buffers.share()
         optim.micro_steps += 1
+        self.monitor.end_update(optim, self.get_lr())
         self.checkpointer.poll()  # only at an update are all ranks in one place
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -196,6 +204,7 @@ class Engine(nn.Module):
     def destroy(self) -> None:
         """Stops training. The model keeps its weights, and from now on its gradients stay in `p.grad`."""
         self.zero.release()
+        self.monitor.close()
         self.checkpointer.close()
 
     # Checkpoints and exports

@@ -30,6 +30,7 @@ from shardwise.parallel.tensor_parallel import TensorParallel, check_not_split
 from shardwise.policy import Policy, find_blocks, make_plan
 from shardwise.policy.plan import Plan
 from shardwise.train.engine import HALF_DTYPES, Engine
+from shardwise.train.generation import HybridGeneration
 from shardwise.train.loader import Loader
 from shardwise.train.memory_errors import pointing_to_plan
 from shardwise.train.moq import prepare_moq
@@ -122,14 +123,15 @@ def initialize(
             gates = agree_by_block(blocks, mesh.group(SEQUENCE, TENSOR), unshard)
             zero.attachments += gates if mesh.size(TENSOR) == 1 else ()  # split layers stay split
         hints = [*settings.hints, *_set_up_passes(model, blocks, zero, settings, sequence, experts)]
+        generation = _hybrid_generation(model, zero, settings, policy, hints)
         for view in views:
             view.restore()
         engine = engine_class(model, zero, settings, scheduler, source, make_loader, moq, experts)
-        engine.training_dataloader = loader
+        engine.training_dataloader, engine.generation = loader, generation
         source.restore_extra_state()
     if hints and mesh.rank == 0:
         logging.getLogger("shardwise").warning(
-            "These tuning hints in the config are not needed, and change nothing: %s.", ", ".join(hints)
+            "These keys of the config are not needed, and change nothing: %s.", ", ".join(hints)
         )
     return engine, optimizer, loader, scheduler
 
@@ -165,6 +167,21 @@ def _set_up_passes(
         zero.attachments += (balancing := list(balance_globally(model, mesh)))
         if not balancing:
             yield "shardwise.global_balance_loss (the model has no balance loss)"
+
+
+def _hybrid_generation(
+    model: nn.Module, zero: Zero, settings: Config, policy: Policy | None, hints: list[str]
+) -> HybridGeneration | None:
+    by_default = settings.stage == 3 and settings.offload_param.device == "none"  # or there is no room for the weights
+    if not (settings.hybrid_engine or (settings.hybrid_engine is None and by_default)):
+        return None
+    is_split = settings.tensor_size * settings.sequence_size * settings.expert_size > 1
+    is_packed = any(sharded.packing is not None for sharded in zero.params.values())
+    generation = None if is_split or is_packed else HybridGeneration(model, zero, policy, bool(settings.hybrid_engine))
+    zero.attachments += generation.overrides if generation else ()
+    if settings.hybrid_engine and not (generation and generation.overrides):
+        hints.append("hybrid_engine (the model has no generate, or its layers are split or packed)")
+    return generation
 
 
 def _earlier_engines(model: nn.Module) -> set[Zero]:

@@ -60,13 +60,13 @@ def test_lion_follows_its_definition() -> None:
 @pytest.mark.parametrize(
     ("name", "params", "message"),
     [
-        ("Lamb", {}, "'Lamb' is not supported"),
+        ("OneBitLamb", {}, "'OneBitLamb' is not supported"),
         ("Muon", {"per_head_muon": True}, "per_head_muon"),
         ("Muon", {"momentum": 1.5}, "momentum and betas"),
         ("OneBitAdam", {}, "'OneBitAdam' is not supported"),
         ("AdamWW", {}, "Did you mean 'AdamW'"),
         ("Adam", {"weight_decy": 0.1}, "Did you mean 'weight_decay'"),
-        ("Adam", {"bias_correction": False}, "bias_correction' is false"),
+        ("Adam", {"fp32_optimizer_states": False}, "fp32_optimizer_states' is false"),
         ("Adam", {"adam_w_mode": "no"}, "true or false"),
         ("Adam", {"amsgrad": "no"}, "true or false"),
         ("Adam", {"lr": "auto"}, "'optimizer.params.lr' is \"auto\""),

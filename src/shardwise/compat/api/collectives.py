@@ -3,6 +3,7 @@
 Torch's own calls do not, so a barrier there hangs while another rank reads a stage-3 weight.
 """
 
+import atexit
 import functools
 import inspect
 import sys
@@ -64,6 +65,9 @@ def get_world_group() -> Any:
 def serve_in_torchs_calls() -> None:
     """For a process whose libraries call `torch.distributed` themselves. All ranks call it at the same point."""
     _state.in_torchs_calls = True
+    # For a script that no runner of ours ends. Registered late, it runs before the process group is left.
+    atexit.unregister(_finish_at_exit)
+    atexit.register(_finish_at_exit)
     for name in (*_OF_ALL_RANKS, "destroy_process_group"):
         setattr(dist, name, globals()[name])
 
@@ -74,6 +78,10 @@ def finish(succeeded: bool) -> None:
     if waits and dist.is_initialized():
         with suppress(RankError):  # the rank that is not done reports its own trouble, or just takes long
             _barrier("the end of its script")
+
+
+def _finish_at_exit() -> None:
+    finish(succeeded=not hasattr(sys, "last_value"))
 
 
 def destroy_process_group(group: Any = None) -> None:

@@ -35,6 +35,10 @@ def see_memory_usage(message: str, force: bool = False) -> None:
         print(f"{message}: {now:.2f} GiB in use on {device.current_device_name()}, at most {peak:.2f} GiB", flush=True)
 
 
+def move_to_device(item: Any, device: torch.device | str) -> Any:
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), item)
+
+
 def set_z3_leaf_modules(
     model: nn.Module, leaf_module_classes: Sequence[type | str], raise_if_not_found: bool = True
 ) -> list[nn.Module]:

@@ -8,6 +8,17 @@ from typing import Any
 
 from shardwise.errors import ConfigError
 
+_ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+
+
+def name_the_ranks() -> None:
+    """Accelerate reads only torchrun's variables, and transformers needs a process group even for one rank."""
+    from shardwise.config.launchers import adopt_launcher_variables  # every switched process imports this module
+
+    adopt_launcher_variables()
+    if "WORLD_SIZE" not in os.environ:
+        os.environ.update(_ALONE)
+
 
 def adjust_state(module: ModuleType) -> None:
     """Takes `accelerate.state`, freshly imported.
@@ -19,6 +30,8 @@ def adjust_state(module: ModuleType) -> None:
 
     @functools.wraps(choose)
     def choose_backend(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+            name_the_ranks()
         backend, kind = choose(self, *args, **kwargs)
         return ("gloo", kinds.MULTI_CPU) if kind == kinds.NO and "LOCAL_RANK" in os.environ else (backend, kind)
 

@@ -111,14 +111,16 @@ class FusedLoop:
         options: dict[str, Any],
         kept: PrefixCache | None,
         decline: Callable[[str], None],
+        draws_as_torch: bool,
     ) -> None:
+        self._draws_as_torch = draws_as_torch
         self._decoder, self._group, self._kept, self._decline = decoder, group, kept, decline
         self._streamer, self._has_criteria = options.get("streamer"), bool(options.get("stopping_criteria"))
 
     def __call__(self, model: Any, input_ids: Tensor, **prepared: Any) -> Tensor:
         streamer, criteria = self._streamer, prepared["stopping_criteria"]
         prompts = unpadded(input_ids, prepared.get("attention_mask"))
-        rules = Rules.of(prepared["generation_config"], input_ids.shape[1])
+        rules = Rules.of(prepared["generation_config"], input_ids.shape[1], len(input_ids) * self._draws_as_torch)
         asks = self._has_criteria or any(type(each) not in (EosTokenCriteria, MaxLengthCriteria) for each in criteria)
         if self._group.size > 1:
             asks = self._agree(prompts, rules, asks)

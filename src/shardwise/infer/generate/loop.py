@@ -67,12 +67,14 @@ class Rules:
     padding: int | None = None  # follows a stop token
 
     @staticmethod
-    def of(config: Any, width: int) -> Rules:
+    def of(config: Any, width: int, torch_rows: int = 0) -> Rules:
         """From transformers' finished `GenerationConfig`, whose lengths count the padded prompt's `width`."""
         stops, padding = config._eos_token_tensor, config._pad_token_tensor
         stops = () if stops is None else tuple(stops.flatten().tolist())
         least = max(0, (config.min_length or 0) - width)
-        return Rules(Sampler.of(config), config.max_length - width, least, stops, int(padding) if stops else None)
+        return Rules(
+            Sampler.of(config, torch_rows), config.max_length - width, least, stops, int(padding) if stops else None
+        )
 
 
 def decode(
@@ -92,7 +94,7 @@ def decode(
     for count in range(rules.most):
         _make_room(decoder, cache, max(len(histories[slot]) for slot in slots), longest + rules.most - 1)
         scores = decoder.step(cache, slots, inputs).numpy(force=True)
-        chosen = rules.sampler.choose(scores, [histories[s] for s in slots], barred if count < rules.least else ())
+        chosen = rules.sampler.choose(scores, [histories[s] for s in slots], barred * (count < rules.least), slots)
         if group.size > 1:
             group.broadcast_on_host(agreed := torch.tensor(chosen, device="cpu"))
             chosen = agreed.tolist()

@@ -32,8 +32,15 @@ class _OfThread(threading.local):
 
 
 class Generation:
-    def __init__(self, model: nn.Module, policy: Policy | None, group: ServingGroup, graphs: bool = False) -> None:
-        self._group, self._last = group, _OfThread()
+    def __init__(
+        self,
+        model: nn.Module,
+        policy: Policy | None,
+        group: ServingGroup,
+        graphs: bool = False,
+        draws_as_torch: bool = False,
+    ) -> None:
+        self._group, self._last, self._draws_as_torch = group, _OfThread(), draws_as_torch
         self._current = CurrentDecoder(GraphedDecoder if graphs else FusedDecoder, model, policy, group)
 
     @property
@@ -62,7 +69,7 @@ class Generation:
 
         assert not isinstance(options, str)
         self._last.path = GenerationPath(decoder.path)
-        loop = FusedLoop(decoder, self._group, options, kept, self._decline)
+        loop = FusedLoop(decoder, self._group, options, kept, self._decline, self._draws_as_torch)
         tokens = model.generate(**{**options, "custom_generate": loop})
         if decoder.fault is not None:
             self._decline(decoder.fault)

@@ -24,16 +24,19 @@ class Sampler:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    torch_rows: int = 0  # if set, it uses up the random stream as `torch.multinomial` does for a batch of so many
 
     @staticmethod
-    def of(config: Any) -> Sampler:
+    def of(config: Any, torch_rows: int = 0) -> Sampler:
         """`config` is a `GenerationConfig` that transformers has filled in and checked."""
         names = ("temperature", "top_k", "top_p", "min_p") * bool(config.do_sample) + ("repetition_penalty",)
         given = {name: value for name in names if (value := getattr(config, name)) is not None}
-        return Sampler(bool(config.do_sample), **given)
+        return Sampler(bool(config.do_sample), **given, torch_rows=torch_rows)
 
-    def choose(self, scores: Scores, histories: Sequence[Sequence[int]], barred: Sequence[int] = ()) -> list[int]:
-        """A token for each row of `scores`, which it overwrites."""
+    def choose(
+        self, scores: Scores, histories: Sequence[Sequence[int]], barred: Sequence[int] = (), slots: Sequence[int] = ()
+    ) -> list[int]:
+        """A token for each row of `scores`, which it overwrites. `slots` are the rows' places in the batch."""
         if self.repetition_penalty != 1.0:
             for row, history in zip(scores, histories, strict=True):
                 self.penalize(row, history)
@@ -41,6 +44,9 @@ class Sampler:
             scores[:, token : token + 1] = -np.inf
         if not self.samples:
             return scores.argmax(1).tolist()
+        if self.torch_rows:
+            waits = torch.empty(self.torch_rows, scores.shape[1], dtype=torch.float32, device="cpu").exponential_()
+            return [self._race(row, waits[slot].numpy()) for row, slot in zip(scores, slots, strict=True)]
         draws = torch.rand(len(scores), dtype=torch.float64, device="cpu").tolist()
         return [self._draw(row, draw) for row, draw in zip(scores, draws, strict=True)]
 
@@ -65,6 +71,10 @@ class Sampler:
         if self.min_p > 0.0:
             tokens, weights = _keep(np.flatnonzero(weights >= self.min_p), tokens, weights)
         return tokens, weights
+
+    def _race(self, row: Scores, waits: Scores) -> int:
+        tokens, weights = self.candidates(row)
+        return int((weights / waits).argmax() if tokens is None else tokens[(weights / waits[tokens]).argmax()])
 
     def _draw(self, row: Scores, draw: float) -> int:
         tokens, weights = self.candidates(row)

@@ -1,11 +1,8 @@
 """The machines that a plan is for."""
 
 import math
-import os
 import re
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from shardwise.config.launchers import launcher_number
@@ -73,18 +70,11 @@ def parse_size(text: str, flag: str) -> int:
     return size
 
 
-def host_memory() -> int:
-    """The machine's, or the container's."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            memory = min(memory, int(Path(limit).read_text()))
-    return memory
-
-
 def this_machine(ranks: int) -> Hardware:
     """With hosts like this one, if a launcher has started the ranks."""
     import torch
+
+    from shardwise.train.host_memory import host_memory
 
     on_host = math.gcd(ranks, launcher_number("LOCAL_WORLD_SIZE", ranks))
     if torch.cuda.is_available():

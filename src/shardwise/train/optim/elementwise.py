@@ -7,6 +7,7 @@ import torch
 from torch import optim
 
 from shardwise.errors import ConfigError
+from shardwise.train.optim.lamb import Lamb
 from shardwise.train.optim.muon import Muon
 from shardwise.train.optim.optimizers import PLAIN_ADAMS
 
@@ -26,7 +27,7 @@ def check_shardable(optimizer: optim.Optimizer, sharded: bool, allow_untested: b
     name = type(optimizer).__name__
     if isinstance(optimizer, optim.LBFGS | optim.SparseAdam):
         raise ConfigError(f"{name} needs a closure or sparse gradients, and the engine gives neither. Use AdamW.")
-    if not sharded or is_known(optimizer) or isinstance(optimizer, Muon):
+    if not sharded or is_known(optimizer) or isinstance(optimizer, Muon) or type(optimizer) is Lamb:
         return
     if type(optimizer).__module__.startswith("bitsandbytes.") and getattr(optimizer.args, "optim_bits", 32) == 8:  # type: ignore[attr-defined]
         raise ConfigError(

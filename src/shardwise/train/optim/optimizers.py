@@ -8,13 +8,12 @@ import torch
 from shardwise.config import Component, did_you_mean
 from shardwise.errors import ConfigError
 from shardwise.train.optim.arguments import construct
+from shardwise.train.optim.lamb import Lamb
 from shardwise.train.optim.muon import Muon
 
 Parameters = Iterable[torch.Tensor] | Iterable[dict[str, Any]]
 
-_WHOLE_TENSORS = "it needs each weight whole, and a rank holds only a shard"
 _REFUSED = {
-    **dict.fromkeys(("lamb", "fusedlamb"), _WHOLE_TENSORS),
     **dict.fromkeys(("muadam", "muadamw", "musgd"), "it takes its learning rates from the mup package"),
     **dict.fromkeys(("onebitadam", "zerooneadam", "onebitlamb"), "gradients are not compressed"),
     "lbfgs": "it evaluates the loss again inside a step",
@@ -66,9 +65,38 @@ class FusedAdam(torch.optim.Adam):
         set_grad_none: bool = True,
     ) -> None:
         first, second = map(float, betas)
+        if not bias_correction and type(self) in PLAIN_ADAMS:
+            self.__class__ = UncorrectedAdam
         super().__init__(params, lr, (first, second), eps, weight_decay, amsgrad, decoupled_weight_decay=adam_w_mode)
-        if not all(group.get("bias_correction", bias_correction) for group in self.param_groups):
-            raise ConfigError("Adam without bias_correction is not supported. Leave that argument out.")
+        corrects = not isinstance(self, UncorrectedAdam)
+        if any(group.get("bias_correction", bias_correction) != corrects for group in self.param_groups):
+            raise ConfigError(
+                "bias_correction can be off only for all groups, and in no subclass. Give it to the class."
+            )
+        if amsgrad and not corrects:
+            raise ConfigError("Adam without bias_correction has no amsgrad. Leave one of the two out.")
+
+
+class UncorrectedAdam(FusedAdam):
+    """What `bias_correction=False` makes of it. An engine takes the fused step, with no correction."""
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for group in self.param_groups:
+            (first, second), lr, decay = group["betas"], float(group["lr"]), group["weight_decay"]
+            for param in (param for param in group["params"] if param.grad is not None):
+                if not (state := self.state[param]):
+                    state.update(
+                        step=torch.zeros(()), exp_avg=torch.zeros_like(param), exp_avg_sq=torch.zeros_like(param)
+                    )
+                grad = param.grad if group["decoupled_weight_decay"] else param.grad.add(param, alpha=decay)
+                state["step"] = state["step"] + 1
+                state["exp_avg"].lerp_(grad, 1 - first)
+                root = state["exp_avg_sq"].mul_(second).addcmul_(grad, grad, value=1 - second).sqrt().add_(group["eps"])
+                param.mul_(1 - lr * decay * group["decoupled_weight_decay"]).addcdiv_(state["exp_avg"], root, value=-lr)
+        return loss
 
 
 class DeepSpeedCPUAdam(FusedAdam):
@@ -91,14 +119,15 @@ class DeepSpeedCPUAdam(FusedAdam):
         super().__init__(model_params, lr, bias_correction, betas, eps, adamw_mode, weight_decay, amsgrad)
 
 
-PLAIN_ADAMS = (torch.optim.Adam, torch.optim.AdamW, FusedAdam, DeepSpeedCPUAdam)  # these very classes, no subclass
+# These very classes, and no subclass.
+PLAIN_ADAMS = (torch.optim.Adam, torch.optim.AdamW, FusedAdam, DeepSpeedCPUAdam, UncorrectedAdam)
 
 
 def build_optimizer(
     settings: Component, params_or_groups: Parameters, model: torch.nn.Module | None = None
 ) -> torch.optim.Optimizer:
     """The optimizer that the config's `optimizer` block describes. The parameters may still be on meta."""
-    name, options = settings.type.lower(), dict(settings.params)
+    name, options = settings.type.lower().removeprefix("fused"), dict(settings.params)
     if name in _REFUSED:
         raise ConfigError(
             f"The optimizer '{settings.type}' is not supported: {_REFUSED[name]}. Use AdamW, Lion or SGD instead."
@@ -120,7 +149,7 @@ def build_optimizer(
 
 def _optimizer_classes() -> dict[str, type[torch.optim.Optimizer]]:
     found = (cls for cls in vars(torch.optim).values() if isinstance(cls, type) and cls is not torch.optim.Optimizer)
-    return {cls.__name__.lower(): cls for cls in (*found, Lion, Muon) if issubclass(cls, torch.optim.Optimizer)}
+    return {cls.__name__.lower(): cls for cls in (*found, Lamb, Lion, Muon) if issubclass(cls, torch.optim.Optimizer)}
 
 
 def _adam_class(name: str, options: dict[str, Any]) -> type[torch.optim.Optimizer]:
@@ -131,9 +160,14 @@ def _adam_class(name: str, options: dict[str, Any]) -> type[torch.optim.Optimize
             raise ConfigError(f"'optimizer.params.{key}' is {value!r}. It should be true or false.")
         return value
 
-    for key in ("bias_correction", "fp32_optimizer_states"):
-        if not switch(key, True):
-            raise ConfigError(f"'optimizer.params.{key}' is false, which shardwise does not support. Remove it.")
+    if not switch("fp32_optimizer_states", True):
+        raise ConfigError(
+            "'optimizer.params.fp32_optimizer_states' is false, which shardwise does not support. Remove it."
+        )
     if not switch("torch_adam", False):
         options.setdefault("weight_decay", 0.0)
-    return torch.optim.AdamW if switch("adam_w_mode", True) or name == "adamw" else torch.optim.Adam
+    is_decoupled = switch("adam_w_mode", True) or name == "adamw"
+    if not switch("bias_correction", True):
+        options |= {"bias_correction": False, "adam_w_mode": is_decoupled}
+        return FusedAdam
+    return torch.optim.AdamW if is_decoupled else torch.optim.Adam

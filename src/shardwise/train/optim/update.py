@@ -20,13 +20,17 @@ from shardwise.kernels.moments import PackedShard
 from shardwise.torch_internals import note_step, step_hooks
 from shardwise.train.offload import updating
 from shardwise.train.offload.offloader import Offloader
+from shardwise.train.optim.lamb import Lamb, lamb_step
 from shardwise.train.optim.muon import MOMENTUM, Muon, muon_step
-from shardwise.train.optim.optimizers import PLAIN_ADAMS
+from shardwise.train.optim.optimizers import PLAIN_ADAMS, UncorrectedAdam
 from shardwise.train.optim.packed_state import PackedMoment, packed_zeros
 from shardwise.train.zero.params import ShardedParam
 from shardwise.train.zero.specs import MOMENT_CODES, gradient_specs, moment_specs
 
 SCALAR_STATE = ("step", "mu_product", "eta", "mu")
+
+
+_SO_LATE = 1 << 30  # a step at which the bias correction is exactly 1
 
 
 def optimized_params(
@@ -75,10 +79,16 @@ class Updater:
                 self._step_fused(params, grad_scale)
             elif isinstance(self._optimizer, Muon) and not self._is_hooked():
                 self._step_muon(self._optimizer, params, grad_scale)
-            elif isinstance(self._optimizer, Muon) or any(sharded.packs_state for sharded in params):
+            elif type(self._optimizer) is Lamb and not self._is_hooked():
+                self._step_lamb(self._optimizer, params, grad_scale)
+            elif (
+                isinstance(self._optimizer, Muon)
+                or type(self._optimizer) is Lamb
+                or any(sharded.packs_state for sharded in params)
+            ):
                 raise UsageError(
-                    "Muon and optimizer_state int8 run inside the engine, which calls no step hook and has no amsgrad "
-                    "or maximize. Remove those, or use AdamW with its state in fp32."
+                    "Muon, Lamb and optimizer_state int8 run inside the engine, which calls no step hook and has no "
+                    "amsgrad or maximize. Remove those, or use AdamW with its state in fp32."
                 )
             elif not self._offloader.active:
                 self._step_at_once(params, grad_scale)
@@ -127,6 +137,13 @@ class Updater:
         muon_step(optimizer, matrices, self._mesh, grad_scale)
         self._step_fused([sharded for group, sharded in members if not group["use_muon"]], grad_scale)
 
+    def _step_lamb(self, optimizer: Lamb, params: Sequence[ShardedParam], grad_scale: float) -> None:
+        for sharded in filter(self._offloader.adopts_in_update, params):
+            sharded.keep_edits(sharded.working)
+        self._add_moments([sharded for sharded in params if not optimizer.state.get(sharded.param)])
+        lamb_step(optimizer, self._members(params), self._mesh, grad_scale)
+        note_step(optimizer)
+
     def _zeros(self, specs: Sequence[Spec]) -> list[torch.Tensor]:
         return self._offloader.zeros(self._offloader.state, specs)
 
@@ -140,7 +157,7 @@ class Updater:
             rule = AdamRule(
                 *map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"])),  # type: ignore[arg-type]
                 decoupled=group["decoupled_weight_decay"],  # type: ignore[misc]
-                step=int(state["step"]),
+                step=_SO_LATE if type(self._optimizer) is UncorrectedAdam else int(state["step"]),
             )
             working = sharded.working if sharded.needs_separate_master and sharded.rounding is None else None
             moments = [self._as_kept(sharded, state, key) for key in MOMENT_CODES]

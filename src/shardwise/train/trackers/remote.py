@@ -25,10 +25,12 @@ logger = logging.getLogger("shardwise")
 
 
 class RemoteTracker:
-    def __init__(self, name: str, folder: Path, run_id: str, settings: dict[str, Any], done: int) -> None:
+    def __init__(
+        self, name: str, folder: Path, run_id: str, settings: dict[str, Any], done: int, place: dict[str, Any]
+    ) -> None:
         self._name, self._warned = name, False
         self._rows = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        run = {"name": name, "folder": str(folder.absolute()), "run_id": run_id, "done": done}
+        run = {"name": name, "folder": str(folder.absolute()), "run_id": run_id, "done": done, "place": place}
         settings = json.loads(_LOGIN.sub("", json.dumps(settings, default=str)))
         self._write({**run, "settings": settings, "patience": PATIENCE, "lingering": LINGERING})
         # By its path, since its package imports torch. In a session of its own, so that Ctrl-C leaves it to finish.

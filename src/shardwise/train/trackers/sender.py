@@ -37,7 +37,7 @@ class _Wandb:
         self._run = wandb.init(
             id=os.environ.get("WANDB_RUN_ID") or name,
             resume="allow",
-            project=os.environ.get("WANDB_PROJECT") or _PROJECT,
+            **{"project": os.environ.get("WANDB_PROJECT") or _PROJECT} | run["place"],
             name=os.environ.get("WANDB_NAME") or folder.name,
             dir=os.environ.get("WANDB_DIR") or folder,
             config=run["settings"],

@@ -43,14 +43,23 @@ class Trackers:
     The files are cut back to `done`. W&B and MLflow delete nothing, so they show both attempts at a later step.
     """
 
-    def __init__(self, names: Sequence[str], folder: Path, run_id: str, settings: dict[str, Any], done: int) -> None:
+    def __init__(
+        self,
+        names: Sequence[str],
+        folder: Path,
+        run_id: str,
+        settings: dict[str, Any],
+        done: int,
+        place: Mapping[str, str | None] | None = None,
+    ) -> None:
+        """`place` has W&B's project, group and entity."""
         self._open: dict[str, BoardTracker | CsvTracker | RemoteTracker] = {}
         self._warned: set[str] = set()
         for name in check_trackers(names):
             with self._tolerating(name):
                 folder.mkdir(parents=True, exist_ok=True)
                 if name in _CLIENTS:
-                    self._open[name] = RemoteTracker(name, folder, run_id, settings, done)
+                    self._open[name] = RemoteTracker(name, folder, run_id, settings, done, dict(place or {}))
                 else:
                     self._open[name] = (CsvTracker if name == "csv" else BoardTracker)(folder, done)
 

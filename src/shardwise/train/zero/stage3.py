@@ -252,9 +252,9 @@ class Stage3:
             self._attachments.append(module.register_forward_pre_hook(hooks.enter, prepend=True))
             self._attachments.append(module.register_forward_hook(hooks.leave, always_call=True))
         if hasattr(model, "generate"):
-            self._attachments.append(Override(model, "generate", self._generate_in_step))
+            self._attachments.append(Override(model, "generate", self.generate_in_step))
 
-    def _generate_in_step(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def generate_in_step(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A rank whose text ends early must go on serving the others' all-gathers."""
         reads_before = self._shard_reads
         with self.running():

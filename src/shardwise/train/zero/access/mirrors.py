@@ -226,11 +226,11 @@ class Mirrors:
                 source.adopt(mirror.tensor)
 
     def _close_unused(self, mirrors: list[Mirror]) -> None:
-        for mirror in mirrors:
-            is_open = self._open.get(mirror.source) is mirror
-            if is_open and not mirror.pins and not mirror.operations and not self._is_seen(mirror):
-                self._adopt_unseen(mirror)
-                self.forget(mirror.source)
+        idle = (each for each in mirrors if self._open.get(each.source) is each and not (each.pins or each.operations))
+        # All are judged first: one that is closed, and still listed, would pass for a script's view of its buffer.
+        for mirror in [each for each in idle if not self._is_seen(each)]:
+            self._adopt_unseen(mirror)
+            self.forget(mirror.source)
 
     def _is_seen(self, mirror: Mirror) -> bool:
         """Whether any tensor but the engine's own lies on its memory."""
