@@ -18,7 +18,9 @@ def read_delimited(lines: Iterable[tuple[int, str]], name: str, columns: Columns
     csv.field_size_limit(MAX_ROW_CHARS)
     top = list(islice(lines := iter(lines), _LINES_ABOVE_HEADER))
     above, separator, header = _find_header([line for _, line in top], name, columns)
-    reader = csv.reader((line for _, line in chain(top[above:], lines)), delimiter=separator, strict=True)
+    is_spaced = f"{separator} " in top[above - 1][1]  # or else a cell's first space is its own, as a completion's is
+    rest = (line for _, line in chain(top[above:], lines))
+    reader = csv.reader(rest, delimiter=separator, skipinitialspace=is_spaced, strict=True)
     while True:
         place = f"{name}, line {above + reader.line_num + 1}"
         try:

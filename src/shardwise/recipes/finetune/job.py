@@ -1,7 +1,7 @@
 """Fine-tune a causal language model on its data."""
 
 import math
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -87,7 +87,8 @@ class Finetune:
             with mesh.together("opening the metrics"):
                 if hold and found:
                     hold.check()
-                    log = stack.enter_context(closing(self._open_log(found, record, report)))
+                    log = self._open_log(found, record, report)
+                    stack.push(lambda kind, *_, close=log.close: close(failed=kind is not None))  # type: ignore[misc]
             if start < self.terms.steps:
                 place = self.folder.checkpoints
                 saver = SaveSchedule(engine, place, self.saving, start, log, hold) if self.saving else None

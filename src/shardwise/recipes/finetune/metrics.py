@@ -58,10 +58,10 @@ class MetricsLog:
         with self._lines.tolerating():
             os.fsync(self._lines.open().fileno())
 
-    def close(self) -> None:
+    def close(self, failed: bool = False) -> None:
         self._lines.close()
         self._plot.close()
-        self._trackers.close()
+        self._trackers.close(failed)
 
 
 def is_our_record(path: Path) -> bool:
