@@ -2,10 +2,12 @@
 
 import copy
 import json
+import shutil
 
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 import shardwise as sw
 from shardwise.config.quantization import Quantization
@@ -16,7 +18,8 @@ from shardwise.quant.folder import MANIFEST, QuantizedFolder
 from shardwise.quant.targets import find_targets, usual_targets
 from tests.infer.serving import logits, recorded, serve
 from tests.quant.support import assert_same_values, packed_weights, relative_error
-from tests.quant.test_folder import write
+from tests.quant.test_folder import FIXTURE, write
+from tests.support.adapters import adapted
 from tests.support.mixtures import MIXTURES, mixture, rounded
 from tests.support.ranks import run_ranks
 from tests.support.turns import in_turns
@@ -84,6 +87,43 @@ def test_a_folder_holds_them(tmp_path, name):
     assert torch.equal(out, reference.state_dict()[key][box.slices])
 
 
+@pytest.mark.parametrize(
+    ("folder", "expected"),
+    [
+        ("quantized-v1/llama4", "llama4-expected"),  # by 0.1.0, with a packed router and experts in floats
+        ("quantized-v2/mixtral", "expected"),
+        ("quantized-v2/gpt_oss", "expected"),
+    ],
+)
+def test_stored_mixtures_stay_readable(folder, expected):
+    """The files were written once. Never write them again."""
+    expected = load_file((folder := FIXTURE.parent / folder).with_name(f"{expected}.safetensors"))
+    ours = sw.init_inference(folder)(expected["input_ids"]).logits
+    torch.testing.assert_close(ours, expected[folder.name], rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("experts", [4, -3, "3"])
+def test_a_count_of_experts_that_cannot_be_is_refused(tmp_path, experts):
+    folder = shutil.copytree(FIXTURE.with_name("quantized-v2") / "mixtral", tmp_path / "copy")
+    manifest = json.loads((folder / MANIFEST).read_text())
+    manifest["matrices"]["model.layers.0.mlp.experts.down_proj"]["experts"] = experts
+    (folder / MANIFEST).write_text(json.dumps(manifest))
+    with pytest.raises(sw.ModelError, match=r"damaged in the entry|Of another shape"):
+        sw.init_inference(folder)
+
+
+def test_pefts_adapter_on_packed_experts():
+    def tuned(base):
+        torch.manual_seed(0)
+        stacks = ["experts.gate_up_proj", "experts.down_proj"]
+        return adapted(lambda: base, target_modules=["q_proj"], target_parameters=stacks).eval()
+
+    engine, reference = sw.init_inference(tuned(mixture()), dtype="int8"), tuned(rounded(mixture(), Format(8)))
+    with recorded((PackedMatrix, "floats")) as unpacked:
+        assert relative_error(logits(engine), logits(reference)) < CLOSE
+    assert not unpacked
+
+
 def test_a_router_is_a_target_only_by_name():
     model = mixture("llama4_text")
     names = {each.name for each in find_targets(model)} - {each.name for each in usual_targets(model)}
@@ -96,7 +136,7 @@ def test_a_router_is_a_target_only_by_name():
 
 
 def split_mixtures(folder):
-    for name in ("mixtral", "gpt_oss"):
+    for name in ("mixtral", "gpt_oss", "llama4_text"):
         reference = rounded(model := mixture(name), Format(8))
         for engine in (serve(model, dtype="int8"), *([serve(folder)] if name == "gpt_oss" else [])):
             held = {len(param) for param in engine.module.parameters() if param.dim() == 3}

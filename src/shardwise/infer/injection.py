@@ -25,7 +25,7 @@ from shardwise.nn.frozen import (
 )
 from shardwise.nn.low_rank import AdaptableEmbedding, SharedAllReduce
 from shardwise.nn.parallel_layers import become
-from shardwise.parallel.experts.serving import split_experts
+from shardwise.parallel.experts.serving import run_adapters_apart, split_experts
 from shardwise.parallel.tensor_parallel import TensorParallel, check_not_split
 from shardwise.policy.plan import Plan
 from shardwise.policy.tree import base_layer, conv1d_class
@@ -68,6 +68,7 @@ class Injection:
         for name in (name for vocabulary in self._plan.vocabularies for name in vocabulary.embeddings if is_split):
             become(model.get_submodule(name), AdaptableEmbedding)
         self.split.install(trainable=False)
+        run_adapters_apart(model, self.group)
         for layer, transposed in self._layers.items():
             become(layer, Frozen if is_split else FrozenWhole, transposed=transposed, multiply=Multiplier())
         for layer in filter(only_multiplies, self._packing.layers()):  # those that the plan does not name

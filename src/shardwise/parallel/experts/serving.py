@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from shardwise.comm import Group
 from shardwise.comm.functional import all_reduce
+from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.nn.stacks import is_stacked
 from shardwise.parallel.experts.exchange import Exchange
 from shardwise.parallel.experts.layers import adapters_of
@@ -24,11 +25,22 @@ def split_experts(model: nn.Module, split: TensorParallel, group: Group) -> None
             split.add(name, layer.cuts(), functools.partial(_install, layer))
 
 
-def _install(layer: StackedExperts) -> None:
+def run_adapters_apart(model: nn.Module, group: Group) -> None:
+    """Of packed experts that are not split. PEFT would add an adapter to their weights for each call."""
+    modules = dict(model.named_modules())
+    for name, module in modules.items():
+        is_packed = is_stacked(module) and any(isinstance(each, QuantizedWeight) for each in module.parameters())
+        if is_packed and "forward" not in vars(module) and (adapters := list(adapters_of(name, modules))):
+            exchange = _InPlace(name, count := len(module.get_parameter("down_proj")), group)
+            exchange.own = slice(0, count)
+            _install(StackedExperts(module, exchange, adapters), is_split=False)
+
+
+def _install(layer: StackedExperts, is_split: bool = True) -> None:
     for module, around in layer.forwards():
         run = functools.partial(around, module.forward)
         vars(module)["forward"] = (
-            functools.partial(_summed, run, layer.exchange.group) if module is layer.module else run
+            functools.partial(_summed, run, layer.exchange.group) if is_split and module is layer.module else run
         )
 
 
