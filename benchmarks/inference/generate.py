@@ -135,7 +135,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peer-python", default=sys.executable, help="an interpreter that has llama-cpp-python")
     parser.add_argument("--folder", type=Path, required=True, help="keeps llama.cpp's files between runs")
-    parser.add_argument("--models", nargs="+", default=MODELS, help="hub ids of Llamas")
+    parser.add_argument("--models", nargs="+", default=MODELS, help="hub ids")
     parser.add_argument("--bits", type=int, nargs="+", choices=LARGEST_KL, default=[*LARGEST_KL])
     parser.add_argument("--head-bits", type=int, default=8, help="of our output layer; a Q4_0 file keeps it at 8")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))

@@ -13,7 +13,7 @@ import torch
 from shardwise.errors import ConfigError
 from shardwise.torch_internals import NATIVE_LIBRARY
 
-ABI_VERSION = 5
+ABI_VERSION = 6
 MAX_RANKS = 64
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")

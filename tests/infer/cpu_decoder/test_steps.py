@@ -21,8 +21,8 @@ def expected():
     return logits_of(make("llama"), TEXT)
 
 
-def assert_near(logits, expected):
-    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+def assert_near(logits, expected, tolerance=1e-4):
+    torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
 
 
 def test_a_cache_is_cut_and_grown_and_its_stale_content_is_ignored(decoder, expected):
@@ -114,6 +114,23 @@ def test_a_cache_widens_for_keys_that_fp16_cannot_hold():
     cache = decoder.new_cache(1, 9, torch.float16)
     assert_near(decoder.step(cache, [0], [TEXT[:9]], all_logits=True), logits_of(reference, TEXT[:9]))
     assert cache.dtype == torch.float32
+
+
+def test_the_first_layer_widens_alone_and_keeps_what_it_held():
+    model, reference = make("mistral"), make("mistral")
+    for each in (model, reference):  # only token 3 has feature 0, whose value is beyond fp16
+        table, attention = each.model.embed_tokens.weight.data, each.model.layers[0].self_attn
+        table[:, 0], table[3, 0], attention.v_proj.weight.data[0, 0] = 0, 1, 1e5
+        attention.o_proj.weight.data *= 1e-4
+    decoder, text = built(inject(model)[1]), [*(token + (token == 3) for token in TEXT[:140]), 3, 8, 9]
+    cache, expected = decoder.new_cache(2, 142, torch.float16), logits_of(reference, text)
+    decoder.step(cache, [1], [text[:140]])
+    narrow = cache.used_bytes / 140
+    assert_near(decoder.step(cache, [1], [text[140:141]]), expected[140:141], 1e-2)
+    assert (cache.dtype, cache.used_bytes / 141) == (torch.float16, 1.5 * narrow)
+    for change, place in [(lambda: cache.grow(300), 141), (cache.widen, 142)]:
+        change()
+        assert_near(decoder.step(cache, [1], [[text[place]]]), expected[place : place + 1], 1e-2)
 
 
 def decode(decoder, prompt=260):

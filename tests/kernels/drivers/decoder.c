@@ -101,9 +101,10 @@ static float *decode(struct step *step, char **caches, int copies, int64_t start
 
 static void check(const struct network *network, int half, int threads) {
     char *caches[PARTED_ROWS];
-    const int64_t bytes = LENGTH / PAGE * network->page_size * (half ? 2 : 4);
+    const int64_t wide = half && network->kv_heads == 1, of_layer = 2 * network->kv_heads * PAGE * network->head_size;
+    const int64_t bytes = LENGTH / PAGE * (network->page_size + wide * of_layer) * (half ? 2 : 4);
     for (int i = 0; i < PARTED_ROWS; i++) caches[i] = poisoned(bytes);
-    struct step step = {network, .half = half, .threads = threads};
+    struct step step = {network, .half = half, .threads = threads, .wide_layers = wide};
     step.workspace = poisoned(sw_decoder_floats(network, threads) * sizeof(float));
     decode(&step, caches, 1, 0, CHUNK, 0);
     const float *expected = decode(&step, caches, 1, CHUNK, LENGTH, CHUNK);

@@ -14,7 +14,8 @@ class PagedCache(KVCache):
     def __init__(self, program: Program, slots: int, capacity: int, dtype: torch.dtype) -> None:
         super().__init__(slots, capacity)
         self.program, self.workspace = program, Workspace()
-        self.pages = self._empty(capacity, dtype)
+        self.pages = self._empty(capacity, dtype, 0)
+        self.wide_layers = 0  # so many of the first are in fp32, in an fp16 cache
 
     @property
     def dtype(self) -> torch.dtype:
@@ -22,19 +23,21 @@ class PagedCache(KVCache):
 
     @property
     def used_bytes(self) -> int:
-        return sum(self.lengths) * self.program.token_size * self.pages.itemsize
+        token_size = self.program.token_size + self.wide_layers * self.program.layer_size // PAGE
+        return sum(self.lengths) * token_size * self.pages.itemsize
 
-    def widen(self) -> None:
-        """Changes to fp32, for a model whose keys, values or scores are too large for fp16."""
+    def widen(self, first_alone: bool = False) -> None:
+        """Changes to fp32, for keys, values or scores that are too large for fp16. Often only the first layer's are."""
         with self.lock:
-            self._move_to(self._empty(self.capacity, torch.float32))
+            self._move_to(self.capacity, self.dtype if first_alone else torch.float32, int(first_alone))
 
     def _reserve(self, capacity: int) -> None:
         if capacity > self.pages.shape[1] * PAGE:
-            self._move_to(self._empty(capacity, self.dtype))
+            self._move_to(capacity, self.dtype, self.wide_layers)
 
-    def _empty(self, capacity: int, dtype: torch.dtype) -> torch.Tensor:
-        slots, pages, size = len(self.lengths), -(-capacity // PAGE), self.program.page_size
+    def _empty(self, capacity: int, dtype: torch.dtype, wide_layers: int) -> torch.Tensor:
+        slots, pages = len(self.lengths), -(-capacity // PAGE)
+        size = self.program.page_size + wide_layers * self.program.layer_size
         wanted = slots * pages * size * dtype.itemsize
         try:
             memory = allocate(wanted, torch.device("cpu"))
@@ -45,8 +48,19 @@ class PagedCache(KVCache):
             ) from error
         return memory.view(dtype).view(slots, pages, size)
 
-    def _move_to(self, pages: torch.Tensor) -> None:
+    def _move_to(self, capacity: int, dtype: torch.dtype, wide_layers: int) -> None:
+        pages = self._empty(capacity, dtype, wide_layers)
         for slot, length in enumerate(self.lengths):
             used = -(-length // PAGE)
-            pages[slot, :used] = self.pages[slot, :used]
-        self.pages = pages
+            new, old = (
+                self._parts(pages[slot, :used], wide_layers),
+                self._parts(self.pages[slot, :used], self.wide_layers),
+            )
+            for to, values in zip(new, old, strict=True):
+                to.copy_(values)
+        self.pages, self.wide_layers = pages, wide_layers
+
+    def _parts(self, pages: torch.Tensor, wide_layers: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The first layer's, and the rest."""
+        end = (1 + wide_layers) * self.program.layer_size
+        return pages[:, :end].view(torch.float32) if wide_layers else pages[:, :end], pages[:, end:]

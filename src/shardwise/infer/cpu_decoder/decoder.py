@@ -74,28 +74,28 @@ class FusedDecoder(Decoder):
                 )
             rows = sum(run.wanted for run in runs)
             logits = torch.empty(rows, self._program.network.logits, dtype=torch.float32, device="cpu")
-            while not self._run(cache, runs, logits):
-                cache.widen()
+            while layer := self._run(cache, runs, logits):
+                cache.widen(first_alone=layer == 1 and self._group is None)
             lengths = list(cache.lengths)
             for run in runs:
                 lengths[run.slot] += len(run.tokens)
             cache.lengths = tuple(lengths)
             return logits
 
-    def _run(self, cache: PagedCache, runs: list[TokenRun], logits: Tensor) -> bool:
-        """False if a key, a value or a score was too large for an fp16 cache, on any rank."""
+    def _run(self, cache: PagedCache, runs: list[TokenRun], logits: Tensor) -> int:
+        """0, unless a key, a value or a score was too large for fp16, on any rank. On one, its layer from 1 on."""
         row, group = 0, self._group
         for chunk in _chunks(runs):
             if group is None:
-                fits = self._program.run(cache.workspace, cache.pages, chunk, logits, row)
+                layer = self._program.run(cache.workspace, cache.pages, chunk, logits, row, None, cache.wide_layers)
             else:
                 with group.native_sums() as sums:
-                    fits = self._program.run(cache.workspace, cache.pages, chunk, logits, row, sums)
-                fits = group.same(fits) and fits
-            if not fits:
-                return False
+                    layer = self._program.run(cache.workspace, cache.pages, chunk, logits, row, sums)
+                layer = int(not group.same(not layer) or bool(layer))
+            if layer:
+                return layer
             row += sum(run.wanted for run in chunk)
-        return True
+        return 0
 
     def _compared_with(self, model: nn.Module, reading: Reading) -> FusedDecoder | str:
         try:

@@ -58,7 +58,7 @@ class Program:
             raise UsageError(f"The native decoder cannot run this network: {reason}. Check its policy.")
         self.network, self._library = network, _typed(native.library())
         self.token_size = len(network.blocks) * 2 * len(network.heads.keys) * network.heads.size  # in the cache
-        self.page_size = PAGE * self.token_size + _SLACK
+        self.page_size, self.layer_size = PAGE * self.token_size + _SLACK, PAGE * self.token_size // len(network.blocks)
         self._description = NetworkStruct(network, self.page_size)
         self._address = ctypes.addressof(self._description.struct)
         positions = network.positions
@@ -72,9 +72,13 @@ class Program:
         logits: Tensor,
         row: int,
         sums: Sums | None = None,
-    ) -> bool:
-        """Fills `logits` from `row` on. `pages` is [slots, pages, page_size]. False if fp16 could not hold a value."""
-        table, tokens = self._table(pages, runs)
+        wide_layers: int = 0,
+    ) -> int:
+        """Fills `logits` from `row` on, and returns 0, or the layer, counted from 1, that was too large for fp16.
+
+        `pages` is [slots, pages, page_size]. In fp16, they are longer by `wide_layers`: so many of the first are fp32.
+        """
+        table, tokens = self._table(pages, runs, wide_layers)
         width, wanted = self.network.logits, sum(table[3::4])
         if row < 0 or not native.is_plain(logits, torch.float32, max(len(logits), row + wanted) * width):
             raise UsageError(f"The decoder needs contiguous fp32 logits, [{row + wanted} or more, {width}].")
@@ -86,19 +90,19 @@ class Program:
         step.runs, step.run_count, step.tokens = table.buffer_info()[0], len(runs), tokens.buffer_info()[0]
         step.logits, step.half = logits.data_ptr() + 4 * row * width, pages.dtype == torch.float16
         step.workspace, step.is_split, step.channel = workspace.memory.data_ptr(), sums is not None, sums and sums[0]
-        step.stage = step.overflowed = 0
+        step.wide_layers, step.stage, step.overflowed = wide_layers, 0, 0
         while True:
             self._library.sw_decode(ctypes.addressof(step))
             if sums is None or not step.unsummed:
-                return not step.overflowed
+                return step.overflowed
             sums[1](workspace.memory[: step.unsummed])
 
-    def _table(self, pages: Tensor, runs: Sequence[TokenRun]) -> tuple[array[int], array[int]]:
-        slots, count, _ = pages.shape
+    def _table(self, pages: Tensor, runs: Sequence[TokenRun], wide_layers: int) -> tuple[array[int], array[int]]:
+        (slots, count, _), size = pages.shape, self.page_size + wide_layers * self.layer_size
         dtype = torch.float16 if pages.dtype == torch.float16 else torch.float32
-        if not native.is_plain(pages, dtype, slots * count * self.page_size):
-            raise UsageError(f"The decoder needs a contiguous fp16 or fp32 cache, [slots, pages, {self.page_size}].")
-        first, stride = pages.data_ptr(), count * self.page_size * pages.itemsize
+        if wide_layers < 0 or not native.is_plain(pages, dtype, slots * count * size):
+            raise UsageError(f"The decoder needs a contiguous fp16 or fp32 cache, [slots, pages, {size}].")
+        first, stride = pages.data_ptr(), count * size * pages.itemsize
         table, tokens, room = array("q"), array("q"), min(count * PAGE, self._context)
         for slot, start, own, wanted in runs:
             if not (0 <= slot < slots and 0 <= start < start + len(own) <= room and 0 <= wanted <= len(own)):

@@ -53,7 +53,7 @@ _Network = _struct(
 Step = _struct(
     "step",
     (c_void_p, "network runs tokens logits workspace channel"),
-    (c_int64, "run_count half threads is_split stage unsummed overflowed"),
+    (c_int64, "run_count half threads is_split wide_layers stage unsummed overflowed"),
 )
 
 

@@ -197,6 +197,7 @@ static void lead(struct team *team, void *context) {
     step->unsummed = 0;
     for (int64_t stage = step->stage; stage <= 2 * network->layers; stage++) {
         const int64_t count = run_stage(pass, stage) * network->hidden;
+        if (step->overflowed && !step->is_split) return; // other ranks would wait for its sums
         if (!step->is_split || !count || add_up(pass, count)) continue;
         step->stage = stage + 1, step->unsummed = count;
         return;

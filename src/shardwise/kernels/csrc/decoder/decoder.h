@@ -77,9 +77,10 @@ struct step {
     float *logits, *workspace;
     void *channel; // to the other tensor ranks, or null
     int64_t run_count, half, threads, is_split;
-    int64_t stage;      // where to go on
-    int64_t unsummed;   // if not 0, the caller adds up this many floats at the workspace's start, and calls again
-    int64_t overflowed; // a key, a value or a score was too large for fp16
+    int64_t wide_layers; // so many of the first are in fp32 though the cache is `half`
+    int64_t stage;       // where to go on
+    int64_t unsummed;    // if not 0, the caller adds up this many floats at the workspace's start, and calls again
+    int64_t overflowed;  // if not 0, the layer, counted from 1, that had a key, a value or a score too large for fp16
 };
 
 // Queries of one KV head, token after token. A state is a weighted sum of values, then its peak score and its weight.

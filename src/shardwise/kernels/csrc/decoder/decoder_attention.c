@@ -14,7 +14,7 @@ struct band {
 struct attention {
     struct pass *pass;
     const struct block *block;
-    int64_t layer, group, width; // the last is in bytes
+    int64_t layer, group, half, width; // the last is in bytes
     int64_t band_count, parts, shares;
     struct band bands[CHUNK];
 };
@@ -28,8 +28,11 @@ int64_t sw_attention_floats(const struct network *network) {
 
 static char *page_of(const struct attention *task, const struct run *run, int64_t page, int64_t head) {
     const struct network *network = task->pass->network;
-    const int64_t within = (task->layer * network->kv_heads + head) * 2 * PAGE * network->head_size;
-    return run->pages + (page * network->page_size + within) * task->width;
+    const struct step *step = task->pass->step;
+    const int64_t of_head = 2 * PAGE * network->head_size, of_layer = network->kv_heads * of_head;
+    const int64_t wide = step->half ? step->wide_layers : 0; // each of them takes the room of two
+    const int64_t start = page * (network->page_size + wide * of_layer), place = task->layer + min64(task->layer, wide);
+    return run->pages + (start + place * of_layer) * (step->half ? 2 : 4) + head * of_head * task->width;
 }
 
 // A query or a key, with its norm and its position.
@@ -42,7 +45,9 @@ static void shape_head(const struct attention *task, int64_t row, int64_t start,
         pass->loops->rotate(out, cosines, cosines + network->pairs, network->pairs, network->neighbours);
 }
 
-static void note_overflow(const struct pass *pass) { __atomic_store_n(&pass->step->overflowed, 1, __ATOMIC_RELAXED); }
+static void note_overflow(const struct attention *task) {
+    __atomic_store_n(&task->pass->step->overflowed, task->layer + 1, __ATOMIC_RELAXED);
+}
 
 static void store_token(const struct attention *task, int64_t row, int64_t head, float *own) {
     const struct pass *pass = task->pass;
@@ -52,9 +57,9 @@ static void store_token(const struct attention *task, int64_t row, int64_t head,
     const float *value = pass->wide + row * pass->wide_stride + network->values[head];
     char *page = page_of(task, pass->places[row].run, position / PAGE, head);
     shape_head(task, row, network->keys[head], &task->block->key_norm, own);
-    int overflowed = pass->loops->store(own, page + key_at * task->width, TILE, size, pass->step->half);
-    overflowed |= pass->loops->store(value, page + value_at * task->width, 1, size, pass->step->half);
-    if (overflowed) note_overflow(pass);
+    int overflowed = pass->loops->store(own, page + key_at * task->width, TILE, size, task->half);
+    overflowed |= pass->loops->store(value, page + value_at * task->width, 1, size, task->half);
+    if (overflowed) note_overflow(task);
 }
 
 // A sequence's single token is stored by the thread that reads it next, which saves a phase.
@@ -127,7 +132,7 @@ static void conclude(const struct attention *task, const struct unit *unit, floa
     const int64_t size = pass->network->head_size;
     for (int64_t row = unit->band.out_row; row < unit->band.out_row + unit->band.count; row++)
         for (int64_t member = 0; member < task->group; member++, state += state_size(size)) {
-            if (pass->step->half && fabsf(state[peak_at(size)]) > LARGEST_HALF_SCORE) note_overflow(pass);
+            if (task->half && fabsf(state[peak_at(size)]) > LARGEST_HALF_SCORE) note_overflow(task);
             const int64_t head = unit->head * task->group + member;
             if (task->block->sinks) state[weight_at(size)] += expf(task->block->sinks[head] - state[peak_at(size)]);
             pass->loops->finish(state, mixed_at(task, row, head), size);
@@ -164,7 +169,7 @@ static void attend_share(void *context, int64_t share, int thread) {
             const char *next = page + 1 < unit.stop ? page_of(task, unit.run, page + 1, unit.head)
                                                     : page_of(task, ahead->run, ahead->first, ahead->head);
             const char *current = page_of(task, unit.run, page, unit.head);
-            pass->loops->attend(&queries, current, page * PAGE, pass->step->half, next, scratch);
+            pass->loops->attend(&queries, current, page * PAGE, task->half, next, scratch);
         }
         if (has_all && unit.part + 1 == task->parts) conclude(task, &unit, states);
     }
@@ -204,7 +209,8 @@ void sw_attend(struct pass *pass, int64_t layer) {
     if (!network->heads) return;
     _Alignas(128) struct attention task;
     task.pass = pass, task.block = network->blocks + layer, task.layer = layer, task.group = group_of(network);
-    task.width = pass->step->half ? 2 : 4, task.band_count = 0, task.parts = 1;
+    task.half = pass->step->half && layer >= pass->step->wide_layers;
+    task.width = task.half ? 2 : 4, task.band_count = 0, task.parts = 1;
     if (find_bands(&task)) sw_spread(pass->team, divide_up(pass->rows, TILE) * network->kv_heads, store_tile, &task);
     const int64_t threads = sw_team_size(pass->team), wholes = task.band_count * network->kv_heads;
     const int decodes = pass->rows == pass->step->run_count;

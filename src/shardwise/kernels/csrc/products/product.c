@@ -5,6 +5,7 @@
 
 enum {
     LINE = 64,
+    CACHE_WAY = 4096,       // bytes
     PREPARED_BY_ONE = 8192, // fewer activations are not worth a phase
     MULTIPLIED_BY_ONE = 1 << 17,
     SLAB_ROWS = 512, // bounds the scratch memory of sw_linear
@@ -88,6 +89,8 @@ static void store_sums(const struct product *product, const struct tile *tile, i
 static void multiply_tile(const struct product *product, const struct tile *tile, int64_t row) {
     _Static_assert(FEW_INPUTS * DEEP_BANDS * LANES <= TILE_INPUTS * TILE_OUTPUTS, "deep tiles need more room");
     _Alignas(LINE) float sums[TILE_INPUTS * TILE_OUTPUTS];
+    for (int i = 0; i < tile->inputs && tile->band_step != 1; i++) // they arrive while it computes
+        __builtin_prefetch(product->out + (row + i) * product->out_stride + tile->first_row, 1);
     if (tile->units)
         (product->matrix->bits ? kernels()->packed : kernels()->floats)(tile, sums);
     else
@@ -122,6 +125,11 @@ static int64_t multiply_tiles(const struct job *job, const struct product *produ
     // span of the matrix is cut into eight parts, one for each lane, and each tile takes the next rows of every part.
     int64_t done = first % job->span_tiles, start = first - done;
     int64_t span = min64(job->span_tiles, matrix->rows / TILE_OUTPUTS - start);
+    // Streams that lie a multiple of a page apart compete for one set of the cache. Then the last tile goes alone.
+    if (span % 2 == 0 && span * BANDS * matrix->data_stride % CACHE_WAY == 0) {
+        span--;
+        if (done == span) start += span, done = 0, span = 1;
+    }
     tile.first_row = start * TILE_OUTPUTS + done * BANDS;
     tile.lane_step = span * BANDS;
     tile.band_step = 1;
