@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections import UserDict, UserList
 from pathlib import Path
 
 import lightning
@@ -30,12 +31,12 @@ def loss_of(model, rows):
     return (model(rows) - rows).square().mean()
 
 
-def plain(epochs):
-    """Each epoch is two updates of 12 rows."""
+def plain(epochs, rows=ROWS):
+    """An update is two batches of 6 rows. Lightning weighs a last one that is alone by a half too."""
     model = network()
     optimizer, scheduler = optimizer_of(model)
-    for rows in ROWS.split(12) * epochs:
-        loss_of(model, rows).backward()
+    for part in rows.split(12) * epochs:
+        (loss_of(model, part) * len(part) / 12).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.3)
         optimizer.step()
         scheduler.step()
@@ -43,9 +44,9 @@ def plain(epochs):
     return model
 
 
-def check(model, epochs):
+def check(model, epochs, rows=ROWS):
     weights = [param.detach().clone() for param in model.parameters()]
-    torch.testing.assert_close(weights, list(plain(epochs).parameters()), rtol=1e-5, atol=1e-6)
+    torch.testing.assert_close(weights, list(plain(epochs, rows).parameters()), rtol=1e-5, atol=1e-6)
 
 
 class Module(lightning.LightningModule):
@@ -70,9 +71,9 @@ class Module(lightning.LightningModule):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
-def loader():
-    sampler = torch.utils.data.DistributedSampler(ROWS, 2, torch.distributed.get_rank(), shuffle=False)
-    return torch.utils.data.DataLoader(ROWS, 3, sampler=sampler)
+def loader(rows=ROWS):
+    sampler = torch.utils.data.DistributedSampler(rows, 2, torch.distributed.get_rank(), shuffle=False)
+    return torch.utils.data.DataLoader(rows, 3, sampler=sampler)
 
 
 def trainer_of(epochs, **options):
@@ -97,6 +98,10 @@ def with_trainer():
         check(loaded, 1)
         assert loaded.hparams.width == 7
     second.strategy.barrier()
+    module = Module()
+    module.hparams["nested"] = UserDict(widths=UserList([1, 2]))  # as Hydra's
+    trainer_of(2, val_check_interval=1).fit(module, loader(ROWS[:18]), loader())  # which saves in an accumulation too
+    check(module, 2, ROWS[:18])
     trainer_of(1, precision="bf16-true").fit(module := Module(), loader())
     torch.testing.assert_close(module.model[0].weight.float(), plain(1)[0].weight, rtol=0, atol=0.02)
 

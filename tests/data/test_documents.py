@@ -56,6 +56,10 @@ def test_a_text_keeps_its_blank_lines_and_json_lines_skip_them(tmp_path):
     assert read(tmp_path / "a.jsonl", spaced(RECORDS).encode()) == [PLAIN, CHAT]
 
 
+def test_a_row_may_begin_as_a_wrapped_list_does(tmp_path):
+    assert read(tmp_path / "a.jsonl", b'{"examples": [], "text": "a"}\n{"text": "b"}\n') == ["a", "b"]
+
+
 def test_json_lines_are_known_by_their_content_too(tmp_path):
     assert read(tmp_path / "a.txt", RECORDS.encode()) == [PLAIN, CHAT]
     assert read(tmp_path / "a.txt", b"{ braces } in prose\n") == ["{ braces } in prose\n"]
@@ -102,6 +106,7 @@ GOOD = b'{"text": "fine"}\n\n'
         ("a.csv", b"question,answer\na,b\n", 'its keys: "question", "answer".*--columns'),
         ("a.csv", b'prompt,completion\n"a\na",b\nc,d,e\n', "line 4: .*3 cells"),
         ("a.csv", b'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: the quotes"),
+        ("a.csv", b"id,type,body\n1,text,Hello\n2,text,Note\n", 'its keys: "id", "type", "body"'),
         ("a.csv", b"text,Text\na,b\n", 'two columns are named "text"'),
         ("a.csv", b"text\n\n", "is empty"),
         ("a.parquet", b"PAR1 and then nothing", "as Parquet"),

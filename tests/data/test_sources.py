@@ -33,6 +33,19 @@ def test_several_sources_are_read_in_order(tmp_path):
     assert texts("more/**") == texts("more") == ["more/1.jsonl", "more/2.txt", "more/deep/3.txt"]
 
 
+def test_a_glob_reads_the_folders_that_it_matches_too(tmp_path):
+    fill(tmp_path, "g/README.md", "g/a.txt", "g/x/b.jsonl")
+    assert texts("g/*") == ["g/a.txt", "g/x/b.jsonl"]
+
+
+def test_the_outermost_name_tells_a_files_split(tmp_path):
+    fill(tmp_path / "d", "train/a.txt", "train/unit_test_writing.txt", "held-out.jsonl")
+    assert (texts("d"), texts("d", held_out=True)) == (
+        ["train/a.txt", "train/unit_test_writing.txt"],
+        ["held-out.jsonl"],
+    )
+
+
 def test_a_folder_leaves_out_what_is_no_data_and_says_so(tmp_path):
     fill(tmp_path / "d", "a.txt", "test_plan.txt", "README.md", ".hidden.txt", ".git/x.txt", "picture.png")
     assert texts("d", notes=(notes := [])) == ["a.txt", "test_plan.txt"]

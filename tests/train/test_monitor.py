@@ -47,7 +47,14 @@ def test_a_line_every_so_many_steps(capsys, tmp_path, monkeypatch, every, steps)
 
 def test_wandb_is_told_its_place_and_a_missing_client_stops_nothing(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
-    config, made = {"wandb": {"enabled": True, "team": "us", "project": "p"}, "comet": {"api_key": "secret"}}, []
+    config, made = (
+        {
+            "wandb": {"enabled": True, "team": "us", "project": "p"},
+            "comet": {"api_key": "secret"},
+            "hf_token": "secret",
+        },
+        [],
+    )
     with monkeypatch.context() as patch:
         patch.setattr(trackers.RemoteTracker, "__init__", lambda self, *given: made.append(given) or 1 / 0)
         train(config)

@@ -4,8 +4,8 @@ import enum
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +16,9 @@ def adjust_trainer(module: ModuleType) -> None:
     """Takes `lightning.pytorch.strategies.deepspeed`, freshly imported."""
     strategy = module.DeepSpeedStrategy
     _adjust_both(module)
+    # Lightning then accumulates as it does in one process, where an epoch's last batch always ends an update.
+    strategy.handles_gradient_accumulation = False
+    strategy.block_backward_sync = lambda self: nullcontext()  # it would take the engine for DDP
     # Only the engine may take its hooks off, which `initialize` does as it takes the model over.
     vars(module)["remove_module_hooks"] = lambda model: None
 
@@ -25,6 +28,7 @@ def adjust_trainer(module: ModuleType) -> None:
         _keep_lightnings_checkpoints(engine := self.model)
         # Trainer has divided the loss by the accumulation already, and DeepSpeed would do so again.
         vars(engine)["backward"] = functools.partial(engine.backward, scale_wrt_gas=False)
+        engine.set_gradient_accumulation_boundary(True)
 
     @_around(strategy, "teardown")
     def teardown(plain: Callable[..., None], self: Any) -> None:
@@ -100,11 +104,12 @@ def _keep_lightnings_checkpoints(engine: Any) -> None:
     def load_checkpoint(path: Any, **options: Any) -> Any:
         return load(path, **options | {"load_lr_scheduler_states": options.get("load_optimizer_states", True)})
 
+    engine.checkpointer.saves_at_any_time = True  # as after a validation in the middle of an accumulation
     vars(engine).update(save_checkpoint=save_checkpoint, load_checkpoint=load_checkpoint)
 
 
 def _storable(value: Any, where: str) -> Any:
-    """Lightning's own mappings as plain ones. `save_hyperparameters` takes any object, and no resume needs those."""
+    """Its and Hydra's containers as plain ones. `save_hyperparameters` takes any object, and no resume needs those."""
     from shardwise.checkpoint.native.values import ValueEncoder
 
     def fits(each: Any) -> bool:
@@ -118,9 +123,11 @@ def _storable(value: Any, where: str) -> Any:
         return value
     if isinstance(value, enum.Enum):
         return value.value
+    if isinstance(value, str):
+        return str(value)
     if not isinstance(value, Mapping):
-        return [_storable(each, where) for each in value] if isinstance(value, list | tuple) else value
-    plain = {key: _storable(each, str(key)) for key, each in value.items()}
+        return [_storable(each, where) for each in value] if isinstance(value, Sequence) else value
+    plain = {key: _storable(each, str(key)) for key, each in value.items() if not str(key).endswith("hparams_type")}
     if where.endswith("hyper_parameters") and (objects := [key for key, each in plain.items() if not fits(each)]):
         _say_once(", ".join(map(str, objects)))
         return {key: each for key, each in plain.items() if key not in objects}

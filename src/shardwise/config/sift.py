@@ -58,6 +58,26 @@ def sift(document: Document) -> Sifted:
     return sifted
 
 
+def takes_effect(key: str) -> bool:
+    """Of a dotted key, as it was written. Only such keys are recorded or sent anywhere: others may hold secrets."""
+    block, dot, rest = key.partition(".")
+    key = OLD_SPELLINGS.get(key, OLD_SPELLINGS.get(block, block) + dot + rest)
+    return not is_comment(key.rpartition(".")[2]) and (
+        key in _EFFECTIVE or block in MOQ_BLOCKS or key.startswith(("optimizer.params.", "scheduler.params."))
+    )
+
+
+def effective_values(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By their dotted keys."""
+    values = {}
+    for name, value in config.items():
+        if isinstance(value, Mapping):
+            values |= effective_values(value, f"{prefix}{name}.")
+        elif takes_effect(f"{prefix}{name}"):
+            values[f"{prefix}{name}"] = value
+    return values
+
+
 def _switch_of(block: Any) -> Any:
     return block.get("enabled") if isinstance(block, Mapping) else block
 

@@ -16,7 +16,7 @@ _HUB_NAME = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:]+))?(:(?P<subset>[^:]+)(?=:))?(:(?P<split>.+))?"
 )
 _SPLITS = {
-    "validation": {"validation", "valid", "val", "dev"},
+    "validation": {"validation", "valid", "val", "dev", "held", "heldout", "holdout"},
     "test": {"test", "testing", "eval", "evaluation"},
     "train": {"train", "training"},
 }
@@ -46,9 +46,13 @@ def _files_of(name: str, held_out: bool, say: Callable[[str], None]) -> list[Dat
         return _in_folder(Path(folder), split, held_out, say)
     if matches := sorted(glob.glob(path, recursive=True)):
         paths = [Path(match) for match in matches]
-        if files := [_regular(each) for each in paths if not each.is_dir()]:
-            return files
-        return [file for each in paths for file in _in_folder(each, None, held_out, say)]
+        entered = {parent for each in paths for parent in each.parents}  # as by **, which lists their files itself
+        found = (
+            _in_folder(each, None, held_out, say) if each.is_dir() else [_regular(each)]
+            for each in paths
+            if each not in entered and not (len(paths) > 1 and _NO_DATA.fullmatch(each.name))
+        )
+        return [file for files in found for file in files]
     parts = _HUB_NAME.fullmatch(name)
     if parts and not format_of(parts["repo"]) and not os.path.isdir(name.partition("/")[0]):
         from shardwise.data.hub import splits_on_hub
@@ -77,12 +81,22 @@ def _in_folder(folder: Path, split: str | None, held_out: bool, say: Callable[[s
         say(f"Of {folder}, {len(others):,} files of unknown formats are left out, such as {others[0].name}.")
     splits: dict[str, list[Path]] = {}
     for path in paths:
-        words = set(re.split("[^a-z]+", str(path.relative_to(folder)).lower()))
-        splits.setdefault(next((key for key, own in _SPLITS.items() if own & words), ""), []).append(path)
+        splits.setdefault(_split_of(path.relative_to(folder)), []).append(path)
     if split or "train" in splits:  # or else a "test" in a name is just a word
         splits["train"] = sorted(splits.get("train", []) + splits.pop("", []))
         paths = splits[_choose(str(folder), [key for key in splits if splits[key]], split, held_out, say)]
+        if left := sum(map(len, splits.values())) - len(paths):
+            say(f"Of {folder}, {len(paths):,} files are read, and {left:,} of other splits are not.")
     return [_regular(path) for path in paths]
+
+
+def _split_of(path: Path) -> str:
+    """The outermost name that tells of one decides. Empty if none does."""
+    for part in path.parts:
+        words = set(re.split("[^a-z]+", part.lower()))
+        if found := [key for key, own in _SPLITS.items() if own & words]:
+            return found[0]
+    return ""
 
 
 def _walk(folder: Path) -> Iterator[Path]:

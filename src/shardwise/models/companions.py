@@ -51,12 +51,16 @@ class Tuning:
     chat_template: str | None = None
     added_tokens: Sequence[str] = ()
     stop_ids: Sequence[int] = ()  # the tokens that ended the replies in its data
+    visible_tokens: Sequence[str] = ()  # those of the added ones that are not special, and so are decoded
 
     def apply_to(self, tokenizer: Any) -> Any:
         if self.chat_template is not None:
             tokenizer.chat_template = self.chat_template
-        if self.added_tokens:
-            tokenizer.add_tokens(list(self.added_tokens), special_tokens=True)
+        from tokenizers import AddedToken
+
+        for token in self.added_tokens:
+            is_special = token not in self.visible_tokens
+            tokenizer.add_tokens([AddedToken(token, special=is_special, normalized=False)], special_tokens=is_special)
         return tokenizer
 
 

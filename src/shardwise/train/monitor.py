@@ -16,6 +16,7 @@ import torch
 
 from shardwise.comm import Mesh
 from shardwise.config import Config
+from shardwise.config.sift import effective_values
 from shardwise.errors import ConfigError
 from shardwise.train.optim.sharded import ShardedOptimizer
 from shardwise.train.trackers import Trackers
@@ -82,9 +83,8 @@ class Monitor:
                 yield Trackers([kind], Path(block.output_path, block.job_name), name, {}, _KEEP_ALL)
         if own.wandb.enabled:
             place = {"project": own.wandb.project, "group": own.wandb.group, "entity": own.wandb.team}
-            config = {key: value for key, value in self._config.items() if key != "comet"}  # which holds a key
             try:
-                yield Trackers(["wandb"], Path(), name, config, 0, place)
+                yield Trackers(["wandb"], Path(), name, effective_values(self._config), 0, place)
             except ConfigError as error:
                 logging.getLogger("shardwise").warning("Warning: %s. Training goes on without it.", error)
 

@@ -108,6 +108,18 @@ def test_a_template_from_a_file_or_another_model(tmp_path):
     assert {len(job.model.tokenizer()) for job in jobs} == {KNOWN + 2}
 
 
+def test_another_models_tags_for_reasoning_are_still_decoded(tmp_path):
+    other = tiny_tokenizer(chat_template=CHATML_TEMPLATE)
+    other.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    other.add_tokens(["<think>"])
+    other.save_pretrained(save_tiny_model(tmp_path / "other"))
+    run(request := replace(make_request(tmp_path, str(tmp_path / "other")), steps=1))
+    for name in ("model", "checkpoints"):
+        tokenizer = find_model(request.out / name).tokenizer()
+        ids = tokenizer.encode("<think><|im_end|>")
+        assert (len(ids), tokenizer.decode(ids, skip_special_tokens=True)) == (2, "<think>")
+
+
 def test_the_card_has_the_settings_and_no_local_path_and_the_users_own_stays(tmp_path):
     request = make_request(tmp_path)
     data = request.data.rename(tmp_path / "`[x](y)|<b>.jsonl")

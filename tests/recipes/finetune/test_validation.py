@@ -131,6 +131,11 @@ def test_a_run_with_its_checkpoints_in_a_bucket_outlives_its_machine(tmp_path, b
     ]
 
 
+def test_no_checkpoint_holds_a_secret_from_the_config(tmp_path):
+    run(request := replace(make_request(tmp_path, config={"comet": {"api_key": "Hush"}, "hf_token": "Hush"}), steps=1))
+    assert not any(b"Hush" in path.read_bytes() for path in request.out.rglob("*") if path.is_file())
+
+
 def test_a_store_that_refuses_stops_the_run_before_it_trains(tmp_path, bucket):
     request = replace(make_request(tmp_path), saving=Saving(place=f"{bucket.url}/run"))
     bucket.proxy.fault = lambda request: 403

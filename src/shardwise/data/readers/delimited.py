@@ -14,7 +14,7 @@ _LINES_ABOVE_HEADER = 30
 
 
 def read_delimited(lines: Iterable[tuple[int, str]], name: str, columns: Columns) -> Iterator[Row]:
-    """The header is the first line that names the columns of a known form. What stands above it is a title."""
+    """The header is the first line that names the columns of a known form. A narrower line above it is a title."""
     csv.field_size_limit(MAX_ROW_CHARS)
     top = list(islice(lines := iter(lines), _LINES_ABOVE_HEADER))
     above, separator, header = _find_header([line for _, line in top], name, columns)
@@ -50,6 +50,10 @@ def _find_header(lines: list[str], name: str, columns: Columns) -> tuple[int, st
         for separator in [each for each in _SEPARATORS if each in line] or _NO_SEPARATOR:
             header = _names(line, separator)
             if columns.form_of(header):
+                # Under a line as wide, this is a row of data that happens to hold a word such as "text".
+                above = (_names(each, separator) for each in lines[: number - 1] if not each.startswith("sep="))
+                if wide := next((names for names in above if _filled(names) >= max(2, _filled(header))), None):
+                    raise columns.unknown(name, wide)
                 if twice := [key for key in header if columns.reads(key) and header.count(key) > 1]:
                     raise DataError(f'{name}, line {number}: two columns are named "{twice[0]}". Rename one.')
                 while not header[-1]:
@@ -59,6 +63,10 @@ def _find_header(lines: list[str], name: str, columns: Columns) -> tuple[int, st
         raise DataError(f"{name} is empty. Give a file with some text in it.")
     guess = max((_names(line, separator) for line in filled[:2] for separator in _SEPARATORS), key=len)
     raise columns.unknown(name, guess)
+
+
+def _filled(names: list[str]) -> int:
+    return sum(map(bool, names))
 
 
 def _names(line: str, separator: str) -> list[str]:

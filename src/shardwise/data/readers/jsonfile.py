@@ -17,7 +17,8 @@ _DECODER = json.JSONDecoder(strict=False)
 
 def read_json(head: str, fragments: Iterable[tuple[int, str]], name: str) -> Iterator[Row]:
     """`head` is the beginning of the file's text."""
-    if _LIST.match(head) or _INDENTED.match(head):
+    opening = _LIST.match(head)
+    if (opening and not (opening[1] and ".jsonl" in name.lower())) or _INDENTED.match(head):
         return _Values(fragments, name).rows()
     lines = whole_lines(fragments, name)
     return (Row(f"{name}, line {number}", line.rstrip(), False) for number, line in lines if not line.isspace())

@@ -4,9 +4,12 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardwise.errors import ConfigError, ShardwiseError
+
+if TYPE_CHECKING:
+    from shardwise.models.companions import Tuning
 
 _LOOKS_SPECIAL = re.compile(r"<\|[^\s<>]+\|>|<\w+_of_\w+>")
 
@@ -16,28 +19,31 @@ class ChatFlags:
     template: str | None = None
     add_tokens: tuple[str, ...] = ()  # each may be a list with commas
 
-    def resolve(self, tokenizer: Any) -> tuple[str | None, tuple[str, ...]]:
-        """The template, and the tokens that are to be special and are not yet."""
-        template, needed = self._template() if self.template else (None, ())
+    def resolve(self, tokenizer: Any) -> "Tuning":
+        """The template, and the tokens that the tokenizer lacks."""
+        from shardwise.models.companions import Tuning
+
+        template, needed = self._template() if self.template else (None, {})
         asked = [token.strip() for flag in self.add_tokens for token in flag.split(",") if token.strip()]
         known = {token.content for token in tokenizer.added_tokens_decoder.values()}
         added = tuple(token for token in dict.fromkeys([*needed, *asked]) if token not in known)
         if template is not None:
             _check_template(template, str(self.template), tokenizer, known.union(added))
-        return template, added
+        return Tuning(template, added, (), tuple(token for token in added if not needed.get(token, True)))
 
-    def _template(self) -> tuple[str, tuple[str, ...]]:
+    def _template(self) -> tuple[str, dict[str, bool]]:
+        """With its tokens, and whether each is special."""
         from shardwise.loading import find_model
         from shardwise.models.templates import CHATML_TEMPLATE, CHATML_TOKENS
 
         name = os.path.expanduser(str(self.template))
         if os.path.isfile(name):
             try:
-                return Path(name).read_text(encoding="utf-8-sig"), ()
+                return Path(name).read_text(encoding="utf-8-sig"), {}
             except (OSError, UnicodeError) as error:
                 raise ConfigError(f"cannot read --chat-template {name}: {error}. Save it as UTF-8.") from error
         if name.lower() == "chatml":
-            return CHATML_TEMPLATE, CHATML_TOKENS
+            return CHATML_TEMPLATE, dict.fromkeys(CHATML_TOKENS, True)
         try:
             other = find_model(name, weights=False).tokenizer()
         except ShardwiseError as error:
@@ -48,8 +54,8 @@ class ChatFlags:
         template = other.get_chat_template(tools=[{}])
         if other.eos_token and re.search(r"\beos_token\b", template):
             template = f"{{%- set eos_token = {other.eos_token!r} %}}{template}"
-        tokens = (token.content for token in other.added_tokens_decoder.values())
-        return template, tuple(token for token in tokens if token.strip() and token in template)
+        tokens = {token.content: token.special for token in other.added_tokens_decoder.values()}
+        return template, {token: special for token, special in tokens.items() if token.strip() and token in template}
 
 
 def _check_template(template: str, name: str, tokenizer: Any, special: set[str]) -> None:

@@ -3,10 +3,11 @@
 import json
 import secrets
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from shardwise.config.sift import effective_values, takes_effect
 from shardwise.data.packing import Packer
 from shardwise.errors import ConfigError
 from shardwise.recipes.finetune.settings import Precision, Settings
@@ -77,8 +78,10 @@ class Record:
     @staticmethod
     def from_client_state(state: dict[str, Any], path: object) -> "Record":
         try:
-            return Record(**state[_KEY] | {"terms": Terms(**state[_KEY]["terms"])})
-        except (KeyError, TypeError):
+            terms = Terms(**state[_KEY]["terms"])
+            config = {key: value for key, value in terms.config.items() if takes_effect(key) or key.startswith("--")}
+            return Record(**state[_KEY] | {"terms": replace(terms, config=config)})
+        except (AttributeError, KeyError, TypeError):
             raise Taken(
                 f"{path} was not saved by `shardwise train`, which cannot go on from it. Choose another --out, or give "
                 "--overwrite to remove it. To start from its weights, make them a model with `shardwise checkpoint "
@@ -89,7 +92,7 @@ class Record:
 def config_terms(settings: Settings) -> dict[str, Any]:
     """The config by dotted keys, as it reads back from JSON."""
     kept = {key: value for key, value in settings.config.items() if key not in _LAYOUT_KEYS}
-    terms = json.loads(json.dumps(dict(_flatten(kept)), default=str))
+    terms = json.loads(json.dumps(effective_values(kept), default=str))
     terms["optimizer.type"] = terms["optimizer.type"].lower()
     terms |= settings.schedule.flags() if settings.schedule else {}
     config = settings.parsed
@@ -174,11 +177,3 @@ def _changed(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def _show(config: dict[str, Any], key: str) -> str:
     return json.dumps(config[key]) if key in config else "its default"
-
-
-def _flatten(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

@@ -103,17 +103,19 @@ class FoundData:
 
         model.seq_len(seq_len, 1)  # refused before the slow part
         tokenizer, own = model.tokenizer(), model.source.companions.tuning
-        (template, added), known = self.chat.resolve(tokenizer), len(tokenizer)
-        Tuning(template, added).apply_to(tokenizer)
+        asked, known = self.chat.resolve(tokenizer), len(tokenizer)
+        template, added = asked.chat_template, asked.added_tokens
+        asked.apply_to(tokenizer)
         if added:
-            report(Note(f"Adding the special tokens {' '.join(added)}"))
+            report(Note(f"Adding the tokens {' '.join(added)}"))
         corpora = [self.corpus, *filter(None, [self.held_out])]
         tokenized = [tokenize_corpus(corpus, tokenizer, scratch, report, day) for corpus in corpora]
         census = tokenized[0].census
         if census.documents["conversation"] and not tokenizer.chat_template:
             template = PLAIN_TEMPLATE
         stops = tuple(sorted(census.stops.union(own.stop_ids)))
-        tuning = Tuning(template or own.chat_template, (*own.added_tokens, *added), stops)
+        visible = (*own.visible_tokens, *asked.visible_tokens)
+        tuning = Tuning(template or own.chat_template, (*own.added_tokens, *added), stops, visible)
         model = model.tuned(tuning, range(known, len(tokenizer)))
         seq_len = model.seq_len(seq_len, usual_seq_len([each.census for each in tokenized], device))
         tokens, held = pack_rows(self.corpus, tokenized[0], Packing(seq_len, self.share, packer=packer), report), None

@@ -86,6 +86,7 @@ class Checkpointer:
         self.history = History(configured(zero.optimizer, optim.scheduler), Origin.of(source))
         self.loader: Loader | None = None  # whose place in the data is kept
         self.guard: Callable[[], None] | None = None  # raises on rank 0 if the folder is no longer this job's
+        self.saves_at_any_time = False  # within an accumulation too, without its gradients
         self.spared: Collection[str] = ()  # tags that `keep_last` leaves, as they are on rank 0 when a save is called
         self._snapshot = HostSnapshot(zero.mesh)
         self._background: Save | None = None  # the last one, which may be over
@@ -182,7 +183,7 @@ class Checkpointer:
             raise ConfigError(f"client_state is a {type(client_state).__name__}. Give a dict.")
         if keep_last is not None and (type(keep_last) is not int or keep_last < 1):
             raise ConfigError(f"keep_last is {keep_last!r}. Give a whole number from 1 up, or None to keep all.")
-        if self._optim.accumulation.count or self._zero.gradients.pending:
+        if (self._optim.accumulation.count or self._zero.gradients.pending) and not self.saves_at_any_time:
             raise UsageError(
                 "Gradients are being accumulated, and a checkpoint would lose them. Save right after an update: "
                 "after a step() before which is_gradient_accumulation_boundary() was true."
