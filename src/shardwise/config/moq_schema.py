@@ -30,6 +30,7 @@ class Keys(Block):
 
 class EigenvalueSettings(Keys):
     enabled: bool = False
+    measure: Literal["hessian", "fisher"] = "hessian"  # not in DeepSpeed
     verbose: bool = False
     max_iter: Count = 100
     tol: Annotated[Amount, Field(gt=0)] = 1e-2

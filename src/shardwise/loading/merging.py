@@ -51,13 +51,21 @@ class Merged:
             self._ready = self._merge(origin[0])
         return self._ready.pop(origin)
 
+    def source_of(self, name: str) -> str | None:
+        """The PEFT model's name for the tensor that this one is, or is merged from."""
+        tensor = self._tensors[name]
+        if (origin := self._origins.get(tensor)) is not None:
+            wrapper: Any = origin[0]
+            tensor = wrapper.get_base_layer().get_parameter(origin[1])
+        return self._outline.names.get(tensor)
+
     def _merge(self, wrapper: nn.Module) -> dict[tuple[nn.Module, str], torch.Tensor]:
         def filled(param: nn.Parameter) -> nn.Parameter:
             whole = self._fetch(self._outline.names[param])
             return nn.Parameter(whole.to(wide_dtype(whole.dtype), copy=self._compute), requires_grad=False)
 
         layer: Any = copy_with(wrapper, filled)
-        for each in _layers(layer) if self._compute else ():
+        for each in adapter_layers(layer) if self._compute else ():
             if unmerged := [name for name in each.active_adapters if name not in each.merged_adapters]:
                 each.merge(adapter_names=unmerged)
         return {(wrapper, name): param.data for name, param in layer.get_base_layer().named_parameters()}
@@ -87,10 +95,10 @@ class Merged:
 
 
 def has_adapter_layers(model: nn.Module) -> bool:
-    return "peft" in sys.modules and (bool(getattr(model, "peft_config", None)) or any(_layers(model)))
+    return "peft" in sys.modules and (bool(getattr(model, "peft_config", None)) or any(adapter_layers(model)))
 
 
-def _layers(model: nn.Module) -> Iterator[Any]:
+def adapter_layers(model: nn.Module) -> Iterator[Any]:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     return (module for module in model.modules() if isinstance(module, BaseTunerLayer))

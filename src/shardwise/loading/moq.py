@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint.contents import Checkpoint, CheckpointView, DamageError, Key
+from shardwise.errors import ModelError
 from shardwise.layout import Box, Shape
 from shardwise.quant.moq.grid import Grid
 from shardwise.quant.moq.groups import Groups
@@ -15,7 +16,15 @@ from shardwise.quant.moq.packing import rounded_whole
 def as_computed(checkpoint: Checkpoint) -> Checkpoint:
     """With the weights that training computed with. It takes `checkpoint` over."""
     moq = checkpoint.run.moq
-    return _Rounded(checkpoint, moq["grids"]) if isinstance(moq, dict) and moq.get("grids") else checkpoint
+    if not (isinstance(moq, dict) and moq.get("grids")):
+        return checkpoint
+    if moq.get("folds_adapters"):
+        checkpoint.close()
+        raise ModelError(
+            f"{checkpoint.path} is from MoQ with LoRA, whose model is the base and the adapter rounded together. Use "
+            "the model that the run wrote, or load this into its engine and call engine.export."
+        )
+    return _Rounded(checkpoint, moq["grids"])
 
 
 class _Rounded(CheckpointView):

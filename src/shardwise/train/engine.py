@@ -108,7 +108,10 @@ class Engine(nn.Module):
             if self._settings.autocast_dtype is not None:
                 stack.enter_context(torch.autocast(self.device.type, HALF_DTYPES[self._settings.autocast_dtype]))
             stack.enter_context(document_masks())
-            return self.module(*args, **kwargs)
+            output = self.module(*args, **kwargs)
+            if self.moq is not None:
+                self.moq.note_output(args, kwargs, output)
+            return output
 
     @pointing_to_plan()
     def backward(self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> torch.Tensor:
@@ -264,7 +267,7 @@ class Engine(nn.Module):
         """Writes a Hugging Face folder from rank 0, gathering one tensor at a time.
 
         Of a PEFT model it writes the adapters, or with `merge` the plain model that computes the same. Under MoQ it
-        writes a quantized folder. A model that this run did not write is replaced only with `overwrite`.
+        writes a quantized folder, always merged. A model that this run did not write is replaced only with `overwrite`.
         """
         with self.zero.mesh.together("export"):
             refuse_url(Path(folder))

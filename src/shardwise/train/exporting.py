@@ -8,6 +8,7 @@ import torch
 
 from shardwise.export.publishing import export_model
 from shardwise.export.sources.module import from_module
+from shardwise.loading.merging import has_adapter_layers
 from shardwise.materialize import Source
 from shardwise.storage.destination import Destination
 from shardwise.train.checkpoint.history import History, measure_health
@@ -32,7 +33,8 @@ def export(
     destination = _destination(Path(folder), history, overwrite)
     destination.facts["health"] = measure_health(zero, history)._asdict()
     quantized = None if moq is None else QuantizedExport(moq, zero)
-    if quantized is not None and quantized.packed and not merge:  # with `merge`, the other writer says what is wrong
+    # Without adapters, the other writer says what is wrong with `merge`.
+    if quantized is not None and (quantized.has_begun if has_adapter_layers(model) else quantized.packed and not merge):
         quantized.write(model, destination, dtype, history.origin)
         return
     params = {name: zero.params.get(id(param)) for name, param in model.named_parameters("", True, False)}

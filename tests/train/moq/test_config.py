@@ -104,7 +104,8 @@ def test_an_error_names_its_line(tmp_path):
         (first(eigenvalue={"enabled": True, "layer_num": 3}), llama, "there are 2 blocks"),
         (second(group("embed")) | {"eigenvalue": {"enabled": True}}, llama, "would change nothing"),
         (first(), lambda: nn.LayerNorm(3), "no weight of two or more dimensions"),
-        (first(), adapted, "with adapters"),
+        (first(), lambda: adapted(use_dora=True), "one plain, unmerged LoRA"),
+        (first(), lambda: adapted(target_modules=["lm_head"]), "tied to no other"),
     ],
 )
 def test_a_block_that_does_not_fit_the_model_is_refused(config, make_model, message):

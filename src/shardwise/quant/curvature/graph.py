@@ -6,7 +6,7 @@ graph is kept, and a direction is asked for only when the pass gets there.
 """
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -82,6 +82,7 @@ class GradientGraph:
         self._inlets: dict[LogicalParam, list[Tensor]] = defaultdict(list)
         self._seen: set[Node] = set()
         self._hooks: list[RemovableHandle] = []
+        self._uses = Counter[LogicalParam]()
 
     def add(self, loss: Tensor, factor: float) -> None:
         """Adds `factor` times this loss to the function whose Hessian is meant."""
@@ -101,6 +102,26 @@ class GradientGraph:
         with self._passing(self._ends, None, take):
             torch.autograd.grad(loss, list(self._ends.values()), seed, create_graph=True, allow_unused=True)
         self._divert([inlet.grad_fn for inlet in inlets])
+
+    def differentiate(self, loss: Tensor, factor: float, take: Take) -> None:
+        """In place of `add`, the first derivative alone. `take` gets each weight's whole gradient, once it is whole."""
+        if loss.grad_fn is None or not self._ends:
+            return
+        self._divert([loss.grad_fn])
+        sums: dict[LogicalParam, Tensor] = {}
+
+        def collect(weight: LogicalParam, term: Tensor) -> None:
+            term = term.to_dense().to(torch.promote_types(term.dtype, torch.float32))
+            sums[weight] = sums[weight] + term if weight in sums else term
+            self._uses[weight] -= 1
+            if not self._uses[weight]:
+                take(weight, sums.pop(weight))
+
+        with self._passing(self._ends, None, collect):
+            seed = torch.full_like(loss, factor)
+            torch.autograd.grad(loss, list(self._ends.values()), seed, retain_graph=True, allow_unused=True)
+        for weight, gradient in sums.items():  # some use gave no term
+            take(weight, gradient)
 
     def multiply(self, weights: Collection[LogicalParam], supply: Supply, take: Take) -> None:
         """The Hessian over `weights` times a direction. Only what lies between them and the loss is computed."""
@@ -140,6 +161,7 @@ class GradientGraph:
                 if following is not None and (weight := self._weight_behind(following)) is not None
             }
             if edges:
+                self._uses.update(weight for _, weight, _ in edges.values())
                 self._hooks.append(node.register_hook(functools.partial(_take_terms, self._current, edges)))
 
     def _weight_behind(self, node: Any) -> LogicalParam | None:

@@ -23,6 +23,13 @@ _ELEMENT = 2.0**-7
 _FP16_SCALES = (2.0**15, 2.0**11, 2.0**7, 2.0**3, 2.0**-1)
 
 
+def uses_fp16(holder: Holder, losses: Sequence[Tensor]) -> bool:
+    """Collective. Whether any rank's graph does."""
+    nodes: Iterable[Any] = walk([loss.grad_fn for loss in losses], set())
+    in_fp16 = any(each.dtype == torch.float16 for node in nodes for each in node._input_metadata)
+    return bool(holder.reduce(torch.tensor(float(in_fp16), device="cpu")))
+
+
 class Hessian:
     """Of the sum of `factor * loss`, averaged over the data ranks. A context manager, and all of it is collective."""
 
@@ -41,9 +48,7 @@ class Hessian:
         self._undo = ExitStack()
 
     def __enter__(self) -> Self:
-        nodes: Iterable[Any] = walk([loss.grad_fn for loss, _ in self._losses], set())
-        in_fp16 = any(each.dtype == torch.float16 for node in nodes for each in node._input_metadata)
-        if self.holder.reduce(torch.tensor(float(in_fp16), device="cpu")):
+        if uses_fp16(self.holder, [loss for loss, _ in self._losses]):
             self._scales = _FP16_SCALES
         self._undo.enter_context(without_hooks([weight.param for weight in self._weights]))
         self._undo.callback(self._drop_graph)

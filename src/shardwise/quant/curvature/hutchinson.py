@@ -6,7 +6,7 @@ blocks add noise to it and no bias, so one product serves them all.
 
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shardwise.quant.curvature.hessian import Hessian
@@ -40,11 +40,11 @@ def samples(hessian: Hessian, blocks: Mapping[str, Sequence[LogicalParam]]) -> I
 
 
 def mean_eigenvalues(
-    hessian: Hessian, blocks: Mapping[str, Sequence[LogicalParam]], tol: float | None, max_probes: int
+    estimates: Iterable[Mapping[str, float]], blocks: Iterable[str], tol: float | None, max_probes: int
 ) -> dict[str, Mean]:
     """With a `tol`, it stops early once every standard error is within that fraction of its mean."""
     drawn: dict[str, list[float]] = {name: [] for name in blocks}
-    for count, sample in enumerate(samples(hessian, blocks), 1):
+    for count, sample in enumerate(estimates, 1):
         for name, value in sample.items():
             drawn[name].append(value)
         means = (_summary(drawn[name]) for name in sample)

@@ -1,9 +1,9 @@
-"""`shardwise.curvature`: checks the request, computes the loss once, and runs the two estimators on it."""
+"""`shardwise.curvature`: checks the request, computes the loss once, and runs the estimators on it."""
 
 import difflib
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -13,11 +13,16 @@ from torch import Tensor, nn
 
 from shardwise.errors import ConfigError, UsageError
 from shardwise.policy import find_blocks
+from shardwise.quant.calibrated.batches import InputBatch
+from shardwise.quant.curvature.fisher import draw_labels, fisher_sample
 from shardwise.quant.curvature.hessian import Hessian
-from shardwise.quant.curvature.hutchinson import Mean, mean_eigenvalues
+from shardwise.quant.curvature.hutchinson import Mean, mean_eigenvalues, samples
 from shardwise.quant.curvature.lanczos import Top, top_eigenvalue
 from shardwise.quant.curvature.modes import left_as_found, twice_differentiable
-from shardwise.quant.curvature.weights import Holder, refuse_sharded
+from shardwise.quant.curvature.weights import Holder, LogicalParam, refuse_sharded
+
+MEASURES = ("hessian", "fisher")
+_FISHER_DRAWS = 4
 
 
 @runtime_checkable
@@ -27,7 +32,7 @@ class WeightOwner(Protocol):
 
 @dataclass(frozen=True)
 class BlockCurvature:
-    """Of the Hessian over one block's trainable weights. What was not asked for is None."""
+    """Of the Hessian or the Fisher matrix over one block's trainable weights. What was not asked for is None."""
 
     top_eigenvalue: float | None  # of largest magnitude, with its sign
     mean_eigenvalue: float | None  # the trace over `size`
@@ -40,12 +45,13 @@ class BlockCurvature:
 
 def curvature(
     model: nn.Module,
-    loss_fn: Callable[[Any], Tensor],
+    loss_fn: Callable[[Any], Any],
     blocks: Iterable[str] | None = None,
     tol: float = 1e-2,
     max_iter: int = 100,
     *,
-    top: bool = True,
+    measure: str = "hessian",
+    top: bool | None = None,
     mean: bool = True,
     probes: int | None = None,
     seed: int = 0,
@@ -55,6 +61,9 @@ def curvature(
     `model` may be an engine. Then the call is collective, and the loss is the mean over the data ranks. `blocks` are
     module names. Each estimate stops at the relative tolerance `tol`, or after `max_iter` products; `probes` fixes
     their number for the mean. `top=False` gives the cheap ranking alone.
+
+    With `measure="fisher"`, `loss_fn` returns the logits of the real tokens, and the result is the mean eigenvalue of
+    the Fisher matrix, from 4 `probes` by default. That predicts far better what rounding a block will cost.
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"curvature needs a torch.nn.Module or an engine, not {type(model).__name__}.")
@@ -65,21 +74,47 @@ def curvature(
         refuse_sharded(model, "Pass the engine itself, on every rank.")
         holder = Holder(model)
     with holder.together("curvature"), torch.inference_mode(False), torch.enable_grad():
+        top = _wants_top(measure, top)
         _check_request(loss_fn, tol, max_iter, top, mean, probes, seed)
         members = {name: holder.weights_of(block) for name, block in _choose(module, blocks).items()}
         if not any(members.values()):
             raise UsageError("Every weight of these blocks is frozen. Call requires_grad_() on those to measure.")
         names = {name: [weight.name for weight in weights] for name, weights in members.items()}
-        settings = f"tol={tol}, max_iter={max_iter}, top={top}, mean={mean}, probes={probes}, seed={seed}"
+        settings = f"{measure}, tol={tol}, max_iter={max_iter}, top={top}, mean={mean}, probes={probes}, seed={seed}"
         holder.agree(f"curvature({settings}) of the weights {xxhash.xxh32_hexdigest(repr(names).encode())}")
         with left_as_found(module):
             with twice_differentiable(module):
-                loss = _checked(loss_fn(model))
-            with Hessian(holder, [(loss, 1.0)], members.values(), seed) as hessian:
-                means = mean_eigenvalues(hessian, members, None if probes else tol, probes or max_iter) if mean else {}
-                operators = {name: hessian.block(weights) for name, weights in members.items()}
-                tops = {name: top_eigenvalue(each, tol, max_iter) for name, each in operators.items()} if top else {}
-    return {name: _result(tops.get(name), means.get(name), each.size) for name, each in operators.items()}
+                result = loss_fn(model)
+            means, tops = dict[str, Mean](), dict[str, Top]()
+            if measure == "fisher":
+                estimates = _fisher_samples(holder, module, _checked_logits(result), members, seed)
+                means = mean_eigenvalues(estimates, members, None, probes or min(max_iter, _FISHER_DRAWS))
+            else:
+                with Hessian(holder, [(_checked(result), 1.0)], members.values(), seed) as hessian:
+                    if mean:
+                        estimates = samples(hessian, members)
+                        means = mean_eigenvalues(estimates, members, None if probes else tol, probes or max_iter)
+                    for name, weights in members.items() if top else ():
+                        tops[name] = top_eigenvalue(hessian.block(weights), tol, max_iter)
+    sizes = {name: sum(math.prod(each.logical_shape) for each in weights) for name, weights in members.items()}
+    return {name: _result(tops.get(name), means.get(name), size) for name, size in sizes.items()}
+
+
+def _fisher_samples(
+    holder: Holder, model: nn.Module, logits: Tensor, blocks: Mapping[str, Sequence[LogicalParam]], seed: int
+) -> Iterator[dict[str, float]]:
+    generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(f"{seed} {holder.data_rank}".encode()))
+    while True:
+        draw = draw_labels(model, InputBatch("loss_fn", (), {}), {"logits": logits}, generator)
+        yield fisher_sample(holder, [draw], {name: weights for name, weights in blocks.items() if weights})
+
+
+def _wants_top(measure: Any, top: bool | None) -> bool:
+    if measure not in MEASURES:
+        raise ConfigError(f"measure is {measure!r}. Give {' or '.join(map(repr, MEASURES))}.")
+    if top and measure == "fisher":
+        raise ConfigError("The Fisher measure gives only the mean eigenvalue. Leave top out.")
+    return measure == "hessian" if top is None else top
 
 
 def _result(top: Top | None, mean: Mean | None, size: int) -> BlockCurvature:
@@ -136,6 +171,17 @@ def module_named(model: nn.Module, name: str) -> nn.Module:
         close = difflib.get_close_matches(name, [known for known, _ in model.named_modules()], 1)
         advice = f"Did you mean {close[0]!r}?" if close else "See model.named_modules()."
         raise ConfigError(f"{type(model).__name__} has no module {name!r}. {advice}") from None
+
+
+def _checked_logits(logits: Any) -> Tensor:
+    if not isinstance(logits, Tensor) or logits.dim() < 2 or not logits.is_floating_point():
+        raise UsageError(
+            "For the Fisher measure loss_fn must return the logits, [..., classes], and not a loss. Give one such as "
+            "`lambda model: model(**batch).logits[mask]`."
+        )
+    if not logits.requires_grad:
+        raise UsageError("loss_fn returned logits with no graph. Compute them without no_grad or detach.")
+    return logits
 
 
 def _checked(loss: Any) -> Tensor:

@@ -42,6 +42,8 @@ class LogicalParam:
 class Holder:
     """The weights of a plain model. An engine's holder overrides what involves other ranks."""
 
+    data_rank = 0
+
     def __init__(self, model: nn.Module) -> None:
         self._names = {id(param): name for name, param in model.named_parameters()}
         self._weights: dict[int, LogicalParam] = {}
@@ -71,6 +73,10 @@ class Holder:
 
     def average(self, vector: Tensor, parts: Mapping[LogicalParam, Tensor]) -> None:
         """In place, from this rank's terms of a gradient to the batch's. `parts` lie back to back in `vector`."""
+
+    def squared_length(self, weight: LogicalParam, gradient: Tensor) -> Tensor:
+        """This rank's share, for `reduce`, of that of its own batch's gradient."""
+        return weight.dot(gradient, gradient)
 
     def reduce(self, shares: Tensor) -> Tensor:
         """The sum over the tensor ranks of the mean over the others. All ranks get the same bits."""

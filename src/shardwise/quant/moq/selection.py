@@ -28,16 +28,20 @@ class Chosen(NamedTuple):
 def choose_weights(model: nn.Module, settings: MoQSettings, rename: Rename) -> dict[str, Chosen]:
     """By their first names, in the model's order. A tied weight is quantized in all its uses."""
     layers = {
-        rename(name): module
+        _in_base(rename(name)): module
         for name, module in model.named_modules(remove_duplicate=False)
-        if _is_layer(module) and _is_quantizable(parameters_of(module).get("weight"))
+        if not _is_adapter(name) and _is_layer(module) and _is_quantizable(parameters_of(module).get("weight"))
     }
     rules: dict[int, Rule] = {}
     matched: dict[str, tuple[Selection, str]] = {}
     first_layers: dict[int, str] = {}
     for selection in settings.selections:
         if selection.patterns is None:
-            rules = {id(param): selection.rule for param in model.parameters() if _is_quantizable(param)}
+            rules = {
+                id(param): selection.rule
+                for name, param in model.named_parameters()
+                if _is_quantizable(param) and not _is_adapter(name)
+            }
         for name, pattern in _matches(selection, layers):
             if name in matched:
                 raise ConfigError(
@@ -81,6 +85,15 @@ def choose_blocks(
         )
     first = list(blocks.items())[: settings.layer_num or None]
     return {name: block for name, block in first if next(block.parameters(), None) is not None}
+
+
+def _is_adapter(name: str) -> bool:
+    return re.search(r"\.lora_(embedding_)?[AB]\.", name) is not None
+
+
+def _in_base(name: str) -> str:
+    """Patterns mean the same layers with and without PEFT's wrappers."""
+    return name.removeprefix("base_model.model.").removesuffix(".base_layer")
 
 
 def _is_layer(module: nn.Module) -> bool:

@@ -130,8 +130,10 @@ def train_step(engine: Engine, model: TrainedModel, rows: Marked) -> float:
     """One update from the global batch `rows`. The ranks' results average to its mean loss."""
     mesh, turns = engine.zero.mesh, engine.gradient_accumulation_steps()
     total = torch.zeros((), device=engine.device)
+    moq = engine.moq
+    with_logits = moq is not None and moq.wants_logits()
     for loss in model.losses(
-        rows, turns, mesh, lambda: engine.moq is not None and engine.moq.schedule.wants_curvature()
+        rows, turns, mesh, lambda: moq is not None and moq.schedule.wants_curvature(), with_logits
     ):
         total += loss.detach()
         engine.backward(loss)

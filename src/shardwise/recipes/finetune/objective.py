@@ -51,7 +51,9 @@ class TrainedModel(LanguageModel):
         finally:
             config.rescale_every = every
 
-    def losses(self, rows: Marked, turns: int, mesh: Mesh, second_order: Callable[[], bool]) -> Iterator[Tensor]:
+    def losses(
+        self, rows: Marked, turns: int, mesh: Mesh, second_order: Callable[[], bool], with_logits: bool = False
+    ) -> Iterator[Tensor]:
         """One for each of this rank's `turns` micro-batches. Their mean over all turns and ranks is the loss of `rows`.
 
         Collective. Take each one's backward pass before asking for the next.
@@ -63,7 +65,7 @@ class TrainedModel(LanguageModel):
         per_token = mesh.data_size * turns / int(in_documents(rows).sum()) if every_token else 0.0
         loads = None
         for batch in batches:
-            loss, output = self.loss_and_output(batch, per_target, second_order(), with_logits=bool(self._z_weight))
+            loss, output = self.loss_and_output(batch, per_target, second_order(), with_logits or bool(self._z_weight))
             if self._router_weight and loads is None:
                 loads = mesh.all_reduce(self._loads(batch, output) + self._loads_ahead(batches[1:]))
             loss = loss + self._terms(batch, output, loads) * per_token if every_token else loss

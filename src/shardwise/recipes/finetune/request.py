@@ -122,6 +122,8 @@ class TrainRequest:
         if was and packer == "first-fit" and not (self.steps or self.epochs):  # its one pass may have had other rows
             steps = was.steps
         settings = resolve_settings(flags, ranks, tokens.seq_len, steps, batch)
+        if lora and settings.parsed.moq and not lora.merge:
+            raise ConfigError("MoQ rounds the base and the adapter together, so they make one model. Add --merge.")
         terms = Terms(
             model=self.model,
             model_digest=model.digest(),

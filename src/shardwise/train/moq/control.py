@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -17,11 +18,13 @@ from shardwise.config import Config
 from shardwise.config.moq import MoQSettings
 from shardwise.errors import ConfigError, UsageError
 from shardwise.loading.merging import has_adapter_layers
+from shardwise.quant.calibrated.batches import InputBatch
 from shardwise.quant.eigenvalue import relative
 from shardwise.quant.moq.grid import Grid
 from shardwise.quant.moq.schedule import BitSchedule
 from shardwise.quant.moq.selection import choose_blocks, choose_weights
 from shardwise.quant.targets import find_targets
+from shardwise.train.moq.adapters import folded_adapters
 from shardwise.train.moq.curvature import LossRecorder
 from shardwise.train.moq.weights import RoundedWeight, round_together
 from shardwise.train.zero.params import ShardedParam
@@ -37,11 +40,8 @@ def prepare_moq(
     """Before the model is split and placed. It changes only the parameters."""
     if config.moq is None:
         return None
-    if has_adapter_layers(model) or any(sharded.packing is not None for sharded in params.values()):
-        raise ConfigError(
-            "MoQ cannot train a model with adapters: merging them would take the weights off their grids. Merge them "
-            "first and train the plain model, or switch MoQ off. For adapters on a packed base, see --base-bits."
-        )
+    if any(sharded.packing is not None for sharded in params.values()):
+        raise ConfigError("MoQ rounds the base from its floats, so that cannot be packed already. Drop --base-bits.")
     return MoQ(model, blocks, params, config.moq, seed)
 
 
@@ -64,6 +64,7 @@ class MoQ:
         for name, (param, _, groups) in chosen.items():
             sharded = params[id(param)]
             sharded.rounding = self.weights[sharded] = RoundedWeight(name, sharded, groups)
+        self.adapters = folded_adapters(model, params, self.weights) if has_adapter_layers(model) else []
         # Whether each matrix that inference can pack is stored transposed. Only the unsplit model tells.
         self.transposed = {
             params[id(target.param)]: target.transposed for target in find_targets(model) if not target.experts
@@ -77,6 +78,7 @@ class MoQ:
                 "nothing. Set eigenvalue.layer_name to the blocks' list, or switch eigenvalue off."
             )
         self.schedule = BitSchedule(settings, chosen, block_of, seed)
+        self._adapter_of = {adapter.base: adapter for adapter in self.adapters}
         self._in_floats = self._saw_forward = False
 
     def start(self, model: nn.Module, zero: Zero) -> None:
@@ -84,6 +86,8 @@ class MoQ:
         splits = zero.mesh.on_any_rank([weight.share.splits_groups() for weight in weights])
         for weight, is_split in zip(weights, splits, strict=True):
             weight.is_split = is_split
+        for adapter in self.adapters:
+            adapter.attach(zero)
         zero.round_weights = self._round
         self.refresh()
 
@@ -93,7 +97,7 @@ class MoQ:
     def state_dict(self) -> dict[str, Any]:
         """With the present grids, for readers that have no schedule."""
         grids = {w.name: asdict(w.grid) | {"float_share": w.float_share} for w in self.weights.values() if w.grid}
-        return self.schedule.state_dict() | {"grids": grids}
+        return self.schedule.state_dict() | {"grids": grids} | ({"folds_adapters": True} if self.adapters else {})
 
     def recording(self) -> AbstractContextManager[None]:
         """Around a forward pass, which the steps that set a period differentiate twice."""
@@ -101,6 +105,15 @@ class MoQ:
             return nullcontext()
         self._saw_forward = True
         return self._recorder.recording()
+
+    def wants_logits(self) -> bool:
+        """Whether the coming forward passes must return real ones."""
+        settings = self.settings.eigenvalue
+        return settings is not None and settings.measure == "fisher" and self.schedule.wants_curvature()
+
+    def note_output(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if torch.is_grad_enabled() and self.wants_logits():
+            self._recorder.draw(InputBatch("the batch", args, kwargs), output, self.schedule.updates)
 
     def keep_loss(self, loss: torch.Tensor) -> bool:
         """Returns whether the loss's graph must outlive its backward pass."""
@@ -131,6 +144,8 @@ class MoQ:
     @contextmanager
     def loading(self, in_floats: bool) -> Iterator[None]:
         """Around a load. A user's function can only write exact values into weights that are `in_floats`."""
+        if in_floats and self.adapters:
+            raise ConfigError("custom_load_fn would see weights with MoQ's adapters folded in. Load without it.")
         self._in_floats = in_floats
         try:
             if in_floats:
@@ -142,7 +157,7 @@ class MoQ:
                 self.refresh()
             raise
         self._in_floats = False
-        self.refresh([sharded for sharded, weight in self.weights.items() if self._is_stale(weight)])
+        self.refresh([sharded for sharded, weight in self.weights.items() if weight.adapter or self._is_stale(weight)])
 
     def _tell(self, verbose: bool, message: str) -> None:
         if self._zero.mesh.rank == 0:
@@ -151,22 +166,30 @@ class MoQ:
     def _measure_curvature(self) -> None:
         settings, update = self.settings.eigenvalue, self.schedule.updates + 1
         assert settings is not None
+        is_fisher = settings.measure == "fisher"
         try:
-            eigenvalues = self._recorder.top_eigenvalues(self.blocks, settings.tol, settings.max_iter)
+            if is_fisher:
+                eigenvalues = self._recorder.fisher(self.blocks)
+            else:
+                eigenvalues = self._recorder.top_eigenvalues(self.blocks, settings.tol, settings.max_iter)
         except UsageError as error:  # the same object goes on, since it knows that all ranks have raised it
             advice = "switch MoQ's eigenvalue off." if self._saw_forward else _THROUGH_THE_ENGINE
             error.args = (f"{error} Or {advice}",)
             raise
         if any(eigenvalues.values()):
-            sharpness = relative(eigenvalues.values(), settings.stability)
+            # A mean eigenvalue is tiny in a large block, so what counts as zero goes by the largest.
+            unit = max(filter(math.isfinite, eigenvalues.values()), default=0.0) if is_fisher else 1.0
+            sharpness = relative(eigenvalues.values(), settings.stability * unit)
             self.schedule.set_sharpness(dict(zip(eigenvalues, sharpness, strict=True)))
             listed = ", ".join(f"{name} {value:.3g}" for name, value in eigenvalues.items())
-            self._tell(settings.verbose, f"MoQ, update {update}: the top eigenvalues are {listed}.")
+            kind = "Fisher matrix's mean" if is_fisher else "top"
+            self._tell(settings.verbose, f"MoQ, update {update}: the {kind} eigenvalues are {listed}.")
         elif self._zero.mesh.rank == 0:
             logger.warning(
                 "MoQ found no curvature in any block at update %d, so it has no new eigenvalues to go by. They are "
-                "measured on the loss that is given to engine.backward, for weights that are not frozen.",
+                "measured on %s, for weights that are not frozen.",
                 update,
+                f"{'the output of engine(...) that leads to ' * is_fisher}the loss that is given to engine.backward",
             )
 
     def _wanted(self, weight: RoundedWeight) -> tuple[Grid | None, float]:
@@ -178,4 +201,7 @@ class MoQ:
 
     def _round(self, params: Sequence[ShardedParam]) -> None:
         weights = [self.weights[sharded] for sharded in params]
+        for weight in (weight for weight in weights if weight.sharded in self._adapter_of):
+            weight.adapter = self._adapter_of[weight.sharded]
+            weight.adapter.gather()
         round_together(self._zero.mesh, [(weight, *self._wanted(weight)) for weight in weights])

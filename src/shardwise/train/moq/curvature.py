@@ -7,11 +7,16 @@ numbers. So the ranks' graphs may differ. At stage 3 both passes gather the weig
 import itertools
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from shardwise.comm.functional import all_reduce
 from shardwise.errors import UsageError
-from shardwise.layout import EXPERT, REPLICA, SHARDING
+from shardwise.layout import EXPERT, REPLICA, SEQUENCE, SHARDING
+from shardwise.quant.calibrated.batches import InputBatch
+from shardwise.quant.curvature.fisher import Draw, draw_labels, fisher_sample
 from shardwise.quant.curvature.hessian import Hessian
 from shardwise.quant.curvature.lanczos import top_eigenvalue
 from shardwise.quant.curvature.modes import twice_differentiable
@@ -22,6 +27,7 @@ from shardwise.train.zero.state import Zero
 class ShardedWeights(Holder):
     def __init__(self, zero: Zero) -> None:
         self._zero, self._mesh = zero, zero.mesh
+        self.data_rank = zero.mesh.data_rank
         self._weights, self._groups = {}, {each.name: each.groups for each in zero.params.values()}
 
     def _describe(self, param: Tensor) -> LogicalParam:
@@ -54,6 +60,14 @@ class ShardedWeights(Holder):
                     groups.replicas.transport.all_reduce(part)
                 part /= groups.summed_over
 
+    def squared_length(self, weight: LogicalParam, gradient: Tensor) -> Tensor:
+        """A batch's gradient is the mean over its sequence ranks, which may each have other experts."""
+        group = self._mesh.group(SEQUENCE)
+        if weight.spread > 1:
+            return weight.dot(gradient, gradient) / group.size
+        gradient = all_reduce(gradient, group) / group.size if group.size > 1 else gradient
+        return weight.dot(gradient, gradient)
+
     def reduce(self, shares: Tensor) -> Tensor:
         return self._mesh.all_reduce(shares) / self._mesh.param_groups.summed_over
 
@@ -69,16 +83,34 @@ class LossRecorder:
         """`model` is needed to switch a transformers model from flash or flex attention for the recording."""
         self._zero, self._model = zero, model
         self._losses: list[tuple[Tensor, float]] = []
+        self._draws: list[Draw] = []
+        self._last_draw: Draw | None = None  # counts only once a loss follows, whose backward pass keeps the graph
 
     def recording(self) -> AbstractContextManager[None]:
         """Around a forward pass. It runs with math attention, uncompiled, and keeps what checkpointing would drop."""
         return twice_differentiable(self._model)
 
+    def draw(self, call: InputBatch, output: Any, seed: int) -> None:
+        """After a forward pass, for the Fisher measure."""
+        assert self._model is not None
+        generator = torch.Generator().manual_seed(hash((seed, self._zero.mesh.data_rank, len(self._draws))))
+        self._last_draw = draw_labels(self._model, call, output, generator)
+
     def add(self, loss: Tensor, weight: float) -> None:
         self._losses.append((loss, weight))
+        if self._last_draw is not None:
+            self._draws.append(self._last_draw)
+        self._last_draw = None
 
     def clear(self) -> None:
-        self._losses = []
+        self._losses, self._draws, self._last_draw = [], [], None
+
+    def fisher(self, blocks: Mapping[str, nn.Module]) -> dict[str, float]:
+        """Collective. The mean eigenvalues of the Fisher matrix, the same on all ranks."""
+        draws, holder = self._draws, ShardedWeights(self._zero)
+        self.clear()
+        with holder.together("measuring curvature"):
+            return fisher_sample(holder, draws, {name: holder.weights_of(block) for name, block in blocks.items()})
 
     def top_eigenvalues(self, blocks: Mapping[str, nn.Module], tol: float, max_iter: int) -> dict[str, float]:
         """Collective. Signed, and the same on all ranks: 0 for a frozen or unused block, NaN for a non-finite one."""

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from shardwise.export.origin import Origin
 from shardwise.export.publishing import export_model
 from shardwise.export.sources.module import write_configs
 from shardwise.export.writers.quantized import write_quantized
+from shardwise.loading.merging import Merged, has_adapter_layers
 from shardwise.materialize.precision import kept_in_float32
 from shardwise.materialize.report import listing
 from shardwise.policy.tree import unwrapped
@@ -38,7 +40,7 @@ class QuantizedExport:
     def __init__(self, moq: MoQ, zero: Zero) -> None:
         self._moq, self._zero = moq, zero
         zero.keep_edits()
-        if edited := self._on_any_rank(lambda weight: weight.edited):
+        if edited := self._on_any_rank(lambda weight: weight.edited or weight.adapter is not None):
             moq.refresh(edited)
         rounded = [weight for weight in moq.weights.values() if weight.grid is not None]
         self.packed = {weight.sharded: weight.grid for weight in rounded if weight.grid and not weight.float_share}
@@ -56,18 +58,19 @@ class QuantizedExport:
                 "earlier checkpoint."
             )
         unfit = set(self._on_any_rank(_has_unfit_zeros))
+        model, shard_of, fetch_whole = self._plain(model)
         state, kept = read_state_dict(model), kept_in_float32(model, dtype)
         if computed := list(as_stored(state.computed)):
             raise ModelError(
                 f"A hook of the model's state_dict() computes {listing(computed)}, which MoQ cannot pack. Remove it."
             )
         first_keys = {held: key for key, held in reversed(state.held.items())}
-        tensors = {logical_name(key): held.tensor for key, held in state.held.items() if first_keys[held] == key}
+        tensors = {logical_name(key): held for key, held in state.held.items() if first_keys[held] == key}
         wide = {id(held.tensor) for held in first_keys if held.names[0] in kept}
-        queue = FetchQueue(lambda name: self._fetch(tensors[name]))
+        queue = FetchQueue(lambda name: fetch_whole(tensors[name]))
         exported = ExportedModel({}, model, partial(write_configs, unwrapped(model), dtype))
-        for name, tensor in tensors.items():
-            sharded, fetch = self._zero.params.get(id(tensor)), queue.add(name)
+        for name, held in tensors.items():
+            tensor, sharded, fetch = held.tensor, shard_of(held), queue.add(name)
             if sharded in self.packed:
                 grid, transposed = self.packed[sharded], self._moq.transposed.get(sharded)
                 exported.tensors[name] = LazyTensor(*entry_for(grid, transposed, sharded not in unfit, fetch))
@@ -83,11 +86,27 @@ class QuantizedExport:
                 exported.companions = origin.companions(model)
                 export_model(exported, destination, write_quantized)
 
+    def _plain(self, model: nn.Module) -> tuple[nn.Module, Callable[[Any], Any], Callable[[Any], Tensor]]:
+        """The model with any adapters merged, and for each of its tensors the shards and a way to the whole."""
+        params = self._zero.params
+        if not has_adapter_layers(model):
+            return model, lambda held: params.get(id(held.tensor)), lambda held: self._fetch(held.tensor)
+        tensors = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+        shapes = {key: sharded.plain_shape for key, sharded in params.items()}
+        merged = Merged(model, lambda name: self._fetch(tensors[name]), shapes, compute=self._zero.mesh.rank == 0)
+        return (
+            merged.model,
+            lambda held: params.get(id(tensors.get(merged.source_of(held.names[0]) or ""))),
+            lambda held: merged.fetch(held.names[0]),
+        )
+
     def _fetch(self, tensor: Tensor) -> Tensor:
         """A weight that is to be packed comes unrounded: rounding it again gives the same codes on any mesh."""
         if (sharded := self._zero.params.get(id(tensor))) is None:
             return tensor.detach()
-        return assemble_logical(self._zero, sharded, sharded.precise if sharded in self.packed else sharded.working)
+        kept = self._moq.weights[sharded].unrounded() if sharded in self.packed else sharded.working
+        whole = assemble_logical(self._zero, sharded, kept)
+        return whole.zero_() if sharded in self._zero.followers else whole  # its base has the adapter already
 
     def _on_any_rank(self, holds: Callable[[RoundedWeight], bool]) -> list[ShardedParam]:
         weights = self._moq.weights

@@ -9,6 +9,7 @@ from shardwise.comm import Mesh
 from shardwise.kernels.digest import digest
 from shardwise.quant.moq.grid import Grid, Levels, Reduction
 from shardwise.quant.moq.groups import Groups, Patch, ShardGroups
+from shardwise.train.moq.adapters import FoldedAdapter
 from shardwise.train.offload.swap import editing, fetched
 from shardwise.train.zero.params import ShardedParam
 
@@ -26,11 +27,17 @@ class RoundedWeight:
         self.levels: Levels | None = None  # of the groups in `share.span`
         self.float_share = 0.0
         self.edited = False  # whether this rank's part may have been, since it was rounded
+        self.adapter: FoldedAdapter | None = None  # once it is in the working copy
         self._digest: int | None = None
+
+    def unrounded(self) -> Tensor:
+        """The kept part, with its adapter."""
+        master = fetched(self.sharded.precise)
+        return master if self.adapter is None else master + self.adapter.update()
 
     def fit(self, grid: Grid) -> Generator[Reduction, None, Levels]:
         def values() -> Iterator[tuple[Tensor, Tensor]]:
-            master = fetched(self.sharded.precise)  # for each pass, so that only one offloaded master is held at a time
+            master = self.unrounded()  # for each pass, so that only one offloaded master is held at a time
             for patch in self.share.patches(master.device, primary_only=self.is_split):
                 yield patch.view(master).float(), patch.groups
 
@@ -39,7 +46,7 @@ class RoundedWeight:
 
     def write(self, grid: Grid | None, levels: Levels | None, float_share: float) -> None:
         self.grid, self.levels, self.float_share, self.edited = grid, levels, float_share, False
-        master, cut = fetched(self.sharded.precise), self.sharded.layout.cut
+        master, cut = self.unrounded(), self.sharded.layout.cut
         with editing(self.sharded.working, reads=cut is not None and cut.pad_to is not None) as working:
             for patch in self.share.patches(working.device):
                 patch.view(working).copy_(self._derived(patch.view(master), patch))
@@ -51,11 +58,13 @@ class RoundedWeight:
         if (found := _digest(edited)) is not None and found == self._digest:
             return
         self._digest, self.edited = found, True
+        update = None if self.adapter is None else self.adapter.update()
         with editing(self.sharded.precise) as master:
             for patch in self.share.patches(edited.device):
                 theirs, kept = patch.view(edited), patch.view(master)
-                ours = self._derived(kept, patch).to(edited.dtype)
-                kept.copy_(torch.where((theirs == ours) | (theirs.isnan() & ours.isnan()), kept, theirs))
+                ours = self._derived(kept if update is None else kept + patch.view(update), patch).to(edited.dtype)
+                is_ours = (theirs == ours) | (theirs.isnan() & ours.isnan())
+                kept.copy_(torch.where(is_ours, kept, theirs if update is None else theirs - patch.view(update)))
 
     def _derived(self, master: Tensor, patch: Patch) -> Tensor:
         if self.grid is None or self.levels is None:

@@ -66,6 +66,7 @@ class Zero:
         self.released = False
         self.attachments: list[Any] = []  # what the engine has put on the model and optimizer; each has `remove`
         # Collective. Writes the `working` of parameters that have a `rounding`, from their `precise`.
+        self.followers: dict[ShardedParam, ShardedParam] = {}  # a rounded weight that changes whenever its key does
         self.round_weights: Callable[[Sequence[ShardedParam]], None] | None = None
         self.before_change: list[Callable[[], None]] = []  # called before the engine writes weights
         self.mirrors = Mirrors(mesh)
@@ -170,6 +171,9 @@ class Zero:
 
         `updating` says that the `Updater` does so.
         """
+        if following := {self.followers[sharded] for sharded in params if sharded in self.followers}:
+            following.update(params)
+            params = [sharded for sharded in self.params.values() if sharded in following]
         for unit in self.units:
             unit.await_snapshot()
         for prepare in self.before_change:
