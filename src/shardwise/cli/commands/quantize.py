@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from shardwise.cli.options import DATA_HELP, Columns, Json, option, switch
-from shardwise.recipes.quantize.flags import SEQ_LEN, TOKENS
+from shardwise.recipes.quantize.flags import RECOVER_TOKENS, SEQ_LEN, TOKENS
 from shardwise.recipes.quantize.request import QuantizeRequest
 
 _DATA = f"To calibrate on; with rtn it is only scored. {DATA_HELP}"
@@ -37,6 +37,10 @@ def quantize(
         int | None, option("N", "Of a code in the embedding and the output layer. Default: 8.", min=2, max=8)
     ] = None,
     tokenizer: Annotated[str | None, option("MODEL", "Take the tokenizer from here: a checkpoint holds none.")] = None,
+    recover: Annotated[int, option("STEPS", "Then train the scales toward the original's predictions.", min=0)] = 0,
+    recover_tokens: Annotated[
+        int | None, option("N", f"In a step of --recover. Default: {RECOVER_TOKENS}.", min=4)
+    ] = None,
     ranks: Annotated[int | None, option("N", "Processes to share the work. Default: 1.", min=1)] = None,
     overwrite: Annotated[
         bool, switch("--overwrite", "Replace what is at --out, even if it was not made from MODEL.")
@@ -52,7 +56,7 @@ def quantize(
     from shardwise.cli.execute import execute
 
     asked = method, file_format, embedding_bits, tokenizer, tokens, seq_len, held_out, overwrite, columns
-    request = QuantizeRequest(model, bits, out.expanduser(), data, *asked)
+    request = QuantizeRequest(model, bits, out.expanduser(), data, *asked, recover, recover_tokens)
     execute(request, ranks, as_json, summarize, alone=ranks in (None, 1))
 
 

@@ -95,6 +95,11 @@ class Quantizer:
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
 
+    @property
+    def curvatures(self) -> dict[str, float]:
+        """By name, once `round` has measured them."""
+        return {target.name: curvature for target, (curvature, _) in self._findings.items()}
+
     def stream_from(self, source: Source, device: torch.device) -> None:
         """For a model on meta. From now on it has the matrices of one block at a time."""
         targets = {id(target.param): target for target in (*self.budget.options, *self.budget.outer)}

@@ -1,7 +1,7 @@
 """The way of `shardwise quantize` that has text: the model runs on it, a block at a time from its files."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +20,7 @@ from shardwise.comm.world import choose_device
 from shardwise.data.corpus import Corpus
 from shardwise.data.excerpts import SCORED_TOKENS, Rows, documents_in, hold_out, ids_of, sample_marked
 from shardwise.data.marks import ID_MASK, TARGET, Marked, count_targets
-from shardwise.errors import DataError
+from shardwise.errors import ConfigError, DataError
 from shardwise.export.model import ExportedModel, LazyTensor
 from shardwise.export.output import QuantizedOutput, restrictions_for
 from shardwise.export.sources.packed import from_weights
@@ -37,7 +37,9 @@ from shardwise.quant.calibrated.streaming import Journal, Ranks, open_journal
 from shardwise.quant.report import QuantizationReport
 from shardwise.quant.targets import Target, find_targets, with_fixed_weights
 from shardwise.recipes.evaluate.request import EVAL_SEQ_LEN
-from shardwise.recipes.quantize.flags import SEQ_LEN, TOKENS, QuantizeFlags
+from shardwise.recipes.quantize.flags import RECOVER_TOKENS, SEQ_LEN, TOKENS, QuantizeFlags
+from shardwise.recipes.quantize.recover import Recovery, RescaledMatrices
+from shardwise.recipes.quantize.recover_text import RecoveryText, read_text
 from shardwise.recipes.tokenizing import check_ids, row_length, rows_to_score
 
 
@@ -83,6 +85,17 @@ class Calibration:
         report(Note(f"Scoring {count:,} predicted tokens, as `eval` does: those of texts, and the replies of chats."))
         return calibration, [each.tolist() for each in scored]
 
+    def read_for_recovery(self, companions: Companions, texts: Texts, scored: Rows) -> RecoveryText:
+        request, config = self.request, self.blank.config
+        if not is_causal(self.blank):
+            raise ConfigError(f"--recover is for causal language models, and not {type(self.blank).__name__}. Drop it.")
+        assert texts.data is not None
+        size = request.recover_tokens or RECOVER_TOKENS, row_length(config, request.model, request.seq_len, SEQ_LEN)
+        text = read_text(texts.data, companions.tokenizer(), request.recover, *size, scored, self.ranks.size)
+        largest = max(text.opening or 0, *map(max, text.rows))
+        check_ids(config, request.model, largest, "Give the model's own with --tokenizer.")
+        return text
+
     @contextmanager
     def journal(self, output: QuantizedOutput, rows: Rows) -> Iterator[Journal]:
         """Collective. Its key has all that the rounded weights depend on, and so not the number of ranks."""
@@ -97,8 +110,8 @@ class Calibration:
                 self.report(Note(f"Starting anew: the work in {journal.folder} was for another model, text or flags."))
             yield journal
 
-    def run(self, rows: Rows, scored: Rows, journal: Journal) -> Calibrated:
-        """Collective."""
+    def run(self, rows: Rows, scored: Rows, journal: Journal, text: Sequence[Any] | None) -> Calibrated:
+        """Collective. `text` has the fields of a `RecoveryText`, if there is to be a recovery."""
         self.report(Progress("Opening the model"))
         model = with_fixed_weights(build_model(self.source, activation_dtype(device := choose_device())))
         with closing(open_weights(model, self.source)) as weights:
@@ -108,6 +121,10 @@ class Calibration:
             judged = read_batches(model, _scored_batches(scored, is_causal(model)), "evaluation", device)
             rounded: Mapping[Target, Packed] = quantizer.round(batches, journal)
             floats: dict[str, Tensor] = {}  # new values of tensors that are not rounded
+            if text is not None:
+                recovery = Recovery(self.source, self.request.recover, RecoveryText(*text), journal, self.report)
+                gains, floats = recovery.run(rounded, quantizer.curvatures)
+                rounded = RescaledMatrices(rounded, gains)
             outcome = quantizer.report(rounded, judged, self.weights.stored_dtype, floats)
         return Calibrated(outcome, self._exported(quantizer.formats, rounded, floats))
 

@@ -8,7 +8,7 @@ from shardwise.errors import ConfigError
 from shardwise.launch.events import Note, Report
 from shardwise.recipes.tokenizing import Sources
 
-TOKENS, SEQ_LEN = 8192, 512
+TOKENS, SEQ_LEN, RECOVER_TOKENS = 8192, 512, 512
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class QuantizeFlags:
     held_out: Sources | None = None
     overwrite: bool = False
     columns: str | None = None
+    recover: int = 0  # steps
+    recover_tokens: int | None = None
 
     @property
     def calibrates(self) -> bool:
@@ -45,6 +47,10 @@ class QuantizeFlags:
             )
         if not self.calibrates and self.data and self.held_out:
             raise ConfigError("--method rtn learns nothing from text, and scores one file. Drop --data or --held-out.")
+        if self.recover and not self.calibrates:
+            raise ConfigError("--method rtn learns nothing from text, and --recover trains on it. Drop one of them.")
+        if self.recover_tokens and not self.recover:
+            raise ConfigError("--recover-tokens is the size of a step of --recover. Add --recover STEPS, or drop it.")
         if self.format == "compressed-tensors" and self.embedding_bits is not None:
             raise ConfigError("With --format compressed-tensors the embeddings stay in floats. Drop --embedding-bits.")
         if not self.has_text and ranks > 1:

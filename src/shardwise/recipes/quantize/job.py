@@ -58,10 +58,12 @@ class Quantize:
                 self._check_not_rounded_twice(model, weights, formats)
                 if weights.transforms:  # as from_pretrained leaves them: other programs get the source's own names
                     vars(model)["_weight_conversions"] = weights.transforms
-                calibration, rows = Calibration(request, source, model, weights, ranks, report), None
+                calibration, rows, text = Calibration(request, source, model, weights, ranks, report), None, None
                 if not ranks.rank:
                     texts = Texts(self.data, self.held_out, self.scratch)
                     rows = calibration.read(companions, texts) if request.has_text else None
+                    if rows and request.recover:
+                        text = calibration.read_for_recovery(companions, texts, rows[1])
                     report(Progress("Reading the model"))
                     output = output.of(model, weights)
             output, journal = replace(output, origin=ranks.from_first(output.origin)), None
@@ -69,7 +71,7 @@ class Quantize:
                 calibrated, scored = ranks.from_first(rows)
                 journal = stack.enter_context(calibration.journal(output, calibrated))
                 with ranks.together("quantizing"):
-                    outcome, exported = calibration.run(calibrated, scored, journal)
+                    outcome, exported = calibration.run(calibrated, scored, journal, ranks.from_first(text))
             else:
                 outcome = account(model, formats, stored_dtype=weights.stored_dtype)
                 exported = from_weights(model, weights, formats)
