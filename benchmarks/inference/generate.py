@@ -121,7 +121,8 @@ def compare(model, bits, file, options):
             mine, theirs, setting = race(ours, peer, case, options.rounds)
             count, length = np.shape(case["prompts"])
             cache = count * (length + case["steps"] / 2) * memory["cache"] / memory["cached_tokens"]
-            read = statistics.median(mine) / count * (memory["weights"] + cache)
+            idle = memory["experts"] * (1 - memory["chosen_share"]) ** count  # if they are chosen evenly
+            read = statistics.median(mine) / count * (memory["weights"] - idle + cache)
             ratio = spread([a / b for a, b in zip(mine, theirs, strict=True)])
             share = f"{read / 1e9:.1f} ({read / bandwidth:.0%})" if case["steps"] else ""
             rows.append((label, name, spread(mine, 0), spread(theirs, 0), describe(setting), ratio, share))

@@ -64,6 +64,9 @@ class Shardwise:
         params = self.engine.parameters()
         parts = (param.matrix.packed.tensors().values() if hasattr(param, "matrix") else [param] for param in params)
         sizes = {"weights": sum(each.nbytes for part in parts for each in part), "cache": self.kept._cache.used_bytes}
+        stacks = [param.matrix for param in self.engine.parameters() if param.dim() == 3]
+        sizes["experts"] = sum(stack.packed.nbytes for stack in stacks)
+        sizes["chosen_share"] = self.engine.module.config.num_experts_per_tok / stacks[0].experts if stacks else 1
         used = {"now": self.resident("VmRSS") - self.bare, "peak": self.resident("VmHWM") - self.bare}
         used["code"] = self.resident("RssFile") - self.bare_code
         used["data"] = used["now"] - used["code"]

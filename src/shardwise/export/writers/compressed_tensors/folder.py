@@ -41,7 +41,7 @@ def _describe(model: nn.Module, items: Mapping[str, LazyTensor], stored: Mapping
     of_experts = {getattr(items[name].spec, "format", None) for name in items if stored[name][0].rows is not None}
     if None in of_experts or len(of_experts) > 1:
         raise cannot_write("its experts are not all packed in one format")
-    for format in of_experts:
+    for format in filter(None, of_experts):
         layers[format].append(_EXPERTS)
     packed = {name for names in layers.values() for name in names}
     linear = {each for each in model.modules() if isinstance(each, nn.Linear)} | routers_of(model)  # as vLLM has them

@@ -45,10 +45,8 @@ def _by_expert(conversion: Conversion, module: Any, attribute: str) -> list[Stor
         return [Stored(key, range(index * each, (index + 1) * each)) for index, key in enumerate(keys)]
     if conversion.converter is not None and not stacks_of(module)[attribute]:
         numbers = torch.arange(count * outputs, device="cpu").view(count, outputs, 1)
-        parts = conversion.run(lambda _: numbers)
-        stored = [Stored(key, range(top := int(part.min()), top + len(part))) for key, part in parts.items()]
-        if all(
-            key.endswith(".weight") and parts[key].tolist() == [[row] for row in rows or ()] for key, rows in stored
-        ):
+        made = conversion.run(lambda _: numbers)
+        stored = [Stored(key, range(top := int(part.min()), top + len(part))) for key, part in made.items()]
+        if all(key.endswith(".weight") and made[key].tolist() == [[row] for row in rows or ()] for key, rows in stored):
             return stored
     raise cannot_write(f"its files keep {name} stacked, and the format's readers take only a matrix for each expert")
