@@ -14,6 +14,7 @@ class Restrictions:
     allowed: Mapping[Target, Sequence[Format]] = field(default_factory=dict)
     together: list[list[Target]] = field(default_factory=list)  # each list is fused, and so has one format
     format: str = "shardwise"  # of its files
+    mixes_tables: bool = False  # the embedding and the output layer get their widths by curvature too, unless told
 
     def formats(self, target: Target) -> Sequence[Format] | None:
         """None: any. Empty: it stays in floats."""

@@ -23,11 +23,14 @@ _MOST_STATES = 4096
 class Budget:
     """Looks at no value, so the model may be on meta. Raises if nothing fits."""
 
-    def __init__(self, model: nn.Module, bits: float, restrict: Restrict, embedding_bits: int, is_plain: bool) -> None:
+    def __init__(
+        self, model: nn.Module, bits: float, restrict: Restrict, embedding_bits: int | None, is_plain: bool
+    ) -> None:
         targets = usual_targets(model)
         restrictions, inner = restrict(model, targets), set(in_blocks(model, targets))
         self.options: dict[Target, list[Format]] = {}  # of the matrices that the budget is about
-        self.outer: dict[Target, Format] = {}
+        self.outer: dict[Target, Format] = {}  # what plain rounding gives the others
+        self.tables: dict[Target, list[Format]] = {}  # the options of those others that are rounded by curvature
         for target in targets:
             allowed = restrictions.formats(target)
             if allowed is not None and not allowed:
@@ -36,8 +39,11 @@ class Budget:
                 options = allowed or _any_format(target.shape[1])
                 self.options[target] = [each for each in options if not is_plain or is_plain_format(each)]
             else:
-                width = 8 if target.is_side_table else embedding_bits
+                width = 8 if target.is_side_table else embedding_bits or 8
                 self.outer[target] = _outer_format(width, allowed, restrictions.format)
+                is_free = restrictions.mixes_tables and embedding_bits is None
+                if not is_plain and not target.is_side_table and (is_free or width < 8):
+                    self.tables[target] = [each for each in allowed or [Format(width)] if is_free or each.bits == width]
         if not self.options:
             raise ModelError(
                 f"This model has no linear layer or embedding with {UNIT} or more inputs. Keep its floats."
@@ -72,7 +78,10 @@ class Budget:
         return {target: format for group, format in zip(self._groups, chosen, strict=True) for target in group}
 
     def spend(self, damages: Mapping[Target, Mapping[Format, float]]) -> dict[Target, Format]:
-        """A matrix that was not measured may matter to other inputs, so it gets what plain rounding gives it."""
+        """A matrix that was not measured may matter to other inputs, so it gets what plain rounding gives it.
+
+        The tables are outside the budget. They buy bytes for as long as one does more good than in the blocks.
+        """
         plain, items = self.plain(), []
         for group, sizes in zip(self._groups, self._sizes, strict=True):
             if all(target in damages for target in group):
@@ -80,9 +89,16 @@ class Budget:
             else:
                 items.append({plain[group[0]]: (sizes[plain[group[0]]], 0.0)})
         items = [{format: option for format, option in item.items() if option[1] < math.inf} for item in items]
-        chosen = allocate([list(item.values()) for item in items], self._bytes)
+        chosen = allocate(options := [list(item.values()) for item in items], self._bytes)
         formats = (list(item)[index] for item, index in zip(items, chosen, strict=True))
-        return {target: format for group, format in zip(self._groups, formats, strict=True) for target in group}
+        inner = {target: format for group, format in zip(self._groups, formats, strict=True) for target in group}
+        price = _greedy(options, self._bytes)[1]
+        tables = {target: _best_at(price, target, damages[target]) for target in self.tables if target in damages}
+        return self.outer | tables | inner
+
+
+def _best_at(price: float, target: Target, damages: Mapping[Format, float]) -> Format:
+    return min(damages, key=lambda format: damages[format] + price * size_of(target, format))
 
 
 def _widest(sizes: Mapping[Format, int], limit: float) -> Format:

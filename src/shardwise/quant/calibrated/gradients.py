@@ -20,6 +20,7 @@ from shardwise.quant.calibrated.hessians import BAND, band_moments, vectors
 from shardwise.quant.calibrated.patching import intercepted, with_constants
 from shardwise.quant.calibrated.predictions import sampled_gradients
 from shardwise.quant.calibrated.streaming import ALONE, Pager, Ranks
+from shardwise.quant.calibrated.tables import TableSamples
 from shardwise.quant.targets import Target
 
 
@@ -57,6 +58,7 @@ def measure_gradients(
     begin: Callable[[], Callable[[], None]],
     ranks: Ranks = ALONE,
     pager: Pager | None = None,
+    tables: Sequence[TableSamples] = (),
 ) -> tuple[dict[Target, Felt], int]:
     """Of the matrices that any gradient reaches, and the number of predictions. The ranks share the batches."""
     if not targets:
@@ -64,7 +66,7 @@ def measure_gradients(
     own, cause = ranks.own(list(enumerate(batches))), "its outputs do not depend on them"
     for checkpointed in (list(blocks), []):  # a block that changes its arguments cannot run twice
         try:
-            felt, predictions = _backward_passes(model, checkpointed, targets, own, begin())
+            felt, predictions = _backward_passes(model, checkpointed, targets, tables, own, begin())
             break
         except torch.OutOfMemoryError:
             raise
@@ -104,14 +106,16 @@ def _backward_passes(
     model: nn.Module,
     checkpointed: Sequence[nn.Module],
     targets: Sequence[Target],
+    tables: Sequence[TableSamples],
     batches: Sequence[tuple[int, InputBatch]],
     advance: Callable[[], None],
 ) -> tuple[dict[Target, Felt], int]:
-    watcher, predictions = _Watcher(targets), 0
+    watcher, predictions = _Watcher(targets, tables), 0
     with (
         with_constants(model),
         intercepted(watcher.targets, watcher.layer),
         intercepted(watcher.stacks, watcher.experts),
+        intercepted(watcher.tables, watcher.table),
         torch.enable_grad(),
     ):
         for index, batch in batches:
@@ -139,8 +143,11 @@ def _checkpointed(_: nn.Module, forward: Callable[..., Any], /, *args: Any, **kw
 class _Watcher:
     batch: InputBatch
 
-    def __init__(self, targets: Sequence[Target]) -> None:
+    def __init__(self, targets: Sequence[Target], tables: Sequence[TableSamples]) -> None:
         self.felt = {target: Felt(target) for target in targets}
+        self.tables = {layer: samples for samples in tables for layer in samples.target.layers}
+        for samples in tables:
+            samples.vectors.clear()  # of passes that failed
         self.targets = {layer: target for target in targets for layer in target.layers if not target.experts}
         self.stacks: dict[nn.Module, dict[str, Felt]] = defaultdict(dict)
         for target in targets:
@@ -158,6 +165,12 @@ class _Watcher:
             energies, felt = vectors(input, self.batch).square_().sum(1), self.felt[target]
             lengths = felt.begin(self.index, torch.zeros_like(energies))
             output.register_hook(partial(felt.add, self.batch, energies, lengths))
+        return output
+
+    def table(self, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(output := forward(*args, **kwargs), Tensor) and self.index is not None:
+            output = output if output.requires_grad else output + self.anchor.to(output)
+            self.tables[layer].watch(layer, self.batch, self.index, input_of(args, kwargs), output)
         return output
 
     def experts(self, layer: Any, _: Any, /, *args: Any, **kwargs: Any) -> Tensor:

@@ -18,7 +18,7 @@ from shardwise.quant.accounting import account
 from shardwise.quant.calibrated.batches import InputBatch, read_batches, spread
 from shardwise.quant.calibrated.budget import Budget
 from shardwise.quant.calibrated.fitting import round_blocks, round_plainly
-from shardwise.quant.calibrated.hessians import Coupling
+from shardwise.quant.calibrated.hessians import Coupling, Factor
 from shardwise.quant.calibrated.patching import undisturbed
 from shardwise.quant.calibrated.plan import Plan, by_block
 from shardwise.quant.calibrated.scoring import Scores, score
@@ -33,6 +33,7 @@ from shardwise.quant.calibrated.settings import (
 )
 from shardwise.quant.calibrated.stream import Route, StandIns
 from shardwise.quant.calibrated.streaming import ALONE, Journal, Pager, Ranks, RoundedMatrices
+from shardwise.quant.calibrated.tables import TableSensitivity, round_table
 from shardwise.quant.report import QuantizationReport
 from shardwise.quant.targets import Target, install, warn_of_floats
 
@@ -41,7 +42,7 @@ Progress = Callable[[str, int, int], None]  # a stage, and how many of how many 
 GRADIENT_TOKENS = 2560  # or a quarter of the calibration, up to `_MOST_GRADIENT_TOKENS`
 _MOST_GRADIENT_TOKENS = 16384
 _HELD_OUT_TOKENS = 2048  # or an eighth of the calibration, if that is less
-_MEASURED = "curvature"  # the journal's entry
+_MEASURED, _TABLES = "curvature", "tables"  # entries of the journal
 
 
 def run(
@@ -131,18 +132,19 @@ class Quantizer:
                 return self._round_plainly(journal)
             warn_of_little(budget, sum(batch.tokens for batch in batches))
             plan, measured = self.plan(batches), self._measure(batches, journal)
-            found = {target: own for target in budget.options if (own := _of(target, measured))}
-            damages = {t: dict(zip(budget.options[t], found[t]["damages"].tolist(), strict=True)) for t in found}
-            formats = budget.spend(damages)
-            self.formats = budget.outer | formats
+            options = budget.options | budget.tables
+            found = {target: own for target in options if (own := _of(target, measured))}
+            damages = {t: dict(zip(options[t], found[t]["damages"].tolist(), strict=True)) for t in found}
+            self.formats = formats = budget.spend(damages)
             self._findings = {t: (float(found[t]["curvature"]), damages[t][formats[t]]) for t in found}
             couplings = {
                 target: Coupling(own["order"].to(self.device), own["feedback"].to(self.device), float(own["remaining"]))
                 for target, own in found.items()
-                if "order" in own
+                if "feedback" in own
             }
             rounded = RoundedMatrices(self.formats, journal)
-            rounded.add(round_plainly(list(budget.outer), budget.outer))
+            rounded.add(round_plainly([target for target in budget.outer if target not in found], formats))
+            self._round_tables({target: found[target] for target in budget.tables if target in found}, rounded)
             round_blocks(plan, batches, rounded, couplings, self._steps, self._ranks)
             return rounded
 
@@ -162,6 +164,15 @@ class Quantizer:
                 scores = score(plan, weights, judged, self._steps, self._ranks)
         return replace(account(self.model, self.formats, self._findings, stored_dtype), **scores._asdict())
 
+    def _round_tables(self, found: Mapping[Target, Mapping[str, Tensor]], rounded: RoundedMatrices) -> None:
+        if found and not rounded.restore(_TABLES, found):
+            advance = self._steps("Rounding the embedding", len(found))
+            for target, own in found.items():
+                factor = Factor(own["order"].to(self.device), own["lower"].to(self.device))
+                rounded.add({target: round_table(target, rounded.formats[target], factor, self._ranks)})
+                advance()
+            rounded.save(_TABLES, list(found))
+
     def _round_plainly(self, journal: Journal | None) -> RoundedMatrices:
         self.formats = self.budget.outer | self.budget.plain()
         rounded = RoundedMatrices(self.formats, journal)
@@ -180,10 +191,12 @@ class Quantizer:
         """What `_of` reads."""
         if journal is not None and _MEASURED in journal.entries:
             return journal.read(_MEASURED)
-        measured = {}
-        for target, found in measure_sensitivity(self.plan(batches), for_gradients(batches), self._steps, self._ranks):
-            own = {"curvature": found.curvature, "damages": found.damages(target, self.budget.options[target])}
-            for name, value in (own | (vars(found.coupling) if found.coupling else {})).items():
+        measured, options, tables = {}, self.budget.options | self.budget.tables, list(self.budget.tables)
+        plan, some = self.plan(batches), for_gradients(batches)
+        for target, found in measure_sensitivity(plan, some, self._steps, self._ranks, tables):
+            own = {"curvature": found.curvature, "damages": found.damages(target, options[target])}
+            for_rounding = found.factor if isinstance(found, TableSensitivity) else found.coupling
+            for name, value in (own | (vars(for_rounding) if for_rounding else {})).items():
                 dtype = value.dtype if isinstance(value, Tensor) else torch.float64
                 measured[f"{target.name}/{name}"] = torch.as_tensor(value, dtype=dtype)
         measured = self._ranks.gather(measured)
@@ -210,7 +223,7 @@ def for_gradients(batches: Sequence[InputBatch]) -> list[InputBatch]:
 
 def _of(target: Target, measured: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Empty for a matrix that the predictions did not depend on."""
-    names = ("curvature", "damages", "order", "feedback", "remaining")
+    names = ("curvature", "damages", "order", "feedback", "remaining", "lower")
     return {name: measured[key] for name in names if (key := f"{target.name}/{name}") in measured}
 
 

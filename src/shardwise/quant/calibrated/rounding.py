@@ -76,7 +76,7 @@ def round_matrix(weight: Tensor, format: Format, factor: Factor, coupling: Coupl
     rounder = _Rounder(format, factor)
     if coupling is not None:
         return Packed(format, weight.shape[1], *_in_turns(weight, rounder, coupling))
-    parts = [rounder(rows)[:-1] for rows in weight.split(_MOST_ROWS)]
+    parts = [rounder(rows.float())[:-1] for rows in weight.split(_MOST_ROWS)]
     return Packed(format, weight.shape[1], *map(torch.cat, zip(*parts, strict=True)))
 
 

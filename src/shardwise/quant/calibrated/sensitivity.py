@@ -20,6 +20,7 @@ from shardwise.quant.calibrated.plan import Plan, Steps, is_multiplied
 from shardwise.quant.calibrated.rounding import rounding_errors
 from shardwise.quant.calibrated.stream import Stream
 from shardwise.quant.calibrated.streaming import ALONE, Ranks
+from shardwise.quant.calibrated.tables import TableSamples, TableSensitivity
 from shardwise.quant.targets import Target
 
 Calls = dict[tuple[int, int], Any]  # by batch and call: a layer's input vectors, or the `Routing` of its experts
@@ -69,12 +70,16 @@ def _drawn(shares: Tensor, count: int) -> Tensor:
 
 
 def measure_sensitivity(
-    plan: Plan, batches: Sequence[InputBatch], steps: Steps, ranks: Ranks = ALONE
-) -> Iterator[tuple[Target, Sensitivity]]:
+    plan: Plan, batches: Sequence[InputBatch], steps: Steps, ranks: Ranks = ALONE, tables: Sequence[Target] = ()
+) -> Iterator[tuple[Target, Sensitivity | TableSensitivity]]:
     """This rank's share of the matrices that the predictions depend on, each while its block is in memory."""
     targets = [target for block in plan.blocks for target in plan.targets[block] if is_multiplied(target)]
     begin = partial(steps, "Measuring gradients", len(ranks.own(batches)))
-    felt, predictions = measure_gradients(plan.model, plan.blocks, targets, batches, begin, ranks, plan.pager)
+    samples = [TableSamples(target) for target in tables]
+    felt, predictions = measure_gradients(plan.model, plan.blocks, targets, batches, begin, ranks, plan.pager, samples)
+    for each in ranks.own([(each.target, each.gathered(ranks)) for each in samples if felt]):
+        yield from _of_table(*each, predictions)
+    del samples
     stream, advance = plan.stream(batches), steps("Measuring curvature", len(plan.blocks))
     own = ranks.own(plan.blocks)  # a pass through a block costs less than sending the inputs of its matrices would
     for block in plan.walk(stream):
@@ -88,6 +93,16 @@ def measure_sensitivity(
                 if columns.any():
                     yield target, Sensitivity(curvature, rows / rows.sum(), columns / (2 * predictions), coupling)
         advance()
+
+
+def _of_table(target: Target, samples: Sequence[Tensor], predictions: int) -> Iterator[tuple[Target, TableSensitivity]]:
+    moments, parts = Moments(target.name, target.shape[1], target.param.device), []
+    for rows in samples:
+        moments.add(rows * limits(rows))
+        parts.append((rows, None, rows.new_ones(1, len(rows))))
+    if (factor := moments.factor()) is not None and (columns := _columns(target, parts)) is not None:
+        curvature = sum(float(rows.square().sum()) for rows in samples) / (predictions * target.param.numel())
+        yield target, TableSensitivity(curvature, columns[0] / (2 * predictions), factor)
 
 
 def _calls(stream: Stream, block: nn.Module, groups: Sequence[Readers]) -> dict[Readers, Calls]:

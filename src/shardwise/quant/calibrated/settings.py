@@ -27,7 +27,7 @@ class QuantizeSettings:
     bits: float = 4.5
     method: str = "curvature"
     restrict: Restrict = lambda model, targets: Restrictions()
-    embedding_bits: int = 8
+    embedding_bits: int | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.bits, bool) or not isinstance(self.bits, Real) or not 0 < self.bits < math.inf:
@@ -35,7 +35,7 @@ class QuantizeSettings:
         if self.method not in METHODS:
             advice = did_you_mean(str(self.method), METHODS)
             raise ConfigError(f"The method is {self.method!r}, and not {' or '.join(map(repr, METHODS))}. {advice}")
-        if type(self.embedding_bits) is not int or not 2 <= self.embedding_bits <= 8:
+        if (width := self.embedding_bits) is not None and (type(width) is not int or not 2 <= width <= 8):
             raise ConfigError(f"embedding_bits is {self.embedding_bits!r}. Use a whole number from 2 to 8.")
 
 

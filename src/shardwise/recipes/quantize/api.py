@@ -21,7 +21,7 @@ def quantize(
     *,
     method: str = "curvature",
     format: str = "shardwise",
-    embedding_bits: int = 8,
+    embedding_bits: int | None = None,
     evaluation: Any = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
@@ -29,7 +29,7 @@ def quantize(
     """Packs the model's matrices in place, with no training, and returns a report to print.
 
     `bits` is the most bits a weight, as a mean over the blocks' matrices with their scales. The embedding and the
-    output layer get codes of `embedding_bits`.
+    output layer get codes of `embedding_bits`: by default 8, and for GGUF what is as good a bargain as the blocks'.
     `calibration` is an iterable of batches that the model can be called with: tensors, dictionaries or tuples. About
     ten thousand tokens are good. `method="rtn"` needs none: it rounds to nearest, at one width.
     Perplexity and KL are measured on `evaluation`, or else on some batches that are held out of the calibration.

@@ -67,7 +67,7 @@ class Calibration:
     def settings(self) -> QuantizeSettings:
         request = self.request
         restrict = partial(restrictions_for, request.format)
-        return QuantizeSettings(request.bits, request.method, restrict, request.embedding_bits or 8)
+        return QuantizeSettings(request.bits, request.method, restrict, request.embedding_bits)
 
     def read(self, companions: Companions, texts: Texts) -> tuple[Rows, Rows]:
         """The rows to calibrate on, and the marked documents to score. Refuses what it can first."""

@@ -101,7 +101,7 @@ class Quantize:
     def _plain_formats(self, model: Any, report: Report) -> dict[Target, Format]:
         """One width for all of the blocks' matrices, as far as the format has it for them."""
         request, restrict = self.request, partial(restrictions_for, self.request.format)
-        budget = Budget(model, request.bits, restrict, request.embedding_bits or 8, is_plain=True)
+        budget = Budget(model, request.bits, restrict, request.embedding_bits, is_plain=True)
         (usual, _), cost = Counter((inner := budget.plain()).values()).most_common()[0], bits_per_weight(inner)
         note = (
             f"The widest codes within --bits {request.bits:g} have {usual.bits} bits: {cost:.4g} a weight with scales."
