@@ -1,21 +1,20 @@
 """KL of our GGUF files against llama.cpp's own types with an importance matrix, both measured by llama-perplexity.
 
     python -m benchmarks.quantization.gguf_peers --model openai-community/gpt2 --calibration wikitext-2-valid.txt \\
-        --data wikitext-2-test.txt --folder arms --llama-bin llama.cpp/bin
+        --data wikitext-2-test.txt --folder arms --llama-bin llama.cpp/bin --bits 3.5 4.8
 
-Both get the same calibration rows. We get the bits that llama.cpp spent on the blocks, less whatever makes our file the
-larger. The second text is the Python reference. Files and scores are kept in --folder.
+Both get the same calibration rows. Each type meets the largest of our files that is no larger than its own. The second
+text is the Python reference. Files and scores are kept in --folder.
 """
 
 import argparse
-import math
 import re
 import sys
 from pathlib import Path
 
 from benchmarks.harness import describe_machine, made, print_table, remembered
 from benchmarks.inference.llama_cpp_files import write_floats
-from benchmarks.quantization.quantized_peers import gguf_blocks, importance_matrix
+from benchmarks.quantization.quantized_peers import importance_matrix
 from benchmarks.quantization.quantized_scoring import ROW, Bench, add_options, run
 
 KINDS = ("Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M")
@@ -29,16 +28,11 @@ class Comparison(Bench):
         command = [self.options.llama_bin / "llama-quantize", "--imatrix", importance_matrix(self, self.floats())]
         return made(self.folder / f"own-{kind}.gguf", lambda path: run(*command, self.floats(), path, kind))
 
-    def ours(self, rival):
-        options, (size, count) = self.options, gguf_blocks(rival)
+    def ours(self, bits):
+        options = self.options
         command = [sys.executable, "-m", "shardwise", "quantize", options.model, "--data", options.calibration]
-        command += ["--tokens", options.tokens, "--seq-len", options.seq_len, "--format", "gguf", "--bits"]
-        while True:
-            bits = math.floor(800 * size / count) / 100
-            path = made(self.folder / f"shardwise-{bits:g}.gguf", lambda path, b=bits: run(*command, b, "--out", path))
-            if (excess := path.stat().st_size - rival.stat().st_size) <= 0:
-                return path, bits
-            size = min(size, gguf_blocks(path)[0]) - excess
+        command += ["--tokens", options.tokens, "--seq-len", options.seq_len, "--format", "gguf", "--bits", bits]
+        return made(self.folder / f"shardwise-{bits:g}.gguf", lambda path: run(*command, "--out", path))
 
     def divergences(self, path):
         """llama-perplexity scores the second half of each row."""
@@ -61,10 +55,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_options(parser, KINDS)
     parser.add_argument("--llama-bin", type=Path, required=True, help="has llama-quantize and its fellows")
+    parser.add_argument("--bits", type=float, nargs="+", required=True, help="of our files")
     comparison, rows = Comparison(options := parser.parse_args()), []
+    files = {bits: comparison.scored(comparison.ours(bits)) for bits in options.bits}
     for kind in options.arms:
-        path, bits = comparison.ours(rival := comparison.theirs(kind))
-        (their_size, theirs), (size, ours) = comparison.scored(rival), comparison.scored(path)
+        their_size, theirs = comparison.scored(comparison.theirs(kind))
+        if not (fitting := [bits for bits, (size, _) in files.items() if size <= their_size]):
+            sys.exit(f"All of our files are larger than {kind}. Give fewer --bits.")
+        size, ours = files[bits := max(fitting)]
         cells = (f"{own:.4f} / {other:.4f} = {own / other:.2f}" for own, other in zip(ours, theirs, strict=True))
         rows.append([kind, bits, f"{size / 1e6:.1f} / {their_size / 1e6:.1f}", *cells])
     print(describe_machine())

@@ -69,15 +69,10 @@ def importance_matrix(bench, floats):
 
 
 @cache
-def gguf_blocks(path):
-    """The bytes and the weights of the blocks' matrices: llama.cpp mixes types."""
-    matrices = [each for each in gguf.GGUFReader(path).tensors if each.name.startswith("blk.") and len(each.shape) > 1]
-    return sum(int(each.n_bytes) for each in matrices), sum(int(each.n_elements) for each in matrices)
-
-
 def gguf_bits(path):
-    size, count = gguf_blocks(path)
-    return 8 * size / count
+    """The real size of the blocks' matrices: llama.cpp takes wider types for rows that are no multiple of 256."""
+    matrices = [each for each in gguf.GGUFReader(path).tensors if each.name.startswith("blk.") and len(each.shape) == 2]
+    return 8 * sum(int(each.n_bytes) for each in matrices) / sum(int(each.n_elements) for each in matrices)
 
 
 def main():

@@ -148,7 +148,7 @@ def restrictions_for(format: str, model: nn.Module, targets: Sequence[Target]) -
     if format == "gguf":
         from shardwise.export.writers.gguf import formats_of as types_of
 
-        return Restrictions(types_of(model, targets), format=format, mixes_tables=True)
+        return Restrictions(types_of(model, targets), format=format, mixes_tables=True, rounds_inputs=True)
     if format == "compressed-tensors":
         return Restrictions(formats_of(model, targets), fused(targets), format)
     return Restrictions()

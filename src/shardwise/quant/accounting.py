@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import torch
 from torch import nn
 
-from shardwise.formats import Format, Packed
+from shardwise.formats import BlockFormat, Format, Packed
 from shardwise.policy import find_blocks
 from shardwise.quant.contents import bits_per_weight, in_blocks
 from shardwise.quant.report import QuantizationReport
@@ -38,7 +39,11 @@ def account(
             format, found = formats[target], (findings or {}).get(target, (None, None))
             block, size = homes[target.layers[0]] if target in inner else None, size_of(target, format)
             layout = format.bits, format.group_size, format.symmetric, bits_per_weight({target: format})
-            matrices.append(MatrixReport(target.name, block, target.shape, *layout, *found))
+            entry = MatrixReport(target.name, block, target.shape, *layout, *found)
+            if isinstance(format, BlockFormat):
+                grid = format.grid
+                entry = replace(entry, group_size=grid.group, symmetric=not grid.has_offsets, gguf_type=grid.name)
+            matrices.append(entry)
         elif id(param) in blocks_of and sum(length > 1 for length in param.shape) > 1:
             floats.append(FloatReport(name, blocks_of[id(param)], tuple(param.shape), 8 * width))
         after += size

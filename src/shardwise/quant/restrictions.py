@@ -15,6 +15,7 @@ class Restrictions:
     together: list[list[Target]] = field(default_factory=list)  # each list is fused, and so has one format
     format: str = "shardwise"  # of its files
     mixes_tables: bool = False  # the embedding and the output layer get their widths by curvature too, unless told
+    rounds_inputs: bool = False  # to 8 bits, in groups as long as the format's
 
     def formats(self, target: Target) -> Sequence[Format] | None:
         """None: any. Empty: it stays in floats."""

@@ -28,6 +28,7 @@ class Budget:
     ) -> None:
         targets = usual_targets(model)
         restrictions, inner = restrict(model, targets), set(in_blocks(model, targets))
+        self.rounds_inputs = restrictions.rounds_inputs
         self.options: dict[Target, list[Format]] = {}  # of the matrices that the budget is about
         self.outer: dict[Target, Format] = {}  # what plain rounding gives the others
         self.tables: dict[Target, list[Format]] = {}  # the options of those others that are rounded by curvature

@@ -3,8 +3,9 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +21,23 @@ from shardwise.quant.calibrated.hessians import BAND, band_moments, vectors
 from shardwise.quant.calibrated.patching import intercepted, with_constants
 from shardwise.quant.calibrated.predictions import sampled_gradients
 from shardwise.quant.calibrated.streaming import ALONE, Pager, Ranks
-from shardwise.quant.calibrated.tables import TableSamples
 from shardwise.quant.targets import Target
+
+
+class Pass(Protocol):
+    batch: InputBatch
+    index: int | None  # of the batch; None while blocks run a second time
+    anchor: Tensor  # a zero, whose addition makes a tensor take a gradient
+
+
+class Probe(Protocol):
+    """Looks at more of a matrix's layers than `Felt` does."""
+
+    target: Target
+
+    def clear(self) -> None: ...
+
+    def watch(self, now: Pass, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
 
 
 class Felt:
@@ -58,7 +74,7 @@ def measure_gradients(
     begin: Callable[[], Callable[[], None]],
     ranks: Ranks = ALONE,
     pager: Pager | None = None,
-    tables: Sequence[TableSamples] = (),
+    probes: Sequence[Probe] = (),
 ) -> tuple[dict[Target, Felt], int]:
     """Of the matrices that any gradient reaches, and the number of predictions. The ranks share the batches."""
     if not targets:
@@ -66,7 +82,7 @@ def measure_gradients(
     own, cause = ranks.own(list(enumerate(batches))), "its outputs do not depend on them"
     for checkpointed in (list(blocks), []):  # a block that changes its arguments cannot run twice
         try:
-            felt, predictions = _backward_passes(model, checkpointed, targets, tables, own, begin())
+            felt, predictions = _backward_passes(model, checkpointed, targets, probes, own, begin())
             break
         except torch.OutOfMemoryError:
             raise
@@ -106,18 +122,21 @@ def _backward_passes(
     model: nn.Module,
     checkpointed: Sequence[nn.Module],
     targets: Sequence[Target],
-    tables: Sequence[TableSamples],
+    probes: Sequence[Probe],
     batches: Sequence[tuple[int, InputBatch]],
     advance: Callable[[], None],
 ) -> tuple[dict[Target, Felt], int]:
-    watcher, predictions = _Watcher(targets, tables), 0
+    watcher, predictions = _Watcher(targets), 0
     with (
         with_constants(model),
         intercepted(watcher.targets, watcher.layer),
         intercepted(watcher.stacks, watcher.experts),
-        intercepted(watcher.tables, watcher.table),
+        ExitStack() as stack,
         torch.enable_grad(),
     ):
+        for probe in probes:
+            probe.clear()  # of passes that failed
+            stack.enter_context(intercepted(probe.target.layers, partial(probe.watch, watcher)))
         for index, batch in batches:
             watcher.batch, watcher.index = batch, index
             generator = torch.Generator().manual_seed(index)  # so any number of ranks draws the same labels
@@ -143,11 +162,8 @@ def _checkpointed(_: nn.Module, forward: Callable[..., Any], /, *args: Any, **kw
 class _Watcher:
     batch: InputBatch
 
-    def __init__(self, targets: Sequence[Target], tables: Sequence[TableSamples]) -> None:
+    def __init__(self, targets: Sequence[Target]) -> None:
         self.felt = {target: Felt(target) for target in targets}
-        self.tables = {layer: samples for samples in tables for layer in samples.target.layers}
-        for samples in tables:
-            samples.vectors.clear()  # of passes that failed
         self.targets = {layer: target for target in targets for layer in target.layers if not target.experts}
         self.stacks: dict[nn.Module, dict[str, Felt]] = defaultdict(dict)
         for target in targets:
@@ -165,12 +181,6 @@ class _Watcher:
             energies, felt = vectors(input, self.batch).square_().sum(1), self.felt[target]
             lengths = felt.begin(self.index, torch.zeros_like(energies))
             output.register_hook(partial(felt.add, self.batch, energies, lengths))
-        return output
-
-    def table(self, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(output := forward(*args, **kwargs), Tensor) and self.index is not None:
-            output = output if output.requires_grad else output + self.anchor.to(output)
-            self.tables[layer].watch(layer, self.batch, self.index, input_of(args, kwargs), output)
         return output
 
     def experts(self, layer: Any, _: Any, /, *args: Any, **kwargs: Any) -> Tensor:

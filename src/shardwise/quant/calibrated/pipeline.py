@@ -193,8 +193,12 @@ class Quantizer:
             return journal.read(_MEASURED)
         measured, options, tables = {}, self.budget.options | self.budget.tables, list(self.budget.tables)
         plan, some = self.plan(batches), for_gradients(batches)
-        for target, found in measure_sensitivity(plan, some, self._steps, self._ranks, tables):
-            own = {"curvature": found.curvature, "damages": found.damages(target, options[target])}
+        for target, found in measure_sensitivity(
+            plan, some, self._steps, self._ranks, tables, self.budget.rounds_inputs
+        ):
+            pairs = zip(options[target], found.damages(target, options[target]), strict=True)
+            damages = [damage + found.noise.get(format.group_size, 0) for format, damage in pairs]
+            own = {"curvature": found.curvature, "damages": damages}
             for_rounding = found.factor if isinstance(found, TableSensitivity) else found.coupling
             for name, value in (own | (vars(for_rounding) if for_rounding else {})).items():
                 dtype = value.dtype if isinstance(value, Tensor) else torch.float64

@@ -4,15 +4,17 @@ An error in a row of the output layer meets that layer's inputs, and one in a ro
 at its output. Which tokens other text will have is not known, so all rows share the Hessian of those vectors.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from shardwise.formats import Format, Packed
 from shardwise.layout import even_share
 from shardwise.quant.calibrated.batches import InputBatch
+from shardwise.quant.calibrated.dataflow import input_of
+from shardwise.quant.calibrated.gradients import Pass
 from shardwise.quant.calibrated.hessians import Factor, vectors
 from shardwise.quant.calibrated.rounding import round_matrix, rounding_errors
 from shardwise.quant.calibrated.streaming import Ranks, joined, named
@@ -22,33 +24,43 @@ _SAMPLED_ROWS = 128
 
 
 class TableSamples:
-    """The vectors that a table's errors meet in the gradient passes, each scaled by how much the loss feels it."""
+    """A probe for the vectors that a table's errors meet, each scaled by how much the loss feels it."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.vectors: dict[str, Tensor] = {}  # by batch and call
+        self._vectors: dict[str, Tensor] = {}  # by batch and call
 
-    def watch(self, layer: nn.Module, batch: InputBatch, index: int, input: Tensor, output: Tensor) -> None:
-        inputs = None if isinstance(layer, nn.Embedding) else vectors(input, batch)
-        output.register_hook(partial(self._add, batch, index, inputs))
+    def clear(self) -> None:
+        self._vectors.clear()
+
+    def watch(self, now: Pass, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(output := forward(*args, **kwargs), Tensor):
+            return output
+        output = output if output.requires_grad else output + now.anchor.to(output)
+        if now.index is not None and output.requires_grad:
+            inputs = None if isinstance(layer, nn.Embedding) else vectors(input_of(args, kwargs), now.batch)
+            output.register_hook(partial(self._add, now.batch, now.index, inputs))
+        return output
 
     def _add(self, batch: InputBatch, index: int, inputs: Tensor | None, gradient: Tensor) -> None:
         if inputs is None:
             found = vectors(gradient, batch)
         else:
             found = inputs * vectors(gradient.norm(dim=-1, keepdim=True), batch)
-        call = sum(key.startswith(f"{index} ") for key in self.vectors)
-        self.vectors[f"{index} {call}"] = found
+        call = sum(key.startswith(f"{index} ") for key in self._vectors)
+        self._vectors[f"{index} {call}"] = found
 
     def gathered(self, ranks: Ranks) -> list[Tensor]:
         """Collective. They come in the same order on any number of ranks."""
-        return [each for _, each in sorted(ranks.gather(self.vectors).items()) if len(each)]
+        found, self._vectors = ranks.gather(self._vectors), {}
+        return [found[key] for key in sorted(found) if len(found[key])]
 
 
 class TableSensitivity(NamedTuple):
     curvature: float
     columns: Tensor  # the KL that a squared error in each column causes, if every row has it
     factor: Factor
+    noise: Mapping[int, float]  # as in `Sensitivity`
 
     def damages(self, target: Target, formats: Sequence[Format]) -> list[float]:
         weight = target.as_matrix(target.param.detach())

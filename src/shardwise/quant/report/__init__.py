@@ -6,6 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 from shardwise.errors import ConfigError
+from shardwise.formats import UNIT
 from shardwise.quant.report.entries import ReportData
 from shardwise.quant.report.table import table
 
@@ -34,7 +35,7 @@ class QuantizationReport(ReportData):
         modules = defaultdict(list)
         for matrix in self.matrices:
             pattern = f"^{re.escape(matrix.name.removesuffix('.weight'))}$"
-            modules[matrix.bits, matrix.group_size, matrix.symmetric].append(pattern)
+            modules[matrix.bits, max(matrix.group_size, UNIT), matrix.symmetric].append(pattern)
         groups = {}
         for (bits, size, symmetric), patterns in sorted(modules.items()):
             params: dict[str, Any] = {"start_bits": max(start_bits, bits), "target_bits": bits}

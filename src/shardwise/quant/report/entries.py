@@ -18,6 +18,7 @@ class MatrixReport:
     bits_per_weight: float  # with the scales
     curvature: float | None = None
     predicted_damage: float | None = None
+    gguf_type: str | None = None  # unless it is one of the plain ones, which `bits` tells
 
 
 @dataclass(frozen=True)

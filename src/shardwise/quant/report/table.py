@@ -29,8 +29,11 @@ def _matrices(matrices: Sequence[MatrixReport], floats: Sequence[FloatReport]) -
     grid = MatrixCells(matrices)
     inside = [each for block in grid.blocks.values() for each in block]
     group, symmetric = Counter((each.group_size, each.symmetric) for each in inside).most_common(1)[0][0]
+    has_types = any(each.gguf_type for each in matrices)
 
     def cell(held: Sequence[MatrixReport]) -> str:
+        if has_types:
+            return ",".join(sorted({each.gguf_type or f"Q{each.bits}_0" for each in held}))
         sizes = sorted({each.group_size for each in held})
         marks = "*" * any(each.symmetric != symmetric for each in held)
         return widths(held) + ("" if sizes == [group] else f"/{','.join(map(str, sizes))}") + marks if held else ""
@@ -53,7 +56,9 @@ def _matrices(matrices: Sequence[MatrixReport], floats: Sequence[FloatReport]) -
         legend.append("After / comes another group size.")
     if any(each.symmetric != symmetric for each in matrices):
         legend.append(f"* marks {kinds[not symmetric]} groups.")
-    legend += [f"{as_text(layer_name(each))}: {cell([each])} bits" for each in grid.outside]
+    if has_types:
+        legend = ["GGUF's types. Bits is a block's mean with the scales."]
+    legend += [f"{as_text(layer_name(each))}: {cell([each])}{'' if has_types else ' bits'}" for each in grid.outside]
     if floats:
         count, largest = sum(math.prod(each.shape) for each in floats), max(floats, key=lambda e: math.prod(e.shape))
         share = count / (count + sum(math.prod(each.shape) for each in inside))
