@@ -11,18 +11,18 @@ from tokenizers import Regex, pre_tokenizers, processors
 
 import shardwise as sw
 from shardwise.config.quantization import Quantization
+from shardwise.export.output import restrictions_for
 from shardwise.export.sources.packed import from_weights
 from shardwise.export.writers.gguf import write_gguf
 from shardwise.loading import build_model, open_weights
 from shardwise.quant.targets import choose_formats, find_targets
+from tests.export.families import FAMILIES, LLAMA3
 from tests.quant.support import dequantized
 from tests.recipes.tiny import CHAT_TEMPLATE, tiny_tokenizer
 from tests.support.architectures import transformer
 
 SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 96}
 SIZES |= {"num_hidden_layers": 1, "vocab_size": 330, "max_position_embeddings": 64, "head_dim": 16}
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LLAMA3 |= {"original_max_position_embeddings": 16, "rope_theta": 500.0}
 
 
 def written(folder, kind="llama", tokenizer=None, asked=Quantization(8), **changes):  # noqa: B008
@@ -120,3 +120,24 @@ def test_what_llama_cpp_would_get_wrong_is_refused(tmp_path, changes, message):
     with pytest.raises(sw.ModelError, match=message):
         written(tmp_path, **{key: value() if callable(value) else value for key, value in changes.items()})
     assert not (tmp_path / "a.gguf").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scales attention"),
+        ("gemma2", {"query_pre_attn_scalar": 24}, "query_pre_attn_scalar"),
+        ("gemma2", {"tie_word_embeddings": False}, "no place for lm_head"),
+        ("gemma3_text", {"layer_types": 3 * ["sliding_attention", "full_attention"]}, "one layer of 6"),
+        ("qwen3_moe", {"norm_topk_prob": False}, "normalizes"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "every layer"),
+        ("llama4_text", {"use_qk_norm": False}, "use_qk_norm"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "limit of 7"),
+        ("deepseek_v3", {"rope_interleave": False}, "side by side"),
+    ],
+)
+def test_a_variant_that_llama_cpp_lacks_is_refused_on_meta(name, changes, message):
+    with torch.device("meta"):
+        model = transformer(name, **FAMILIES[name] | changes)
+    with pytest.raises(sw.ModelError, match=message):
+        restrictions_for("gguf", model, find_targets(model))

@@ -34,7 +34,8 @@ def quantize(
         list[str] | None, option("SOURCE", "Measure perplexity and KL on this. Default: a part of --data.")
     ] = None,
     embedding_bits: Annotated[
-        int | None, option("N", "Of a code in the embedding and the output layer. Default: 8.", min=2, max=8)
+        int | None,
+        option("N", "Of a code in the embedding and the output layer. Default: 8; chosen for GGUF.", min=2, max=8),
     ] = None,
     tokenizer: Annotated[str | None, option("MODEL", "Take the tokenizer from here: a checkpoint holds none.")] = None,
     recover: Annotated[int, option("STEPS", "Then train the scales toward the original's predictions.", min=0)] = 0,
