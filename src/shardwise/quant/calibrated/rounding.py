@@ -112,7 +112,7 @@ class _Rounder:
         return pack(levels.to(torch.uint8), format.bits), found.scales.half().contiguous(), *zeros, errors
 
     def _on_grid(self, weight: Tensor, format: BlockFormat) -> tuple[Tensor, ...]:
-        grid, blocks = format.grid, row_blocks(*weight.shape, weight.device)
+        grid, blocks = format.grid, row_blocks(len(weight), weight.shape[1], weight.device)
         parts = [choose_scales(grid, weight[start:stop], self._costs)[0] for start, stop in blocks]
         steps, offsets = (scales := Scales(*map(torch.cat, zip(*parts, strict=True)))).of_groups()
         shifted = (in_groups(weight, grid.group) + offsets).flatten(1)

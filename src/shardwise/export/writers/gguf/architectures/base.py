@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import gguf
 import torch
@@ -41,11 +41,11 @@ def plus_one(tensor: Tensor) -> Tensor:
 
 
 class Architecture:
-    activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
-    biases: ClassVar[tuple[str, ...]] = ()  # the roles that may have one
-    needs_output: ClassVar[bool] = False  # llama.cpp does not fall back on a tied embedding
-    rope_types: ClassVar[tuple[str, ...]] = ("linear", "yarn")  # beside the default
-    turns_part: ClassVar[bool] = False  # of a head, where the config says so
+    activations: tuple[str, ...] = ("silu", "swish")
+    biases: tuple[str, ...] = ()  # the roles that may have one
+    needs_output: bool = False  # llama.cpp does not fall back on a tied embedding
+    rope_types: tuple[str, ...] = ("linear", "yarn")  # beside the default
+    turns_part: bool = False  # of a head, where the config says so
 
     def __init__(self, name: str, model: Any) -> None:
         self.name, self.config, self.layers = name, (config := model.config.get_text_config()), config.num_hidden_layers

@@ -10,8 +10,8 @@ from shardwise.export.writers.gguf.refusal import require
 
 
 class Glm4Moe(Architecture):
-    biases: Any = (*QKV, "exp_probs_b")
-    turns_part: Any = True
+    biases: tuple[str, ...] = (*QKV, "exp_probs_b")
+    turns_part = True
 
     def describe_mlp(self, writer: Any) -> None:
         super().describe_mlp(writer)

@@ -9,8 +9,8 @@ from shardwise.export.writers.gguf.refusal import require
 
 
 class Llama(Architecture):
-    biases: Any = (*QKV, "attn_output", "ffn_gate", "ffn_up", "ffn_down")
-    rope_types: Any = ("linear", "yarn", "llama3")
+    biases: tuple[str, ...] = (*QKV, "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+    rope_types: tuple[str, ...] = ("linear", "yarn", "llama3")
 
     def arrange(self, role: str) -> dict[str, Take]:
         return {role: self._as_neighbours} if role.partition(".")[0] in QKV[:2] else super().arrange(role)
