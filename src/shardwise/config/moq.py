@@ -82,10 +82,10 @@ def moq_of(document: Document, hints: list[str]) -> MoQSettings | None:
         key = _EIGENVALUE if outer.enabled else f"{_FIRST}.{_EIGENVALUE}"
         if (first if first.enabled else shared).quantize_weight_in_forward:
             raise document.error(key, f"'{key}' slows a schedule, and quantize_weight_in_forward has none. Keep one.")
-        block = outer if outer.enabled else first.eigenvalue
-        settings = replace(settings, eigenvalue=block)
-        if block.measure == "fisher":
-            inner[key.partition(".")[0]] += _written(key, block, "max_iter", "tol")
+        chosen = outer if outer.enabled else first.eigenvalue
+        settings = replace(settings, eigenvalue=chosen)
+        if chosen.measure == "fisher":
+            inner[key.partition(".")[0]] += _written(key, chosen, "max_iter", "tol")
         if not first.enabled and not outer.enabled:
             inner[_FIRST] += (f"{_FIRST}.{name}" for name in sorted(first.model_fields_set - {_EIGENVALUE, "enabled"}))
     used = {_FIRST: first.enabled or first.eigenvalue.enabled, _SECOND: shared.enabled, _EIGENVALUE: outer.enabled}
