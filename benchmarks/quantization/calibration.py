@@ -23,8 +23,7 @@ from shardwise.models import companions_of
 from shardwise.quant.calibrated import Quantizer, QuantizeSettings
 from shardwise.quant.calibrated.batches import read_batches
 from shardwise.quant.calibrated.fitting import round_blocks, round_plainly
-from shardwise.quant.calibrated.pipeline import for_gradients
-from shardwise.quant.calibrated.sensitivity import measure_sensitivity
+from shardwise.quant.calibrated.measuring import measure
 from shardwise.quant.calibrated.streaming import RoundedMatrices
 from shardwise.quant.targets import install
 
@@ -56,13 +55,12 @@ class Ablation(Bench):
 
     @cached_property
     def allocation(self):
-        (quantizer, batches), damages = self.prepare(), {}
+        quantizer, batches = self.prepare()
+        options = quantizer.budget.options
         with quantizer.running():
-            for target, found in measure_sensitivity(quantizer.plan(batches), for_gradients(batches), no_steps):
-                options = quantizer.budget.options[target]
-                damages[target] = dict(
-                    zip(options, replace(found, coupling=None).damages(target, options), strict=True)
-                )
+            measured = measure(quantizer.plan(batches), batches, options, {}, no_steps)
+        alone = {target: own["damages"] / own.get("remaining", 1) for target, own in measured.items()}
+        damages = {target: dict(zip(options[target], alone[target].tolist(), strict=True)) for target in alone}
         return {target.name: format for target, format in quantizer.budget.spend(damages).items()}
 
     def write(self, arm, path):

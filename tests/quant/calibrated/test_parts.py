@@ -11,9 +11,9 @@ from shardwise.quant.calibrated.batches import read_batches
 from shardwise.quant.calibrated.budget import allocate
 from shardwise.quant.calibrated.fitting import round_blocks
 from shardwise.quant.calibrated.hessians import Moments, band_moments, couple
+from shardwise.quant.calibrated.measuring import measure
 from shardwise.quant.calibrated.plan import Plan
 from shardwise.quant.calibrated.rounding import round_matrix
-from shardwise.quant.calibrated.sensitivity import measure_sensitivity
 from shardwise.quant.calibrated.streaming import RoundedMatrices
 from shardwise.quant.contents import in_blocks
 from shardwise.quant.targets import find_targets
@@ -133,8 +133,8 @@ def test_curvature_is_the_mean_eigenvalue_of_the_hessian_of_half_the_squared_err
 
     hessian = torch.autograd.functional.hessian(loss, target.param.detach()).reshape(128, 128)
     with torch.no_grad():
-        found = dict(measure_sensitivity(*prepared(model, inputs, [target]), no_steps))
-    assert found[target].curvature == pytest.approx(float(hessian.trace()) / 128, rel=0.1)
+        found = measure(*prepared(model, inputs, [target]), {target: [Format(4)]}, {}, no_steps)
+    assert float(found[target]["curvature"]) == pytest.approx(float(hessian.trace()) / 128, rel=0.1)
 
 
 @torch.no_grad()

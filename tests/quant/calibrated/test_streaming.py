@@ -95,7 +95,10 @@ def test_a_stopped_run_goes_on_from_its_last_sound_block(tmp_path):
 
     attempt("a", ("Measuring gradients", 1))
     assert not folder.parent.exists()
-    assert attempt("a", ("Rounding", 2)) == (True, [0, 1, 2])
+    assert attempt("a", ("Measuring curvature", 0)) == (True, [])
+    assert attempt("a", ("Measuring curvature", 2)) == (False, [])
+    assert len(list(folder.glob("curvature-*"))) == 2
+    assert attempt("a", ("Rounding", 2)) == (False, [0, 1, 2])
     assert attempt("a") == (False, [2, 3])
     assert attempt("a") == (False, [])
     content = bytearray((damaged := folder / "block-1.safetensors").read_bytes())

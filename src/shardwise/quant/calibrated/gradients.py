@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Protocol
@@ -49,6 +49,18 @@ class Felt:
         self.bands = zeros(0 if target.experts else -(-target.shape[0] // BAND), BAND, BAND)
         # The gradients' squared lengths, by batch and call: [tokens], or for experts [tokens, choices] with padding.
         self.tokens: dict[tuple[int, int], Tensor] = {}
+
+    def tensors(self) -> dict[str, Tensor]:
+        of_calls = {f"{batch} {call}": lengths for (batch, call), lengths in self.tokens.items()}
+        return {"rows": self.rows, "bands": self.bands} | of_calls
+
+    @staticmethod
+    def of(target: Target, tensors: Mapping[str, Tensor]) -> "Felt":
+        """Undoes `tensors`."""
+        felt, moved = Felt(target), {key: each.to(target.param.device) for key, each in tensors.items()}
+        felt.rows, felt.bands = moved.pop("rows"), moved.pop("bands")
+        felt.tokens = {(int(key.split()[0]), int(key.split()[1])): each for key, each in moved.items()}
+        return felt
 
     def begin(self, batch: int, lengths: Tensor) -> Tensor:
         self.tokens[batch, sum(own == batch for own, _ in self.tokens)] = lengths

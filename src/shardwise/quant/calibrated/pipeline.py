@@ -19,10 +19,10 @@ from shardwise.quant.calibrated.batches import InputBatch, read_batches, spread
 from shardwise.quant.calibrated.budget import Budget
 from shardwise.quant.calibrated.fitting import round_blocks, round_plainly
 from shardwise.quant.calibrated.hessians import Coupling, Factor
+from shardwise.quant.calibrated.measuring import measure
 from shardwise.quant.calibrated.patching import undisturbed
 from shardwise.quant.calibrated.plan import Plan, by_block
 from shardwise.quant.calibrated.scoring import Scores, score
-from shardwise.quant.calibrated.sensitivity import measure_sensitivity
 from shardwise.quant.calibrated.settings import (
     QuantizeSettings,
     check,
@@ -33,16 +33,14 @@ from shardwise.quant.calibrated.settings import (
 )
 from shardwise.quant.calibrated.stream import Route, StandIns
 from shardwise.quant.calibrated.streaming import ALONE, Journal, Pager, Ranks, RoundedMatrices
-from shardwise.quant.calibrated.tables import TableSensitivity, round_table
+from shardwise.quant.calibrated.tables import round_table
 from shardwise.quant.report import QuantizationReport
 from shardwise.quant.targets import Target, install, warn_of_floats
 
 Progress = Callable[[str, int, int], None]  # a stage, and how many of how many steps are done
 
-GRADIENT_TOKENS = 2560  # or a quarter of the calibration, up to `_MOST_GRADIENT_TOKENS`
-_MOST_GRADIENT_TOKENS = 16384
 _HELD_OUT_TOKENS = 2048  # or an eighth of the calibration, if that is less
-_MEASURED, _TABLES = "curvature", "tables"  # entries of the journal
+_TABLES = "tables"  # an entry of the journal
 
 
 def run(
@@ -131,9 +129,10 @@ class Quantizer:
             if self._method == "rtn":
                 return self._round_plainly(journal)
             warn_of_little(budget, sum(batch.tokens for batch in batches))
-            plan, measured = self.plan(batches), self._measure(batches, journal)
-            options = budget.options | budget.tables
-            found = {target: own for target in options if (own := _of(target, measured))}
+            plan, options = self.plan(batches), budget.options | budget.tables
+            found = measure(
+                plan, batches, budget.options, budget.tables, self._steps, self._ranks, journal, budget.rounds_inputs
+            )
             damages = {t: dict(zip(options[t], found[t]["damages"].tolist(), strict=True)) for t in found}
             self.formats = formats = budget.spend(damages)
             self._findings = {t: (float(found[t]["curvature"]), damages[t][formats[t]]) for t in found}
@@ -187,27 +186,6 @@ class Quantizer:
             advance()
         return rounded
 
-    def _measure(self, batches: Sequence[InputBatch], journal: Journal | None) -> dict[str, Tensor]:
-        """What `_of` reads."""
-        if journal is not None and _MEASURED in journal.entries:
-            return journal.read(_MEASURED)
-        measured, options, tables = {}, self.budget.options | self.budget.tables, list(self.budget.tables)
-        plan, some = self.plan(batches), for_gradients(batches)
-        for target, found in measure_sensitivity(
-            plan, some, self._steps, self._ranks, tables, self.budget.rounds_inputs
-        ):
-            pairs = zip(options[target], found.damages(target, options[target]), strict=True)
-            damages = [damage + found.noise.get(format.group_size, 0) for format, damage in pairs]
-            own = {"curvature": found.curvature, "damages": damages}
-            for_rounding = found.factor if isinstance(found, TableSensitivity) else found.coupling
-            for name, value in (own | (vars(for_rounding) if for_rounding else {})).items():
-                dtype = value.dtype if isinstance(value, Tensor) else torch.float64
-                measured[f"{target.name}/{name}"] = torch.as_tensor(value, dtype=dtype)
-        measured = self._ranks.gather(measured)
-        if journal is not None:
-            journal.save(_MEASURED, measured)
-        return measured
-
     def _steps(self, stage: str, total: int, done: int = 0) -> Callable[[], None]:
         counter = count(done)
 
@@ -218,17 +196,6 @@ class Quantizer:
 
         advance()
         return advance
-
-
-def for_gradients(batches: Sequence[InputBatch]) -> list[InputBatch]:
-    share = sum(batch.tokens for batch in batches) // 4
-    return spread(batches, min(_MOST_GRADIENT_TOKENS, max(GRADIENT_TOKENS, share)))
-
-
-def _of(target: Target, measured: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Empty for a matrix that the predictions did not depend on."""
-    names = ("curvature", "damages", "order", "feedback", "remaining", "lower")
-    return {name: measured[key] for name in names if (key := f"{target.name}/{name}") in measured}
 
 
 def _blocks_of(model: nn.Module, budget: Budget) -> dict[str, nn.Module]:

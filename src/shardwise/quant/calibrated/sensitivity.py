@@ -3,25 +3,21 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardwise.formats import BlockFormat, Format
-from shardwise.quant.calibrated.activations import InputNoise
-from shardwise.quant.calibrated.batches import InputBatch
 from shardwise.quant.calibrated.dataflow import Readers, input_of
 from shardwise.quant.calibrated.experts import Expert, RoutedTokens, Routing
-from shardwise.quant.calibrated.gradients import Felt, Probe, measure_gradients
+from shardwise.quant.calibrated.gradients import Felt
 from shardwise.quant.calibrated.hessians import Coupling, Moments, couple, limits, vectors
 from shardwise.quant.calibrated.patching import intercepted
-from shardwise.quant.calibrated.plan import Plan, Steps, is_multiplied
+from shardwise.quant.calibrated.plan import Plan
 from shardwise.quant.calibrated.rounding import rounding_errors
 from shardwise.quant.calibrated.stream import Stream
-from shardwise.quant.calibrated.streaming import ALONE, Ranks
-from shardwise.quant.calibrated.tables import TableSamples, TableSensitivity
+from shardwise.quant.calibrated.tables import TableSensitivity
 from shardwise.quant.targets import Target
 
 Calls = dict[tuple[int, int], Any]  # by batch and call: a layer's input vectors, or the `Routing` of its experts
@@ -39,7 +35,6 @@ class Sensitivity:
     rows: Tensor
     columns: Tensor
     coupling: Coupling | None
-    noise: Mapping[int, float]  # the KL that comes on top where the inputs are rounded, by the format's group size
 
     def damages(self, target: Target, formats: Sequence[Format]) -> list[float]:
         """From rounding a few rows, drawn in proportion to what each stands to lose."""
@@ -71,50 +66,29 @@ def _drawn(shares: Tensor, count: int) -> Tensor:
     return torch.searchsorted(totals, marks).to(shares.device)
 
 
-def measure_sensitivity(
-    plan: Plan,
-    batches: Sequence[InputBatch],
-    steps: Steps,
-    ranks: Ranks = ALONE,
-    tables: Sequence[Target] = (),
-    rounds_inputs: bool = False,
-) -> Iterator[tuple[Target, Sensitivity | TableSensitivity]]:
-    """This rank's share of the matrices that the predictions depend on, each while its block is in memory."""
-    targets = [target for block in plan.blocks for target in plan.targets[block] if is_multiplied(target)]
-    begin = partial(steps, "Measuring gradients", len(ranks.own(batches)))
-    samples = [TableSamples(target) for target in tables]
-    noisy = [InputNoise(target) for target in (*targets, *tables) if rounds_inputs and not target.experts]
-    probes: list[Probe] = [*samples, *noisy]
-    felt, predictions = measure_gradients(plan.model, plan.blocks, targets, batches, begin, ranks, plan.pager, probes)
-    noise = defaultdict(dict, {each.target: each.damages(predictions, ranks) for each in noisy if felt})
-    for table, found in ranks.own([(each.target, each.gathered(ranks)) for each in samples if felt]):
-        yield from _of_table(table, found, predictions, noise[table])
-    stream, advance = plan.stream(batches), steps("Measuring curvature", len(plan.blocks))
-    own = ranks.own(plan.blocks)  # a pass through a block costs less than sending the inputs of its matrices would
-    for block in plan.walk(stream):
-        groups = [readers for stage in plan.stages[block] for readers in stage] if block in own else []
-        groups = [replace(each, targets=kept) for each in groups if (kept := [t for t in each.targets if t in felt])]
-        for readers, calls in _calls(stream, block, groups).items():
-            measure = _of_experts if readers.are_experts else _of_readers
-            for target, (columns, coupling) in measure(readers, calls, felt).items():
-                rows = felt[target].rows
-                curvature = float(rows.sum()) / (predictions * target.param.numel())
-                if columns.any():
-                    shares, columns = rows / rows.sum(), columns / (2 * predictions)
-                    yield target, Sensitivity(curvature, shares, columns, coupling, noise[target])
-        advance()
+def of_block(
+    plan: Plan, stream: Stream, block: nn.Module, felt: Mapping[Target, Felt], predictions: int
+) -> Iterator[tuple[Target, Sensitivity]]:
+    """Passes the stream through the block, and measures those of its matrices that are `felt`."""
+    groups = [readers for stage in plan.stages[block] for readers in stage]
+    groups = [replace(each, targets=kept) for each in groups if (kept := [t for t in each.targets if t in felt])]
+    for readers, calls in _calls(stream, block, groups).items():
+        measure = _of_experts if readers.are_experts else _of_readers
+        for target, (columns, coupling) in measure(readers, calls, felt).items():
+            rows = felt[target].rows
+            curvature = float(rows.sum()) / (predictions * target.param.numel())
+            if columns.any():
+                yield target, Sensitivity(curvature, rows / rows.sum(), columns / (2 * predictions), coupling)
 
 
-def _of_table(
-    target: Target, samples: Sequence[Tensor], predictions: int, noise: Mapping[int, float]
-) -> Iterator[tuple[Target, TableSensitivity]]:
+def of_table(target: Target, samples: Sequence[Tensor], predictions: int) -> Iterator[tuple[Target, TableSensitivity]]:
     moments, parts = Moments(target.name, target.shape[1], target.param.device), []
     for rows in samples:
         moments.add(rows * limits(rows))
         parts.append((rows, None, rows.new_ones(1, len(rows))))
     if (factor := moments.factor()) is not None and (columns := _columns(target, parts)) is not None:
         curvature = sum(float(rows.square().sum()) for rows in samples) / (predictions * target.param.numel())
-        yield target, TableSensitivity(curvature, columns[0] / (2 * predictions), factor, noise)
+        yield target, TableSensitivity(curvature, columns[0] / (2 * predictions), factor)
 
 
 def _calls(stream: Stream, block: nn.Module, groups: Sequence[Readers]) -> dict[Readers, Calls]:

@@ -4,7 +4,7 @@ An error in a row of the output layer meets that layer's inputs, and one in a ro
 at its output. Which tokens other text will have is not known, so all rows share the Hessian of those vectors.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -60,7 +60,6 @@ class TableSensitivity(NamedTuple):
     curvature: float
     columns: Tensor  # the KL that a squared error in each column causes, if every row has it
     factor: Factor
-    noise: Mapping[int, float]  # as in `Sensitivity`
 
     def damages(self, target: Target, formats: Sequence[Format]) -> list[float]:
         weight = target.as_matrix(target.param.detach())
