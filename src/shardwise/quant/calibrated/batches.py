@@ -55,6 +55,13 @@ class InputBatch:
         masks = [mask.flatten() != 0 for mask in given if shape in (mask.shape, (mask.numel(),))]
         return torch.stack(masks).all(0) if masks else None
 
+    def shortened(self, length: int) -> "InputBatch | None":
+        """The start of the first row. None unless it is longer, and of token ids alone."""
+        ids = self.kwargs.get("input_ids")
+        if not isinstance(ids, Tensor) or len(self.tensors) > 1 or ids.dim() != 2 or ids.shape[1] <= length:
+            return None
+        return InputBatch(self.label, self.args, self.kwargs | {"input_ids": ids[:1, :length]})
+
     def through(self, model: nn.Module) -> Any:
         args, kwargs = tree_map_only(Tensor, Tensor.clone, (self.args, self.kwargs))  # a model may write into them
         try:

@@ -8,9 +8,12 @@ from torch import Tensor, nn
 from shardwise.errors import DataError
 from shardwise.quant.calibrated.batches import InputBatch
 from shardwise.quant.calibrated.dataflow import Stage, Tracer
+from shardwise.quant.calibrated.predictions import is_causal
 from shardwise.quant.calibrated.stream import Route, StandIns, Stream
 from shardwise.quant.calibrated.streaming import Pager
 from shardwise.quant.targets import Target
+
+_SHORT = 48  # tokens
 
 Steps = Callable[..., Callable[[], None]]  # takes a stage, its steps and any that are done; gives what counts one
 
@@ -42,15 +45,32 @@ class Plan:
         steps: Steps = lambda *_: lambda: None,
     ) -> None:
         self.model, self.pager = model, pager or Pager()
+        # Every rank traces, so a few tokens save much time. They will do if each matrix reads them all, and once.
+        if (short := batches[0].shortened(_SHORT)) is not None and is_causal(model):
+            with suppress(DataError):
+                self._trace_all(short, blocks, targets, batches, steps)
+                found = (readers for stages in self.stages.values() for stage in stages for readers in stage)
+                if all(readers.is_aligned and readers.calls == 1 for readers in found):
+                    return
+        self._trace_all(batches[0], blocks, targets, batches, steps)
+
+    def _trace_all(
+        self,
+        batch: InputBatch,
+        blocks: Mapping[str, nn.Module],
+        targets: Sequence[Target],
+        batches: Sequence[InputBatch],
+        steps: Steps,
+    ) -> None:
         advance = steps("Tracing the model", 2 * len(blocks))
         with self.pager.pinning():
-            self.route = route = Route(model, blocks, batches[0], advance)
+            self.route = route = Route(self.model, blocks, batch, advance)
         self.targets = by_block(route.blocks, targets)
         # Text reaches no block of an image tower. Any other block that the first batch missed, another may reach.
-        are_alike = len({(len(batch.args), *sorted(batch.kwargs)) for batch in batches}) == 1
+        are_alike = len({(len(each.args), *sorted(each.kwargs)) for each in batches}) == 1
         self.blocks = [block for block in route.blocks if not are_alike or route.reaches_list_of(block)]
         self.stages: dict[nn.Module, list[Stage]] = {block: [] for block in route.blocks}
-        stream = self.stream(batches[:1])
+        stream = self.stream([batch])
         for block in route.blocks:
             if block in self.blocks:
                 self.stages[block] = self._trace(stream, block, list(filter(is_multiplied, self.targets[block])))
