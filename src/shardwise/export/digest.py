@@ -1,6 +1,7 @@
 """Which model a quantized file was made from, so that another model's file is not replaced by mistake."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -15,8 +16,11 @@ GGUF_KEY = "shardwise.origin"
 _GGUF_START = 1024  # bytes; the key is among the first, and parsing a large vocabulary takes many seconds
 
 
-def origin_of(model: nn.Module, weights: Source | None = None) -> str:
-    """A hash of all the parameters, whatever dtype holds their values. With `weights`, the model may be on meta."""
+def origin_of(model: nn.Module, weights: Source | None = None, advance: Callable[[int], None] | None = None) -> str:
+    """A hash of all the parameters, whatever dtype holds their values. With `weights`, the model may be on meta.
+
+    `advance` counts the values that are done.
+    """
     digest = xxhash.xxh3_128()
     for name, param in model.named_parameters():
         digest.update(ascii((name, tuple(param.shape))).encode())
@@ -27,6 +31,8 @@ def origin_of(model: nn.Module, weights: Source | None = None) -> str:
         for box in boxes if param.numel() else ():
             part = param.detach()[box.slices] if weights is None else weights.read(name, box, torch.float32)
             digest.update(part.to("cpu", torch.float32).contiguous().flatten().numpy().data)
+        if advance is not None:
+            advance(param.numel())
     return digest.hexdigest()
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -72,9 +72,11 @@ class QuantizedOutput:
         """A hidden folder for the blocks that are done."""
         return self.weights.with_name(f".{self.weights.name}.unfinished")
 
-    def of(self, model: nn.Module, weights: Source | None = None) -> QuantizedOutput:
+    def of(
+        self, model: nn.Module, weights: Source | None = None, advance: Callable[[int], None] | None = None
+    ) -> QuantizedOutput:
         """With the origin of a model in floats, and checked. With `weights`, the model may be on meta."""
-        (output := replace(self, origin=origin_of(model, weights))).check()
+        (output := replace(self, origin=origin_of(model, weights, advance))).check()
         return output
 
     def check(self) -> None:

@@ -58,7 +58,7 @@ def measure(
                     journal.save(f"{_CURVATURE}{index + 1}", found)
                 found = {}
             advance()
-    named = _by_matrix(tensors)
+    named = _by_matrix({key: each.cpu() for key, each in tensors.items()})
     measured = {target: named[target.name] for target in (*options, *tables) if "damages" in named[target.name]}
     return {target: own | {"damages": own["damages"] + own.get("noise", 0)} for target, own in measured.items()}
 

@@ -64,8 +64,8 @@ class Quantize:
                     rows = calibration.read(companions, texts) if request.has_text else None
                     if rows and request.recover:
                         text = calibration.read_for_recovery(companions, texts, rows[1])
-                    report(Progress("Reading the model"))
-                    output = output.of(model, weights)
+                    reading = Stage("Reading the model", sum(each.numel() for each in model.parameters()), report)
+                    output = output.of(model, weights, reading.advance)
             output, journal = replace(output, origin=ranks.from_first(output.origin)), None
             if request.has_text:
                 calibrated, scored = ranks.from_first(rows)
