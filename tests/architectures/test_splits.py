@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise.nn.stacks import is_stacked
+from shardwise.policy.stacks import is_stacked
 from tests.architectures.shrinking import tiny_model
 from tests.architectures.sweep import cases
 from tests.support.ranks import run_ranks

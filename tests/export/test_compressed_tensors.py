@@ -15,8 +15,8 @@ from shardwise.formats import Format, dequantize, quantize
 from shardwise.models import Companions
 from shardwise.nn.quantized_weight import PackedMatrix, QuantizedWeight, trade_places
 from shardwise.quant.targets import find_targets, usual_targets
+from tests.quant.mixtures import mixture
 from tests.recipes.tiny import tiny_model
-from tests.support.mixtures import mixture
 from tests.support.turns import extra
 
 FORMAT = "compressed-tensors"

@@ -10,7 +10,7 @@ from shardwise import UsageError
 from shardwise.kernels.decoder.program import CHUNK, Program, TokenRun, Workspace
 from shardwise.kernels.decoder.specs import ACTIVATIONS, LinearSpec
 from tests.infer.cpu_decoder.support import assert_decodes_like, built, inject, make
-from tests.support.mixtures import mixture
+from tests.quant.mixtures import mixture
 
 
 def test_attention_norms_and_rotary(kernels):

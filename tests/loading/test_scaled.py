@@ -13,8 +13,8 @@ from shardwise.layout import Box
 from shardwise.loading import find_model
 from shardwise.loading.stored import open_stored
 from shardwise.storage import scaled
+from tests.quant.mixtures import mixture, rounded
 from tests.quant.support import assert_same_values
-from tests.support.mixtures import mixture, rounded
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [16, 32]}
 

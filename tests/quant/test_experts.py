@@ -17,10 +17,10 @@ from shardwise.nn.quantized_weight import PackedMatrix, QuantizedWeight
 from shardwise.quant.folder import MANIFEST, QuantizedFolder
 from shardwise.quant.targets import find_targets, usual_targets
 from tests.infer.serving import logits, recorded, serve
+from tests.quant.mixtures import MIXTURES, mixture, rounded
 from tests.quant.support import assert_same_values, packed_weights, relative_error
 from tests.quant.test_folder import FIXTURE, write
 from tests.support.adapters import adapted
-from tests.support.mixtures import MIXTURES, mixture, rounded
 from tests.support.ranks import run_ranks
 from tests.support.turns import in_turns
 

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from shardwise.errors import ConfigError, ModelError, UsageError
 from shardwise.infer.group import ServingGroup
 from shardwise.kernels.decoder.program import TokenRun
-from shardwise.nn.stacks import is_stacked
 from shardwise.policy import Policy
 from shardwise.policy.blocks import Backbone, find_backbones
+from shardwise.policy.stacks import is_stacked
 from shardwise.policy.tree import Tree
 from shardwise.torch_internals import forward_hooks, parameters_of
 

@@ -19,8 +19,8 @@ from shardwise.infer.injection import Injection, check_untouched
 from shardwise.layout import TENSOR
 from shardwise.loading import activation_dtype, build_model, find_model, open_weights
 from shardwise.models import ModelSource
-from shardwise.nn.stacks import is_stacked
 from shardwise.policy import Policy, make_plan
+from shardwise.policy.stacks import is_stacked
 from shardwise.quant.targets import formats_for, warn_of_floats
 
 

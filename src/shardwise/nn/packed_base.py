@@ -17,7 +17,7 @@ from shardwise.formats import Format, Packed, as_matrix, dequantize
 from shardwise.kernels.rounding import quantize
 from shardwise.layout import Cut, Shape
 from shardwise.nn.parallel_layers import ColumnParallel, RowParallel, become
-from shardwise.nn.stacks import routers_of, stacks_of
+from shardwise.policy.stacks import routers_of, stacks_of
 from shardwise.policy.tree import Tree, is_peft, matrix_of
 from shardwise.torch_internals import parameters_of
 

@@ -20,7 +20,7 @@ from shardwise.materialize.model_tensors import model_tensors
 from shardwise.materialize.precision import kept_in_float32
 from shardwise.materialize.recording.watch import unwatch
 from shardwise.nn.quantized_weight import PackedMatrix, QuantizedWeight, floats_in_state_dict, trade_places
-from shardwise.nn.stacks import routers_of, stacks_of
+from shardwise.policy.stacks import routers_of, stacks_of
 from shardwise.policy.tree import conv1d_class
 from shardwise.quant.folder import PackedSpec
 from shardwise.torch_internals import parameters_of, state_dict_hooks

@@ -164,7 +164,7 @@ def _is_linear(module: Any) -> bool:
 
 
 def _expert_matrices(model: Any) -> set[str]:
-    from shardwise.nn.stacks import is_stacked
+    from shardwise.policy.stacks import is_stacked
 
     stacked = ((name, module) for name, module in model.named_modules() if is_stacked(module))
     return {

@@ -7,10 +7,10 @@ import torch
 
 from shardwise.formats import Format
 from tests.infer.cpu_decoder.support import assert_decodes_like, built, inject, logits_of, sequences
+from tests.quant.mixtures import MULTIPLIERS, mixture, rounded
 from tests.quant.support import relative_error
 from tests.support.adapters import adapted
 from tests.support.architectures import grouped, transformer
-from tests.support.mixtures import MULTIPLIERS, mixture, rounded
 from tests.support.ranks import run_ranks
 from tests.support.turns import extra
 

@@ -9,7 +9,7 @@ from shardwise.quant.calibrated import gradients
 from shardwise.quant.calibrated.batches import read_batches
 from shardwise.quant.targets import find_targets
 from tests.quant.calibrated.support import kl, tokens
-from tests.support.mixtures import MIXTURES, mixture
+from tests.quant.mixtures import MIXTURES, mixture
 
 exhaustive = pytest.mark.exhaustive
 USUAL = ("granitemoe", "gpt_oss", "llama4_text")

@@ -17,7 +17,7 @@ from shardwise.quant.calibrated.batches import read_batches
 from shardwise.quant.calibrated.streaming import ALONE, Ranks, open_journal
 from tests.quant.calibrated import support
 from tests.quant.calibrated.support import Chain, correlated, tokens
-from tests.support.mixtures import mixture
+from tests.quant.mixtures import mixture
 from tests.support.models import seeded
 from tests.support.ranks import run_ranks
 

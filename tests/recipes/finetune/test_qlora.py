@@ -15,10 +15,10 @@ from shardwise.formats import Format, dequantize, quantize
 from shardwise.launch.events import ignore
 from shardwise.policy import find_blocks
 from shardwise.recipes.lora import LoraFlags
+from tests.quant import mixtures
 from tests.recipes.finetune.test_job import SGD, train_plainly
 from tests.recipes.finetune.test_resume import make_request, run, unbroken, with_flags
 from tests.recipes.runs import logged
-from tests.support import mixtures
 from tests.support.adapters import adapted
 from tests.support.ranks import run_ranks
 from tests.support.turns import extra

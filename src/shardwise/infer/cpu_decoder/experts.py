@@ -10,7 +10,7 @@ from shardwise.infer.cpu_decoder.layers import read_weight
 from shardwise.infer.decoding import Declined
 from shardwise.kernels.decoder.specs import LinearSpec, MixtureSpec, RoutingSpec
 from shardwise.layout import even_share
-from shardwise.nn.stacks import is_stacked, routers_of
+from shardwise.policy.stacks import is_stacked, routers_of
 from shardwise.policy.tree import Tree
 from shardwise.torch_internals import buffers_of, parameters_of
 

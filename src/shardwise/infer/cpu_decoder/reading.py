@@ -22,10 +22,10 @@ from shardwise.kernels.decoder.specs import (
     misfit,
 )
 from shardwise.layout import Cut
-from shardwise.nn.stacks import is_stacked
 from shardwise.policy import Policy, Rotary
 from shardwise.policy.blocks import Backbone
 from shardwise.policy.splitting.vocabulary import output_layers
+from shardwise.policy.stacks import is_stacked
 from shardwise.policy.tree import Tree, base_layer, unwrapped
 from shardwise.torch_internals import parameters_of
 

@@ -11,13 +11,13 @@ from shardwise.config.schema import ExpertSettings
 from shardwise.errors import ConfigError, ModelError
 from shardwise.layout import Cut
 from shardwise.nn.packed_base import packing_of
-from shardwise.nn.stacks import is_stacked
 from shardwise.parallel.experts.exchange import Exchange
 from shardwise.parallel.experts.listed import ListedExperts
 from shardwise.parallel.experts.routing import check_routing
 from shardwise.parallel.experts.stacked import StackedExperts
 from shardwise.parallel.overrides import Override
 from shardwise.policy.plan import Plan, Projection
+from shardwise.policy.stacks import is_stacked
 from shardwise.policy.tree import base_layer, is_peft
 
 

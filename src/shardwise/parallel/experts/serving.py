@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from shardwise.comm import Group
 from shardwise.comm.functional import all_reduce
 from shardwise.nn.quantized_weight import QuantizedWeight
-from shardwise.nn.stacks import is_stacked
 from shardwise.parallel.experts.exchange import Exchange
 from shardwise.parallel.experts.layers import adapters_of
 from shardwise.parallel.experts.stacked import StackedExperts
 from shardwise.parallel.tensor_parallel import TensorParallel
+from shardwise.policy.stacks import is_stacked
 
 
 def split_experts(model: nn.Module, split: TensorParallel, group: Group) -> None:

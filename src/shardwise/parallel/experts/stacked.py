@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from shardwise.layout import Cut, Part
 from shardwise.nn.packed_base import packing_of
-from shardwise.nn.stacks import MATRICES, between_products, is_routed
 from shardwise.parallel.cuts import HasCut
 from shardwise.parallel.experts.exchange import Exchange, Order
 from shardwise.parallel.experts.grouped import grouped_linear
 from shardwise.parallel.experts.packed import packed_grouped_linear
 from shardwise.parallel.trials import is_tried_alone
+from shardwise.policy.stacks import MATRICES, between_products, is_routed
 from shardwise.torch_internals import parameters_of
 
 

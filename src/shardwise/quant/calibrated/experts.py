@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shardwise.nn.stacks import between_products, is_routed, stacks_of
+from shardwise.policy.stacks import between_products, is_routed, stacks_of
 from shardwise.quant.calibrated.batches import InputBatch
 
 _BORROWED = 0.25  # the weight of a token that went to other experts, where an expert's own have 1 on average

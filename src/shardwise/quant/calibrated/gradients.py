@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise.errors import DataError
 from shardwise.kernels.heap import trim_heap
-from shardwise.nn.stacks import is_routed
+from shardwise.policy.stacks import is_routed
 from shardwise.quant.calibrated.batches import InputBatch
 from shardwise.quant.calibrated.dataflow import input_of
 from shardwise.quant.calibrated.experts import Expert, Routing

@@ -25,7 +25,7 @@ from shardwise.launch.events import Note, Progress, Report
 from shardwise.loading import build_model, open_weights
 from shardwise.materialize import materialize_buffers, replace_data
 from shardwise.models import ModelSource
-from shardwise.nn.stacks import routers_of
+from shardwise.policy.stacks import routers_of
 from shardwise.policy.tree import is_norm
 from shardwise.quant.calibrated.streaming import Journal
 from shardwise.quant.contents import bits_per_weight, in_blocks

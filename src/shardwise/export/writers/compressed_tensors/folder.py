@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.export.model import ExportedModel, LazyTensor
-from shardwise.export.writers.compressed_tensors.names import Stored, cannot_write, names_in_files
+from shardwise.export.writers.compressed_tensors.names import FileTensor, cannot_write, names_in_files
 from shardwise.formats import Format, Packed, row_blocks, unpack
-from shardwise.nn.stacks import routers_of
+from shardwise.policy.stacks import routers_of
 from shardwise.quant.folder import PackedSpec
 from shardwise.storage import SafetensorsWriter, TensorSpec, read_json
 from shardwise.storage.folder import SAFETENSORS
@@ -30,7 +30,9 @@ def write_compressed(exported: ExportedModel, folder: Path) -> None:
     _write_weights(folder / SAFETENSORS, items, keys)
 
 
-def _describe(model: nn.Module, items: Mapping[str, LazyTensor], stored: Mapping[str, list[Stored]]) -> dict[str, Any]:
+def _describe(
+    model: nn.Module, items: Mapping[str, LazyTensor], stored: Mapping[str, list[FileTensor]]
+) -> dict[str, Any]:
     keys = {name: first.key for name, (first, *_) in stored.items()}
     layers: dict[Format, list[str]] = defaultdict(list)
     for name, (spec, _) in items.items():
@@ -66,7 +68,7 @@ def _scheme(format: Format, layers: list[str]) -> dict[str, Any]:
     return {"targets": layers, "weights": weights, "input_activations": None, "format": _LAYOUT}
 
 
-def _write_weights(path: Path, items: Mapping[str, LazyTensor], stored: Mapping[str, list[Stored]]) -> None:
+def _write_weights(path: Path, items: Mapping[str, LazyTensor], stored: Mapping[str, list[FileTensor]]) -> None:
     specs: dict[str, TensorSpec] = {}
     for name, (spec, _) in items.items():
         for key, rows in stored[name]:
