@@ -9,7 +9,7 @@ from shardwise.data import cache, encoding, workers
 from shardwise.data.cache import Tokenized
 from shardwise.data.corpus import Corpus
 from shardwise.data.encoding import Encoder
-from shardwise.data.tokenfile import Packing
+from shardwise.data.tokenfile import RowLayout
 from shardwise.errors import DataError
 from tests.recipes.tiny import CHAT_TEMPLATE, documents, pack, prose, tiny_tokenizer, write_records
 
@@ -22,7 +22,7 @@ def prepare(sources, root, seq_len=32, tokenizer=None, day=None):
     root.mkdir(exist_ok=True)
     begin = lambda name, total: stages.append(name) or (lambda _: None)  # noqa: E731
     tokenized = Tokenized.of(Corpus.find(sources), Encoder(tokenizer or tiny_tokenizer(), day), root, begin)
-    return tokenized.packed(Packing(seq_len), begin), stages, tokenized.census
+    return tokenized.packed(RowLayout(seq_len), begin), stages, tokenized.census
 
 
 def test_only_what_has_changed_is_done_again(tmp_path):

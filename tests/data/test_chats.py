@@ -9,14 +9,14 @@ import pytest
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
-from shardwise.data import chats
 from shardwise.data.census import Census
+from shardwise.data.chats import conversation
+from shardwise.data.chats.template import Template
 from shardwise.data.columns import Columns
 from shardwise.data.documents import document_of
 from shardwise.data.encoding import Encoder
 from shardwise.data.marks import ID_MASK, TARGET
 from shardwise.data.readers.rows import Row
-from shardwise.data.template import Template
 from shardwise.errors import DataError
 from shardwise.models.templates import CHATML_TEMPLATE, PLAIN_TEMPLATE
 from tests.recipes.tiny import CHAT_TEMPLATE, tiny_tokenizer
@@ -229,7 +229,7 @@ def long_talk(replies):
 @pytest.mark.parametrize("name", ["gemma3", "glm5", "llama3_2", "phi3", "qwen2_5", "qwen3"])
 def test_a_long_conversation_gives_what_a_reply_at_a_time_would(monkeypatch, name):
     quick = encode(source(name), long_talk(30))
-    monkeypatch.setattr(chats, "_STRETCH", 1000)
+    monkeypatch.setattr(conversation, "_STRETCH", 1000)
     assert quick == encode(source(name), long_talk(30))
 
 

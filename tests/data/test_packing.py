@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from shardwise.data import cache, encoding, workers
 from shardwise.data.batches import batch_rows
 from shardwise.data.marks import ID_MASK, SAME_ROW, START, TARGET
-from shardwise.data.tokenfile import Packing, write_token_file
+from shardwise.data.tokenfile import RowLayout, write_token_file
 from shardwise.errors import DataError
 from shardwise.launch.events import Note
 from tests.recipes.tiny import (
@@ -157,7 +157,7 @@ def numbered(lengths):
 def test_conversations_of_usual_lengths_leave_under_2_percent_padding(tmp_path, count, seed):
     draw = random.Random(seed)
     lengths = [max(20, min(1025, round(draw.lognormvariate(5.4, 0.7)))) for _ in range(count)]
-    tokens = write_token_file(numbered(lengths), Packing(1024), tmp_path / "rows")
+    tokens = write_token_file(numbered(lengths), RowLayout(1024), tmp_path / "rows")
     assert sorted(segments(tokens)) == [[number] * size for number, size in enumerate(lengths, 1)]
     assert tokens.padding == 1 - sum(lengths) / (tokens.rows * 1025) < 0.02
 
@@ -166,7 +166,7 @@ def test_a_share_parts_the_data_and_keeps_a_conversation_on_one_side(tmp_path):
     parts = numbered([5] * 600)
     for second in parts[1::2]:
         second[0] |= SAME_ROW
-    sides = (write_token_file(parts, Packing(16, 0.1, side), tmp_path / str(side)) for side in (False, True))
+    sides = (write_token_file(parts, RowLayout(16, 0.1, side), tmp_path / str(side)) for side in (False, True))
     trained, held = ({ids[0] for ids in segments(side)} for side in sides)
     assert (trained | held, trained & held) == (set(range(1, 601)), set())
     assert len(held) == pytest.approx(60, abs=2)
@@ -177,7 +177,7 @@ def test_a_share_parts_the_data_and_keeps_a_conversation_on_one_side(tmp_path):
 def test_a_share_of_one_long_text_goes_by_the_row(tmp_path):
     text = np.arange(1601, dtype=np.uint32) | TARGET
     text[0] = START
-    sides = (write_token_file([text], Packing(16, 0.1, side), tmp_path / str(side)) for side in (False, True))
+    sides = (write_token_file([text], RowLayout(16, 0.1, side), tmp_path / str(side)) for side in (False, True))
     trained, held = map(targets, sides)
     assert sorted(trained + held) == list(range(1, 1601))
     assert len(held) == pytest.approx(160, abs=16)

@@ -22,7 +22,7 @@ from shardwise.data.census import Census
 from shardwise.data.corpus import Corpus
 from shardwise.data.encoding import Encoder
 from shardwise.data.marks import START, Marked
-from shardwise.data.tokenfile import Packing, TokenFile, write_token_file
+from shardwise.data.tokenfile import RowLayout, TokenFile, write_token_file
 from shardwise.data.workers import tokenize
 from shardwise.errors import DataError
 
@@ -57,7 +57,7 @@ class Tokenized:
 
         return Tokenized(folder, Census.from_json(_cached(folder / "tokens", write)))
 
-    def packed(self, packing: Packing, begin: Begin) -> TokenFile:
+    def packed(self, packing: RowLayout, begin: Begin) -> TokenFile:
         def write(path: Path) -> dict[str, Any]:
             parts = self.read(begin("Packing", (self.folder / "tokens").stat().st_size))
             return asdict(write_token_file(parts, packing, path)) | {"path": None}

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardwise.data.census import Census
+from shardwise.data.chats.messages import Message, parse_messages, parse_tools
 from shardwise.data.columns import Columns
-from shardwise.data.messages import Message, parse_messages, parse_tools
 from shardwise.data.readers.rows import MAX_ROW_CHARS, Row, column_key, parse_json, too_long
 from shardwise.data.readers.textfile import FRAGMENT_CHARS
 from shardwise.errors import DataError

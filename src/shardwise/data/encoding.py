@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwise.data.census import Census
-from shardwise.data.chats import Conversation
+from shardwise.data.chats.conversation import Conversation
+from shardwise.data.chats.template import Template
 from shardwise.data.documents import Chat, Completion, Document, Text, TokenIds
 from shardwise.data.marks import ID_MASK, SAME_ROW, TARGET, Marked, as_start
-from shardwise.data.template import Template
 from shardwise.errors import DataError
 from shardwise.models.templates import PLAIN_TEMPLATE
 
@@ -19,7 +19,7 @@ PIECE_CHARS = 1 << 15
 _CONTEXT_CHARS = 256
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     """Of a text. It gives the tokens that it has within the whole."""
 
     before: str  # the end of the last piece; empty for the first
@@ -55,17 +55,17 @@ class Encoder:
             marked[0] |= SAME_ROW if number else 0
             yield marked
 
-    def pieces(self, fragments: Iterable[str]) -> Iterator[Piece]:
+    def pieces(self, fragments: Iterable[str]) -> Iterator[TextPiece]:
         before, text = "", ""
         for fragment in fragments:
             text += fragment
             while len(text) >= PIECE_CHARS + _CONTEXT_CHARS:
                 cut = self._find_cut(text)
-                yield Piece(before, text[:cut], False)
+                yield TextPiece(before, text[:cut], False)
                 before, text = text[cut - _CONTEXT_CHARS : cut], text[cut:]
-        yield Piece(before, text, True)
+        yield TextPiece(before, text, True)
 
-    def encode_piece(self, piece: Piece, census: Census) -> Marked:
+    def encode_piece(self, piece: TextPiece, census: Census) -> Marked:
         before, text, is_last = piece
         ids = self._ids_after(before, self._without_end(text) if is_last else text) + self._closing * is_last
         if before:

@@ -12,7 +12,7 @@ from shardwise.data.packing import Packer, Windows, pack
 
 
 @dataclass(frozen=True)
-class Packing:
+class RowLayout:
     seq_len: int
     share: float = 0.0  # see `Windows`
     held_out: bool = False
@@ -40,7 +40,7 @@ class TokenFile:
         return np.memmap(self.path, np.uint32, "r", shape=(self.rows, self.seq_len + 1))
 
 
-def write_token_file(parts: Iterable[Marked], packing: Packing, path: Path) -> TokenFile:
+def write_token_file(parts: Iterable[Marked], packing: RowLayout, path: Path) -> TokenFile:
     width, digest = packing.seq_len + 1, xxhash.xxh3_128()
     windows = Windows(width, packing.share, packing.held_out)
     rows = tokens = targets = largest_id = 0

@@ -17,7 +17,7 @@ from shardwise.data.census import Census
 from shardwise.data.columns import Columns
 from shardwise.data.corpus import Corpus
 from shardwise.data.documents import document_of
-from shardwise.data.encoding import Encoder, Piece
+from shardwise.data.encoding import Encoder, TextPiece
 from shardwise.data.marks import Marked
 from shardwise.data.readers.files import Prose
 from shardwise.data.readers.rows import Row
@@ -28,7 +28,7 @@ _TASKS_ALONE = 4  # so little is done before workers would be up
 _MOST_WORKERS = 32  # one process reads for all
 _PARSED_ROW_CHARS = 1 << 11  # a guess
 
-Task = list[Row | Piece]
+Task = list[Row | TextPiece]
 _inherited: tuple[Encoder, Columns]
 
 
@@ -50,7 +50,7 @@ def _tasks(corpus: Corpus, encoder: Encoder, advance: Callable[[int], None], mos
     for item in corpus.read(advance):
         for part in encoder.pieces(item.fragments) if isinstance(item, Prose) else [item]:
             task.append(part)
-            is_piece = isinstance(part, Piece)
+            is_piece = isinstance(part, TextPiece)
             chars += len(part.text) if is_piece else _PARSED_ROW_CHARS if part.is_parsed else len(part.content)  # type: ignore[union-attr]
             if chars >= most:
                 yield task
@@ -62,7 +62,7 @@ def _tasks(corpus: Corpus, encoder: Encoder, advance: Callable[[int], None], mos
 def _run(task: Task, encoder: Encoder, columns: Columns) -> tuple[Marked, Census]:
     runs, census = [np.empty(0, np.uint32)], Census()
     for part in task:
-        if isinstance(part, Piece):
+        if isinstance(part, TextPiece):
             runs.append(encoder.encode_piece(part, census))
         elif document := document_of(part, columns, census):
             runs += encoder.encode(document, census)

@@ -18,7 +18,7 @@ from shardwise.launch.events import Note, Progress, Report, Stage
 
 if TYPE_CHECKING:  # NumPy would slow down `--help`
     from shardwise.data.cache import Begin, Tokenized
-    from shardwise.data.tokenfile import Packing, TokenFile
+    from shardwise.data.tokenfile import RowLayout, TokenFile
 
 Sources = Name | Sequence[Name]
 
@@ -45,7 +45,7 @@ def tokenize_corpus(
     return tokenized
 
 
-def pack_rows(corpus: Corpus, tokenized: Tokenized, packing: Packing, report: Report) -> TokenFile:
+def pack_rows(corpus: Corpus, tokenized: Tokenized, packing: RowLayout, report: Report) -> TokenFile:
     return _checked(corpus, tokenized.packed(packing, _stages(report)), tokenized.census, report)
 
 
@@ -55,14 +55,14 @@ def rows_to_score(
     """With `max_targets`, no more of the data is read than gives them."""
     from shardwise.data.encoding import Encoder
     from shardwise.data.packing import limited
-    from shardwise.data.tokenfile import Packing, write_token_file
+    from shardwise.data.tokenfile import RowLayout, write_token_file
     from shardwise.data.workers import tokenize
 
     if max_targets is None:
-        return pack_rows(corpus, tokenize_corpus(corpus, tokenizer, scratch, report), Packing(seq_len), report)
+        return pack_rows(corpus, tokenize_corpus(corpus, tokenizer, scratch, report), RowLayout(seq_len), report)
     census, stage = Census(), Stage("Tokenizing", corpus.size, report)
     with closing(tokenize(corpus, Encoder(tokenizer), census, stage.advance, alone=True)) as parts:
-        tokens = write_token_file(limited(parts, max_targets), Packing(seq_len), scratch / "tokens")
+        tokens = write_token_file(limited(parts, max_targets), RowLayout(seq_len), scratch / "tokens")
     _tell_of(census, tokenizer, report)
     return _checked(corpus, tokens, census, report)
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from shardwise import ConfigError
 from shardwise.comm.attempts import fresh_store
 from shardwise.comm.network import Lifeline
-from shardwise.recipes.finetune import lock
+from shardwise.recipes.finetune.output import lock
 from tests.launch.hosts import script
 from tests.launch.running import LAUNCH, free_port, kill
 from tests.recipes.runs import logged

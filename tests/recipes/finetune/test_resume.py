@@ -20,8 +20,8 @@ from shardwise.launch.notes import warnings_as_notes
 from shardwise.materialize.pretrained import PretrainedTensors as StoredWeights
 from shardwise.recipes.evaluate.request import EvalRequest
 from shardwise.recipes.finetune import checkpoints
-from shardwise.recipes.finetune.lock import holding
-from shardwise.recipes.finetune.metrics import MetricsLog
+from shardwise.recipes.finetune.output.lock import holding
+from shardwise.recipes.finetune.output.metrics import MetricsLog
 from shardwise.recipes.finetune.schedule import RateCurve
 from shardwise.recipes.finetune.settings import Saving
 from shardwise.train.trackers import Trackers
@@ -300,7 +300,7 @@ def test_a_failed_background_save_ends_the_run_and_is_told_once(asked):
 
 
 def test_a_second_command_in_the_folder_is_refused_and_touches_nothing(asked, monkeypatch):
-    monkeypatch.setattr("shardwise.recipes.finetune.lock._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("shardwise.recipes.finetune.output.lock._PATIENCE_SECONDS", 0)
     job, refusals = asked.prepare(1, asked.data.parent, ignore), []
 
     def start_another(event):

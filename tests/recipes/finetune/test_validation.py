@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from shardwise.errors import CheckpointError, ConfigError
 from shardwise.launch.events import ignore
 from shardwise.recipes.finetune.defaults import usual_lr
-from shardwise.recipes.finetune.plot import draw_losses
+from shardwise.recipes.finetune.output.plot import draw_losses
 from shardwise.recipes.finetune.settings import Saving
 from shardwise.recipes.finetune.training_data import DataFlags
 from tests.recipes.runs import make_request, run, run_job, saved_steps, unbroken, weights, with_flags

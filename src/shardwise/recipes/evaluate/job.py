@@ -14,7 +14,7 @@ from shardwise.data.tokenfile import TokenFile
 from shardwise.infer import init_inference
 from shardwise.launch.events import Progress, Report
 from shardwise.nn.fused_loss import chunk_tokens
-from shardwise.recipes.finetune.metrics import peak_memory
+from shardwise.recipes.finetune.output.metrics import peak_memory
 from shardwise.recipes.finetune.settings import MICRO_BATCH_TOKENS, Precision
 from shardwise.recipes.language_model import LanguageModel
 from shardwise.recipes.pretrained import Pretrained

@@ -8,8 +8,8 @@ from shardwise.checkpoint.contents import DamageError
 from shardwise.checkpoint.opening import candidates, open_tag
 from shardwise.errors import CheckpointError, ConfigError, ShardwiseError
 from shardwise.recipes.finetune.continuity import Record
-from shardwise.recipes.finetune.lock import Hold
-from shardwise.recipes.finetune.metrics import MetricsLog
+from shardwise.recipes.finetune.output.lock import Hold
+from shardwise.recipes.finetune.output.metrics import MetricsLog
 from shardwise.recipes.finetune.settings import Saving
 from shardwise.storage.location import Location
 from shardwise.storage.remote import StoreError

@@ -17,15 +17,15 @@ from shardwise.data.tokenfile import TokenFile
 from shardwise.errors import ConfigError, DataError
 from shardwise.launch.events import Note, Progress, Report
 from shardwise.launch.stopping import Interrupted, stop_request
-from shardwise.recipes.finetune.card import model_card
 from shardwise.recipes.finetune.checkpoints import SaveSchedule, restore, tag_of
 from shardwise.recipes.finetune.continuity import Record, Terms, check_continuation, is_read_anew
-from shardwise.recipes.finetune.lock import Hold, holding
 from shardwise.recipes.finetune.loop import Loop
-from shardwise.recipes.finetune.metrics import MetricsLog, peak_memory
-from shardwise.recipes.finetune.model_folder import ModelFolder
 from shardwise.recipes.finetune.objective import TrainedModel
-from shardwise.recipes.finetune.run_folder import Found, RunFolder, empty
+from shardwise.recipes.finetune.output.card import model_card
+from shardwise.recipes.finetune.output.lock import Hold, holding
+from shardwise.recipes.finetune.output.metrics import MetricsLog, peak_memory
+from shardwise.recipes.finetune.output.model_folder import ModelFolder
+from shardwise.recipes.finetune.output.run_folder import Found, RunFolder, empty
 from shardwise.recipes.finetune.settings import Saving, Settings
 from shardwise.recipes.finetune.summary import settings_of
 from shardwise.recipes.finetune.validation import Validation
@@ -65,6 +65,10 @@ class Finetune:
     @property
     def out(self) -> Path:
         return self.folder.path
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return settings_of(self.terms, self.settings, self.tokens)
 
     @property
     def _is_adapter(self) -> bool:
@@ -125,7 +129,7 @@ class Finetune:
         for folder in found.in_the_way:  # only now that the model is known to load
             report(Note(f"Removing what {folder} holds, as --overwrite asks."))
             empty(folder, only_checkpoints=bool(self.folder.elsewhere) and folder == self.folder.checkpoints)
-        settings = settings_of(self) | {"model": self.terms.model, "data": self.terms.data}
+        settings = self.summary | {"model": self.terms.model, "data": self.terms.data}
         log = MetricsLog(self.out, record.step, Trackers(self.trackers, self.out, record.name, settings, record.step))
         if (lost := record.step - len(log.losses)) > 0:
             report(Note(f"Warning: {self.out / 'metrics.jsonl'} has lost {lost:,} of the earlier steps."))
@@ -202,7 +206,7 @@ class Finetune:
             with mesh.together("saving the model"):
                 if hold and log:
                     self.model.write_companions(folder.staging, self.lora)
-                    card = model_card(self.model.source, record, settings_of(self), log.losses, step, self._is_adapter)
+                    card = model_card(self.model.source, record, self.summary, log.losses, step, self._is_adapter)
                     folder.add_card(card)
                     folder.publish(origin, hold.check)
         except Interrupted as stop:

@@ -14,9 +14,9 @@ from shardwise.launch.stopping import Interrupted, stop_request
 from shardwise.recipes.finetune.checkpoints import SaveSchedule
 from shardwise.recipes.finetune.continuity import Record
 from shardwise.recipes.finetune.divergence import DivergenceError, Trial
-from shardwise.recipes.finetune.lock import Hold
-from shardwise.recipes.finetune.metrics import MetricsLog, peak_memory
 from shardwise.recipes.finetune.objective import TrainedModel
+from shardwise.recipes.finetune.output.lock import Hold
+from shardwise.recipes.finetune.output.metrics import MetricsLog, peak_memory
 from shardwise.recipes.finetune.validation import Validation
 from shardwise.train import Engine
 

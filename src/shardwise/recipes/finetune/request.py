@@ -16,7 +16,7 @@ from shardwise.recipes.finetune.defaults import (
     usual_eval_every,
     usual_lr,
 )
-from shardwise.recipes.finetune.lock import check_free
+from shardwise.recipes.finetune.output.lock import check_free
 from shardwise.recipes.finetune.settings import Flags, Saving, Settings, resolve_settings
 from shardwise.recipes.finetune.training_data import DataFlags, FoundData, TrainingData
 from shardwise.recipes.lora import Lora
@@ -58,7 +58,7 @@ class TrainRequest:
         found = self.reading.find(self.data, report)
         report(Progress("Finding the model"))
         from shardwise.recipes.finetune.job import Finetune, check_optimizer
-        from shardwise.recipes.finetune.run_folder import RunFolder
+        from shardwise.recipes.finetune.output.run_folder import RunFolder
         from shardwise.recipes.finetune.summary import describe_run
         from shardwise.recipes.finetune.validation import Validation
         from shardwise.recipes.plan.advice import advise
@@ -83,7 +83,8 @@ class TrainRequest:
             validation = Validation(data.held_out, self.eval_every or usual_eval_every(terms.steps, an_epoch, batches))
         job = Finetune(data.model, data.tokens, settings, folder, terms, self.saving, run.lora, validation, trackers)
         warning = advise(self.model, data.model.config(), settings, terms.seq_len, run.lora, this_machine(ranks))
-        for text in filter(None, [*settings.notes, data.describe(), *describe_run(job, ranks), warning]):
+        lines = describe_run(job.summary, settings, run.lora, validation, ranks)
+        for text in filter(None, [*settings.notes, data.describe(), *lines, warning]):
             report(Note(text))
         return job
 

@@ -97,7 +97,7 @@ class FoundData:
         day: date | None = None,
         packer: Packer = "tight",
     ) -> TrainingData:
-        from shardwise.data.tokenfile import Packing
+        from shardwise.data.tokenfile import RowLayout
         from shardwise.models.companions import Tuning
         from shardwise.models.templates import PLAIN_TEMPLATE
 
@@ -118,9 +118,9 @@ class FoundData:
         tuning = Tuning(template or own.chat_template, (*own.added_tokens, *added), stops, visible)
         model = model.tuned(tuning, range(known, len(tokenizer)))
         seq_len = model.seq_len(seq_len, usual_seq_len([each.census for each in tokenized], device))
-        tokens, held = pack_rows(self.corpus, tokenized[0], Packing(seq_len, self.share, packer=packer), report), None
+        tokens, held = pack_rows(self.corpus, tokenized[0], RowLayout(seq_len, self.share, packer=packer), report), None
         if self.held_out or self.share:
-            held = pack_rows(corpora[-1], tokenized[-1], Packing(seq_len, self.share, bool(self.share)), report)
+            held = pack_rows(corpora[-1], tokenized[-1], RowLayout(seq_len, self.share, bool(self.share)), report)
         for each in filter(None, (tokens, held)):
             model.check_tokens(each)
         return TrainingData(model, tokens, held, census, tokenized[0])

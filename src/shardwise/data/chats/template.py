@@ -7,7 +7,7 @@ from datetime import date
 from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
 
-from shardwise.data.messages import END_THINK, THINK, Message, parts_of
+from shardwise.data.chats.messages import END_THINK, THINK, Message, parts_of
 
 MARK = "Zq7mark"
 _ASKING: list[Message] = [{"role": "user", "content": "Ask"}]

@@ -1,6 +1,6 @@
 """The scripts in examples/front_ends on us and on DeepSpeed, and accelerate and Lightning beside our own engine.
 
-    python -m benchmarks.training.front_ends --data wikitext-2-valid.txt --peer-python peers/bin/python
+    python -m benchmarks.migration.front_ends --data wikitext-2-valid.txt --peer-python peers/bin/python
 
 accelerate takes CPU ranks for separate jobs, which is mended for DeepSpeed too. Lightning gives DeepSpeed only GPUs.
 """

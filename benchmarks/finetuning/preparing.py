@@ -1,6 +1,6 @@
 """How preparing the data grows with it: time, peak memory of all processes, and the time when it is cached.
 
-    python -m benchmarks.training.preparing --data chats.jsonl --megabytes 100 1000
+    python -m benchmarks.finetuning.preparing --data chats.jsonl --megabytes 100 1000
 
 The rows of `--data` are repeated up to each size. Nothing remembers a row, so that is no easier than new ones.
 """

@@ -12,9 +12,9 @@ from shardwise.checkpoint.native.publication import remove_checkpoints
 from shardwise.errors import ConfigError
 from shardwise.recipes.finetune.checkpoints import newest_record
 from shardwise.recipes.finetune.continuity import Record, Taken, Terms, check_continuation
-from shardwise.recipes.finetune.lock import LOCK
-from shardwise.recipes.finetune.metrics import LINES, is_our_record
-from shardwise.recipes.finetune.model_folder import ModelFolder
+from shardwise.recipes.finetune.output.lock import LOCK
+from shardwise.recipes.finetune.output.metrics import LINES, is_our_record
+from shardwise.recipes.finetune.output.model_folder import ModelFolder
 from shardwise.storage.location import Location, as_location
 
 _LOGS = (".log", ".out", ".err")  # a job's output is often sent into its folder before the command starts

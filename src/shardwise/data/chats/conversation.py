@@ -9,9 +9,9 @@ import re
 from dataclasses import dataclass, field
 
 from shardwise.data.census import Finding
+from shardwise.data.chats.messages import END_THINK, THINK, Message, parts_of
+from shardwise.data.chats.template import MARK, Template, shared_start
 from shardwise.data.documents import Chat, size_of
-from shardwise.data.messages import END_THINK, THINK, Message, parts_of
-from shardwise.data.template import MARK, Template, shared_start
 from shardwise.errors import DataError
 
 # Where each reply needs its own copy of all before it, the work grows with the square of the length.

@@ -13,8 +13,8 @@ import xxhash
 
 from shardwise.errors import ModelError
 from shardwise.models.adapters import find_adapter_weights
-from shardwise.recipes.finetune.card import CARD
 from shardwise.recipes.finetune.continuity import Taken
+from shardwise.recipes.finetune.output.card import CARD
 from shardwise.storage import WeightFiles, read_json
 from shardwise.storage.destination import RECORD
 from shardwise.storage.durable import writing

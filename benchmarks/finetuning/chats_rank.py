@@ -1,4 +1,4 @@
-"""One rank of one contender of `finetune.py`. It runs in shardwise's environment or in the peers'."""
+"""One rank of one contender of `chats.py`. It runs in shardwise's environment or in the peers'."""
 
 import ctypes
 import gc

@@ -1,6 +1,6 @@
 """Trains a tiny model with each DeepSpeed config in a folder, and lists those that are refused.
 
-    python -m benchmarks.training.public_configs FOLDER
+    python -m benchmarks.migration.public_configs FOLDER
 
 `"auto"` is filled as Trainer would. Batch and tensor sizes are fitted to two ranks.
 """

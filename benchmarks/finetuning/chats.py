@@ -1,6 +1,6 @@
 """`shardwise train` on conversations, beside TRL's SFTTrainer with FSDP2 and with DeepSpeed, all packed and compiled.
 
-    python -m benchmarks.training.finetune --data chats.jsonl --peer-python peers/bin/python
+    python -m benchmarks.finetuning.chats --data chats.jsonl --peer-python peers/bin/python
 
 Each contender packs the same conversations in its own way, and the second epoch is timed.
 """
@@ -19,7 +19,7 @@ from benchmarks.training.train import STAGE_3
 from shardwise.data.census import Census
 from shardwise.data.corpus import Corpus
 
-RANK_SCRIPT = str(Path(__file__).with_name("finetune_rank.py"))
+RANK_SCRIPT = str(Path(__file__).with_name("chats_rank.py"))
 # With the marks that TRL needs, so that all have the same targets.
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}{% if m.role == 'assistant' %}{% generation %}"

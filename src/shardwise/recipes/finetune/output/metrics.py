@@ -47,7 +47,7 @@ class MetricsLog:
         self._trackers.log(step, tags)
 
     def plot(self, evals: list[list[Any]], best: list[Any] | None) -> None:
-        from shardwise.recipes.finetune.plot import as_png, draw_losses  # matplotlib is slow to import
+        from shardwise.recipes.finetune.output.plot import as_png, draw_losses  # matplotlib is slow to import
 
         with self._plot.tolerating():
             self._plot.open().truncate(0)

@@ -1,0 +1,1 @@
+"""A run's `--out`: whose it is, and what is written there."""
