@@ -9,7 +9,7 @@ import torch
 import shardwise as sw
 from shardwise import kernels
 from shardwise.formats import BLOCK_FORMATS, Packed, dequantize, lookup
-from shardwise.quant.calibrated.hessians import Moments, band_moments, couple
+from shardwise.quant.calibrated.damage.hessians import Moments, band_moments, couple
 from shardwise.quant.calibrated.rounding import round_matrix
 
 every_type = pytest.mark.parametrize("format", BLOCK_FORMATS.values(), ids=str)

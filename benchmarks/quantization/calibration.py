@@ -22,8 +22,8 @@ from shardwise.export.sources.packed import from_packed
 from shardwise.models import companions_of
 from shardwise.quant.calibrated import Quantizer, QuantizeSettings
 from shardwise.quant.calibrated.batches import read_batches
+from shardwise.quant.calibrated.damage.measuring import measure
 from shardwise.quant.calibrated.fitting import round_blocks, round_plainly
-from shardwise.quant.calibrated.measuring import measure
 from shardwise.quant.calibrated.streaming import RoundedMatrices
 from shardwise.quant.targets import install
 

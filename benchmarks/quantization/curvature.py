@@ -25,7 +25,7 @@ from shardwise.data.excerpts import ids_of, sample_marked
 from shardwise.formats import Format, dequantize, quantize
 from shardwise.policy import find_blocks
 from shardwise.quant.calibrated.batches import read_batches
-from shardwise.quant.calibrated.gradients import measure_gradients
+from shardwise.quant.calibrated.damage.gradients import measure_gradients
 from shardwise.quant.calibrated.patching import undisturbed, with_weights
 from shardwise.quant.curvature.hessian import Hessian
 from shardwise.quant.curvature.hutchinson import samples

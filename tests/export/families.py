@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from tests.support.architectures import transformer
+from tests.support.tiny.architectures import transformer
 
 SIZES = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 330}
 _LLAMA = SIZES | {"num_key_value_heads": 2, "intermediate_size": 96, "max_position_embeddings": 256}

@@ -122,8 +122,7 @@ def test_the_restrictions_are_vllms():
         (FORMAT, "llama", "48 inputs"),
         (FORMAT, "mamba", "a convolution"),
         (FORMAT, None, "no model of transformers"),
-        ("gguf", "llama", "48 inputs"),
-        ("gguf", "gpt2", "no causal model of"),
+        ("gguf", "mamba", "no causal model of"),
         ("gguf", None, "no model of transformers"),
     ],
 )

@@ -19,7 +19,7 @@ from shardwise.quant.targets import choose_formats, find_targets
 from tests.export.families import FAMILIES, LLAMA3
 from tests.quant.support import dequantized
 from tests.recipes.tiny import CHAT_TEMPLATE, tiny_tokenizer
-from tests.support.architectures import transformer
+from tests.support.tiny.architectures import transformer
 
 SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 96}
 SIZES |= {"num_hidden_layers": 1, "vocab_size": 330, "max_position_embeddings": 64, "head_dim": 16}

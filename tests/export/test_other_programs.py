@@ -14,7 +14,7 @@ from shardwise.formats import Format, dequantize, quantize
 from tests.cli.test_commands import invoke, result_of
 from tests.quant.support import relative_error
 from tests.recipes.tiny import prose, save_tiny_model, tiny_model, tiny_tokenizer
-from tests.support.architectures import scrambled
+from tests.support.tiny.architectures import scrambled
 
 IDS = torch.arange(5, 17).view(2, 6)
 ROUND = ["quantize", "base", "--method", "rtn", "--bits", "4.5", "--out", "out"]

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import shardwise as sw
 from shardwise.kernels import Product
-from tests.support.architectures import ARCHITECTURES, text_inputs
+from tests.support.tiny.architectures import ARCHITECTURES, text_inputs
 
 
 def build(name="llama", **changes):

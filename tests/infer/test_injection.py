@@ -22,8 +22,8 @@ from tests.infer.serving import (
     snapshot,
 )
 from tests.support import models
-from tests.support.architectures import ARCHITECTURES, logits_of
 from tests.support.ranks import run_ranks
+from tests.support.tiny.architectures import ARCHITECTURES, logits_of
 from tests.support.turns import extra
 
 

@@ -13,8 +13,8 @@ from tests.loading.support import on_meta
 from tests.loading.test_file_lists import write_files, write_list
 from tests.loading.test_training import llama, save
 from tests.materialize.support import scrambled
-from tests.support.megatron import MegatronGPT
 from tests.support.ranks import run_ranks
+from tests.support.tiny.megatron import MegatronGPT
 
 TOKENS = torch.tensor([[5, 66, 0, 31, 17], [9, 9, 48, 3, 60]])
 

@@ -13,7 +13,7 @@ from shardwise.policy import FileNames, policy_for
 from tests.loading.megatron_files import rank_state, write
 from tests.loading.support import load, on_meta
 from tests.materialize.support import assert_identical, materialize, scrambled, tiny
-from tests.support.megatron import MegatronConfig, MegatronGPT
+from tests.support.tiny.megatron import MegatronConfig, MegatronGPT
 
 pytestmark = pytest.mark.filterwarnings("error:.*records no checkpoint version")
 CONFIG = MegatronConfig(hidden_size=24, num_attention_heads=6)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from tests.support import models
-from tests.support.architectures import transformer
+from tests.support.tiny.architectures import transformer
 from tests.support.training import SGD, Run
 
 _SIZES = {"hidden_size": 24, "intermediate_size": 20, "num_hidden_layers": 2}

@@ -9,9 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from tests.support import models
-from tests.support.architectures import ARCHITECTURES
 from tests.support.models import loss_of, seeded
 from tests.support.ranks import TRANSPORTS, run_ranks
+from tests.support.tiny.architectures import ARCHITECTURES
 from tests.support.training import Run, assert_equal, assert_identical, describe_engine, rows_of
 from tests.support.turns import in_turns
 from tests.train.zero.test_memory import language_loss, plain_product, sharded_product

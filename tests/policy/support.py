@@ -9,10 +9,10 @@ from torch.nn import functional
 
 import shardwise as sw
 from shardwise.policy import MLP, Attention, Norm, Policy
-from tests.support.architectures import logits_of, scrambled, text_inputs
-from tests.support.megatron import Output
 from tests.support.models import VOCABULARY
 from tests.support.ranks import run_ranks
+from tests.support.tiny.architectures import logits_of, scrambled, text_inputs
+from tests.support.tiny.megatron import Output
 
 
 def _on_rank(model, inputs, tensor_size, policy):

@@ -10,7 +10,7 @@ from torch import nn
 
 from shardwise.errors import ConfigError
 from shardwise.policy import Policy, find_blocks, policy_for, register_policy, registry
-from tests.support.architectures import ARCHITECTURES
+from tests.support.tiny.architectures import ARCHITECTURES
 
 
 class Net(nn.Module):

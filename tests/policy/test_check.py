@@ -10,7 +10,7 @@ import shardwise as sw
 from shardwise.comm.threads import run_as_threads
 from shardwise.policy import policy_for
 from tests.policy.support import INPUTS, OWN_POLICY, OwnModel, with_attention
-from tests.support.architectures import ARCHITECTURES
+from tests.support.tiny.architectures import ARCHITECTURES
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bloom", "bert", "t5", "clip"])

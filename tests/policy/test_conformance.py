@@ -14,10 +14,10 @@ from shardwise.policy.bytecode import reads_weight
 from shardwise.policy.tree import Tree
 from tests.policy.reference import ReferenceBlock
 from tests.policy.support import INPUTS, OWN_POLICY, OwnModel, assert_split_matches
-from tests.support import families
-from tests.support.architectures import ARCHITECTURES
 from tests.support.models import VOCABULARY
 from tests.support.ranks import run_ranks
+from tests.support.tiny import families
+from tests.support.tiny.architectures import ARCHITECTURES
 from tests.support.turns import in_turns
 
 TOWERS = {"clip_text_model", "clip_vision_model"}  # both are in the model of "clip"

@@ -7,7 +7,7 @@ import pytest
 import shardwise as sw
 from shardwise.policy import MLP, Attention, FileNames, Norm, Policy, Rotary, policy_for, registry
 from tests.policy.support import OWN_POLICY, with_attention
-from tests.support.architectures import ARCHITECTURES
+from tests.support.tiny.architectures import ARCHITECTURES
 
 
 def test_policies_are_frozen_values():

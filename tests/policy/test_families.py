@@ -13,9 +13,9 @@ from shardwise.policy import Mixer, architectures, make_plan, policy_for
 from shardwise.policy.blocks import has_plain_attention
 from tests.infer.serving import logits, prompts, serve
 from tests.policy.support import INPUTS, assert_split_matches
-from tests.support.architectures import scrambled
-from tests.support.families import FAMILIES
 from tests.support.ranks import run_ranks
+from tests.support.tiny.architectures import scrambled
+from tests.support.tiny.families import FAMILIES
 from tests.support.turns import extra
 
 # Those that bring a way of splitting of their own run by default, on ranks that do not divide their heads.

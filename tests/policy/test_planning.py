@@ -13,7 +13,7 @@ from shardwise.policy import Policy, make_plan, policy_for, registry
 from shardwise.policy.plan import Plan
 from shardwise.policy.splitting.cuts import width_part
 from tests.policy.support import INPUTS, OWN_POLICY, OwnModel, assert_split_matches, with_attention
-from tests.support.architectures import ARCHITECTURES, scrambled
+from tests.support.tiny.architectures import ARCHITECTURES, scrambled
 
 llama = ARCHITECTURES["llama"].make
 

@@ -7,7 +7,7 @@ from torch import nn
 import shardwise as sw
 from shardwise.policy import make_plan
 from tests.policy.support import INPUTS, OwnBlock, OwnModel, assert_split_matches
-from tests.support.architectures import ARCHITECTURES, SIZES, grouped, text_inputs, transformer
+from tests.support.tiny.architectures import ARCHITECTURES, SIZES, grouped, text_inputs, transformer
 
 _HEADS = {**grouped(9, 3), "head_dim": 4}
 

@@ -5,7 +5,7 @@ import copy
 import torch
 
 from shardwise.formats import dequantize, quantize
-from tests.support.architectures import transformer
+from tests.support.tiny.architectures import transformer
 
 _SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
 _COMMON = {**_SIZES, "intermediate_size": 96, "max_position_embeddings": 64, "num_experts_per_tok": 2}

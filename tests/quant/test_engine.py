@@ -23,7 +23,7 @@ from tests.quant.support import (
     relative_error,
     wide,
 )
-from tests.support.architectures import scrambled, text_inputs
+from tests.support.tiny.architectures import scrambled, text_inputs
 
 
 @pytest.mark.parametrize(("name", "bits"), [("llama", 8), ("llama", 3), ("gpt2", 4), ("gpt_neox", 6), ("gemma", 5)])

@@ -20,7 +20,7 @@ for name in ("checkpoint", "infer", "loading", "quant", "recipes", "train"):
         if not module.name.endswith("__main__"):
             importlib.import_module(module.name)
 transformers = importlib.import_module("transformers")
-for name in (*importlib.import_module("tests.support.architectures").ARCHITECTURES, "mixtral", "t5"):
+for name in (*importlib.import_module("tests.support.tiny.architectures").ARCHITECTURES, "mixtral", "t5"):
     if name in transformers.CONFIG_MAPPING:
         transformers.MODEL_MAPPING.get(transformers.CONFIG_MAPPING[name], None)  # which imports the model's code
 gc.freeze()  # or every full collection in every worker walks all of these modules

@@ -69,7 +69,7 @@ def takes_effect(key: str) -> bool:
 
 def effective_values(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """By their dotted keys."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in config.items():
         if isinstance(value, Mapping):
             values |= effective_values(value, f"{prefix}{name}.")

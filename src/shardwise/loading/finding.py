@@ -59,8 +59,10 @@ def _read_run(folder: Path) -> SavedRun | None:
 
 def _tuning_of(terms: dict[str, Any]) -> Tuning:
     match terms.get("tuning"):
-        case {"chat_template": str() | None as template, "added_tokens": list(tokens), "stop_ids": list(stops)} as own:
-            visible = tuple(token for token in map(str, tokens) if token in (own.get("visible_tokens") or ()))
+        case {"chat_template": str() | None as template, "added_tokens": list(tokens), "stop_ids": list(stops)}:
+            visible = tuple(
+                token for token in map(str, tokens) if token in (terms["tuning"].get("visible_tokens") or ())
+            )
             return Tuning(template, tuple(map(str, tokens)), tuple(n for n in stops if isinstance(n, int)), visible)
     return Tuning()
 

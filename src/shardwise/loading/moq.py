@@ -8,7 +8,7 @@ import torch
 from shardwise.checkpoint.contents import Checkpoint, CheckpointView, DamageError, Key
 from shardwise.errors import ModelError
 from shardwise.layout import Box, Shape
-from shardwise.quant.moq.grid import Grid
+from shardwise.quant.moq.grid import MoqGrid
 from shardwise.quant.moq.groups import Groups
 from shardwise.quant.moq.packing import rounded_whole
 
@@ -50,6 +50,6 @@ class _Rounded(CheckpointView):
         try:
             fields = dict(self._grids[key.name])
             groups, float_share = Groups(**fields.pop("groups")), fields.pop("float_share")
-            return rounded_whole(Grid(groups, **fields), master, float_share)
+            return rounded_whole(MoqGrid(groups, **fields), master, float_share)
         except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise DamageError.of(self.path, f"the grid of {key.name} cannot be read ({error!r})") from error

@@ -23,7 +23,7 @@ from shardwise.nn.parallel_layers import ColumnParallel, OutputParallel, own_cla
 from shardwise.nn.quantized_weight import QuantizedWeight
 from shardwise.parallel.cuts import using_cuts
 from shardwise.policy.blocks import has_plain_attention
-from shardwise.recipes.leaks import Probe
+from shardwise.recipes.leaks import LeakProbe
 from shardwise.train import Engine
 
 _HUGE = 1e9
@@ -182,7 +182,7 @@ class LanguageModel:
         return rule if torch.allclose(rule.apply_(raw), logits, rtol=1e-4, atol=1e-4) else None
 
     def _keeps_documents_apart(self, seq_len: int) -> bool:
-        probe = Probe(self._features, self.rule.width, self.device, self.is_quantized)
+        probe = LeakProbe(self._features, self.rule.width, self.device, self.is_quantized)
         if not probe.alone.isfinite().all():
             name = type(self.plain).__name__
             raise ModelError(f"{name} puts out NaN or infinity. Check its weights, or use a wider precision.")

@@ -10,7 +10,7 @@ _SHORT_ROW = 3 * _TOKENS
 _FP32_ROUNDING = 1e-4
 
 
-class Probe:
+class LeakProbe:
     """`features` takes ids and positions, and gives a vector for each token."""
 
     def __init__(

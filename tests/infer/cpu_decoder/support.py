@@ -4,8 +4,8 @@ import torch.distributed as dist
 import shardwise as sw
 from shardwise.infer.cpu_decoder import FusedDecoder
 from shardwise.infer.current import CurrentDecoder
-from tests.support.architectures import ARCHITECTURES
 from tests.support.models import VOCABULARY
+from tests.support.tiny.architectures import ARCHITECTURES
 
 COVERED = {
     **{name: {} for name in ("llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma", "phi3")},

@@ -9,7 +9,7 @@ import torch
 from shardwise.kernels import native
 from shardwise.policy import policy_for
 from tests.infer.cpu_decoder.support import assert_decodes_like, built, inject, make
-from tests.support.architectures import grouped, transformer
+from tests.support.tiny.architectures import grouped, transformer
 
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}}
 UNCAPPED = {"hidden_act": "gelu_new", "attn_logit_softcapping": None, "layer_types": ["full_attention"] * 2}

@@ -10,8 +10,8 @@ from tests.infer.cpu_decoder.support import assert_decodes_like, built, inject, 
 from tests.quant.mixtures import MULTIPLIERS, mixture, rounded
 from tests.quant.support import relative_error
 from tests.support.adapters import adapted
-from tests.support.architectures import grouped, transformer
 from tests.support.ranks import run_ranks
+from tests.support.tiny.architectures import grouped, transformer
 from tests.support.turns import extra
 
 COVERED = {

@@ -14,8 +14,8 @@ from shardwise.infer.cpu_decoder import FusedDecoder
 from shardwise.infer.generate import PrefixCache, context_of, loop
 from shardwise.kernels.decoder.program import is_available
 from tests.infer.serving import build, prompts, recorded, serve
-from tests.support.architectures import scrambled
 from tests.support.ranks import run_ranks
+from tests.support.tiny.architectures import scrambled
 
 pytestmark = pytest.mark.skipif(not is_available(), reason="needs the native library")
 LENGTH = {"max_new_tokens": 11}

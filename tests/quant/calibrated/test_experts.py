@@ -5,8 +5,8 @@ import torch
 
 import shardwise as sw
 from shardwise.formats import Format, dequantize, quantize
-from shardwise.quant.calibrated import gradients
 from shardwise.quant.calibrated.batches import read_batches
+from shardwise.quant.calibrated.damage import gradients
 from shardwise.quant.targets import find_targets
 from tests.quant.calibrated.support import kl, tokens
 from tests.quant.mixtures import MIXTURES, mixture

@@ -9,10 +9,10 @@ from shardwise.formats import Format, dequantize, quantize, unpack
 from shardwise.policy import find_blocks
 from shardwise.quant.calibrated.batches import read_batches
 from shardwise.quant.calibrated.budget import allocate
+from shardwise.quant.calibrated.damage.hessians import Moments, band_moments, couple
+from shardwise.quant.calibrated.damage.measuring import measure
 from shardwise.quant.calibrated.fitting import round_blocks
-from shardwise.quant.calibrated.hessians import Moments, band_moments, couple
-from shardwise.quant.calibrated.measuring import measure
-from shardwise.quant.calibrated.plan import Plan
+from shardwise.quant.calibrated.plan import BlockOrder
 from shardwise.quant.calibrated.rounding import round_matrix
 from shardwise.quant.calibrated.streaming import RoundedMatrices
 from shardwise.quant.contents import in_blocks
@@ -37,7 +37,7 @@ def no_steps(*_):
 
 def prepared(model, data, targets=()):
     batches = read_batches(model, data, "calibration", CPU)
-    return Plan(model, find_blocks(model) or {"": model}, targets, batches), batches
+    return BlockOrder(model, find_blocks(model) or {"": model}, targets, batches), batches
 
 
 def test_the_allocation_is_the_best_of_all_that_fit():

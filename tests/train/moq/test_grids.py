@@ -10,7 +10,7 @@ from shardwise.export.model import ExportedModel, LazyTensor
 from shardwise.export.writers.quantized import write_quantized
 from shardwise.layout import Box, Cut, Part
 from shardwise.quant.folder import PackedSpec, QuantizedFolder
-from shardwise.quant.moq.grid import Grid
+from shardwise.quant.moq.grid import MoqGrid
 from shardwise.quant.moq.groups import Groups
 from shardwise.quant.moq.packing import entry_for
 from shardwise.train.moq.weights import RoundedWeight
@@ -79,13 +79,13 @@ def draw_case(seed):
 def test_every_mesh_gives_the_grid_of_the_whole_tensor(seeds):
     for seed in seeds:
         weight, settings, groups, layout, _ = draw_case(seed)
-        grid = Grid(groups, settings["bits"], settings["symmetric"])
+        grid = MoqGrid(groups, settings["bits"], settings["symmetric"])
         alone = on_mesh(weight, grid)
         assert torch.equal(on_mesh(weight, grid, layout), alone), seed
         # The oracle's mean is a float, which now and then falls on the other side of a float16.
         tolerance = 2**-10 if grid.bits < 3 else 0
         torch.testing.assert_close(alone, rounded(weight, **settings), rtol=tolerance, atol=0, msg=str(seed))
-        noisy = Grid(groups, max(3, grid.bits), grid.symmetric, noise_key=seed * 0x01000193 % 2**32)
+        noisy = MoqGrid(groups, max(3, grid.bits), grid.symmetric, noise_key=seed * 0x01000193 % 2**32)
         assert torch.equal(on_mesh(weight, noisy, layout), on_mesh(weight, noisy)), seed
 
 
@@ -94,7 +94,7 @@ def test_a_folder_holds_every_grid_exactly(tmp_path):
     for seed in range(120):
         weight, settings, groups, _, transposed = draw_case(seed)
         key = seed if seed % 3 == 0 and settings["bits"] > 2 else None
-        grid = Grid(groups, settings["bits"], settings["symmetric"], key)
+        grid = MoqGrid(groups, settings["bits"], settings["symmetric"], key)
         weight += seed % 2  # far from zero, which no `Packed` holds
         as_matrix = transposed if weight.dim() == 2 else None
         items[f"w{seed}"] = LazyTensor(*entry_for(grid, as_matrix, grid.symmetric, weight.clone))
@@ -113,7 +113,7 @@ def test_stochastic_rounding_is_unbiased_and_follows_its_key():
     weight = torch.full((200, 200), 0.3 / 8)
     weight[0, 0] = -1  # so the step is an eighth
     one, two = (
-        on_mesh(weight, Grid(Groups.runs((200, 200), 1), 4, noise_key=key)).flatten()[1:] * 8 for key in (7, 2**31)
+        on_mesh(weight, MoqGrid(Groups.runs((200, 200), 1), 4, noise_key=key)).flatten()[1:] * 8 for key in (7, 2**31)
     )
     assert set(one.tolist()) == {0, 1}
     assert one.mean() == pytest.approx(0.3, abs=0.01)
@@ -124,5 +124,5 @@ def test_stochastic_rounding_is_unbiased_and_follows_its_key():
 @pytest.mark.parametrize(("bits", "symmetric"), [(1, True), (2, True), (4, True), (4, False), (16, False)])
 def test_groups_with_no_range_stay_finite_and_near(bits, symmetric):
     weight = torch.tensor([0.0, 1e-30, 0.25, -3.0])[:, None].repeat(1, 8)
-    result = on_mesh(weight, Grid(Groups.runs((4, 8), 4), bits, symmetric))
+    result = on_mesh(weight, MoqGrid(Groups.runs((4, 8), 4), bits, symmetric))
     torch.testing.assert_close(result, weight, rtol=1 / 8 if symmetric else 1e-3, atol=1e-7)

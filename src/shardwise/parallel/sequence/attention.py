@@ -22,7 +22,7 @@ _REGISTRY, _EAGER = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
 _BY_HEAD = {"s_aux": 0, "position_bias": 1, "head_mask": 1}  # arguments, and their dimension of heads
 
 
-class Row(NamedTuple):
+class SplitRow(NamedTuple):
     length: int
     position_ids: Tensor | None  # by which flash attention finds the documents
 

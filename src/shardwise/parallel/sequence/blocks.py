@@ -87,7 +87,7 @@ class SequenceParallel:
         args, kwargs = call.mapped(
             hidden, lambda each, dim: split_tokens(each, dim, group), lambda each: share_with_tokens(each, group)
         )
-        kwargs[attention.KEYWORD] = attention.Row(length, call.given.get("position_ids"))
+        kwargs[attention.KEYWORD] = attention.SplitRow(length, call.given.get("position_ids"))
         with _own_stream(hidden.device, group.rank):
             output = forward(*args, **kwargs)
         own = output if isinstance(output, Tensor) else output[0]

@@ -15,14 +15,14 @@ from shardwise.formats import Format, Packed
 from shardwise.layout import even_share
 from shardwise.nn.quantized_weight import PackedMatrix
 from shardwise.quant.calibrated.batches import InputBatch
+from shardwise.quant.calibrated.damage.hessians import BAND, Coupling, vectors
+from shardwise.quant.calibrated.damage.sensitivity import floats_of
 from shardwise.quant.calibrated.dataflow import SUMS, Readers, Stage, input_of
 from shardwise.quant.calibrated.experts import Expert, RoutedTokens, Routing
-from shardwise.quant.calibrated.hessians import BAND, Coupling, vectors
 from shardwise.quant.calibrated.patching import intercepted
-from shardwise.quant.calibrated.plan import Plan, Steps
+from shardwise.quant.calibrated.plan import BlockOrder, Steps
 from shardwise.quant.calibrated.regression import Regression
 from shardwise.quant.calibrated.rounding import round_matrix
-from shardwise.quant.calibrated.sensitivity import floats_of
 from shardwise.quant.calibrated.stream import Enough, StandIns, Stream
 from shardwise.quant.calibrated.streaming import ALONE, Ranks, RoundedMatrices, joined, named
 from shardwise.quant.targets import Target
@@ -33,7 +33,7 @@ def round_plainly(targets: Sequence[Target], formats: Mapping[Target, Format]) -
 
 
 def round_blocks(
-    plan: Plan,
+    plan: BlockOrder,
     batches: Sequence[InputBatch],
     rounded: RoundedMatrices,
     couplings: Mapping[Target, Coupling],

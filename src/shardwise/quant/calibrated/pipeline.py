@@ -17,11 +17,11 @@ from shardwise.policy import find_blocks
 from shardwise.quant.accounting import account
 from shardwise.quant.calibrated.batches import InputBatch, read_batches, spread
 from shardwise.quant.calibrated.budget import Budget
+from shardwise.quant.calibrated.damage.hessians import Coupling, Factor
+from shardwise.quant.calibrated.damage.measuring import measure
 from shardwise.quant.calibrated.fitting import round_blocks, round_plainly
-from shardwise.quant.calibrated.hessians import Coupling, Factor
-from shardwise.quant.calibrated.measuring import measure
 from shardwise.quant.calibrated.patching import undisturbed
-from shardwise.quant.calibrated.plan import Plan, by_block
+from shardwise.quant.calibrated.plan import BlockOrder, by_block
 from shardwise.quant.calibrated.scoring import Scores, score
 from shardwise.quant.calibrated.settings import (
     QuantizeSettings,
@@ -86,7 +86,7 @@ class Quantizer:
         self.model, self.budget, self._method = model, check(model, settings), settings.method
         self._progress, self._ranks, self._pager = progress, ranks, Pager()
         self._blocks = _blocks_of(model, self.budget)
-        self._plan: Plan | None = None
+        self._plan: BlockOrder | None = None
         self.formats: dict[Target, Format] = {}  # known once `round` has chosen them
         self._findings: dict[Target, tuple[float, float]] = {}  # curvature and predicted damage
 
@@ -115,11 +115,11 @@ class Quantizer:
             yield
         self._pager.load(None)
 
-    def plan(self, batches: Sequence[InputBatch]) -> Plan:
+    def plan(self, batches: Sequence[InputBatch]) -> BlockOrder:
         """Made once, within `running`."""
         if self._plan is None:
             targets = [] if self._method == "rtn" else list(self.budget.options)
-            self._plan = Plan(self.model, self._blocks, targets, batches, self._pager, self._steps)
+            self._plan = BlockOrder(self.model, self._blocks, targets, batches, self._pager, self._steps)
         return self._plan
 
     def round(self, batches: Sequence[InputBatch], journal: Journal | None = None) -> RoundedMatrices:

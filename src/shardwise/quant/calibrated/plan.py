@@ -32,7 +32,7 @@ def is_multiplied(target: Target) -> bool:
     return not any(isinstance(layer, nn.Embedding) for layer in target.layers)
 
 
-class Plan:
+class BlockOrder:
     """Takes two forward passes of the first batch. The pager must be running."""
 
     def __init__(

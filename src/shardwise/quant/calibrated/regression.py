@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardwise.layout import even_share
-from shardwise.quant.calibrated.hessians import Factor, Moments, limits
+from shardwise.quant.calibrated.damage.hessians import Factor, Moments, limits
 from shardwise.quant.calibrated.streaming import ALONE, Ranks
 
 

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from shardwise.formats import BlockFormat, Format, Packed, in_groups, pack, positive_step, row_blocks, up_to_half
 from shardwise.ggml import Scales, choose_scales, inverses
-from shardwise.quant.calibrated.hessians import BAND, TURN, Coupling, Factor
+from shardwise.quant.calibrated.damage.hessians import BAND, TURN, Coupling, Factor
 
 _TRIALS = 12
 _PANEL = 64  # columns between two matrix products

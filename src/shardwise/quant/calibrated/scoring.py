@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from shardwise.errors import DataError
 from shardwise.quant.calibrated.batches import InputBatch
-from shardwise.quant.calibrated.plan import Plan, Steps
+from shardwise.quant.calibrated.plan import BlockOrder, Steps
 from shardwise.quant.calibrated.predictions import AT_ONCE, is_causal, judged_in
 from shardwise.quant.calibrated.stream import StandIns
 from shardwise.quant.calibrated.streaming import Ranks
@@ -24,7 +24,7 @@ class Scores(NamedTuple):
     top_token_agreement: float | None = None
 
 
-def score(plan: Plan, weights: StandIns, batches: Sequence[InputBatch], steps: Steps, ranks: Ranks) -> Scores:
+def score(plan: BlockOrder, weights: StandIns, batches: Sequence[InputBatch], steps: Steps, ranks: Ranks) -> Scores:
     """Only a causal language model has a perplexity. Then all is over the positions that have a token to predict."""
     own, sums = ranks.own(batches), torch.zeros(6, dtype=torch.float64)
     groups, blocks = list(_groups(own)), plan.blocks if plan.scores_by_blocks else []

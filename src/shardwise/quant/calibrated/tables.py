@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from shardwise.formats import Format, Packed
 from shardwise.layout import even_share
 from shardwise.quant.calibrated.batches import InputBatch
+from shardwise.quant.calibrated.damage.gradients import Pass
+from shardwise.quant.calibrated.damage.hessians import Factor, vectors
 from shardwise.quant.calibrated.dataflow import input_of
-from shardwise.quant.calibrated.gradients import Pass
-from shardwise.quant.calibrated.hessians import Factor, vectors
 from shardwise.quant.calibrated.rounding import round_matrix, rounding_errors
 from shardwise.quant.calibrated.streaming import Ranks, joined, named
 from shardwise.quant.targets import Target

@@ -27,7 +27,7 @@ class Levels(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Grid:
+class MoqGrid:
     groups: Groups
     bits: int
     symmetric: bool = True  # always, below 3 bits

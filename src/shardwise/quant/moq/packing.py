@@ -11,13 +11,13 @@ from torch import Tensor
 from shardwise.formats import UNIT, Format, Packed, pack
 from shardwise.layout import Box
 from shardwise.quant.folder import PackedSpec
-from shardwise.quant.moq.grid import HALF_STEP_BITS, Grid, Levels
+from shardwise.quant.moq.grid import HALF_STEP_BITS, Levels, MoqGrid
 from shardwise.quant.moq.groups import Groups, ShardGroups
 from shardwise.quant.moq.runs import Runs, pack_stream
 
 
 def entry_for(
-    grid: Grid, transposed: bool | None, zeros_fit: bool, fetch: Callable[[], Tensor]
+    grid: MoqGrid, transposed: bool | None, zeros_fit: bool, fetch: Callable[[], Tensor]
 ) -> tuple[PackedSpec | Runs, Callable[[], Any]]:
     """With what makes it from `fetch`, the unrounded weight. `transposed` is None if inference does not pack it."""
     if transposed is not None and zeros_fit and 2 <= grid.bits <= HALF_STEP_BITS:
@@ -41,7 +41,7 @@ def _inputs_with_one_step(groups: Groups, inputs: int, transposed: bool) -> int 
     return None if size % UNIT else size
 
 
-def rounded_whole(grid: Grid, weight: Tensor, float_share: float) -> Tensor:
+def rounded_whole(grid: MoqGrid, weight: Tensor, float_share: float) -> Tensor:
     """What training computes with, in float32: the weight on its grid, blended with its own values."""
     weight = weight.float().contiguous()
     (share, levels), rounded = _fit_whole(grid, weight), torch.empty_like(weight)
@@ -50,7 +50,7 @@ def rounded_whole(grid: Grid, weight: Tensor, float_share: float) -> Tensor:
     return rounded.mul_(1 - float_share).add_(weight * float_share) if float_share else rounded
 
 
-def _fit_whole(grid: Grid, weight: Tensor) -> tuple[ShardGroups, Levels]:
+def _fit_whole(grid: MoqGrid, weight: Tensor) -> tuple[ShardGroups, Levels]:
     share = ShardGroups.of_box(grid.groups, Box.whole(weight.shape))
     fitting = grid.fit(
         lambda: ((patch.view(weight).float(), patch.groups) for patch in share.patches(weight.device)),
@@ -64,7 +64,7 @@ def _fit_whole(grid: Grid, weight: Tensor) -> tuple[ShardGroups, Levels]:
         return share, done.value
 
 
-def _codes(grid: Grid, weight: Tensor) -> tuple[Tensor, Levels]:
+def _codes(grid: MoqGrid, weight: Tensor) -> tuple[Tensor, Levels]:
     """From zero up, in the weight's shape."""
     share, levels = _fit_whole(grid, weight := weight.contiguous())
     codes = torch.empty_like(weight, dtype=torch.int32)
@@ -75,7 +75,7 @@ def _codes(grid: Grid, weight: Tensor) -> tuple[Tensor, Levels]:
     return codes, levels
 
 
-def _as_matrix(grid: Grid, entry: PackedSpec, fetch: Callable[[], Tensor]) -> Packed:
+def _as_matrix(grid: MoqGrid, entry: PackedSpec, fetch: Callable[[], Tensor]) -> Packed:
     codes, levels = _codes(grid, fetch())
     outputs, inputs = entry.shape
     rows = torch.arange(outputs, device=codes.device)[:, None]
@@ -87,7 +87,7 @@ def _as_matrix(grid: Grid, entry: PackedSpec, fetch: Callable[[], Tensor]) -> Pa
     return Packed(entry.format, inputs, stream, levels.step[groups].half(), zeros).map(Tensor.cpu)
 
 
-def _as_runs(grid: Grid, fetch: Callable[[], Tensor]) -> dict[str, Tensor]:
+def _as_runs(grid: MoqGrid, fetch: Callable[[], Tensor]) -> dict[str, Tensor]:
     codes, levels = _codes(grid, fetch())
     scales = levels.step.half() if grid.bits <= HALF_STEP_BITS else levels.step
     parts = {"codes": pack_stream(codes.cpu(), grid.bits), "scales": scales.cpu()}

@@ -9,7 +9,7 @@ from xxhash import xxh32_intdigest
 
 from shardwise.config.moq import MoQSettings
 from shardwise.materialize.report import listing
-from shardwise.quant.moq.grid import Grid
+from shardwise.quant.moq.grid import MoqGrid
 from shardwise.quant.moq.selection import Chosen
 
 
@@ -59,15 +59,15 @@ class BitSchedule:
     def set_sharpness(self, sharpness: Mapping[str, float]) -> None:
         self.sharpness, self._measured_at = dict(sharpness), self.updates
 
-    def grid(self, name: str) -> Grid | None:
+    def grid(self, name: str) -> MoqGrid | None:
         """None before the offset."""
         course, (_, rule, groups) = self.courses[name], self._weights[name]
         if not course.steps:
             return None
         if course.bits < 3:
-            return Grid(groups, course.bits)
+            return MoqGrid(groups, course.bits)
         key = xxh32_intdigest(f"{self._seed} {name} {course.steps}".encode()) if self._settings.stochastic else None
-        return Grid(groups, course.bits, rule.symmetric, key)
+        return MoqGrid(groups, course.bits, rule.symmetric, key)
 
     def above_target(self) -> dict[str, int]:
         """The widths of the weights that are rounded and have bits yet to lose."""

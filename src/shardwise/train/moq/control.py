@@ -20,7 +20,7 @@ from shardwise.errors import ConfigError, UsageError
 from shardwise.loading.merging import has_adapter_layers
 from shardwise.quant.calibrated.batches import InputBatch
 from shardwise.quant.eigenvalue import relative
-from shardwise.quant.moq.grid import Grid
+from shardwise.quant.moq.grid import MoqGrid
 from shardwise.quant.moq.schedule import BitSchedule
 from shardwise.quant.moq.selection import choose_blocks, choose_weights
 from shardwise.quant.targets import find_targets
@@ -192,7 +192,7 @@ class MoQ:
                 f"{'the output of engine(...) that leads to ' * is_fisher}the loss that is given to engine.backward",
             )
 
-    def _wanted(self, weight: RoundedWeight) -> tuple[Grid | None, float]:
+    def _wanted(self, weight: RoundedWeight) -> tuple[MoqGrid | None, float]:
         grid = None if self._in_floats else self.schedule.grid(weight.name)
         return grid, 0.0 if grid is None else self.schedule.float_share(weight.name)
 

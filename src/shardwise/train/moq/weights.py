@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardwise.comm import Mesh
 from shardwise.kernels.digest import digest
-from shardwise.quant.moq.grid import Grid, Levels, Reduction
+from shardwise.quant.moq.grid import Levels, MoqGrid, Reduction
 from shardwise.quant.moq.groups import Groups, Patch, ShardGroups
 from shardwise.train.moq.adapters import FoldedAdapter
 from shardwise.train.offload.swap import editing, fetched
@@ -23,7 +23,7 @@ class RoundedWeight:
         self.name, self.sharded = name, sharded
         self.share = ShardGroups(groups, sharded.layout.pieces(sharded.rank), sharded.layout.shard_shape(sharded.rank))
         self.is_split = False  # whether any rank has only a part of a group
-        self.grid: Grid | None = None  # None: the working copy is a plain cast
+        self.grid: MoqGrid | None = None  # None: the working copy is a plain cast
         self.levels: Levels | None = None  # of the groups in `share.span`
         self.float_share = 0.0
         self.edited = False  # whether this rank's part may have been, since it was rounded
@@ -35,7 +35,7 @@ class RoundedWeight:
         master = fetched(self.sharded.precise)
         return master if self.adapter is None else master + self.adapter.update()
 
-    def fit(self, grid: Grid) -> Generator[Reduction, None, Levels]:
+    def fit(self, grid: MoqGrid) -> Generator[Reduction, None, Levels]:
         def values() -> Iterator[tuple[Tensor, Tensor]]:
             master = self.unrounded()  # for each pass, so that only one offloaded master is held at a time
             for patch in self.share.patches(master.device, primary_only=self.is_split):
@@ -44,7 +44,7 @@ class RoundedWeight:
         span = self.share.span
         return grid.fit(values, span.stop - span.start, self.sharded.working.device)
 
-    def write(self, grid: Grid | None, levels: Levels | None, float_share: float) -> None:
+    def write(self, grid: MoqGrid | None, levels: Levels | None, float_share: float) -> None:
         self.grid, self.levels, self.float_share, self.edited = grid, levels, float_share, False
         master, cut = self.unrounded(), self.sharded.layout.cut
         with editing(self.sharded.working, reads=cut is not None and cut.pad_to is not None) as working:
@@ -75,7 +75,7 @@ class RoundedWeight:
         return rounded.mul_(1 - self.float_share).add_(master * self.float_share) if self.float_share else rounded
 
 
-def round_together(mesh: Mesh, jobs: Sequence[tuple[RoundedWeight, Grid | None, float]]) -> None:
+def round_together(mesh: Mesh, jobs: Sequence[tuple[RoundedWeight, MoqGrid | None, float]]) -> None:
     """Collective. Each job is a weight, its grid, and the share of the unrounded weight."""
     batch, size = [], 0
     for weight, grid, float_share in jobs:
@@ -92,7 +92,7 @@ def round_together(mesh: Mesh, jobs: Sequence[tuple[RoundedWeight, Grid | None, 
     _run(mesh, batch)
 
 
-def _run(mesh: Mesh | None, jobs: Sequence[tuple[RoundedWeight, Grid, float]]) -> None:
+def _run(mesh: Mesh | None, jobs: Sequence[tuple[RoundedWeight, MoqGrid, float]]) -> None:
     """Fits the grids side by side, so that one collective serves a round of them all."""
     fitting = {job: job[0].fit(job[1]) for job in jobs}
     while fitting:

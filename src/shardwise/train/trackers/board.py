@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from shardwise.train.trackers.journal import Journal
+from shardwise.train.trackers.journal import MetricsJournal
 
 _SUFFIX = ".shardwise"  # tells our event files from any others in the folder
 _RECORD_FRAME = 16  # the bytes around an event: its length, and two checksums
@@ -17,7 +17,7 @@ class BoardTracker:
 
     def __init__(self, folder: Path, done: int) -> None:
         name = f"events.out.tfevents.{int(time.time()):010d}.{time.time_ns()}.{secrets.token_hex(4)}{_SUFFIX}"
-        self._journal, self._done = Journal(folder, Path("tensorboard", name)), done
+        self._journal, self._done = MetricsJournal(folder, Path("tensorboard", name)), done
         self._restarted = False  # a running TensorBoard has read what was cut, and must be told
         with self._journal.tolerating():
             for path in folder.glob(f"tensorboard/*{_SUFFIX}"):

@@ -12,7 +12,7 @@ from typing import IO
 logger = logging.getLogger("shardwise")
 
 
-class Journal:
+class MetricsJournal:
     """A file to append to, which is begun again if somebody removes it."""
 
     def __init__(self, folder: Path, name: Path) -> None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from shardwise.train.trackers.journal import Journal
+from shardwise.train.trackers.journal import MetricsJournal
 
 TABLE = "metrics.csv"
 
@@ -17,7 +17,7 @@ class CsvTracker:
         self._row: dict[str, str] = {}  # the last one, to which a second call for its step adds
         self._row_start = self._end = 0
         self._cut(folder / TABLE, done)
-        self._journal = Journal(folder, Path(TABLE))
+        self._journal = MetricsJournal(folder, Path(TABLE))
 
     def log(self, step: int, values: dict[str, float]) -> None:
         with self._journal.tolerating():

@@ -13,7 +13,7 @@ import torch
 
 from shardwise.errors import ConfigError
 from shardwise.train.trackers import Trackers
-from shardwise.train.trackers.journal import Journal
+from shardwise.train.trackers.journal import MetricsJournal
 
 LINES, PLOT = "metrics.jsonl", "loss.png"
 
@@ -31,8 +31,8 @@ class MetricsLog:
         except OSError as error:
             trackers.close()
             raise ConfigError(f"cannot write {folder / LINES}: {error.strerror}. Mend that, and run again.") from error
-        self._lines = Journal(folder, Path(LINES))
-        self._plot = Journal(folder, Path(PLOT))
+        self._lines = MetricsJournal(folder, Path(LINES))
+        self._plot = MetricsJournal(folder, Path(PLOT))
 
     def write(self, step: int, values: dict[str, float | None]) -> None:
         finite = {name: value for name, value in values.items() if value is not None and math.isfinite(value)}

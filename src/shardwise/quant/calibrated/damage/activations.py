@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from shardwise.formats import UNIT, in_groups
 from shardwise.ggml import GRIDS, inverses
-from shardwise.quant.calibrated.gradients import Pass
-from shardwise.quant.calibrated.hessians import vectors
+from shardwise.quant.calibrated.damage.gradients import Pass
+from shardwise.quant.calibrated.damage.hessians import vectors
 from shardwise.quant.calibrated.streaming import Ranks
 from shardwise.quant.targets import Target
 

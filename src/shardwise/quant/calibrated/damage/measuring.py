@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from shardwise.formats import Format
-from shardwise.quant.calibrated.activations import InputNoise
 from shardwise.quant.calibrated.batches import InputBatch, spread
-from shardwise.quant.calibrated.gradients import Felt, Probe, measure_gradients
-from shardwise.quant.calibrated.plan import Plan, Steps, is_multiplied
-from shardwise.quant.calibrated.sensitivity import Sensitivity, of_block, of_table
+from shardwise.quant.calibrated.damage.activations import InputNoise
+from shardwise.quant.calibrated.damage.gradients import Felt, Probe, measure_gradients
+from shardwise.quant.calibrated.damage.sensitivity import Sensitivity, of_block, of_table
+from shardwise.quant.calibrated.plan import BlockOrder, Steps, is_multiplied
 from shardwise.quant.calibrated.streaming import ALONE, Journal, Ranks
 from shardwise.quant.calibrated.tables import TableSamples, TableSensitivity
 from shardwise.quant.targets import Target
@@ -27,7 +27,7 @@ _SUMS = "felt/"
 
 
 def measure(
-    plan: Plan,
+    plan: BlockOrder,
     batches: Sequence[InputBatch],
     options: Options,
     tables: Options,
@@ -64,7 +64,7 @@ def measure(
 
 
 def _gradients(
-    plan: Plan,
+    plan: BlockOrder,
     batches: Sequence[InputBatch],
     noisy: Options,
     tables: Options,

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from tests.support.architectures import grouped, transformer
 from tests.support.models import VOCABULARY
+from tests.support.tiny.architectures import grouped, transformer
 
 _HEADS = {**grouped(6, 2), "head_dim": 8}
 _WINDOWS = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}

@@ -15,9 +15,9 @@ from shardwise.errors import DataError
 from shardwise.kernels.heap import trim_heap
 from shardwise.policy.stacks import is_routed
 from shardwise.quant.calibrated.batches import InputBatch
+from shardwise.quant.calibrated.damage.hessians import BAND, band_moments, vectors
 from shardwise.quant.calibrated.dataflow import input_of
 from shardwise.quant.calibrated.experts import Expert, Routing
-from shardwise.quant.calibrated.hessians import BAND, band_moments, vectors
 from shardwise.quant.calibrated.patching import intercepted, with_constants
 from shardwise.quant.calibrated.predictions import sampled_gradients
 from shardwise.quant.calibrated.streaming import ALONE, Pager, Ranks

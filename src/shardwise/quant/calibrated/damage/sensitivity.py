@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.formats import BlockFormat, Format
+from shardwise.quant.calibrated.damage.gradients import Felt
+from shardwise.quant.calibrated.damage.hessians import Coupling, Moments, couple, limits, vectors
 from shardwise.quant.calibrated.dataflow import Readers, input_of
 from shardwise.quant.calibrated.experts import Expert, RoutedTokens, Routing
-from shardwise.quant.calibrated.gradients import Felt
-from shardwise.quant.calibrated.hessians import Coupling, Moments, couple, limits, vectors
 from shardwise.quant.calibrated.patching import intercepted
-from shardwise.quant.calibrated.plan import Plan
+from shardwise.quant.calibrated.plan import BlockOrder
 from shardwise.quant.calibrated.rounding import rounding_errors
 from shardwise.quant.calibrated.stream import Stream
 from shardwise.quant.calibrated.tables import TableSensitivity
@@ -67,7 +67,7 @@ def _drawn(shares: Tensor, count: int) -> Tensor:
 
 
 def of_block(
-    plan: Plan, stream: Stream, block: nn.Module, felt: Mapping[Target, Felt], predictions: int
+    plan: BlockOrder, stream: Stream, block: nn.Module, felt: Mapping[Target, Felt], predictions: int
 ) -> Iterator[tuple[Target, Sensitivity]]:
     """Passes the stream through the block, and measures those of its matrices that are `felt`."""
     groups = [readers for stage in plan.stages[block] for readers in stage]

@@ -11,8 +11,8 @@ from functools import partial
 
 import torch
 
-from tests.support.megatron import MegatronConfig, MegatronGPT
 from tests.support.models import VOCABULARY
+from tests.support.tiny.megatron import MegatronConfig, MegatronGPT
 
 _TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 

@@ -1,0 +1,1 @@
+"""Measures curvature, and predicts from it the damage that each format does to each matrix."""
