@@ -64,6 +64,7 @@ def test_the_wheel_installs_and_trains(compiler, source_archive, tmp_path):
     call(*pip, "install", *offline, "--no-compile", "--target", site, wheel, env=no_tools)
     assert modules_in(site) == modules_in(source_archive.parents[1] / "src")
     assert (site / "shardwise/py.typed").exists()
+    assert os.access(site / "shardwise/compat/switch/site/deepspeed", os.X_OK)
 
     no_tools["PYTHONPATH"] = os.pathsep.join(map(str, (site, ROOT)))
     assert call(site / "bin/shardwise", "--version", env=no_tools) == f"shardwise {sw.__version__}\n"
