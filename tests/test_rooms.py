@@ -15,7 +15,8 @@ SOURCES = {path.relative_to(ROOT / "src"): ast.parse(path.read_bytes()) for path
 def test_no_modules_import_each_other_in_a_circle():
     graph = grimp.build_graph("shardwise", cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) - {module} for module in graph.modules}
-    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(SOURCES)
+    modules = [path for path in SOURCES if path.name != "sitecustomize.py"]  # Python itself imports that one
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(modules)
 
 
 def test_no_folder_is_a_heap():

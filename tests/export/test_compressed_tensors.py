@@ -122,7 +122,7 @@ def test_the_restrictions_are_vllms():
         (FORMAT, "llama", "48 inputs"),
         (FORMAT, "mamba", "a convolution"),
         (FORMAT, None, "no model of transformers"),
-        ("gguf", "mamba", "no causal model of"),
+        ("gguf", "mamba", "no policy names an architecture"),
         ("gguf", None, "no model of transformers"),
     ],
 )

@@ -19,7 +19,7 @@ from shardwise.data.batches import TokenBatch
 from shardwise.nn.fused_loss import LogitRule, chunk_tokens
 from shardwise.nn.masks import LONGEST_DENSE, making_masks
 from shardwise.parallel.sequence.arguments import BlockCall
-from shardwise.parallel.sequence.attention import KEYWORD, Row
+from shardwise.parallel.sequence.attention import KEYWORD, SplitRow
 from shardwise.recipes.language_model import LanguageModel
 from shardwise.recipes.plan.fake_model import FakeModel
 from shardwise.recipes.plan.ledger import Allocation, Ledger
@@ -72,7 +72,7 @@ def _on_own_tokens(model: FakeModel, length: int, block: nn.Module, forward: Any
         return forward(*args, **kwargs)
     own = split_tokens(hidden, 1, group) if is_whole else hidden
     args, kwargs = call.mapped(own, lambda each, dim: split_tokens(each, dim, group), lambda each: each)
-    output = forward(*args, **kwargs, **{KEYWORD: Row(length, None)})
+    output = forward(*args, **kwargs, **{KEYWORD: SplitRow(length, None)})
     if block is not next(reversed(model.blocks.values())):
         return output
     whole = join_tokens(output if isinstance(output, Tensor) else output[0], length, 1, group)
