@@ -195,7 +195,8 @@ class Finder:
         if module in _REFUSALS or (module not in _MODULES and root == "deepspeed"):
             if _is_probe():
                 return None
-            raise MissingModule(_refusal(root, module, _REFUSALS.get(module)), name=fullname)
+            # Given the full name, `from x import y` would put its own message in place of ours.
+            raise MissingModule(_refusal(root, module, _REFUSALS.get(module)), name=root)
         return ModuleSpec(fullname, cast(Any, self), is_package=True) if module in _MODULES else None
 
     def create_module(self, spec: ModuleSpec) -> None:
