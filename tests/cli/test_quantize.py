@@ -74,6 +74,7 @@ def test_it_writes_what_the_library_makes_of_the_rows_and_scores_the_others(fold
     assert (again.exit_code, "quantized already" in again.output) == (2, True)
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_go_on_from_what_one_had_finished(folder, monkeypatch):
     whole, save = result_of(*CALIBRATE, "4", "--out", "whole"), Journal.save
 

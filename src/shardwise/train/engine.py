@@ -162,7 +162,7 @@ class Engine(nn.Module):
             optim.end_update()
             self._shared_buffers.share()
         optim.micro_steps += 1
-        self.monitor.end_update(optim, self.get_lr())
+        self.monitor.end_update(optim, [] if self.optimizer is None else self.optimizer.param_groups)
         self.checkpointer.poll()  # only at an update are all ranks in one place
 
     def zero_grad(self, set_to_none: bool = True) -> None:

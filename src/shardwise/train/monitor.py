@@ -46,14 +46,16 @@ class Monitor:
             share = share.detach().float().reshape(())
             self._loss = share if self._loss is None else self._loss + share
 
-    def end_update(self, optim: ShardedOptimizer, rates: list[float]) -> None:
+    def end_update(self, optim: ShardedOptimizer, groups: Iterable[dict[str, Any]]) -> None:
         if not self._is_on:
             return
+        rates = [group["lr"] for group in groups if group.get("lr") is not None]  # some optimizers find their own
         samples, loss, self._loss = optim.global_samples, self._loss, None
         times = {phase: 1e3 * seconds for phase, seconds in self._seconds.items()}
         self._seconds.clear()
         if self.enabled:
-            values = {"lr": rates[0]} | {f"elapsed_time_ms_{phase}": each for phase, each in times.items()}
+            values = {"lr": rates[0]} if rates else {}
+            values |= {f"elapsed_time_ms_{phase}": each for phase, each in times.items()}
             values |= {"loss_scale": optim.scaler.scale} if optim.scaler else {}
             before = [] if loss is None else [(f"{_TAG}train_loss", loss, samples - optim.accumulation.batch_size)]
             self.write_events([*before, *((_TAG + name, value, samples) for name, value in values.items())])
