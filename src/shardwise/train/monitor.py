@@ -32,7 +32,8 @@ class Monitor:
         self._settings, self._config, self._device = settings.reporting, settings.raw, mesh.device
         own, self._speaks = self._settings, mesh.rank == 0
         self.enabled = own.tensorboard.enabled or own.csv_monitor.enabled or own.wandb.enabled
-        self._is_on = self._speaks and (self.enabled or own.wall_clock_breakdown or 0 < own.steps_per_print < math.inf)
+        self._print_every = own.steps_per_print if 0 < own.steps_per_print < math.inf else 0
+        self._is_on = self._speaks and bool(self.enabled or own.wall_clock_breakdown or self._print_every)
         self._trackers: list[Trackers] | None = None
         self._loss: torch.Tensor | None = None
         self._seconds = defaultdict[str, float](float)
@@ -59,7 +60,7 @@ class Monitor:
             values |= {"loss_scale": optim.scaler.scale} if optim.scaler else {}
             before = [] if loss is None else [(f"{_TAG}train_loss", loss, samples - optim.accumulation.batch_size)]
             self.write_events([*before, *((_TAG + name, value, samples) for name, value in values.items())])
-        every = every if 0 < (every := self._settings.steps_per_print) < math.inf else bool(times)
+        every = self._print_every or bool(times)
         if every and optim.global_steps % every == 0:
             self._print(optim, rates, loss, times)
 
@@ -103,7 +104,9 @@ class Monitor:
 
     def _print(self, optim: ShardedOptimizer, rates: list[float], loss: Any, times: dict[str, float]) -> None:
         now, parts = time.perf_counter(), [f"step={optim.global_steps}", f"skipped={optim.skipped_steps}"]
-        parts += [f"lr={[float(f'{rate:.4g}') for rate in rates]}", *[f"loss={loss or 0:.4f}"] * (loss is not None)]
+        parts.append(f"lr={[float(f'{rate:.4g}') for rate in rates]}")
+        if loss is not None:
+            parts.append(f"loss={loss:.4f}")
         if self._last_line is not None:
             then, samples = self._last_line
             parts.append(f"samples/s={(optim.global_samples - samples) / (now - then):.4g}")

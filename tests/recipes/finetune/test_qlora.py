@@ -38,6 +38,15 @@ def rounded(folder, bits):
     return model
 
 
+def assert_trained_like(model, job, result):
+    assert not model.load_state_dict(untrained(job), strict=False).unexpected_keys
+    _, losses, norms = train_plainly(job, partial(torch.optim.SGD, lr=0.05, momentum=0.5), model=model)
+    assert result["losses"] == pytest.approx(losses, rel=1e-5)
+    assert logged(job.out, "grad_norm") == pytest.approx(norms, rel=1e-5)
+    merged = AutoModelForCausalLM.from_pretrained(job.out / "model")
+    torch.testing.assert_close(merged.state_dict(), model.merge_and_unload().state_dict())
+
+
 def untrained(job):
     engine = job.model.engine({"train_batch_size": 1}, lora=job.lora)
     return {name: value for name, value in engine.module.state_dict().items() if "lora_" in name}
@@ -59,12 +68,7 @@ def test_training_follows_peft_on_the_dequantized_base(tmp_path, architecture, c
     job = replace(request, steps=3, seed=0).prepare(ranks, tmp_path, ignore)
     result = run_ranks(ranks, job, ignore)[0]
     model = adapted(partial(rounded, job.model.source.origin, bits), lora_alpha=16)
-    assert not model.load_state_dict(untrained(job), strict=False).unexpected_keys
-    _, losses, norms = train_plainly(job, partial(torch.optim.SGD, lr=0.05, momentum=0.5), model=model)
-    assert result["losses"] == pytest.approx(losses, rel=1e-5)
-    assert logged(job.out, "grad_norm") == pytest.approx(norms, rel=1e-5)
-    merged = AutoModelForCausalLM.from_pretrained(job.out / "model")
-    torch.testing.assert_close(merged.state_dict(), model.merge_and_unload().state_dict())
+    assert_trained_like(model, job, result)
 
 
 MIXTURE = {"hidden_size": 40, "intermediate_size": 48}
@@ -96,12 +100,7 @@ def test_experts_are_a_packed_base_too(tmp_path, architecture, ranks, targets, f
     result = run_ranks(ranks, job, ignore)[0]
     options = STACKS if targets == "experts" else {"target_modules": [targets]}
     model = adapted(partial(rounded_mixture, job.model.source.origin), lora_alpha=16, **options)
-    assert not model.load_state_dict(untrained(job), strict=False).unexpected_keys
-    _, losses, norms = train_plainly(job, partial(torch.optim.SGD, lr=0.05, momentum=0.5), model=model)
-    assert result["losses"] == pytest.approx(losses, rel=1e-5)
-    assert logged(job.out, "grad_norm") == pytest.approx(norms, rel=1e-5)
-    merged = AutoModelForCausalLM.from_pretrained(job.out / "model")
-    torch.testing.assert_close(merged.state_dict(), model.merge_and_unload().state_dict())
+    assert_trained_like(model, job, result)
 
 
 def test_an_adapter_runs_on_the_experts_that_it_was_trained_on(tmp_path):
