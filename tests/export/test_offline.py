@@ -257,10 +257,15 @@ class Wide(nn.Module):
         return sum(weight[0, 0] for weight in self.weights)
 
 
+M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+
+
 def peak_growths(calls):
     def kilobytes(field):
         return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
+    # Real tensors are mapped one by one. Ones as small as these would come from the heap, whose gaps vary by run.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)
     growths = []
     for name, *arguments in calls:
         ctypes.CDLL(None).malloc_trim(0)
@@ -280,7 +285,7 @@ def test_memory_is_a_few_times_the_largest_tensor(tmp_path):
         calls += [("inspect", folder), ("verify", folder), ("export", folder, f"{folder}-out")]
     (growths,) = run_ranks(1, peak_growths, calls)
     largest = 4 * Wide.SIDE**2
-    assert largest / 2 < max(growths) < 4 * largest
+    assert largest / 2 < max(growths) < 2.5 * largest
 
 
 @pytest.mark.parametrize("name", ["nemotron_h", "qwen3_vl_moe"], ids=["inf in the config", "asks for a shape"])
