@@ -17,5 +17,5 @@ POLICY = replace(
     llama.POLICY,
     attention=_attention,
     mlp=MLP(gate=_FUSED, up=_FUSED, down="shared_mlp.output_linear", width="shared_intermediate_size"),
-    gguf={},
+    gguf={"granitemoehybrid": "granitehybrid"},
 )

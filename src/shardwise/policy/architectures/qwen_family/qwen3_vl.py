@@ -13,4 +13,9 @@ def _mlp(config: Any, layer: int) -> MLP | None:
 
 
 MODEL_TYPES = ("qwen3_vl_text", "qwen3_vl_moe_text")
-POLICY = replace(llama.POLICY, attention=replace(llama.BARE_ATTENTION, head_norms=llama.QK_NORMS), mlp=_mlp, gguf={})
+POLICY = replace(
+    llama.POLICY,
+    attention=replace(llama.BARE_ATTENTION, head_norms=llama.QK_NORMS),
+    mlp=_mlp,
+    gguf={"qwen3_vl_text": "qwen3", "qwen3_vl_moe_text": "qwen3moe"},  # in text the three axes agree
+)

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from shardwise.export.writers.gguf.architectures import deepseek, gemma, gpt, llama, qwen
+from shardwise.export.writers.gguf.architectures import deepseek, gemma, gpt, granite, llama, qwen
 from shardwise.export.writers.gguf.architectures.base import Architecture
 from shardwise.export.writers.gguf.refusal import require
 from shardwise.materialize.conversion import is_transformers_model
 from shardwise.policy import policy_for
 
-_KNOWN = {name: kind for file in (deepseek, gemma, gpt, llama, qwen) for name, kind in file.ARCHITECTURES.items()}
+_FILES = deepseek, gemma, gpt, granite, llama, qwen
+_KNOWN = {name: kind for file in _FILES for name, kind in file.ARCHITECTURES.items()}
 
 
 def architecture_of(model: Any) -> Architecture:

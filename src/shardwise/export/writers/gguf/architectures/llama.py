@@ -33,15 +33,6 @@ class SmolLM3(Llama):
         _require_rotary_gaps(self)
 
 
-class Granite(Llama):
-    def describe(self, writer: Any) -> None:
-        super().describe(writer)
-        writer.add_attention_scale(float(self.config.attention_multiplier))
-        writer.add_embedding_scale(float(self.config.embedding_multiplier))
-        writer.add_residual_scale(float(self.config.residual_multiplier))
-        writer.add_logit_scale(float(self.config.logits_scaling))
-
-
 class Llama4(Architecture):
     rope_types = ("llama3",)
 
@@ -81,4 +72,3 @@ def _require_rotary_gaps(model: Architecture) -> None:
 
 
 ARCHITECTURES = {"llama": Llama, "smollm3": SmolLM3, "llama4": Llama4, "olmo2": Olmo2}
-ARCHITECTURES |= {"granite": Granite, "granitemoe": Granite}
