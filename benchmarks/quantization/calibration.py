@@ -102,7 +102,7 @@ def main():
     parser.add_argument("--time-only", action="store_true", help="run the command, and score nothing")
     bench = Ablation(options := parser.parse_args())
     print(describe_machine())
-    can_time = (bench.folder / "cost.json").exists() or not (bench.folder / f"shardwise-{BITS:g}").exists()
+    can_time = (bench.folder / "cost.json").exists() or not (bench.folder / f"shardwise-{BITS:g}-on-1").exists()
     if can_time and "ours" in options.arms:
         cost = remembered(bench.folder / "cost.json", bench.cost)
         print(f"The command takes {cost['seconds']:.0f} s, with a peak of {cost['megabytes']:,.0f} MB resident")

@@ -96,11 +96,11 @@ class Bench:
         bits = 8 * size / sum(math.prod(each.shape) for each in inside.values())
         return self.score(in_fused_decoder(path)) | {"bits": bits}
 
-    def by_the_command(self, bits):
+    def by_the_command(self, bits, ranks=1):
         options = self.options
         command = [sys.executable, "-m", "shardwise", "quantize", options.model, "--data", options.calibration]
-        command += ["--bits", bits, "--tokens", options.tokens, "--seq-len", options.seq_len, "--out"]
-        return made(self.folder / f"shardwise-{bits:g}", lambda path: run(*command, path))
+        command += ["--bits", bits, "--tokens", options.tokens, "--seq-len", options.seq_len, "--ranks", ranks]
+        return made(self.folder / f"shardwise-{bits:g}-on-{ranks}", lambda path: run(*command, "--out", path))
 
     def results(self):
         return {
