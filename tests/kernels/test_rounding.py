@@ -7,7 +7,7 @@ import torch
 
 from shardwise import ModelError, formats
 from shardwise.formats import Format, Packed
-from shardwise.kernels import quantize, rounding
+from shardwise.kernels import dequantize, quantize, rounding
 
 pytestmark = pytest.mark.usefixtures("kernels", "threads")
 
@@ -27,6 +27,17 @@ def test_the_bytes_are_the_twins(bits):
     ):
         format = Format(bits, size, symmetric)
         assert_same_bytes(quantize(weight.to(dtype), format), formats.quantize(weight.to(dtype), format))
+
+
+@pytest.mark.parametrize("bits", range(2, 9))
+def test_the_floats_are_the_twins(bits, threads):
+    weight = torch.randn(37, 205) * torch.logspace(-12, 4, 37)[:, None]
+    for size, symmetric, count in itertools.product((32, 96, 256), (True, False), (1, 3)):
+        threads(count)
+        whole = quantize(weight, Format(bits, size, symmetric))
+        for packed in whole, whole.rows(3, 3), whole.rows(2, 35).columns(0, min(size, 205)):
+            for dtype in torch.float32, torch.bfloat16:
+                assert torch.equal(dequantize(packed, dtype), formats.dequantize(packed, dtype))
 
 
 def test_threads_do_not_change_the_bytes(threads):

@@ -2,5 +2,5 @@
 
 from shardwise.kernels.adam import AdamRule, AdamShard, adam_step, adopt_edits
 from shardwise.kernels.products import Product, product
-from shardwise.kernels.rounding import quantize
+from shardwise.kernels.rounding import dequantize, quantize
 from shardwise.kernels.sums import sum_into, sum_squares, wide_dtype

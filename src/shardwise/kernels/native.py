@@ -13,7 +13,7 @@ import torch
 from shardwise.errors import ConfigError
 from shardwise.torch_internals import NATIVE_LIBRARY
 
-ABI_VERSION = 6
+ABI_VERSION = 7
 MAX_RANKS = 64
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")
@@ -48,6 +48,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sw_adopt_edits": (None, [c_void_p, c_void_p, c_int, c_int64]),
     "sw_linear": (c_int, [c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_int]),
     "sw_quantize": (c_int, [c_void_p, c_void_p, c_void_p, c_int]),
+    "sw_dequantize": (None, [c_void_p, c_void_p, c_int]),
     "sw_channel_bytes": (c_int64, [c_int, c_int64]),
     "sw_all_gather": (c_int, [c_void_p, c_void_p, c_void_p, c_int64, c_int64]),
     "sw_all_to_all": (c_int, [c_void_p] * 5),

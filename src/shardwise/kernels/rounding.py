@@ -1,4 +1,4 @@
-"""Quantizes weights natively, to the bytes that `formats.quantize` gives."""
+"""`formats.quantize` and `formats.dequantize` in native code, which gives the same bytes."""
 
 import ctypes
 
@@ -28,4 +28,18 @@ def quantize(weight: Tensor, format: Format, out: Packed | None = None) -> Packe
         source, written = ctypes.byref(describe(block)), ctypes.byref(describe(target))
         if not native.sw_quantize(source, written, spans, torch.get_num_threads()):
             formats.quantize(block, format, target)  # raises, with the reason
+    return out
+
+
+def dequantize(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
+    """For training, which unpacks every matrix in each pass. A compiled graph gets the twin, which it can fuse."""
+    if (
+        torch.compiler.is_compiling()
+        or dtype != torch.float32
+        or (native := library()) is None
+        or not is_native(weight)
+    ):
+        return formats.dequantize(weight, dtype)
+    out = torch.empty(weight.shape, dtype=dtype, device="cpu")
+    native.sw_dequantize(ctypes.byref(describe(weight)), out.data_ptr(), torch.get_num_threads())
     return out

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.errors import ConfigError
-from shardwise.formats import Format, Packed, as_matrix, dequantize
-from shardwise.kernels.rounding import quantize
+from shardwise.formats import Format, Packed, as_matrix
+from shardwise.kernels.rounding import dequantize, quantize
 from shardwise.layout import Cut, Shape
 from shardwise.nn.parallel_layers import ColumnParallel, RowParallel, become
 from shardwise.policy.stacks import routers_of, stacks_of

@@ -62,12 +62,12 @@ static void round_activations(const float *x, int64_t columns, int bits, double 
 // What the product should give, and by how much float32 may miss that. An output starts at 1.
 static void expect(const struct input *input, const struct product *product, double *wanted, double *bounds) {
     const struct matrix *matrix = product->matrix;
-    float *weights = allocate(matrix->columns * sizeof(float), 0);
+    float *weights = allocate(matrix->rows * matrix->columns * sizeof(float), 0);
+    sw_dequantize(matrix, weights, 1);
     double *x = allocate(input->rows * input->columns * sizeof(double), 0);
     for (int64_t row = 0; row < input->rows; row++)
         round_activations(input->values + row * input->stride, input->columns, matrix->bits, x + row * input->columns);
-    for (int64_t output = 0; output < matrix->rows; output++) {
-        sw_matrix_row(matrix, output, weights);
+    for (int64_t output = 0; output < matrix->rows; output++, weights += matrix->columns) {
         for (int64_t row = 0; row < input->rows; row++) {
             double sum = product->accumulate + (product->bias ? product->bias[output] : 0), size = 2;
             for (int64_t i = 0; i < input->columns; i++) {

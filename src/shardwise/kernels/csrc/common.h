@@ -4,7 +4,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#define ABI_VERSION 6
+#define ABI_VERSION 7
 #define MAX_RANKS 64
 
 enum dtype { F32, BF16, F16, F64 };

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.formats import LARGEST_SCALE, BlockFormat, Packed, dequantize, in_groups
+from shardwise.formats import LARGEST_SCALE, BlockFormat, Packed, in_groups
+from shardwise.kernels import dequantize
 from shardwise.nn.parallel_layers import become
 from shardwise.quant.targets import Target
 from shardwise.torch_internals import parameters_of

@@ -190,20 +190,42 @@ void sw_multiply(struct team *team, const struct input *input, const struct prod
     sw_multiply_prepared(team, input, products, count);
 }
 
-void sw_matrix_row(const struct matrix *matrix, int64_t row, float *out) {
+INLINE void packed_row(const struct matrix *matrix, int bits, int64_t row, float *restrict out) {
     const uint8_t *data = matrix->data + row * matrix->data_stride;
-    if (!matrix->bits) {
-        widen_floats(data, matrix->dtype, matrix->columns, out);
-        return;
-    }
-    for (int64_t start = 0; start < matrix->columns; start += UNIT, data += 4 * matrix->bits) {
+    for (int64_t start = 0; start < matrix->columns; start += UNIT, data += 4 * bits) {
         int64_t group = start / matrix->group_size, count = min64(UNIT, matrix->columns - start);
         float scale = from_f16(half_at(matrix->scales + row * matrix->scale_stride, group));
-        int zero = matrix->zeros ? matrix->zeros[row * matrix->zero_stride + group] : 1 << (matrix->bits - 1);
+        int zero = matrix->zeros ? matrix->zeros[row * matrix->zero_stride + group] : 1 << (bits - 1);
         uint8_t codes[UNIT];
-        unpack_unit(data, matrix->bits, codes);
+        unpack_unit(data, bits, codes);
         for (int64_t i = 0; i < count; i++) out[start + i] = (codes[i] - zero) * scale;
     }
+}
+
+void sw_matrix_row(const struct matrix *matrix, int64_t row, float *out) {
+    if (!matrix->bits) widen_floats(matrix->data + row * matrix->data_stride, matrix->dtype, matrix->columns, out);
+    UNROLLED // so that each width's planes are known to the compiler
+    for (int bits = 2; bits <= 8; bits++)
+        if (matrix->bits == bits) packed_row(matrix, bits, row, out);
+}
+
+enum { ROWS_TO_WIDEN = 16 }; // in one item of work
+
+struct widening {
+    const struct matrix *matrix;
+    float *out;
+};
+
+static void widen_rows(void *context, int64_t item, int thread) {
+    (void)thread;
+    const struct widening *job = context;
+    int64_t end = min64(job->matrix->rows, (item + 1) * ROWS_TO_WIDEN);
+    for (int64_t row = item * ROWS_TO_WIDEN; row < end; row++)
+        sw_matrix_row(job->matrix, row, job->out + row * job->matrix->columns);
+}
+
+void sw_dequantize(const struct matrix *matrix, float *out, int threads) {
+    sw_spread_once(threads, divide_up(matrix->rows, ROWS_TO_WIDEN), widen_rows, &(struct widening){matrix, out});
 }
 
 struct linear {

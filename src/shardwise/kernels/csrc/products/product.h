@@ -48,6 +48,8 @@ void sw_multiply_each(struct team *, const struct input *, const struct product 
 
 // One row of a matrix as `columns` floats, as an embedding needs it.
 void sw_matrix_row(const struct matrix *, int64_t row, float *out);
+// All of them, back to back.
+void sw_dequantize(const struct matrix *, float *out, int threads);
 
 // One product of contiguous rows, in a region of its own. It alone allocates, and returns 0 if that fails.
 int sw_linear(const struct matrix *, const float *bias, const float *x, int64_t rows, float *out, int threads);
