@@ -32,6 +32,24 @@ class Peeks(Chain):
         return super().forward(x @ self.blocks[1].up.weight)
 
 
+class Idles(Chain):
+    """Never runs its middle block, as Mllama's cross-attention does not run on text."""
+
+    def wants(self, x):
+        return False
+
+    def forward(self, x):
+        first, middle, last = self.blocks
+        return last(middle(first(x)) if self.wants(x) else first(x))
+
+
+class Dozes(Idles):
+    """Runs it for the first batch, and not for the last."""
+
+    def wants(self, x):
+        return not any(torch.equal(x, batch) for batch in correlated(128 * 5).chunk(5)[2::2])
+
+
 def moe():
     return mixture("qwen2_moe", intermediate_size=64, shared_expert_intermediate_size=160)
 
@@ -60,7 +78,9 @@ def assert_same(ours, expected):
     assert ours[1] == expected[1]
 
 
-@pytest.mark.parametrize("make", [Peeks, support.SideChannel, pytest.param(support.Skips, marks=exhaustive)])
+@pytest.mark.parametrize(
+    "make", [Peeks, Idles, Dozes, support.SideChannel, pytest.param(support.Skips, marks=exhaustive)]
+)
 def test_any_module_from_its_files(make, tmp_path, caplog):
     with caplog.at_level(logging.WARNING, "shardwise"):
         assert_same(quantized(make, files_of(make, tmp_path)), quantized(make))

@@ -79,7 +79,7 @@ class BlockOrder:
         self.scores_by_blocks = bool(self.pager.homes) and stream.remembers and self._ends_alike(stream)
 
     def stream(self, batches: Sequence[InputBatch], weights: StandIns | None = None) -> Stream:
-        return Stream(self.model, self.route, batches, weights)
+        return Stream(self.model, self.route, batches, self.pager, weights)
 
     def walk(self, *streams: Stream, blocks: Sequence[nn.Module] | None = None) -> Iterator[nn.Module]:
         """Each block, with its weights in memory. The caller passes the streams through it."""

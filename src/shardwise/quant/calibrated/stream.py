@@ -114,9 +114,9 @@ class Stream:
     """The batches on their way through the model, which computes with any `weights` in place of its own."""
 
     def __init__(
-        self, model: nn.Module, route: Route, batches: Sequence[InputBatch], weights: StandIns | None = None
+        self, model: nn.Module, route: Route, batches: Sequence[InputBatch], pager: Pager, weights: StandIns | None
     ) -> None:
-        self.route, self.batches, self._model = route, batches, model
+        self.route, self.batches, self._model, self._pager = route, batches, model, pager
         self._in_place = nullcontext if weights is None else weights.in_place
         self._outputs: list[dict[nn.Module, Any]] = [{} for _ in batches]
         self._latest: list[list[nn.Module]] = [[] for _ in batches]  # the blocks whose outputs still have values
@@ -144,6 +144,7 @@ class Stream:
 
         with self._replaying(index), intercepted([block], run), suppress(Enough):
             self.batches[index].through(self._model)
+        self._pager.load(block)  # a batch that skips it goes on through the later ones
         return outputs[-1] if outputs else None
 
     def logits(self, index: int) -> Tensor | None:
