@@ -19,7 +19,7 @@ FAMILIES = [name if name in USUAL else pytest.param(name, marks=exhaustive) for 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_an_experts_curvature_is_that_of_its_own_tokens(name, monkeypatch):
     """With the gradient at one token's logits alone, the squared gradients of the weights are the Fisher's diagonal."""
-    model, ids = mixture(name, num_hidden_layers=1, mlp_only_layers=[]).eval(), tokens(1, 6)
+    model, ids = mixture(name, num_hidden_layers=1, mlp_only_layers=[], first_k_dense_replace=0).eval(), tokens(1, 6)
     stacks = [target for target in find_targets(model) if target.experts]
     for bias in (param for key, param in model.named_parameters() if key.endswith("proj_bias")):
         bias.data.normal_()
