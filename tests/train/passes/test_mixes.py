@@ -33,7 +33,7 @@ def test_fused_and_recomputed(name, ranks, tensor_size, stage, recompute):
         ("lora", 2, 2, 3, "full", 2),  # the first block's input needs no gradient
         extra("llama", 2, 2, 1, "none", 1),
         extra("llama", 4, 2, 3, "selective", 1),
-        extra("gemma2", 2, 1, 2, "full", 2),
+        extra("gemma2", 2, 1, 2, "full", 1),  # its layers differ only in their masks, which are inputs
         extra("granite", 1, 1, 0, "none", 1),
         extra("lora", 2, 1, 3, "none", 2),
     ],
@@ -58,13 +58,16 @@ def test_with_inductor(recompute, device):
 def with_a_host(run, stage):
     """As on a GPU, but for the streams."""
     fetch, fetched = host_activations.OnHost.fetch, []
+
+    def counted(moved):
+        fetched.append((tensor := fetch(moved)).is_floating_point())  # a compiled block also saves the random state
+        return tensor
+
     with ExitStack() as stack:
         stack.enter_context(patch.object(swapper, "is_apart", lambda device: True))
         stack.enter_context(patch.object(host_activations, "SMALLEST", 1))
-        stack.enter_context(
-            patch.object(host_activations.OnHost, "fetch", lambda self: fetched.append(1) or fetch(self))
-        )
-        return train_watched(run, stage, "aot_eager")[0], len(fetched)
+        stack.enter_context(patch.object(host_activations.OnHost, "fetch", counted))
+        return train_watched(run, stage, "aot_eager")[0], sum(fetched)
 
 
 @pytest.mark.parametrize(("recompute", "compiled"), list(in_turns(["full", "selective", "none"], [False, False, True])))
