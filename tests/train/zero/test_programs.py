@@ -75,3 +75,11 @@ def test_a_program_gives_the_plain_result_or_is_refused(first, count, record_pro
 def test_a_new_hook_on_the_first_gradient_of_a_plain_backward_pass_sees_it(stage):
     lines = ("hook", "lm_head.weight", True), ("forward", 2, None), ("backward", False), ("step",)
     assert outcome(Program(False, False, 1, lines, ranks=2, tensor_size=1, stage=stage)) == "equal"
+
+
+@pytest.mark.parametrize("through_engine", [True, False])
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_backward_pass_sees_what_numpy_wrote_to_a_split_weight(stage, through_engine):
+    write = "write", "weight", "model.layers.0.mlp.down_proj.weight", "numpy"
+    lines = ("forward", 1, None), write, ("backward", through_engine)
+    assert outcome(Program(False, False, 1, lines, ranks=2, tensor_size=2, stage=stage)) == "equal"

@@ -65,8 +65,8 @@ class Zero:
         self.optimizer = optimizer
         self.released = False
         self.attachments: list[Any] = []  # what the engine has put on the model and optimizer; each has `remove`
-        # Collective. Writes the `working` of parameters that have a `rounding`, from their `precise`.
         self.followers: dict[ShardedParam, ShardedParam] = {}  # a rounded weight that changes whenever its key does
+        # Collective. Writes the `working` of parameters that have a `rounding`, from their `precise`.
         self.round_weights: Callable[[Sequence[ShardedParam]], None] | None = None
         self.before_change: list[Callable[[], None]] = []  # called before the engine writes weights
         self.mirrors = Mirrors(mesh)
@@ -129,6 +129,7 @@ class Zero:
             self.gradients.track(sharded.unit, [sharded])
 
     def backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        self._keep_edits_of_cuts()
         self.shown.hide(1.0)
         self._in_engine_backward = True
         Zero._engine_backwards += 1
@@ -153,6 +154,10 @@ class Zero:
                 self._follow_new_storage(sharded)
             if not (updating and self.offloader.adopts_in_update(sharded)):
                 sharded.keep_edits(sharded.working)  # edits through `.data` leave no other trace
+
+    def _keep_edits_of_cuts(self) -> None:
+        """A backward pass reads a cut, and not the whole copy that a script may have written through numpy."""
+        self.mirrors.keep_edits(source for each, source in self.weights.items() if each.layout.cut is not None)
 
     def sources_of(self, params: Iterable[ShardedParam]) -> Iterator[WeightSource]:
         return (self.weights[sharded] for sharded in params if sharded in self.weights)
@@ -233,6 +238,7 @@ class Zero:
         if not self._in_engine_backward and task not in self._watched_backwards:
             self._watched_backwards.add(task)
             self._unchecked = True
+            self._keep_edits_of_cuts()
             self.gradients.hook_last()
             self.shown.make_way()
             after_backward(self._end_backward)
