@@ -11,6 +11,7 @@ from shardwise.data.corpus import Corpus
 from shardwise.data.excerpts import hold_out, ids_of, sample_marked
 from shardwise.quant.calibrated.streaming import Journal
 from tests.cli.test_commands import invoke, result_of
+from tests.export.families import family
 from tests.quant.support import assert_same_values, dequantized
 from tests.recipes.tiny import documents, encode_all, plain_loss, prose, tiny_model, tiny_tokenizer, write_records
 
@@ -155,6 +156,16 @@ def test_a_training_checkpoint(folder):
     assert_same_values(sw.init_inference("run", dtype=torch.int8).module, dequantized(base()))
     assert invoke(*command, "--format", "gguf").exit_code == 2
     assert result_of(*command, "--format", "gguf", "--tokenizer", "base")["path"] == "out/model.gguf"
+
+
+def test_the_report_of_a_gguf_counts_no_tower_that_the_file_lacks(tmp_path):
+    (model := family("gemma3", num_hidden_layers=1)).save_pretrained(source := tmp_path / "model")
+    tiny_tokenizer().save_pretrained(source)
+    flags = "--method", "rtn", "--bits", 4.5, "--format", "gguf", "--out", (out := tmp_path / "text.gguf")
+    result, count = result_of("quantize", *map(str, (source, *flags))), model.model.language_model.num_parameters()
+    assert (result["parameters"], result["bytes_before"]) == (count, 4 * count)
+    assert result["bits_per_weight"] == 4.5
+    assert result["bits_per_weight_in_all"] == pytest.approx(8 * out.stat().st_size / count)
 
 
 def test_gguf_from_floats_or_from_a_quantized_folder(folder):

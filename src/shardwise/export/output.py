@@ -92,6 +92,14 @@ class QuantizedOutput:
             if not self.overwrite and (obstacle := self._obstacle()):
                 raise ConfigError(f"{self.path} {obstacle}. Choose a new place, or replace it with {_SWITCH}.")
 
+    def left_out(self, model: Any) -> set[str]:
+        """The parameters that this format does not hold."""
+        if self.format != "gguf":
+            return set()
+        from shardwise.export.writers.gguf import left_out
+
+        return left_out(model)
+
     def check_model(self, model: nn.Module, companions: Companions) -> None:
         """What the format needs beside the weights, such as GGUF's tokenizer."""
         if hasattr(model, "peft_config"):

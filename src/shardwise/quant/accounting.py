@@ -1,7 +1,7 @@
 """The sizes in a report. Weights that stay in floats count too."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 import torch
@@ -54,3 +54,14 @@ def account(
     return QuantizationReport(
         tuple(matrices), inside / count, before, after, floats=tuple(floats), parameters=parameters
     )
+
+
+def without(report: QuantizationReport, model: nn.Module, names: Collection[str]) -> QuantizationReport:
+    """For a file that does not hold these parameters."""
+    matrices = tuple(each for each in report.matrices if each.name not in names)
+    floats = tuple(each for each in report.floats if each.name not in names)
+    entries: tuple[MatrixReport | FloatReport, ...] = (*matrices, *floats)
+    inside = [(math.prod(each.shape), each.bits_per_weight) for each in entries if each.block is not None]
+    bits = sum(count * width for count, width in inside) / sum(count for count, _ in inside)
+    parameters = sum(param.numel() for name, param in model.named_parameters() if name not in names)
+    return replace(report, matrices=matrices, floats=floats, bits_per_weight=bits, parameters=parameters)

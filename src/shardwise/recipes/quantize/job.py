@@ -21,7 +21,7 @@ from shardwise.launch.events import Note, Progress, Report, Stage
 from shardwise.loading import Weights, build_model, find_model, open_weights
 from shardwise.materialize.model_tensors import model_tensors
 from shardwise.models import Companions, ModelSource
-from shardwise.quant.accounting import account
+from shardwise.quant.accounting import account, without
 from shardwise.quant.calibrated.budget import Budget
 from shardwise.quant.calibrated.streaming import ALONE, Ranks
 from shardwise.quant.contents import bits_per_weight
@@ -84,7 +84,9 @@ class Quantize:
                 exported.tensors[name] = LazyTensor(spec, partial(_counted, make, stage))
             output.write(exported, companions)
             report(Progress("Drawing the report"))
-            before, after = _stored_bytes(model, weights), output.weights.stat().st_size
+            if unwritten := output.left_out(model):
+                outcome = without(outcome, model, unwritten)
+            before, after = _stored_bytes(model, weights, unwritten), output.weights.stat().st_size
             outcome = replace(outcome, bytes_before=before, bytes_after=after)
             result = {"path": str(output.path)} | _publish(outcome, *output.reports)
             if journal is not None:
@@ -167,9 +169,9 @@ def _counted(make: Callable[[], Any], stage: Stage) -> Any:
     return make()
 
 
-def _stored_bytes(model: Any, weights: Weights) -> int:
+def _stored_bytes(model: Any, weights: Weights, unwritten: set[str]) -> int:
     total = 0
-    for slot in model_tensors(model):
+    for slot in (each for each in model_tensors(model) if each.names[0] not in unwritten):
         if (packed := weights.packed(slot.names[0])) is not None:
             total += packed[0].nbytes
         elif (dtype := weights.stored_dtype(slot.names[0])) is not None:

@@ -1,3 +1,3 @@
 """GGUF files for llama.cpp."""
 
-from shardwise.export.writers.gguf.file import check_tokenizer, formats_of, write_gguf
+from shardwise.export.writers.gguf.file import check_tokenizer, formats_of, left_out, write_gguf

@@ -35,6 +35,12 @@ def formats_of(model: Any, targets: Sequence[Target]) -> dict[Target, tuple[Form
     return {target: _fitting(architecture, target.name, target.shape[1]) for target in targets}
 
 
+def left_out(model: Any) -> set[str]:
+    """The parameters of towers other than the text's."""
+    architecture = architecture_of(model)
+    return {name for name, _ in model.named_parameters() if not architecture.parts(name)}
+
+
 def check_tokenizer(model: Any, tokenizer: Any) -> None:
     architecture = architecture_of(model)
     _describe_generation(gguf.GGUFWriter(None, architecture.name), tokenizer, model, architecture)
